@@ -1,0 +1,21 @@
+"""Core, an LLM inference and serving engine. Names load on first use, so importing this is free."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from core.frontend.async_llm import AsyncLLM
+    from core.frontend.llm import LLM
+    from core.frontend.outputs import CompletionOutput, Logprob, RequestOutput
+    from core.frontend.params import SamplingParams
+
+__version__ = "0.1.0"
+__all__ = ["LLM", "AsyncLLM", "CompletionOutput", "Logprob", "RequestOutput", "SamplingParams"]
+
+_HOMES = {"LLM": "llm", "AsyncLLM": "async_llm", "SamplingParams": "params"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'core' has no attribute {name!r}")
+    return getattr(import_module(f"core.frontend.{_HOMES.get(name, 'outputs')}"), name)

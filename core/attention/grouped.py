@@ -1,0 +1,65 @@
+"""The `attention` op: causal attention in which a group of query heads shares each KV head."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from core.attention.backend import AttentionBackend, Cache, CacheSpec
+from core.attention.batch import Batch
+from core.attention.trial import trial_steps
+from core.ops import Samples, Spec, op
+
+
+class AttentionSpec(Spec, frozen=True):
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    cache: CacheSpec
+
+
+def _try_attention(
+    backend: AttentionBackend, spec: AttentionSpec, samples: Samples
+) -> Iterator[Tensor]:
+    heads = [spec.heads, spec.kv_heads, spec.kv_heads]
+    for batch, cache in trial_steps(backend, samples):
+        q, k, v = samples.normal(len(batch.slots), sum(heads), spec.head_dim).split(heads, dim=1)
+        # Scores of a fixed spread, wide enough that a wrong scale or mask shows.
+        yield backend(batch, cache, q.mul_(2 / spec.scale / spec.head_dim**0.5), k, v)
+
+
+@op(AttentionSpec, _try_attention, name="attention", stateful=True, capturable=False)
+class attention(AttentionBackend):
+    """Takes q [tokens, heads, head_dim], k and v [tokens, kv_heads, head_dim]; returns q's shape.
+
+    The step's own keys and values are read back from the cache, rounded as older ones are.
+    """
+
+    spec: AttentionSpec
+
+    def prepare(self, batch: Batch) -> None:
+        spans = pairwise(batch.query_starts.tolist())
+        lengths = batch.context_lens.tolist()
+        self._requests = list(zip(batch.rows.tolist(), spans, lengths, strict=True))
+
+    def __call__(self, batch: Batch, cache: Cache, *inputs: Tensor) -> Tensor:
+        q, k, v = inputs
+        for name, new in (("k", k), ("v", v)):
+            limit = min(torch.finfo(cache[name].dtype).max, torch.finfo(new.dtype).max)
+            cache[name].flatten(0, 1)[batch.slots] = new.clamp(-limit, limit).to(cache[name].dtype)
+
+        out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
+        for row, (start, stop), length in self._requests:
+            pages = batch.page_table[row, : -(-length // self.spec.cache.page_size)]
+            keys, values = (cache[name][pages].flatten(0, 1)[:length] for name in "kv")
+            age = batch.positions[start:stop, None] - torch.arange(length, device=q.device)
+            out[start:stop] = scaled_dot_product_attention(
+                *(x.float().transpose(0, 1)[None] for x in (q[start:stop], keys, values)),
+                attn_mask=(age >= 0) & (age < (self.spec.cache.window or length)),
+                scale=self.spec.scale,
+                enable_gqa=True,
+            )[0].transpose(0, 1)
+        return out

@@ -1,0 +1,1 @@
+"""Who holds which page of the KV cache. Only bookkeeping: the tensors belong to the layers."""

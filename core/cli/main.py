@@ -1,0 +1,41 @@
+import argparse
+import sys
+from collections.abc import Sequence
+from pkgutil import resolve_name
+
+import core
+from core.cli.flags import parse_settings
+from core.errors import CoreError, suggest
+from core.plugins import Registry
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    registry = Registry.discover()
+    commands = registry.commands
+    listing = "\n".join(f"  {name:<10}{commands[name].help}" for name in sorted(commands))
+    parser = argparse.ArgumentParser(
+        prog="core",
+        usage="core COMMAND [options]",
+        description=f"An LLM inference and serving engine.\n\ncommands:\n{listing}",
+        epilog="`core COMMAND --help` lists a command's options.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"core {core.__version__}")
+    parser.add_argument("command", nargs="?", help=argparse.SUPPRESS)
+    parser.add_argument("options", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    arguments = parser.parse_args(argv)
+    if (name := arguments.command) is None:
+        parser.print_help()
+        return 2
+    if name not in commands:
+        parser.error(f"there is no command {name!r}.{suggest(name, commands)}{registry.faults()}")
+
+    try:
+        settings = parse_settings(commands[name], arguments.options, registry)
+        return resolve_name(commands[name].load)(settings, registry) or 0
+    except CoreError as error:
+        printable = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(error))
+        print(f"core {name}: {printable}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

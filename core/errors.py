@@ -1,0 +1,36 @@
+"""The errors users see. Each says what was found, what was needed and what to type."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class CoreError(Exception):
+    """A failure whose message is the whole story; the command line prints no traceback for it."""
+
+
+class StartupError(CoreError):
+    """The settings, the machine or the checkpoint rule out a start."""
+
+
+class InvalidRequestError(CoreError, ValueError):
+    """A request cannot be served. No other request is affected."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class EngineDeadError(CoreError):
+    """The engine has stopped, and serves nothing more."""
+
+
+def summarize(error: BaseException) -> str:
+    """Another library's exception, on one line."""
+    text = " ".join(str(error).split())
+    return text if isinstance(error, CoreError) else f"{type(error).__name__}: {text}"
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence to append that offers the nearest known name, if one is near."""
+    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.7)
+    return f" Did you mean {nearest[0]}?" if nearest else ""

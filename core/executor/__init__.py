@@ -1,0 +1,1 @@
+"""Runs a plan on the device: builds the batch, runs the model, and samples."""

@@ -1,0 +1,84 @@
+"""The model's forward pass: eager, or replayed from a capture when every request decodes."""
+
+import bisect
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+
+from torch import Tensor
+
+from core.attention import Batch
+from core.layers import CachingLayer, Model
+from core.platforms import CaptureError, Capturer
+
+log = logging.getLogger(__name__)
+
+Outputs = tuple[Tensor, Tensor | None]
+"""Hidden states and, from a captured step, the logits of all of them."""
+
+
+@dataclass(frozen=True)
+class _Capture:
+    batch: Batch
+    outputs: Outputs
+    replay: Callable[[], None]
+
+
+class Runner:
+    def __init__(self, model: Model, capturer: Capturer | None, max_requests: int) -> None:
+        self.model = model
+        self._capturer = capturer
+        self._sizes = capturer.sizes(max_requests) if capturer else []
+        self._captures: dict[tuple[int, int], _Capture] = {}  # by requests, tokens per request
+        layers = (layer for layer in model.modules() if isinstance(layer, CachingLayer))
+        self._backends = list(dict.fromkeys(layer.backend for layer in layers))
+
+    def sizes_to_warm(self) -> list[int]:
+        """Largest first, so that the smaller captures fit in its memory."""
+        return self._sizes[::-1] if self._capturer and not self._capturer.lazy else [1]
+
+    def padding(self, counts: list[int]) -> int | None:
+        """How many requests to add to reach a captured size, or None if the step runs eagerly."""
+        index = bisect.bisect_left(self._sizes, len(counts))
+        if index == len(self._sizes) or sum(counts) != len(counts):
+            return None
+        return self._sizes[index] - len(counts)
+
+    def run(self, batch: Batch) -> Outputs:
+        self._prepare(batch)
+        return self.model(batch), None
+
+    def replay(self, batch: Batch) -> Outputs:
+        key = (len(batch.rows), len(batch.slots) // len(batch.rows))
+        capture = self._captures.get(key)
+        if capture is None:
+            return self._capture(key, batch)
+        for field in fields(Batch):
+            fixed, new = getattr(capture.batch, field.name), getattr(batch, field.name)
+            if fixed is not new:
+                fixed.copy_(new)
+        self._prepare(capture.batch)
+        capture.replay()
+        return capture.outputs
+
+    def _capture(self, key: tuple[int, int], batch: Batch) -> Outputs:
+        """This batch's tensors become the fixed buffers of its size."""
+
+        def step() -> Outputs:
+            hidden = self.model(batch)
+            return hidden, self.model.logits(hidden).float()
+
+        assert self._capturer
+        self._prepare(batch)
+        try:
+            outputs, replay = self._capturer.capture(step)
+        except CaptureError as error:
+            log.warning("Steps cannot be captured, and will run slower: the model %s.", error)
+            self._sizes = []
+            return self.run(batch)  # a forward pass can be repeated: it writes the same slots
+        self._captures[key] = _Capture(batch, outputs, replay)
+        return outputs
+
+    def _prepare(self, batch: Batch) -> None:
+        for backend in self._backends:
+            backend.prepare(batch)

@@ -1,0 +1,84 @@
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from core import ops
+from core.executor.rows import upload_ints
+from core.layers import Context
+from core.platforms import Platform, Stream
+from core.scheduler.messages import Admission, Sampling
+
+_FOREVER = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class SamplingSites:
+    penalize: ops.Site
+    sample: ops.Site
+    logprobs: ops.Site
+
+    @classmethod
+    def plan(cls, context: Context, vocabulary: int) -> "SamplingSites":
+        spec = ops.LogitsSpec("float32", vocabulary)
+        return cls(*(context.site(op, spec) for op in (ops.penalize, ops.sample, ops.logprobs)))
+
+
+class Sampler:
+    """Samples a batch in which every row has its own parameters. No row can affect another."""
+
+    def __init__(self, sites: SamplingSites, platform: Platform, stream: Stream, rows: int) -> None:
+        self._sites = sites
+        self._stream = stream
+        self._sampling: dict[int, Sampling] = {}
+        self._controls = platform.zeros((4, rows), torch.float32)
+        self._penalties = platform.zeros((3, rows), torch.float32)
+        self._prompt_lens = platform.zeros((rows,), torch.int32)
+        self._keys = platform.zeros((rows,), torch.int64)
+        # Per row: tokens, what to add to their logits, and the position at which that ends.
+        self._biases: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
+
+    def admit(self, new: Admission) -> None:
+        row, p = new.row, new.sampling
+        self._sampling[row] = p
+        self._controls[:, row] = self._floats([p.temperature, p.top_k, p.top_p, p.min_p])
+        self._penalties[:, row] = self._floats(
+            [p.repetition_penalty, p.frequency_penalty, p.presence_penalty]
+        )
+        self._prompt_lens[row].fill_(new.prompt_len)
+        self._keys[row].fill_(p.key)
+
+        biases = [(token, bias, _FOREVER) for token, bias in p.logit_bias.items()]
+        if p.min_tokens:
+            biases += [(stop, -np.inf, new.prompt_len + p.min_tokens) for stop in p.stop_token_ids]
+        self._biases.pop(row, None)
+        if biases:
+            tokens, amounts, ends = zip(*biases, strict=True)
+            ints = upload_ints(self._stream, [tokens, ends])
+            self._biases[row] = (ints[0], self._floats(list(amounts)), ints[1])
+
+    def sample(
+        self, logits: Tensor, host_rows: list[int], rows: Tensor, positions: Tensor, history: Tensor
+    ) -> Tensor:
+        """Draw the token at `positions` of each row. `logits` is left as it is."""
+        biased = [(i, *self._biases[row]) for i, row in enumerate(host_rows) if row in self._biases]
+        penalized = any(self._sampling[row].penalizes for row in host_rows)
+        if biased or penalized:
+            logits = logits.clone()
+        if biased:
+            indices, *columns = zip(*biased, strict=True)
+            tokens, amounts, ends = (torch.cat(column) for column in columns)
+            index = upload_ints(self._stream, np.repeat(indices, [len(t) for t in columns[0]]))
+            amounts = amounts.where(positions[index] < ends, 0)
+            logits.index_put_((index, tokens), amounts, accumulate=True)
+        if penalized:
+            strengths = self._penalties.index_select(1, rows)
+            self._sites.penalize.run(
+                logits, history, rows, self._prompt_lens[rows], positions, *strengths
+            )
+        controls = self._controls.index_select(1, rows)
+        return self._sites.sample.run(logits, *controls, self._keys[rows], positions)
+
+    def _floats(self, values: list[float]) -> Tensor:
+        return self._stream.upload(np.asarray(values, dtype=np.float32))

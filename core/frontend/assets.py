@@ -1,0 +1,78 @@
+"""All that the front end reads from a model's files."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any, Self
+
+from msgspec.structs import replace
+from pydantic import ValidationError
+
+from core.errors import StartupError
+from core.frontend.chat import ChatTemplate
+from core.frontend.params import SamplingParams
+from core.frontend.tokenizer import Tokenizer, has_tokenizer
+from core.loading.repository import Repository
+from core.loading.source import ModelSource, describe_model, open_repository
+from core.plugins import Registry
+from core.settings import EngineSettings, explain
+
+log = logging.getLogger(__name__)
+
+_NEUTRAL = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
+
+
+@dataclass(frozen=True)
+class Assets:
+    source: ModelSource
+    tokenizer: Tokenizer | None
+    chat_template: ChatTemplate | None
+    defaults: dict[str, Any]
+    """For the sampling parameters that a request leaves as None."""
+    eos_ids: frozenset[int]
+
+    @classmethod
+    def load(cls, settings: EngineSettings, registry: Registry) -> Self:
+        repository = open_repository(settings)
+        source = describe_model(repository, settings, registry)
+        tokenizer = _tokenizer(repository, settings)
+        template = tokenizer and ChatTemplate(tokenizer, settings.chat_template)
+        generation = repository.read_json("generation_config.json") or {}
+        defaults = _defaults(generation)
+
+        ends = [generation.get("eos_token_id"), source.config.get("eos_token_id")]
+        ends.append(tokenizer and tokenizer.pretrained.eos_token_id)
+        listed = (token for end in ends for token in (end if isinstance(end, list) else [end]))
+        eos_ids = frozenset(t for t in listed if t is not None and t < source.config["vocab_size"])
+
+        if settings.load_format != "dummy":  # last, since all of the above fails faster
+            source = replace(source, shards=[str(path) for path in repository.download_weights()])
+        return cls(source, tokenizer, template, defaults, eos_ids)
+
+
+def _tokenizer(repository: Repository, settings: EngineSettings) -> Tokenizer | None:
+    if settings.skip_tokenizer_init:
+        return None
+    if settings.tokenizer and settings.tokenizer != settings.model:
+        repository = Repository(settings.tokenizer, None, settings.download_dir)
+    if has_tokenizer(repository.folder):
+        return Tokenizer(repository.folder)
+    if settings.load_format == "dummy" and not settings.tokenizer:
+        log.warning("%s has no tokenizer, so prompts must be token ids.", repository.name)
+        return None
+    raise StartupError(
+        f"{repository.name} has no tokenizer files. Name a tokenizer with --tokenizer, or work in "
+        "token ids alone with --skip-tokenizer-init."
+    )
+
+
+def _defaults(generation: dict[str, Any]) -> dict[str, Any]:
+    given = {name: generation.get(name) for name in _NEUTRAL}
+    try:
+        params = SamplingParams(**given, max_tokens=generation.get("max_new_tokens"))
+    except ValidationError as failure:
+        error = failure.errors()[0]
+        raise StartupError(f"generation_config.json: {error['loc'][0]} {explain(error)}.") from None
+    chosen = params.model_dump(include={*_NEUTRAL, "max_tokens"}, exclude_none=True)
+    if chosen:
+        log.info("Sampling defaults from generation_config.json: %s", chosen)
+    return _NEUTRAL | chosen

@@ -1,0 +1,79 @@
+"""Tokens to text, a token at a time, so that a stream's pieces join to the whole answer."""
+
+from collections.abc import Sequence
+
+from core.frontend.tokenizer import Tokenizer
+
+_REPLACEMENT = "\ufffd"
+_CONTEXT = 4
+_PATIENCE = 16  # tokens to wait for a character, before taking the bytes for invalid
+
+
+class Detokenizer:
+    """Decodes a short window, since a token's text depends on its neighbours: it may gain a leading
+    space, or be part of a character. The window slides on at each whole character."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special: bool) -> None:
+        self._decode = tokenizer.decode
+        self._skipped = tokenizer.special_ids if skip_special else frozenset()
+        self._slide([token for token in prompt[-_CONTEXT:] if token not in self._skipped])
+
+    def push(self, token: int) -> str:
+        if token in self._skipped:
+            return ""
+        self._window.append(token)
+        text = self._decode(self._window)
+        whole = text.rstrip(_REPLACEMENT)
+        self._waited = 0 if len(whole) > self._given else self._waited + 1
+        if len(whole) == len(text) or self._waited > _PATIENCE:
+            return self._flush(text)
+        new, self._given = whole[self._given :], max(self._given, len(whole))
+        return new
+
+    def flush(self) -> str:
+        """Whatever was held back for want of a character's last bytes."""
+        return self._flush(self._decode(self._window))
+
+    def _flush(self, text: str) -> str:
+        new = text[self._given :]
+        self._slide(self._window[self._context :])
+        return new
+
+    def _slide(self, context: list[int]) -> None:
+        # Context that is cut within a character could spoil the bytes that follow it.
+        while _REPLACEMENT in (text := self._decode(context)):
+            context = context[1:]
+        self._window, self._context = context, len(context)
+        self._given, self._waited = len(text), 0
+
+
+class StopScanner:
+    """Passes text on, but holds back any ending that could be the start of a stop string."""
+
+    def __init__(self, stops: Sequence[str], include: bool) -> None:
+        self._stops = stops
+        self._include = include
+        self._held = ""
+
+    def push(self, text: str, may_stop: bool = True) -> tuple[str, str | None]:
+        """Returns the text that is safe to show, and the stop string if one is now complete."""
+        if not self._stops:
+            return text, None
+        old, text = len(self._held), self._held + text
+        found = ((text.find(stop, max(0, old - len(stop) + 1)), stop) for stop in self._stops)
+        matches = [(at + len(stop), at, stop) for at, stop in found if at >= 0]
+        if matches and may_stop:
+            end, start, stop = min(matches)
+            self._held = ""
+            return text[: end if self._include else start], stop
+        safe = 0
+        while not any(
+            len(stop) > len(text) - safe and stop.startswith(text[safe:]) for stop in self._stops
+        ):
+            safe += 1  # ends at the latest with the empty string, which begins every stop
+        self._held = text[safe:]
+        return text[:safe], None
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held

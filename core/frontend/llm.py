@@ -1,0 +1,113 @@
+import os
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from rich.console import Console
+from rich.progress import Progress
+
+from core import log
+from core.engine.engine import Engine
+from core.engine.start import start_engine
+from core.errors import EngineDeadError
+from core.frontend.assets import Assets
+from core.frontend.generation import Generation
+from core.frontend.intake import Conversations, Intake, Params, Prompts
+from core.frontend.outputs import RequestOutput
+from core.plugins import Registry
+from core.plugins.choice import choose_platform
+from core.settings import EngineSettings
+
+
+class LLM:
+    """A model that runs in this process. Takes `core serve`'s engine flags as keywords."""
+
+    def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
+        chosen = EngineSettings.create(**settings, **({"model": model} if model else {}))
+        log.configure(chosen.log_level)
+        registry = Registry.discover()
+        choose_platform(registry, chosen.platform)  # before any download
+        assets = Assets.load(chosen, registry)
+        engine = start_engine(chosen, assets.source, registry)
+        self.max_model_len = engine.max_model_len
+        self._engine: Engine | None = engine
+        self._tokenizer = assets.tokenizer
+        self._intake = Intake(assets, chosen, engine.max_model_len)
+        self._lock = threading.Lock()
+
+    def generate(
+        self,
+        prompts: Prompts,
+        sampling_params: Params = None,
+        *,
+        priority: int | Sequence[int] = 0,
+        use_tqdm: bool = True,
+    ) -> list[RequestOutput]:
+        """Continue each prompt, as one batch. Outputs come in the order of the prompts.
+
+        A lower `priority` runs sooner. `use_tqdm` shows progress on a terminal.
+        """
+        generations = self._intake.accept(prompts, sampling_params, priority)
+        with self._lock:
+            self._run(generations, show_progress=use_tqdm and sys.stderr.isatty())
+        return [generation.take() for generation in generations]
+
+    def chat(
+        self,
+        messages: Conversations,
+        sampling_params: Params = None,
+        *,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        priority: int | Sequence[int] = 0,
+        use_tqdm: bool = True,
+    ) -> list[RequestOutput]:
+        """Answer one conversation, or each of a list of them."""
+        prompts = self._intake.render(
+            messages, add_generation_prompt, continue_final_message, chat_template_kwargs
+        )
+        return self.generate(prompts, sampling_params, priority=priority, use_tqdm=use_tqdm)
+
+    def get_tokenizer(self) -> Any:
+        """The transformers tokenizer, or None if there is none."""
+        return self._tokenizer and self._tokenizer.pretrained
+
+    def close(self) -> None:
+        """Free the weights and the cache."""
+        with self._lock:
+            if self._engine:
+                self._engine.executor.close()
+            self._engine = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _run(self, generations: list[Generation], show_progress: bool) -> None:
+        if (engine := self._engine) is None:
+            raise EngineDeadError("This LLM was closed. Create another.")
+        owners = {request.id: each for each in generations for request in each.requests}
+        progress = Progress(console=Console(stderr=True), transient=True)
+        bar = progress.add_task("Generating", total=len(owners))
+        try:
+            if show_progress:
+                progress.start()
+            for generation in generations:
+                for request in generation.requests:
+                    engine.scheduler.add(request)
+            while engine.scheduler.busy:
+                for update in engine.step():
+                    stopped = owners[update.id].apply(update)
+                    if stopped:
+                        engine.scheduler.abort(update.id)
+                    if stopped or update.finish_reason:
+                        progress.advance(bar)
+        finally:  # so that an interrupted call leaves nothing behind for the next
+            for request_id in owners:
+                engine.scheduler.abort(request_id)
+            if show_progress:
+                progress.stop()

@@ -1,0 +1,73 @@
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+
+def _listed(value: Any) -> Any:
+    return [] if value is None else [value] if isinstance(value, str) else value
+
+
+class SamplingParams(BaseModel):
+    """How to continue a prompt. Where a default is None, the model's generation_config decides."""
+
+    model_config = ConfigDict(
+        extra="forbid", validate_assignment=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+    n: int = Field(1, ge=1, le=1024)
+    """How many choices to generate."""
+
+    max_tokens: int | None = Field(16, ge=0)
+    """The most tokens per choice. None allows as many as the context has room for."""
+
+    min_tokens: int = Field(0, ge=0)
+    """Nothing stops a choice before it has this many tokens."""
+
+    temperature: float | None = Field(None, ge=0, le=1e6)
+    """Below 0.00001, decoding is greedy."""
+
+    top_k: int | None = Field(None, ge=-1)
+    """Keep the k likeliest tokens. 0 and -1 keep all."""
+
+    top_p: float | None = Field(None, ge=0, le=1)
+    """Keep the fewest likeliest tokens whose probabilities sum to this."""
+
+    min_p: float | None = Field(None, ge=0, le=1)
+    """Drop tokens less likely than this share of the likeliest."""
+
+    repetition_penalty: float | None = Field(None, ge=1e-6, le=1e6)
+    """Above 1, discourages every token of the prompt and the output."""
+
+    frequency_penalty: float = Field(0, ge=-2, le=2)
+    """Subtracted from a token's logit for each time that it is in the output."""
+
+    presence_penalty: float = Field(0, ge=-2, le=2)
+    """Subtracted from the logit of any token that is in the output."""
+
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = None
+    """Added to the logits of these token ids."""
+
+    seed: int | None = None
+    """Makes the choices repeatable."""
+
+    stop: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_listed)] = []
+    """Strings that end a choice."""
+
+    stop_token_ids: Annotated[list[int], BeforeValidator(_listed)] = []
+    """Tokens that end a choice."""
+
+    include_stop_str_in_output: bool = False
+    """Keep the stop string or token in the text."""
+
+    ignore_eos: bool = False
+    """Go on past the model's end-of-text tokens."""
+
+    skip_special_tokens: bool = True
+    """Leave special tokens out of the text."""
+
+    logprobs: int | None = Field(None, ge=0)
+    """Report each token's logprob, and this many of the likeliest alternatives. They are the
+    model's own, from before any bias, penalty or temperature."""
+
+    prompt_logprobs: int | None = Field(None, ge=0)
+    """The same for the prompt's tokens."""

@@ -1,0 +1,76 @@
+import re
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+from core.errors import InvalidRequestError, StartupError, summarize
+
+_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).exists() for name in _FILES)
+
+
+@cache
+def _byte_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes printable bytes as themselves, and the others from U+0100 up."""
+    printable = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+    others = [byte for byte in range(256) if byte not in printable]
+    return {chr(b): b for b in printable} | {chr(0x100 + i): b for i, b in enumerate(others)}
+
+
+class Tokenizer:
+    """transformers' tokenizer, used through its Rust core, which threads may share."""
+
+    def __init__(self, folder: Path) -> None:
+        from transformers import AutoTokenizer
+
+        try:
+            self.pretrained: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self._backend = self.pretrained.backend_tokenizer
+        except Exception as error:
+            raise StartupError(
+                f"Cannot load the tokenizer in {folder}: {summarize(error)}. "
+                "Name another with --tokenizer."
+            ) from None
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        added = self._backend.get_added_tokens_decoder()
+        self._added = {token_id: token.content for token_id, token in added.items()}
+        self.special_ids = frozenset(i for i, token in added.items() if token.special)
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            message = f"The prompt has half a surrogate pair at character {error.start}."
+            raise InvalidRequestError(message, "prompt") from None
+        # The batch form releases the GIL, and the fast one skips the offsets.
+        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def decode(self, token_ids: list[int]) -> str:
+        return self._backend.decode(token_ids, skip_special_tokens=False)
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What the token stands for, which need not be whole characters."""
+        if token_id in self._added:
+            return self._added[token_id].encode()
+        piece = self._backend.id_to_token(token_id) or ""
+        if self._byte_level and all(char in _byte_alphabet() for char in piece):
+            return bytes(_byte_alphabet()[char] for char in piece)
+        if match := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):
+            return bytes.fromhex(match[1])
+        return piece.replace("\u2581", " ").encode()
+
+    def token_text(self, token_id: int) -> str:
+        """The token alone, or OpenAI's `bytes:` spelling if it is only part of a character."""
+        data = self.token_bytes(token_id)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+    @cached_property
+    def _byte_level(self) -> bool:
+        return "ByteLevel" in repr(self._backend.decoder)

@@ -1,0 +1,1 @@
+"""Choosing a kernel for each site, and the trials that admit one."""

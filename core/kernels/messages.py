@@ -1,0 +1,22 @@
+"""What passes between the engine and the process that runs its trials."""
+
+from msgspec import Struct
+
+
+class Setup(Struct, tag=True):
+    platform: str
+    settings: str
+    """As JSON."""
+
+
+class Trial(Struct, tag=True):
+    op: str
+    spec: bytes
+    load: str
+    repack: str | None
+
+
+class Verdict(Struct, frozen=True):
+    fault: str | None = None
+    lasting: bool = True
+    """False if the same trial may end otherwise tomorrow, as after running out of memory."""

@@ -1,0 +1,68 @@
+"""Tries kernels in a child process, where a crash or a hang costs only that kernel."""
+
+import signal
+
+import msgspec
+
+from core.errors import StartupError
+from core.kernels.messages import Setup, Trial, Verdict
+from core.kernels.verdicts import VerdictCache
+from core.ops import Site
+from core.platforms import Platform
+from core.plugins import Kernel
+from core.process import Child, describe_exit
+
+DEADLINE = 180.0
+START_DEADLINE = 300.0
+
+
+class Trials:
+    """The child starts with the first verdict that is not cached, and anew after any failure,
+    which may have left it corrupt."""
+
+    def __init__(self, platform: Platform) -> None:
+        kind = type(platform)
+        settings = platform.settings.model_dump_json()
+        self._setup = Setup(f"{kind.__module__}:{kind.__qualname__}", settings)
+        self._cache = VerdictCache(platform.settings.cache_dir, platform.fingerprint())
+        self._child: Child[Verdict] | None = None
+
+    def fault(self, kernel: Kernel, site: Site) -> str | None:
+        """Why the kernel fails at this site, or None if it passes."""
+        trial = Trial(site.op.path, msgspec.json.encode(site.spec), kernel.load, kernel.repack)
+        verdict = self._cache.get(trial)
+        if verdict is None:
+            verdict = self._run(trial)
+            self._cache.put(trial, verdict)
+            if verdict.fault:
+                self.close()
+        return verdict.fault
+
+    def close(self) -> None:
+        if self._child:
+            self._child.stop()
+            self._child = None
+
+    def _run(self, trial: Trial) -> Verdict:
+        child = self._child or self._start()
+        try:
+            child.channel.send(trial)
+            return child.channel.receive(DEADLINE)
+        except TimeoutError:
+            return Verdict(f"did not finish in {DEADLINE:g} s", lasting=False)
+        except EOFError:
+            status = child.exit_status()
+            from_outside = -status in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
+            return Verdict(f"its process {describe_exit(status)}", lasting=not from_outside)
+
+    def _start(self) -> Child[Verdict]:
+        self._child = child = Child[Verdict]("core.kernels.worker", Verdict)
+        try:
+            child.channel.send(self._setup)
+            child.channel.receive(START_DEADLINE)
+        except (EOFError, TimeoutError):
+            raise StartupError(
+                f"The process for kernel trials {describe_exit(child.exit_status())} while it "
+                "opened the device, before any kernel ran. Its own error is above."
+            ) from None
+        return child

@@ -1,0 +1,51 @@
+"""The disposable process in which kernels are imported and tried."""
+
+import resource
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from core.errors import summarize
+from core.kernels.messages import Setup, Trial, Verdict
+from core.process import connect_to_parent
+
+if TYPE_CHECKING:
+    from core.platforms import Platform
+
+
+def judge(trial: Trial, platform: "Platform") -> Verdict:
+    from core.kernels.compare import mismatch
+
+    try:
+        for path in filter(None, (trial.load, trial.repack)):
+            resolve_name(path)
+    except Exception as error:  # installing a library may mend it, and asking again is cheap
+        return Verdict(f"cannot be imported: {summarize(error)}", lasting=False)
+    try:
+        op = resolve_name(trial.op)
+        spec = msgspec.json.decode(trial.spec, type=op.spec)
+        return Verdict(mismatch(op, spec, trial.load, trial.repack, platform.device))
+    except Exception as error:
+        summary = summarize(error)
+        passing = isinstance(error, ImportError | OSError) or "memory" in summary.lower()
+        return Verdict(f"raised {summary}", lasting=not passing)
+
+
+def main() -> None:
+    channel = connect_to_parent(Setup | Trial)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # crashes are expected here
+    from core.settings import EngineSettings
+
+    setup = channel.receive()
+    platform = resolve_name(setup.platform)(EngineSettings.model_validate_json(setup.settings))
+    channel.send(Verdict())
+    while True:
+        channel.send(judge(channel.receive(), platform))
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except EOFError:
+        raise SystemExit(0) from None

@@ -1,0 +1,49 @@
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+from core.ops import Op, Site, Spec
+from core.platforms import Platform, Precision
+from core.weights import Checkpoint, WeightFormat
+
+
+@dataclass
+class Context:
+    """What layers are planned and loaded with."""
+
+    platform: Platform
+    precision: Precision
+    checkpoint: Checkpoint
+    format: WeightFormat
+    max_model_len: int
+    """An upper bound while planning, and final by the time of loading."""
+    sites: dict[tuple[str, Spec], Site] = field(default_factory=dict)
+
+    @property
+    def dtype(self) -> str:
+        return self.precision.compute
+
+    def site(self, op: Op, spec: Spec) -> Site:
+        """Declare a use of `op`. Uses with equal specs share a site, and so one trial."""
+        return self.sites.setdefault((op.name, spec), Site(op, spec))
+
+    def read_vector(self, parts: Mapping[str, int]) -> torch.Tensor:
+        """Small tensors, by name and length, joined on the device in the compute dtype."""
+        vector = torch.empty(sum(parts.values()), dtype=getattr(torch, self.dtype))
+        for name, piece in zip(parts, vector.split([*parts.values()]), strict=True):
+            self.checkpoint.read_into(piece, name)
+        return vector.to(self.platform.device)
+
+
+class Layer(nn.Module):
+    def plan(self, context: Context, name: str) -> None:
+        """Expect tensors and declare sites. `name` is this layer's path in the model."""
+
+    def nbytes(self, context: Context) -> int:
+        """The device memory that `load` will take, small vectors aside. Kernels are bound."""
+        return 0
+
+    def load(self, context: Context) -> None:
+        """Read or compute the layer's tensors."""

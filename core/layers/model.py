@@ -1,0 +1,50 @@
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from core.attention import Batch
+
+
+class ModelConfig:
+    """The keys of config.json as attributes, with transformers' defaults and standard names."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self._values = values
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name not in self._values:
+            raise AttributeError(f"config.json has no {name!r}")
+        return self._values[name]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """The value, or `default` if it is missing or null."""
+        value = self._values.get(name)
+        return default if value is None else value
+
+
+class Model(nn.Module):
+    """A decoder. Its attributes carry the checkpoint's names, so it needs no loading code.
+
+    It is built on the meta device. Plain `nn.Parameter`s are read by name as well.
+    """
+
+    optional_prefix: ClassVar[str] = "model."
+    """What checkpoints that were saved without the head leave off their tensors' names."""
+
+    unused_tensors: ClassVar[tuple[str, ...]] = ("*.rotary_emb.inv_freq",)
+    """Globs for tensors that a checkpoint may hold and this model rightly ignores."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+
+    def forward(self, batch: Batch) -> Tensor:
+        """The final hidden states, [tokens, hidden]."""
+        raise NotImplementedError
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[rows, vocabulary], for the rows of hidden states that need them."""
+        return self.lm_head(hidden)  # type: ignore[operator]
+
+    def after_load(self) -> None:
+        """Compute whatever derives from the loaded weights."""

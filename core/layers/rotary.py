@@ -1,0 +1,86 @@
+"""The table of rotary angles, with the scalings that stretch it over longer contexts."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from core.errors import StartupError
+from core.layers.layer import Context, Layer
+
+Parameters = Mapping[str, Any]
+
+
+def yarn_magnitude(factor: float, strength: float = 1) -> float:
+    return 1 + 0.1 * strength * math.log(factor) if factor > 1 else 1
+
+
+def _slowed(frequencies: Tensor, share: Tensor, factor: float) -> Tensor:
+    """Each frequency, moved by `share` of the way to being `factor` times lower."""
+    share = share.clamp(0, 1)
+    return frequencies / factor * share + frequencies * (1 - share)
+
+
+def _llama3(frequencies: Tensor, p: Parameters) -> tuple[Tensor, float]:
+    turns = frequencies * p["original_max_position_embeddings"] / math.tau
+    fast, slow = p["high_freq_factor"], p["low_freq_factor"]
+    return _slowed(frequencies, (fast - turns) / (fast - slow), p["factor"]), 1
+
+
+def _yarn(frequencies: Tensor, p: Parameters) -> tuple[Tensor, float]:
+    pairs, factor = len(frequencies), p["factor"]
+
+    def pair_that_makes(turns: float) -> float:
+        """Which pair turns that often within the original context."""
+        inverse = p["original_max_position_embeddings"] / (turns * math.tau)
+        return pairs * math.log(inverse, p["rope_theta"])
+
+    first, last = pair_that_makes(p.get("beta_fast") or 32), pair_that_makes(p.get("beta_slow") or 1)
+    if p.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    share = (torch.arange(pairs, device="cpu") - first) / (last - first or 1e-3)
+
+    if p.get("attention_factor") is not None:
+        magnitude = p["attention_factor"]
+    elif p.get("mscale") and p.get("mscale_all_dim"):
+        magnitude = yarn_magnitude(factor, p["mscale"]) / yarn_magnitude(factor, p["mscale_all_dim"])
+    else:
+        magnitude = yarn_magnitude(factor)
+    return _slowed(frequencies, share, factor), magnitude
+
+
+_SCALINGS: dict[str, Callable[[Tensor, Parameters], tuple[Tensor, float]]] = {
+    "default": lambda frequencies, p: (frequencies, 1),
+    "linear": lambda frequencies, p: (frequencies / p["factor"], 1),
+    "llama3": _llama3,
+    "yarn": _yarn,
+}
+
+
+class Rotary(Layer):
+    """Build one from the config's `rope_parameters`, and hand it to every `Attention`."""
+
+    def __init__(self, head_dim: int, parameters: Parameters, *, interleaved: bool = False) -> None:
+        super().__init__()
+        self.width = int(head_dim * parameters.get("partial_rotary_factor", 1))
+        self.interleaved = interleaved
+        kind = parameters.get("rope_type", "default")
+        if kind not in _SCALINGS:
+            raise StartupError(
+                f"The rope scaling {kind!r} is not supported; these are: {', '.join(_SCALINGS)}."
+            )
+        # fp32, as in training: angles computed more exactly are not the ones the model knows.
+        exponents = torch.arange(0, self.width, 2, dtype=torch.float32, device="cpu") / self.width
+        unscaled = 1 / parameters["rope_theta"] ** exponents
+        self.frequencies, self.magnitude = _SCALINGS[kind](unscaled, parameters)
+
+    def nbytes(self, context: Context) -> int:
+        return context.max_model_len * self.width * 4
+
+    def load(self, context: Context) -> None:
+        angles = torch.outer(torch.arange(context.max_model_len).float(), self.frequencies)
+        table = torch.cat([angles.cos(), angles.sin()], dim=-1) * self.magnitude
+        self.table = table.to(context.platform.device)

@@ -1,0 +1,125 @@
+"""Builds a model without memory, plans it against its checkpoint, and later fills it."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from fnmatch import fnmatch
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Self
+
+import torch
+from rich.console import Console
+from rich.progress import DownloadColumn, Progress
+from torch import nn
+
+from core.errors import CoreError, StartupError, summarize
+from core.layers import Context, Layer, LMHead, Model, ModelConfig
+from core.loading.dummy import DummyCheckpoint
+from core.loading.shards import ShardedCheckpoint
+from core.loading.source import ModelSource
+from core.platforms import Platform
+from core.plugins import Registry
+from core.weights import Checkpoint, Unquantized
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class PlannedModel:
+    model: Model
+    context: Context
+
+    @classmethod
+    def build(cls, source: ModelSource, platform: Platform, registry: Registry) -> Self:
+        """Every tensor's name and shape is checked here, before any is read."""
+        try:
+            with torch.device("meta"):
+                model = resolve_name(registry.models[source.architecture].load)(
+                    ModelConfig(source.config)
+                )
+        except CoreError:
+            raise
+        except Exception as error:
+            log.debug("Building the model failed", exc_info=True)
+            raise StartupError(
+                f"Cannot build a {source.architecture} from the config of {source.name}: "
+                f"{summarize(error)}. --log-level debug shows where."
+            ) from None
+
+        planned = cls(model, _context(source, model, platform, registry))
+        checkpoint = planned.context.checkpoint
+        for name, layer in planned._layers():
+            layer.plan(planned.context, name)
+        for name, parameter in model.named_parameters():
+            checkpoint.expect(name, tuple(parameter.shape))
+        strays = [
+            name
+            for name in checkpoint.unexpected()
+            if not any(fnmatch(name, pattern) for pattern in model.unused_tensors)
+        ]
+        if strays:
+            log.warning(
+                "The model has no use for %d of the checkpoint's tensors, such as %r. If that is "
+                "not intended, config.json does not match the weights.",
+                *(len(strays), strays[0]),
+            )
+        return planned
+
+    def nbytes(self) -> int:
+        plain = sum(p.numel() for p in self.model.parameters())
+        layers = sum(layer.nbytes(self.context) for _, layer in self._layers())
+        return layers + plain * getattr(torch, self.context.dtype).itemsize
+
+    def load(self, max_model_len: int) -> Model:
+        context = replace(self.context, max_model_len=max_model_len)
+        sizes = {layer: layer.nbytes(context) for _, layer in self._layers()}
+        columns = (*Progress.get_default_columns(), DownloadColumn(binary_units=True))
+        quiet = not log.isEnabledFor(logging.INFO)
+        with Progress(*columns, console=Console(stderr=True), disable=quiet) as progress:
+            bar = progress.add_task("Loading weights", total=sum(sizes.values()))
+            for layer, size in sizes.items():
+                layer.load(context)
+                progress.advance(bar, size)
+        self._load_plain_parameters()
+        self.model.after_load()
+        for name, buffer in self.model.named_buffers():
+            if buffer.is_meta:
+                raise StartupError(
+                    f"The buffer {name} has no values, because models are built on the meta "
+                    "device. The model should compute it in after_load()."
+                )
+        return self.model.eval()
+
+    def _load_plain_parameters(self) -> None:
+        dtype = getattr(torch, self.context.dtype)
+        for name, parameter in list(self.model.named_parameters()):
+            values = torch.empty(parameter.shape, dtype=dtype)
+            self.context.checkpoint.read_into(values, name)
+            loaded = nn.Parameter(values.to(self.context.platform.device), requires_grad=False)
+            torch.utils.swap_tensors(parameter, loaded)
+
+    def _layers(self) -> Iterator[tuple[str, Layer]]:
+        """Heads come last, since a tied one borrows from its embedding."""
+        layers = [(n, m) for n, m in self.model.named_modules() if isinstance(m, Layer)]
+        yield from sorted(layers, key=lambda item: isinstance(item[1], LMHead))
+
+
+def _context(source: ModelSource, model: Model, platform: Platform, registry: Registry) -> Context:
+    settings = platform.settings
+    stored = source.config.get("dtype") or "float32"
+    precision = platform.precision(stored)
+    if settings.kv_cache_dtype != "auto":
+        precision = replace(precision, cache=settings.kv_cache_dtype)
+
+    checkpoint: Checkpoint
+    if source.shards is None:
+        checkpoint = DummyCheckpoint(getattr(torch, stored))
+    else:
+        checkpoint = ShardedCheckpoint([*map(Path, source.shards)], model.optional_prefix)
+    quantization = source.config.get("quantization_config") or {}
+    kind = Unquantized
+    if quantization:
+        kind = resolve_name(registry.quant_formats[quantization["quant_method"]].load)
+    weights = kind(checkpoint, quantization, precision.weights)
+    return Context(platform, precision, checkpoint, weights, settings.max_model_len or source.max_len)

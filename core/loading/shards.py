@@ -1,0 +1,110 @@
+"""Checkpoints in safetensors files."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from core.errors import StartupError, summarize
+from core.weights import Checkpoint
+
+SLICE_BYTES = 32 << 20
+
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+}
+
+
+@dataclass(frozen=True)
+class _Stored:
+    path: Path
+    key: str
+    dtype: str
+    shape: tuple[int, ...]
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[Any]:
+    if not path.exists():
+        raise StartupError(f"The shard {path} is missing. Download or copy it again.")
+    try:
+        with safe_open(path, framework="pt") as file:
+            yield file
+    except (SafetensorError, OSError) as error:
+        raise StartupError(
+            f"The shard {path} is truncated, damaged or unreadable ({summarize(error)}). "
+            "Delete it, and download or copy it again."
+        ) from None
+
+
+class ShardedCheckpoint(Checkpoint):
+    def __init__(self, paths: Sequence[Path], optional_prefix: str) -> None:
+        """Reads every header, and no data."""
+        self._prefix = optional_prefix
+        self._tensors: dict[str, _Stored] = {}
+        self._expected: set[str] = set()
+        for path in paths:
+            with _open(path) as file:
+                for key in file.keys():  # noqa: SIM118
+                    if other := self._tensors.get(key):
+                        raise StartupError(
+                            f"Both {other.path} and {path} hold {key}. Remove the stale file."
+                        )
+                    view = file.get_slice(key)
+                    self._tensors[key] = _Stored(path, key, view.get_dtype(), (*view.get_shape(),))
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors or name.removeprefix(self._prefix) in self._tensors
+
+    def expect(self, name: str, shape: tuple[int, ...]) -> torch.dtype:
+        stored = self._find(name)
+        if stored.shape != shape:
+            raise StartupError(
+                f"{stored.key} in {stored.path} has the shape {list(stored.shape)}, but the config "
+                f"implies {list(shape)}. Check that config.json and any --hf-overrides belong to "
+                "these weights."
+            )
+        if stored.dtype not in _DTYPES:
+            raise StartupError(f"{stored.key} is stored as {stored.dtype}, which Core cannot read.")
+        self._expected.add(stored.key)
+        return _DTYPES[stored.dtype]
+
+    def read_into(self, out: torch.Tensor, name: str) -> None:
+        stored = self._find(name)
+        if not stored.shape:
+            with _open(stored.path) as file:
+                out.copy_(file.get_tensor(stored.key))
+            return
+        row_bytes = math.prod(stored.shape[1:]) * _DTYPES[stored.dtype].itemsize
+        step = max(1, SLICE_BYTES // max(1, row_bytes))
+        for start in range(0, stored.shape[0], step):
+            rows = slice(start, min(start + step, stored.shape[0]))
+            # Opened anew each time: closing drops the mapped pages, which count as resident.
+            with _open(stored.path) as file:
+                out[rows].copy_(file.get_slice(stored.key)[rows])
+
+    def unexpected(self) -> list[str]:
+        return sorted(self._tensors.keys() - self._expected)
+
+    def _find(self, name: str) -> _Stored:
+        stored = self._tensors.get(name) or self._tensors.get(name.removeprefix(self._prefix))
+        if stored is None:
+            raise StartupError(
+                f"The checkpoint has no tensor {name}, which the config implies. A shard may be "
+                "missing, or config.json may belong to other weights."
+            )
+        return stored

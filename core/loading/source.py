@@ -1,0 +1,105 @@
+"""Reads a model's config into plain data, so that the engine never has to import transformers."""
+
+import logging
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
+
+from core.errors import StartupError, summarize
+from core.plugins import Registry
+from core.settings import DEFAULT_MODEL, EngineSettings
+
+if TYPE_CHECKING:
+    from core.loading.repository import Repository
+
+log = logging.getLogger(__name__)
+
+
+class ModelSource(Struct, frozen=True):
+    name: str
+    architecture: str
+    config: dict[str, Any]
+    max_len: int
+    shards: list[str] | None = None
+    """None for dummy weights."""
+
+
+def open_repository(settings: EngineSettings) -> "Repository":
+    from core.loading.repository import Repository
+
+    if not settings.model:
+        log.info("No model was named, so this is %s. Choose another with --model.", DEFAULT_MODEL)
+    if settings.trust_remote_code:
+        log.info("--trust-remote-code has no effect: Core never runs a checkpoint's code.")
+    return Repository(settings.model or DEFAULT_MODEL, settings.revision, settings.download_dir)
+
+
+def describe_model(
+    repository: "Repository", settings: EngineSettings, registry: Registry
+) -> ModelSource:
+    """All that the config says, checked before any weights are downloaded."""
+    name, raw = repository.name, repository.read_json("config.json")
+    if raw is None:
+        raise StartupError(f"{name} has no config.json. Name a model in transformers' format.")
+    raw = _split_rope(raw) | _split_rope(settings.hf_overrides)
+    architecture = _architecture(name, raw, registry)
+    method = (raw.get("quantization_config") or {}).get("quant_method")
+    if raw.get("quantization_config") and method not in registry.quant_formats:
+        raise StartupError(
+            f"{name} is quantised with {method!r}, which no installed plugin reads. Use an "
+            f"unquantised checkpoint, or install a plugin for that format.{registry.faults()}"
+        )
+    config = _with_defaults(name, raw)
+
+    max_len = config.get("max_position_embeddings") or settings.max_model_len or 2048
+    rope = config.get("rope_parameters") or {}
+    if rope.get("rope_type") == "yarn" and rope.get("factor"):
+        max_len = max(max_len, int(rope["original_max_position_embeddings"] * rope["factor"]))
+    if (settings.max_model_len or 0) > max_len:
+        raise StartupError(
+            f"--max-model-len {settings.max_model_len} is beyond the {max_len} positions that "
+            f"{name} knows. Lower it, or extend the model's rope scaling with --hf-overrides."
+        )
+    return ModelSource(name, architecture, config, max_len)
+
+
+def _split_rope(config: dict[str, Any]) -> dict[str, Any]:
+    """Keep the base apart from the scaling, so that overriding one cannot reset the other."""
+    config = dict(config)
+    rope = config.get("rope_parameters")
+    if isinstance(rope, dict) and ("rope_theta" in rope or "rope_type" in rope):
+        config["rope_scaling"] = scaling = dict(config.pop("rope_parameters"))
+        if "rope_theta" in scaling:
+            config["rope_theta"] = scaling.pop("rope_theta")
+    return config
+
+
+def _architecture(name: str, raw: dict[str, Any], registry: Registry) -> str:
+    named = raw.get("architectures")
+    if not named:
+        from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+        named = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(str(raw.get("model_type")))
+    if not named:
+        raise StartupError(f'The config.json of {name} names no "architectures". Add the key.')
+    candidates = [str(each) for each in named] if isinstance(named, list) else [str(named)]
+    for candidate in candidates:
+        if candidate in registry.models:
+            return candidate
+    raise StartupError(
+        f"{name} is a {candidates[0]}, which no installed plugin provides; there are "
+        f"{', '.join(sorted(registry.models))}. Install a plugin for it.{registry.faults()}"
+    )
+
+
+def _with_defaults(name: str, raw: dict[str, Any]) -> dict[str, Any]:
+    from transformers import CONFIG_MAPPING, PreTrainedConfig
+
+    model_type = str(raw.get("model_type"))
+    kind = CONFIG_MAPPING[model_type] if model_type in CONFIG_MAPPING else PreTrainedConfig  # noqa: SIM401
+    try:
+        config = kind.from_dict(dict(raw))
+        aliases = {alias: getattr(config, alias) for alias in config.attribute_map}
+        return config.to_dict() | aliases
+    except Exception as error:
+        raise StartupError(f"The config of {name} is not valid: {summarize(error)}") from None

@@ -1,0 +1,56 @@
+"""The ops that read a weight matrix."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from core.ops.op import Samples, Spec, op
+from core.weights import Packing, Weight
+
+_PIECE = 1 << 20  # elements to dequantise at once
+
+
+class LinearSpec(Spec, frozen=True):
+    outputs: int
+    inputs: int
+    packing: Packing
+    bias: bool
+
+
+class EmbeddingSpec(Spec, frozen=True):
+    vocabulary: int
+    width: int
+    packing: Packing
+
+
+def _try_linear(linear: Any, spec: LinearSpec, samples: Samples) -> Iterator[Tensor]:
+    weight = samples.weight(spec.packing, spec.outputs, spec.inputs)
+    bias = samples.normal(spec.outputs) if spec.bias else None
+    # The long batch is what costs time, so the largest matrices, the heads, get a shorter one.
+    for tokens in (1, 5, 131 if spec.outputs * spec.inputs < 1 << 24 else 19):
+        yield linear(samples.normal(tokens, spec.inputs), weight, bias)
+
+
+@op(LinearSpec, _try_linear, tolerance=3e-5)
+def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+    """x [..., inputs] times the weight's transpose, plus bias [outputs]."""
+    if weight.data.dtype == x.dtype:
+        return torch.nn.functional.linear(x, weight.data, bias)
+    step = max(1, _PIECE // weight.inputs)
+    pieces = (slice(start, start + step) for start in range(0, weight.outputs, step))
+    out = torch.cat([x @ weight.dequantize(rows, x.dtype).T for rows in pieces], dim=-1)
+    return out if bias is None else out + bias
+
+
+def _try_embedding(embedding: Any, spec: EmbeddingSpec, samples: Samples) -> Iterator[Tensor]:
+    weight = samples.weight(spec.packing, spec.vocabulary, spec.width)
+    for ids in (samples.tensor([0, spec.vocabulary - 1]), samples.integers(spec.vocabulary, 67)):
+        yield embedding(ids, weight, getattr(torch, spec.dtype))
+
+
+@op(EmbeddingSpec, _try_embedding)
+def embedding(ids: Tensor, weight: Weight, dtype: torch.dtype) -> Tensor:
+    """The weight's rows at int32 ids [tokens]."""
+    return weight.dequantize(ids, dtype)

@@ -1,0 +1,104 @@
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from msgspec import Struct, structs
+
+from core.weights import Packing, Weight
+from core.weights.noise import fill_normal
+
+Repack = Callable[[Weight], Weight]
+
+
+class Spec(Struct, frozen=True):
+    """What is fixed about an op's use. Dtypes go by their names in torch."""
+
+    dtype: str
+    """Of the activations."""
+
+    def __str__(self) -> str:
+        fields = structs.asdict(self).items()
+        shown = {k: f"{v:.4g}" if isinstance(v, float) else v for k, v in fields if v}
+        return " ".join(k if v is True else f"{k}={v}" for k, v in shown.items())
+
+
+class Samples:
+    """Seeded inputs for a trial. Two instances give the same values in the same order."""
+
+    def __init__(self, spec: Spec, device: torch.device, repack: Repack | None = None) -> None:
+        self.generator = torch.Generator().manual_seed(0)
+        self.device = device
+        self._dtype: torch.dtype = getattr(torch, spec.dtype)
+        self._repack = repack
+
+    def normal(self, *shape: int, std: float = 1, dtype: str | None = None) -> torch.Tensor:
+        kind = getattr(torch, dtype) if dtype else self._dtype
+        return fill_normal(torch.empty(shape, dtype=kind, device=self.device), std, self.generator)
+
+    def integers(self, below: int, *shape: int) -> torch.Tensor:
+        return torch.randint(below, shape, generator=self.generator).to(self.device, torch.int32)
+
+    def tensor(self, values: Sequence[Any], dtype: torch.dtype = torch.int32) -> torch.Tensor:
+        return torch.tensor(values, dtype=dtype, device=self.device)
+
+    def weight(self, packing: Packing, outputs: int, inputs: int) -> Weight:
+        """A random matrix, in the layout of the kernel on trial."""
+        data = self.normal(outputs, inputs, std=inputs**-0.5, dtype=packing.element)
+        weight = Weight(packing, outputs, inputs, data)
+        return self._repack(weight) if self._repack else weight
+
+
+Trial = Callable[[Any, Any, Samples], Iterator[Any]]
+
+
+@dataclass(frozen=True)
+class Op:
+    name: str
+    reference: Callable[..., Any]
+    spec: type[Spec]
+    trial: Trial
+    """Given an implementation, a spec and samples, calls it and yields the tensors to compare."""
+    tolerance: float = 1e-5
+    """In fp32, as a share of the largest expected value. Narrower results get their own due."""
+    stateful: bool = False
+    """Implementations are classes, built once for each spec and then called."""
+    capturable: bool = True
+    """False if the reference reads tensors on the host."""
+    path: str = ""
+    """Where another process can import this op."""
+
+    def __call__(self, *args: Any) -> Any:
+        return self.reference(*args)
+
+    def __repr__(self) -> str:
+        return f"Op({self.name})"
+
+
+def op(
+    spec: type[Spec], trial: Trial, *, name: str | None = None, **options: Any
+) -> Callable[[Callable[..., Any]], Op]:
+    """Make a module-level function an op. The options are the fields of `Op`."""
+
+    def define(reference: Callable[..., Any]) -> Op:
+        defined = Op(name or reference.__name__, reference, spec, trial, **options)
+        return replace(defined, path=f"{reference.__module__}:{reference.__name__}")
+
+    return define
+
+
+class Site:
+    """An op at one spec. Layers call `run`, which is bound to a kernel before weights load."""
+
+    implementation: Any
+    run: Callable[..., Any]
+    repack: Repack | None
+
+    def __init__(self, op: Op, spec: Spec) -> None:
+        self.op = op
+        self.spec = spec
+
+    def place(self, weight: Weight, device: torch.device) -> Weight:
+        """Move a weight to the device, in the layout that this site's kernel reads."""
+        weight = replace(weight, data=weight.data.to(device))
+        return self.repack(weight) if self.repack else weight

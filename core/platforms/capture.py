@@ -1,0 +1,34 @@
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class CaptureError(Exception):
+    """The step did something that a replay could not repeat, such as reading a tensor's value."""
+
+
+class Capturer(ABC):
+    """Records a step over fixed buffers, so that later steps of its shape skip Python."""
+
+    lazy: bool = False
+    """Capturing costs little more than a step, so each size may wait for its first use."""
+
+    captures_references: bool = True
+    """False if reference ops should run between the captured pieces."""
+
+    @abstractmethod
+    def sizes(self, most: int) -> list[int]:
+        """The request counts to capture, ascending. A step is padded to the next one."""
+
+    @abstractmethod
+    def capture(self, step: Callable[[], T]) -> tuple[T, Callable[[], None]]:
+        """Run `step`. Return its result, and a function that computes it again in place.
+
+        Captures may share memory: a result holds only until the next capture or replay.
+        """
+
+    @abstractmethod
+    def split(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap `function`, which returns tensors, so that every replay really calls it."""

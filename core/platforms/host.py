@@ -1,0 +1,73 @@
+"""What every platform that computes on the host's processor has in common."""
+
+import contextlib
+import math
+import mmap
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+
+from core.platforms.platform import Memory, Platform, Precision
+from core.platforms.resources import host_memory, usable_cores
+from core.platforms.stream import Pending, Stream, Tensors
+from core.settings import EngineSettings
+
+MODEST_CACHE = 4 << 30
+
+
+class ThreadStream(Stream):
+    """One thread stands in for a device's queue. Kernels release the GIL, so planning overlaps."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "core-stream")
+
+    def submit(self, work: Callable[[], Tensors]) -> Pending:
+        return self._thread.submit(work)
+
+    def upload(self, array: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(array)
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+
+
+class HostPlatform(Platform):
+    device = torch.device("cpu")
+    max_num_seqs = 128
+    max_num_batched_tokens = 512  # a longer step gains no speed, and stalls the streams in it
+
+    def __init__(self, settings: EngineSettings) -> None:
+        super().__init__(settings)
+        # torch counts the machine's cores, not this container's.
+        torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
+
+    def precision(self, stored: str) -> Precision:
+        dtype = self.settings.dtype
+        if dtype == "auto":
+            return Precision(compute="float32", weights=None, cache="float16")
+        # 16-bit weights widen exactly, so fp32 has no need to store them wider.
+        return Precision(dtype, weights=None if dtype == "float32" else dtype, cache=dtype)
+
+    def memory(self) -> Memory:
+        return Memory(*host_memory())
+
+    def default_cache_bytes(self, spare: int) -> int:
+        """The rest of the machine needs memory too."""
+        return min(spare // 4, MODEST_CACHE)
+
+    def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        """Fresh pages from the kernel, which become resident only as they are written."""
+        memory = self.map_memory(math.prod(shape) * dtype.itemsize)
+        return torch.frombuffer(memory, dtype=dtype).view(*shape)
+
+    @staticmethod
+    def map_memory(size: int) -> mmap.mmap:
+        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        with contextlib.suppress(AttributeError, OSError):  # not every kernel has huge pages
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        return memory
+
+    def stream(self) -> Stream:
+        return ThreadStream()

@@ -1,0 +1,28 @@
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Protocol
+
+import numpy as np
+import torch
+
+Tensors = dict[str, torch.Tensor]
+
+
+class Pending(Protocol):
+    def result(self) -> Tensors:
+        """Wait for the work to end, and return its tensors on the host."""
+
+
+class Stream(ABC):
+    """A device's queue of work, which runs in order while the host plans ahead."""
+
+    @abstractmethod
+    def submit(self, work: Callable[[], Tensors]) -> Pending:
+        """Queue the tensor operations of `work`, without waiting for them."""
+
+    @abstractmethod
+    def upload(self, array: np.ndarray) -> torch.Tensor:
+        """Within `work`, put on the device an array that the caller will not change again."""
+
+    @abstractmethod
+    def close(self) -> None: ...

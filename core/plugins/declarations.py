@@ -1,0 +1,90 @@
+"""The records that hooks return.
+
+Code is named by a `"module:attribute"` path and imported only when it is needed, so that an entry
+module loads anywhere and a kernel can be imported in a disposable process first.
+"""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from core.platforms import Platform
+
+
+class NotApplicableError(Exception):
+    """Raised by a platform's probe when this machine does not have its hardware."""
+
+
+@dataclass(frozen=True)
+class PlatformEntry:
+    name: str
+    load: str
+    """A subclass of `core.platforms.Platform`."""
+    _: KW_ONLY
+    probe: Callable[[], str]
+    """Describes the hardware, quickly and without torch. Raises `NotApplicableError` if there is
+    none. Any other exception means present but unusable, which stops a start."""
+    priority: int = 0
+    """`--platform auto` takes the highest that applies."""
+
+
+def _always_fits(spec: Any, platform: "Platform") -> None:
+    return None
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """An implementation of an op, or an attention backend."""
+
+    op: str
+    provider: str
+    load: str
+    """A function with the op's signature; for attention, an `AttentionBackend` subclass."""
+    _: KW_ONLY
+    platforms: tuple[str, ...]
+    priority: int = 0
+    check: Callable[[Any, "Platform"], str | None] = _always_fits
+    """Given the op's spec for one layer, returns why the kernel does not fit, or None."""
+    repack: str | None = None
+    """A function from a `Weight` to the same weight in the kernel's own layout."""
+    capturable: bool = True
+    """False if a captured step cannot replay it. It then runs between the captured pieces."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.op}={self.provider}"
+
+
+@dataclass(frozen=True)
+class ModelEntry:
+    name: str
+    """The architecture, as config.json gives it."""
+    load: str
+    """A subclass of `core.layers.Model`."""
+
+
+@dataclass(frozen=True)
+class QuantFormatEntry:
+    name: str
+    """The `quant_method` of a checkpoint's `quantization_config`."""
+    load: str
+    """A subclass of `core.weights.WeightFormat`."""
+
+
+@dataclass(frozen=True)
+class OutputParserEntry:
+    name: str
+    load: str
+    kind: Literal["reasoning", "tool_call"]
+
+
+@dataclass(frozen=True)
+class Command:
+    name: str
+    load: str
+    """A function of the settings and the registry, which returns the exit status."""
+    _: KW_ONLY
+    help: str
+    settings: str = "core.settings:Settings"
+    """A subclass of `core.settings.Settings`, from whose fields the flags are made."""

@@ -1,0 +1,64 @@
+"""The hooks. Each runs once at start-up, takes nothing, and returns or yields declarations.
+
+A plugin is a module named in the `core.plugins` entry-point group. If one of its hooks raises,
+the whole plugin is set aside as broken and the others go on.
+"""
+
+from collections.abc import Iterable
+from typing import Protocol
+
+import pluggy
+
+from core.plugins.declarations import (
+    Command,
+    Kernel,
+    ModelEntry,
+    OutputParserEntry,
+    PlatformEntry,
+    QuantFormatEntry,
+)
+
+hookspec = pluggy.HookspecMarker("core")
+hookimpl = pluggy.HookimplMarker("core")
+
+
+class Hooks(Protocol):
+    @hookspec
+    def core_platforms(self) -> Iterable[PlatformEntry]:
+        """Kinds of device. Declare them on every machine; the probe says whether one applies."""
+
+    @hookspec
+    def core_kernels(self) -> Iterable[Kernel]:
+        """Implementations of ops. One whose op no layer uses lies dormant."""
+
+    @hookspec
+    def core_attention_backends(self) -> Iterable[Kernel]:
+        """Attention with its cache layout. Backends are chosen and tried as kernels are."""
+
+    @hookspec
+    def core_quant_formats(self) -> Iterable[QuantFormatEntry]:
+        """Ways in which weights are stored."""
+
+    @hookspec
+    def core_models(self) -> Iterable[ModelEntry]:
+        """Model classes, by architecture."""
+
+    @hookspec
+    def core_output_parsers(self) -> Iterable[OutputParserEntry]:
+        """Syntaxes in which models write reasoning and tool calls."""
+
+    @hookspec
+    def core_commands(self) -> Iterable[Command]:
+        """Subcommands of `core`."""
+
+
+DECLARES: dict[str, type] = {
+    "platforms": PlatformEntry,
+    "kernels": Kernel,
+    "attention_backends": Kernel,
+    "quant_formats": QuantFormatEntry,
+    "models": ModelEntry,
+    "output_parsers": OutputParserEntry,
+    "commands": Command,
+}
+"""The record that each hook, less its `core_` prefix, returns."""

@@ -1,0 +1,62 @@
+from enum import Enum, auto
+
+from core.cache.manager import Sequence
+from core.scheduler.messages import FinishReason, NewRequest
+
+
+class State(Enum):
+    WAITING = auto()
+    RUNNING = auto()
+    PREEMPTED = auto()  # it waits again once its last step has returned
+    FINISHED = auto()
+
+
+class Request:
+    """The scheduler's view of a request. Its tokens are the committed ones only."""
+
+    def __init__(self, new: NewRequest, arrival: int) -> None:
+        self.id = new.id
+        self.sampling = new.sampling
+        self.priority = new.priority
+        self.rank = (new.priority, arrival)
+        self.prompt_len = len(new.prompt)
+        self.sequence = Sequence(list(new.prompt), new.salt)
+        self.state = State.WAITING
+        self.row = -1
+        self.cached_tokens = -1  # the prefix hit at its first admission
+        self.prefill_len = 0  # how many tokens it had when last admitted
+        self.planned = 0  # tokens whose keys are cached, or will be by the steps in flight
+        self.drawing = 0  # tokens that the steps in flight are sampling
+        self.steps_in_flight = 0
+        # The first position whose logits are still needed, to score the prompt token after it.
+        self.unscored = 0 if new.sampling.prompt_logprobs is not None else self.prompt_len - 1
+
+    def __lt__(self, other: "Request") -> bool:
+        return self.rank < other.rank
+
+    @property
+    def length(self) -> int:
+        return len(self.sequence.tokens) + self.drawing
+
+    @property
+    def unplanned(self) -> int:
+        """Tokens that could run now. The last of the output never does."""
+        needed = self.prompt_len + max(self.sampling.max_tokens - 1, 0)
+        return min(self.length, needed) - self.planned
+
+    @property
+    def reusable(self) -> int:
+        """Tokens that may come from the cache: those whose logits nobody needs."""
+        scoring = self.unscored < self.prompt_len - 1
+        return self.unscored if scoring else len(self.sequence.tokens) - 1
+
+    def extend(self, tokens: list[int], computed: int) -> tuple[int, FinishReason | None]:
+        """Commit tokens, up to the one that ends the request. Returns how many, and the reason."""
+        own, end = self.sequence.tokens, self.prompt_len + self.sampling.max_tokens
+        for count, token in enumerate(tokens, 1):
+            own.append(token)
+            if token in self.sampling.stop_token_ids:
+                return count, "stop"
+            if len(own) == end:
+                return count, "length"
+        return len(tokens), "length" if computed == end else None  # max_tokens is 0

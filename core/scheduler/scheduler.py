@@ -1,0 +1,203 @@
+"""Continuous batching.
+
+`plan` may run ahead of `commit`, so a request that ends or is preempted can still be part of a step
+in flight. It keeps its row and pages until its last step returns; `_settle` alone frees them.
+"""
+
+import bisect
+import heapq
+import itertools
+from collections import deque
+from dataclasses import dataclass, field
+
+from core.cache.manager import CacheManager
+from core.scheduler.messages import Admission, NewRequest, Plan, Scoring, StepResult, Update
+from core.scheduler.request import Request, State
+
+
+@dataclass
+class _Step:
+    budget: int
+    plan: Plan = field(default_factory=Plan)
+    entries: list[tuple[Request, int, bool]] = field(default_factory=list)
+    """Each request, how much of it is computed after this step, and whether it samples."""
+
+
+class Scheduler:
+    def __init__(self, cache: CacheManager, max_num_seqs: int, max_num_batched_tokens: int) -> None:
+        self.cache = cache
+        self.preemptions = 0
+        self._budget = max_num_batched_tokens
+        self._free_rows = list(reversed(range(max_num_seqs)))
+        self._requests: dict[int, Request] = {}  # all but the finished
+        self._waiting: list[Request] = []  # a heap; aborted ones are dropped as they surface
+        self._running: list[Request] = []  # most urgent first
+        self._leaving: set[Request] = set()  # no longer running, but still in flight
+        self._in_flight: deque[_Step] = deque()
+        self._arrivals = itertools.count()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._requests or self._in_flight)
+
+    def add(self, new: NewRequest) -> None:
+        request = self._requests[new.id] = Request(new, next(self._arrivals))
+        heapq.heappush(self._waiting, request)
+
+    def abort(self, request_id: int) -> None:
+        if request := self._requests.get(request_id):
+            self._finish(request)
+
+    def plan(self) -> Plan | None:
+        """Decodes first, so that streams keep flowing; then prefills, with what budget is left."""
+        step = _Step(self._budget)
+        starved = False
+        for request in list(self._running):
+            decoding = request.state is State.RUNNING and request.planned >= request.prefill_len
+            if step.budget and decoding and request.unplanned:
+                if self._grow(request, step):
+                    self._schedule(request, step)
+                else:
+                    starved = True
+        self._plan_prefills(step, admitting=not starved)
+        if not step.entries:
+            return None
+        self._in_flight.append(step)
+        return step.plan
+
+    def commit(self, result: StepResult) -> list[Update]:
+        """Take the result of the oldest step in flight."""
+        updates = []
+        for entry, (request, computed, sampled) in enumerate(self._in_flight.popleft().entries):
+            request.steps_in_flight -= 1
+            request.drawing -= sampled
+            if request.state is not State.FINISHED:
+                tokens, scores = result.tokens.get(entry, []), result.prompt_logprobs.get(entry)
+                kept, reason = request.extend(tokens, computed)
+                self.cache.publish(request.sequence, computed)
+                if kept or reason or scores:
+                    logprobs = result.logprobs[entry][:kept] if entry in result.logprobs else None
+                    cached = request.cached_tokens
+                    updates.append(
+                        Update(request.id, tokens[:kept], cached, reason, logprobs, scores)
+                    )
+                if reason:
+                    self._finish(request)
+            if request in self._leaving:
+                self._settle(request)
+        return updates
+
+    def _plan_prefills(self, step: _Step, admitting: bool) -> None:
+        """Serve begun and waiting prompts together, in order of urgency."""
+        begun = deque(r for r in self._running if r.planned < r.prefill_len)
+        deferred: list[Request] = []
+        while step.budget:
+            while self._waiting and self._waiting[0].state is State.FINISHED:
+                heapq.heappop(self._waiting)
+            if admitting and self._waiting and (not begun or self._waiting[0] < begun[0]):
+                request = heapq.heappop(self._waiting)
+                matched, computing = self.cache.match(request.sequence, request.reusable)
+                if computing and self._is_as_urgent(computing, request):
+                    deferred.append(request)  # its prefix is on the way: wait, and share it
+                    admitting = len(deferred) < len(self._free_rows)
+                elif self._admit(request, matched, step):
+                    self._schedule(request, step)
+                else:
+                    deferred.append(request)
+                    admitting = False  # nobody overtakes, or a long prompt would never run
+            elif begun:
+                if (request := begun.popleft()).state is State.RUNNING:
+                    self._schedule(request, step)
+            else:
+                break
+        for request in deferred:
+            heapq.heappush(self._waiting, request)
+
+    def _is_as_urgent(self, sequence: object, request: Request) -> bool:
+        return any(r.sequence is sequence and r.priority <= request.priority for r in self._running)
+
+    def _admit(self, request: Request, matched: list[int], step: _Step) -> bool:
+        """Give it a row, and pages for all its tokens: a prefill never runs out midway."""
+        sequence = request.sequence
+        while not (self._free_rows and self.cache.admit(sequence, matched)):
+            if self._leaving or not self._running or self._running[-1].priority <= request.priority:
+                return False
+            self._preempt_last()
+        request.state, request.row = State.RUNNING, self._free_rows.pop()
+        request.prefill_len = len(sequence.tokens)
+        request.planned = len(matched) * self.cache.page_size
+        if request.cached_tokens < 0:
+            request.cached_tokens = request.planned
+        bisect.insort(self._running, request)
+        step.plan.admissions.append(
+            Admission(
+                row=request.row,
+                tokens=list(sequence.tokens),
+                prompt_len=request.prompt_len,
+                computed=request.planned,
+                pages=list(sequence.pages),
+                sampling=request.sampling,
+            )
+        )
+        return True
+
+    def _grow(self, request: Request, step: _Step) -> bool:
+        """Find room for its next token, preempting the least urgent, which may be itself."""
+        pages = request.sequence.pages
+        had = len(pages)
+        if request.length <= had * self.cache.page_size:
+            return True
+        while not self.cache.grow(request.sequence, request.length):
+            if self._leaving:  # pages come back with the next commit
+                return False
+            if self._preempt_last() is request:
+                return False
+        step.plan.new_pages += [(request.row, i, pages[i]) for i in range(had, len(pages))]
+        return True
+
+    def _schedule(self, request: Request, step: _Step) -> None:
+        plan, start = step.plan, request.planned
+        entry, count = len(plan.rows), min(request.unplanned, step.budget)
+        end = start + count
+        sampled = end == request.length and request.sampling.max_tokens > 0
+        plan.rows.append(request.row)
+        plan.counts.append(count)
+        plan.longest = max(plan.longest, end)
+        if sampled:
+            plan.sampled.append(entry)
+        if (scorable := min(end, request.prompt_len - 1) - request.unscored) > 0:
+            top = request.sampling.prompt_logprobs or 0
+            plan.scorings.append(Scoring(entry, request.unscored - start, scorable, top))
+            request.unscored += scorable
+
+        step.budget -= count
+        step.entries.append((request, end, sampled))
+        request.planned = end
+        request.drawing += sampled
+        request.steps_in_flight += 1
+
+    def _preempt_last(self) -> Request:
+        request = self._running.pop()
+        request.state = State.PREEMPTED
+        self.preemptions += 1
+        self._settle(request)
+        return request
+
+    def _finish(self, request: Request) -> None:
+        del self._requests[request.id]
+        was, request.state = request.state, State.FINISHED
+        if was is State.RUNNING:
+            del self._running[bisect.bisect_left(self._running, request)]
+            self._settle(request)
+
+    def _settle(self, request: Request) -> None:
+        """Free the row and pages of a request that has stopped running, once no step uses them."""
+        if request.steps_in_flight:
+            self._leaving.add(request)
+            return
+        self._leaving.discard(request)
+        self.cache.release(request.sequence)
+        self._free_rows.append(request.row)
+        if request.state is State.PREEMPTED:
+            request.state = State.WAITING
+            heapq.heappush(self._waiting, request)

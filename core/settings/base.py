@@ -1,0 +1,56 @@
+from typing import Any, ClassVar, Self
+
+from pydantic import ValidationError
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from core.errors import StartupError, suggest
+
+
+def flag(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+def explain(error: Any) -> str:
+    """One of pydantic's error records as a phrase, with the value that caused it."""
+    if error["type"] == "value_error":
+        return str(error["ctx"]["error"])
+    phrase = error["msg"].removeprefix("Input ").removeprefix("Field ")
+    if error["type"] == "missing":
+        return f"is {phrase}"
+    shown = ascii(error["input"])
+    return f"{phrase}, not {shown if len(shown) <= 80 else shown[:77] + '...'}"
+
+
+class Settings(BaseSettings):
+    """The options of a command. A field's docstring is its help."""
+
+    model_config = SettingsConfigDict(
+        env_prefix="CORE_",
+        env_ignore_empty=True,
+        enable_decoding=False,  # fields parse their own text, from a flag or a variable alike
+        extra="forbid",
+        frozen=True,
+        use_attribute_docstrings=True,
+        coerce_numbers_to_str=True,
+        allow_inf_nan=False,
+    )
+
+    positional: ClassVar[str | None] = None
+    """The field that may also be given without its flag."""
+
+    short_flags: ClassVar[dict[str, str]] = {}
+
+    @classmethod
+    def create(cls, **values: Any) -> Self:
+        """Validate `values` over the environment, raising StartupError for a bad one."""
+        for name in values.keys() - cls.model_fields.keys():
+            raise StartupError(f"There is no setting {name!r}.{suggest(name, cls.model_fields)}")
+        try:
+            return cls(**values)
+        except ValidationError as failure:
+            problems = []
+            for error in failure.errors():
+                name = str(error["loc"][0]) if error["loc"] else ""
+                source = name and (flag(name) if name in values else f"CORE_{name.upper()}")
+                problems.append(f"{source} {explain(error)}".strip())
+            raise StartupError("; ".join(problems)) from None

@@ -1,0 +1,149 @@
+import json
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
+
+from core.settings.base import Settings
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def _count(value: Any) -> Any:
+    """Read vLLM's suffixes: 8k is 8,000 and 8K is 8,192."""
+    if isinstance(value, bool):
+        raise ValueError(f"should be a number, not {value}")
+    if isinstance(value, str) and (match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG])", value)):
+        base = 1024 if match[2].isupper() else 1000
+        return round(float(match[1]) * base ** ("kmg".index(match[2].lower()) + 1))
+    return value
+
+
+def _json(value: Any) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except json.JSONDecodeError as error:
+        raise ValueError(f"is not valid JSON: {error}") from None
+
+
+def _assignments(value: Any) -> Any:
+    if not isinstance(value, str | list):
+        return value
+    items = [value] if isinstance(value, str) else value
+    pairs = [pair.partition("=") for item in items for pair in str(item).split(",")]
+    if not all(op and provider for op, _, provider in pairs):
+        raise ValueError(f"takes OP=PROVIDER, such as linear=reference, not {value!r}")
+    return {op.strip(): provider.strip() for op, _, provider in pairs}
+
+
+def _dtype(value: Any) -> Any:
+    name = str(value).removeprefix("torch.")
+    aliases = {"half": "float16", "fp16": "float16", "bf16": "bfloat16"}
+    return (aliases | {"float": "float32", "fp32": "float32"}).get(name, name)
+
+
+def _lowercase(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
+def _default_cache_dir() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "core")
+
+
+Count = Annotated[int, BeforeValidator(_count), Field(gt=0)]
+Folder = Annotated[Path, AfterValidator(Path.expanduser)]
+Location = Annotated[str, BeforeValidator(lambda v: os.fspath(v) if isinstance(v, Path) else v)]
+JsonObject = Annotated[dict[str, JsonValue], BeforeValidator(_json)]
+Dtype = Annotated[Literal["auto", "float32", "float16", "bfloat16"], BeforeValidator(_dtype)]
+
+
+class EngineSettings(Settings):
+    """What `LLM`, `AsyncLLM` and every command that builds a model accept."""
+
+    positional: ClassVar[str | None] = "model"
+
+    model: Location | None = None
+    """A Hugging Face name or a folder. Unset, a small chat model."""
+
+    revision: str | None = None
+    """The branch, tag or commit of a hub model."""
+
+    tokenizer: Location | None = None
+    """A name or folder to take the tokenizer from, in place of the model's."""
+
+    skip_tokenizer_init: bool = False
+    """Load no tokenizer: prompts and outputs are token ids only."""
+
+    chat_template: Location | None = None
+    """A Jinja chat template, or a file that holds one, in place of the tokenizer's."""
+
+    download_dir: Folder | None = None
+    """Where hub downloads are kept. Unset, Hugging Face's cache."""
+
+    hf_overrides: JsonObject = {}
+    """A JSON object whose keys replace those of the model's config.json."""
+
+    load_format: Literal["auto", "safetensors", "dummy"] = "auto"
+    """`dummy` makes random weights from the config alone, for benchmarks."""
+
+    trust_remote_code: bool = False
+    """Accepted for compatibility. Core never runs a checkpoint's code."""
+
+    platform: str = "auto"
+    """Where to run. `auto` takes the best that applies; `core plugins` lists them."""
+
+    dtype: Dtype = "auto"
+    """Precision. On a CPU, `auto` keeps weights as stored, computes in fp32, caches in fp16."""
+
+    kv_cache_dtype: Dtype = "auto"
+    """Precision of the KV cache. `auto` follows --dtype."""
+
+    kernel: Annotated[dict[str, str], BeforeValidator(_assignments)] = {}
+    """OP=PROVIDER: take that op's kernel from that provider. May be repeated."""
+
+    enforce_eager: bool = False
+    """Dispatch every step from Python, and replay no captured ones."""
+
+    cache_dir: Folder = Field(default_factory=_default_cache_dir)
+    """Where the verdicts of kernel trials are kept. Unset, ~/.cache/core."""
+
+    max_model_len: Count | None = None
+    """The most tokens in a prompt plus its output. Unset, the model's limit or what fits."""
+
+    max_num_seqs: Count | None = None
+    """The most requests that run at once. Unset, the platform chooses."""
+
+    max_num_batched_tokens: Count | None = None
+    """The most tokens in one step. Unset, the platform chooses."""
+
+    async_scheduling: bool = True
+    """Plan the next step while this one runs."""
+
+    gpu_memory_utilization: float | None = Field(None, gt=0, le=1)
+    """The share of the device's memory for weights, activations and cache. Unset, the platform
+    chooses; a CPU takes little."""
+
+    kv_cache_memory_bytes: Count | None = None
+    """The size of the KV cache, such as 2G, in place of --gpu-memory-utilization."""
+
+    num_gpu_blocks_override: Count | None = None
+    """The size of the KV cache in pages, in place of both of the above."""
+
+    block_size: Count = 16
+    """Tokens per page of the KV cache."""
+
+    enable_prefix_caching: bool = True
+    """Reuse the cached pages of prompts that begin alike."""
+
+    seed: int | None = None
+    """Makes requests that bring no seed repeatable, given the same order of arrival."""
+
+    max_logprobs: int = Field(20, ge=0)
+    """The most alternatives per token that a request may ask for."""
+
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"], BeforeValidator(_lowercase)
+    ] = "info"
+    """The least severe messages to log."""

@@ -1,0 +1,1 @@
+"""The CPU platform: native kernels, and decode steps replayed in one native call."""

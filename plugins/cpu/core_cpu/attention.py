@@ -1,0 +1,36 @@
+from torch import Tensor
+
+from core.attention import AttentionBackend, AttentionSpec, Batch, Cache
+from core_cpu.abi import ELEMENTS
+from core_cpu.launch import by_head, empty, launch
+from core_cpu.library import native
+
+
+class PagedAttention(AttentionBackend):
+    spec: AttentionSpec
+
+    def page_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Keys have tokens along the vector lanes, so a score needs no sum across lanes."""
+        heads, width, lanes = self.spec.kv_heads, self.spec.head_dim, native().LANES
+        size = self.spec.cache.page_size
+        return {
+            "k": (heads, size // lanes, width, lanes),
+            "v": (heads, size, -(-width // lanes) * lanes),
+        }
+
+    def __call__(self, batch: Batch, cache: Cache, *inputs: Tensor) -> Tensor:
+        spec, tokens, table = self.spec, batch.slots.numel(), batch.page_table
+        q = by_head(inputs[0], (tokens, spec.heads, spec.head_dim))
+        k, v = (by_head(x, (tokens, spec.kv_heads, spec.head_dim)) for x in inputs[1:])
+        stored = (cache["k"], cache["v"], ELEMENTS[spec.cache.dtype])
+        layout = (spec.kv_heads, spec.head_dim, spec.cache.page_size)
+        launch("write_cache", *stored, k, k.stride(0), v, v.stride(0), batch.slots, tokens, *layout)
+
+        out = empty(q.shape)
+        requests = (batch.rows, batch.query_starts, batch.context_lens, batch.rows.numel())
+        launch(
+            "attention",
+            *(out, q, q.stride(0), *stored, table, table.stride(0), *requests),
+            *(spec.heads, *layout, spec.cache.window or 0, spec.scale),
+        )
+        return out

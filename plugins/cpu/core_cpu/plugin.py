@@ -1,0 +1,54 @@
+from collections.abc import Iterable
+from typing import Any
+
+from core.plugins import Kernel, PlatformEntry, hookimpl
+from core_cpu import abi
+
+
+def _probe() -> str:
+    from core_cpu.library import instruction_set
+
+    return f"{instruction_set()} kernels"
+
+
+def _fits(spec: Any, platform: object) -> str | None:
+    if spec.dtype != "float32":
+        return f"it computes in float32, not {spec.dtype}"
+    if hasattr(spec, "packing") and spec.packing.element not in abi.ELEMENTS:
+        return f"it cannot read {spec.packing} weights"
+    if hasattr(spec, "kind") and spec.kind not in abi.ACTIVATIONS:
+        return f"it has no {spec.kind}"
+    return None
+
+
+def _attention_fits(spec: Any, platform: object) -> str | None:
+    if spec.cache.dtype not in abi.ELEMENTS:
+        return f"it cannot read a {spec.cache.dtype} cache"
+    if spec.cache.page_size % 16:
+        return f"--block-size must be a multiple of 16, not {spec.cache.page_size}"
+    return _fits(spec, platform)
+
+
+@hookimpl
+def core_platforms() -> Iterable[PlatformEntry]:
+    yield PlatformEntry("cpu", "core_cpu.platform:CpuPlatform", probe=_probe, priority=10)
+
+
+@hookimpl
+def core_kernels() -> Iterable[Kernel]:
+    homes = {
+        "linear": ("linear", "embedding"),
+        "rowwise": ("rms_norm", "layer_norm", "rope", "activation"),
+        "sampling": ("penalize", "sample", "logprobs"),
+    }
+    for module, ops in homes.items():
+        repack = "core_cpu.linear:repack" if module == "linear" else None
+        for op in ops:
+            load = f"core_cpu.{module}:{op}"
+            yield Kernel(op, "cpu", load, platforms=("cpu",), check=_fits, repack=repack)
+
+
+@hookimpl
+def core_attention_backends() -> Iterable[Kernel]:
+    load = "core_cpu.attention:PagedAttention"
+    yield Kernel("attention", "cpu", load, platforms=("cpu",), check=_attention_fits)

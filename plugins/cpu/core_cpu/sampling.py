@@ -1,0 +1,33 @@
+import torch
+from torch import Tensor
+
+from core_cpu.launch import dense, launch
+
+
+def penalize(logits: Tensor, history: Tensor, *per_row: Tensor) -> None:
+    work = dense(logits)
+    launch("penalize", work, history, history.stride(0), *_contiguous(per_row), *logits.shape)
+    if work is not logits:
+        logits.copy_(work)
+
+
+def sample(logits: Tensor, *per_row: Tensor) -> Tensor:
+    out = torch.empty(logits.shape[0], dtype=torch.int32)
+    launch("sample", out, dense(logits), *_contiguous(per_row), *logits.shape)
+    return out
+
+
+def logprobs(logits: Tensor, tokens: Tensor, top: int) -> tuple[Tensor, ...]:
+    rows = logits.shape[0]
+    out = (
+        torch.empty(rows, dtype=torch.float32),
+        torch.empty(rows, dtype=torch.int32),
+        torch.empty(rows, top, dtype=torch.int32),
+        torch.empty(rows, top, dtype=torch.float32),
+    )
+    launch("logprobs", *out, dense(logits), dense(tokens, torch.int32), top, *logits.shape)
+    return out
+
+
+def _contiguous(tensors: tuple[Tensor, ...]) -> list[Tensor]:
+    return [tensor.contiguous() for tensor in tensors]

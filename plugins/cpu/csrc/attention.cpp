@@ -1,0 +1,292 @@
+// Paged causal attention, for prefill and decode alike.
+//
+// The context is cut into segments at fixed positions. A query's softmax is computed within each
+// segment and the segments are merged in order, so its result depends neither on which queries
+// share its tile nor on whether its segments ran on different threads.
+#include "kernels.h"
+#include "threads.h"
+
+namespace core {
+namespace {
+
+constexpr int SEGMENT = 256;
+constexpr int TILE_ROWS = ACCUMULATORS / 2;
+
+constexpr int vectors_for(int rows) { return ACCUMULATORS / rows >= 4 ? 4 : 2; }
+
+// The cache layouts of kernels.h. `token` counts tokens from the start of either tensor.
+struct Layout {
+  int64_t kv_heads, head_dim, page_size;
+
+  int64_t value_dim() const { return round_up(head_dim, LANES); }
+  int64_t token(int64_t page, int64_t head, int64_t offset) const {
+    return (page * kv_heads + head) * page_size + offset;
+  }
+};
+
+// Up to TILE_ROWS queries that read one KV head of one request. A row is a (token, head) pair.
+struct Tile {
+  int32_t request, kv_head, first_row, rows;
+  int32_t first_segment, segments;
+};
+
+// Softmax-weighted values over part of the context, before division by `total`.
+struct Partial {
+  float *peak, *total, *sums;  // [TILE_ROWS], [TILE_ROWS], [TILE_ROWS][value_dim]
+
+  static constexpr int64_t HEADER = round_up(2 * TILE_ROWS, 16);
+  static int64_t floats(int64_t value_dim) { return HEADER + TILE_ROWS * value_dim; }
+  explicit Partial(float* memory)
+      : peak(memory), total(memory + TILE_ROWS), sums(memory + HEADER) {}
+
+  void clear(int rows, int64_t value_dim) const {
+    std::fill(peak, peak + rows, -INFINITY);
+    std::fill(total, total + rows, 0.f);
+    std::fill(sums, sums + rows * value_dim, 0.f);
+  }
+
+  void absorb(Partial next, int rows, int64_t value_dim) const {
+    for (int r = 0; r < rows; r++) {
+      if (next.total[r] == 0) continue;  // the row sees nothing of that segment
+      float top = std::max(peak[r], next.peak[r]);
+      float fade = std::exp(std::min(peak[r], next.peak[r]) - top);
+      float mine = peak[r] < top ? fade : 1, theirs = peak[r] < top ? 1 : fade;
+      peak[r] = top;
+      total[r] = total[r] * mine + next.total[r] * theirs;
+      for (int64_t i = r * value_dim; i < (r + 1) * value_dim; i += LANES)
+        store(sums + i, load(sums + i) * mine + load(next.sums + i) * theirs);
+    }
+  }
+};
+
+// scores[r][run * LANES ...] = queries[r] . keys, for RUNS runs of LANES tokens.
+// Meanwhile those tokens' values are prefetched.
+template <class T, int ROWS, int RUNS>
+CORE_INLINE void score(float* scores, const float* queries, const T* const* keys,
+                       const T* const* values, int64_t head_dim) {
+  Vec sums[ROWS][RUNS] = {};
+  for (int64_t d = 0; d < head_dim; d++)
+    CORE_UNROLL for (int c = 0; c < RUNS; c++) {
+      if constexpr (ROWS < TILE_ROWS) __builtin_prefetch(values[c] + d * LANES, 0, 2);
+      Vec key = load(keys[c] + d * LANES);
+      CORE_UNROLL for (int r = 0; r < ROWS; r++)
+        sums[r][c] = fma(splat(queries[d * TILE_ROWS + r]), key, sums[r][c]);
+    }
+  CORE_UNROLL for (int r = 0; r < ROWS; r++)
+    CORE_UNROLL for (int c = 0; c < RUNS; c++) store(scores + r * SEGMENT + c * LANES, sums[r][c]);
+}
+
+// out[r][column ...] = weights[r] . values over tokens [begin, end), for VECTORS * LANES columns.
+template <class T, int ROWS, int VECTORS>
+CORE_INLINE void weigh(float* out, const float* weights, const T* const* values, int begin, int end,
+                       int64_t column, int64_t value_dim) {
+  Vec sums[ROWS][VECTORS] = {};
+  for (int run = begin; run < end; run += LANES) {
+    const T* row = values[run / LANES] + column;
+    for (int t = run; t < std::min(end, run + LANES); t++, row += value_dim)
+      CORE_UNROLL for (int c = 0; c < VECTORS; c++) {
+        Vec value = load(row + c * LANES);
+        CORE_UNROLL for (int r = 0; r < ROWS; r++)
+          sums[r][c] = fma(splat(weights[r * SEGMENT + t]), value, sums[r][c]);
+      }
+  }
+  CORE_UNROLL for (int r = 0; r < ROWS; r++)
+    CORE_UNROLL for (int c = 0; c < VECTORS; c++)
+      store(out + r * value_dim + column + c * LANES, sums[r][c]);
+}
+
+// Turns scores [begin, end) into exp(score - peak), and zero outside the visible [from, to).
+void exponentiate(float* scores, int begin, int end, int from, int to, float& peak, float& total) {
+  end = round_up(end, LANES);
+  from = std::clamp(from, begin, end), to = std::clamp(to, from, end);
+  if (from == to) {
+    std::fill(scores + begin, scores + end, 0.f);
+    total = 0;
+    return;
+  }
+  std::fill(scores + begin, scores + from, -INFINITY);
+  std::fill(scores + to, scores + end, -INFINITY);
+  Vec highest = splat(-INFINITY), sum{};
+  for (int t = begin; t < end; t += LANES) highest = max(highest, load(scores + t));
+  float top = max_lanes(highest);
+  for (int t = begin; t < end; t += LANES) {
+    Vec weight = exp_negative(load(scores + t) - top);
+    store(scores + t, weight);
+    sum += weight;
+  }
+  peak = top, total = sum_lanes(sum);
+}
+
+template <class T>
+struct Problem {
+  float* out;
+  const float* q;
+  int64_t q_stride;
+  const T *keys, *values;
+  const int32_t* page_table;
+  int64_t table_stride;
+  const int32_t *table_rows, *query_starts, *context_lens;
+  int heads, group, window;
+  float scale;
+  Layout layout;
+
+  int token(const Tile& tile, int r) const {
+    return query_starts[tile.request] + (tile.first_row + r) / group;
+  }
+  int head(const Tile& tile, int r) const {
+    return tile.kv_head * group + (tile.first_row + r) % group;
+  }
+  // Row r sees positions [visible_from(visible_to), visible_to).
+  int visible_to(const Tile& tile, int r) const {
+    return context_lens[tile.request] - (query_starts[tile.request + 1] - token(tile, r)) + 1;
+  }
+  int visible_from(int to) const { return window ? std::max(0, to - window) : 0; }
+
+  std::vector<Tile> tiles(int requests) const {
+    std::vector<Tile> all;
+    for (int request = 0; request < requests; request++) {
+      int rows = (query_starts[request + 1] - query_starts[request]) * group;
+      for (int kv_head = 0; kv_head < layout.kv_heads; kv_head++)
+        for (int first = 0; first < rows; first += TILE_ROWS) {
+          Tile tile{request, kv_head, first, std::min(TILE_ROWS, rows - first), 0, 0};
+          tile.first_segment = visible_from(visible_to(tile, 0)) / SEGMENT;
+          tile.segments = ceil_div(visible_to(tile, tile.rows - 1), SEGMENT) - tile.first_segment;
+          all.push_back(tile);
+        }
+    }
+    return all;
+  }
+
+  // The tile's scaled queries, as [head_dim][TILE_ROWS].
+  const float* queries(const Tile& tile) const {
+    thread_local Scratch scratch;
+    float* transposed = scratch.take<float>(layout.head_dim * TILE_ROWS);
+    for (int r = 0; r < tile.rows; r++) {
+      const float* from = q + token(tile, r) * q_stride + head(tile, r) * layout.head_dim;
+      for (int64_t d = 0; d < layout.head_dim; d++) transposed[d * TILE_ROWS + r] = from[d] * scale;
+    }
+    return transposed;
+  }
+
+  template <int ROWS = 1>
+  void attend(const Tile& tile, const float* queries, int segment, Partial result) const {
+    if constexpr (ROWS < TILE_ROWS)
+      if (tile.rows > ROWS) return attend<ROWS + 1>(tile, queries, segment, result);
+    constexpr int WIDE = vectors_for(ROWS);
+    const int64_t head_dim = layout.head_dim, value_dim = layout.value_dim();
+    const int base = (tile.first_segment + segment) * SEGMENT, page_size = layout.page_size;
+    const int begin = std::max(0, visible_from(visible_to(tile, 0)) - base) / LANES * LANES;
+    const int end = std::min(SEGMENT, visible_to(tile, ROWS - 1) - base);
+
+    const int32_t* pages = page_table + table_rows[tile.request] * table_stride;
+    const T *key_runs[SEGMENT / LANES], *value_runs[SEGMENT / LANES];
+    for (int t = begin; t < end; t += LANES) {
+      int64_t at = layout.token(pages[(base + t) / page_size], tile.kv_head, (base + t) % page_size);
+      key_runs[t / LANES] = keys + at * head_dim;
+      value_runs[t / LANES] = values + at * value_dim;
+    }
+
+    alignas(64) float scores[ROWS * SEGMENT];
+    int run = begin / LANES, runs = ceil_div(end, LANES);
+    for (; run + WIDE <= runs; run += WIDE)
+      score<T, ROWS, WIDE>(scores + run * LANES, queries, key_runs + run, value_runs + run, head_dim);
+    for (; run < runs; run++)
+      score<T, ROWS, 1>(scores + run * LANES, queries, key_runs + run, value_runs + run, head_dim);
+
+    for (int r = 0; r < ROWS; r++) {
+      int to = visible_to(tile, r);
+      exponentiate(scores + r * SEGMENT, begin, end, visible_from(to) - base, to - base,
+                   result.peak[r], result.total[r]);
+    }
+
+    int64_t column = 0;
+    for (; column + WIDE * LANES <= value_dim; column += WIDE * LANES)
+      weigh<T, ROWS, WIDE>(result.sums, scores, value_runs, begin, end, column, value_dim);
+    for (; column < value_dim; column += LANES)
+      weigh<T, ROWS, 1>(result.sums, scores, value_runs, begin, end, column, value_dim);
+  }
+
+  // Merges partial(0), partial(1) ... and writes the tile's output.
+  template <class Source>
+  void finish(const Tile& tile, Source partial) const {
+    thread_local Scratch scratch;
+    const int64_t head_dim = layout.head_dim, value_dim = layout.value_dim();
+    Partial merged(scratch.take<float>(Partial::floats(value_dim)));
+    merged.clear(tile.rows, value_dim);
+    for (int s = 0; s < tile.segments; s++) merged.absorb(partial(s), tile.rows, value_dim);
+    for (int r = 0; r < tile.rows; r++) {
+      float* to = out + (int64_t(token(tile, r)) * heads + head(tile, r)) * head_dim;
+      float inverse = 1 / merged.total[r];
+      for (int64_t d = 0; d < head_dim; d += LANES)
+        store(to + d, load(merged.sums + r * value_dim + d) * inverse, head_dim - d);
+    }
+  }
+
+  void run_by_tile(const std::vector<Tile>& all) const {
+    parallel_for(all.size(), [&](int64_t i) {
+      thread_local Scratch scratch;
+      Partial partial(scratch.take<float>(Partial::floats(layout.value_dim())));
+      const float* scaled = queries(all[i]);
+      finish(all[i], [&](int segment) { return attend(all[i], scaled, segment, partial), partial; });
+    });
+  }
+
+  // For too few tiles to occupy every thread, as when one request decodes.
+  void run_by_segment(const std::vector<Tile>& all, int segments) const {
+    thread_local Scratch scratch;
+    int64_t size = Partial::floats(layout.value_dim());
+    float* partials = scratch.take<float>(all.size() * segments * size);
+    parallel_for(all.size() * segments, [&](int64_t task) {
+      const Tile& tile = all[task / segments];
+      if (task % segments < tile.segments)
+        attend(tile, queries(tile), task % segments, Partial(partials + task * size));
+    });
+    for_each_row(all.size(), segments * size, [&](int64_t i) {
+      finish(all[i], [&](int s) { return Partial(partials + (i * segments + s) * size); });
+    });
+  }
+};
+
+}  // namespace
+
+void write_cache(void* keys, void* values, Element element, const float* k, int64_t k_stride,
+                 const float* v, int64_t v_stride, const int32_t* slots, int64_t tokens,
+                 int64_t kv_heads, int64_t head_dim, int64_t page_size) {
+  Layout layout{kv_heads, head_dim, page_size};
+  with_element(element, [&]<class T>(T) {
+    // One thread per head, since neighbouring tokens' keys share cache lines.
+    for_each_row(kv_heads, 8 * tokens * head_dim, [&](int64_t head) {
+      for (int64_t token = 0; token < tokens; token++) {
+        int64_t at = layout.token(slots[token] / page_size, head, slots[token] % page_size);
+        T* key = static_cast<T*>(keys) + (at - at % LANES) * head_dim + at % LANES;
+        T* value = static_cast<T*>(values) + at * layout.value_dim();
+        for (int64_t d = 0; d < head_dim; d++) {
+          narrow(key + d * LANES, k[token * k_stride + head * head_dim + d]);
+          narrow(value + d, v[token * v_stride + head * head_dim + d]);
+        }
+      }
+    });
+  });
+}
+
+void attention(float* out, const float* q, int64_t q_stride, const void* keys, const void* values,
+               Element element, const int32_t* page_table, int64_t table_stride,
+               const int32_t* rows, const int32_t* query_starts, const int32_t* context_lens,
+               int64_t requests, int64_t heads, int64_t kv_heads, int64_t head_dim,
+               int64_t page_size, int64_t window, float scale) {
+  with_element(element, [&]<class T>(T) {
+    Problem<T> problem{out, q, q_stride, static_cast<const T*>(keys), static_cast<const T*>(values),
+                       page_table, table_stride, rows, query_starts, context_lens,
+                       int(heads), int(heads / kv_heads), int(window), scale,
+                       {kv_heads, head_dim, page_size}};
+    std::vector<Tile> tiles = problem.tiles(requests);
+    int segments = 0;
+    for (const Tile& tile : tiles) segments = std::max(segments, tile.segments);
+    if (segments > 1 && std::ssize(tiles) < 4 * thread_count())
+      problem.run_by_segment(tiles, segments);
+    else
+      problem.run_by_tile(tiles);
+  });
+}
+
+}  // namespace core

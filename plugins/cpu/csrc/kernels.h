@@ -1,0 +1,77 @@
+// The native kernels. Activations are fp32; a `stride` is the distance between rows, in elements.
+//
+// Every kernel computes a row with the same operations in the same order, whatever other rows
+// come with it and however many threads run. That is what makes results independent of batching.
+#pragma once
+
+#include <cstdint>
+
+#include "simd.h"
+
+namespace core {
+
+// These numberings are mirrored in core_cpu/abi.py.
+enum class Element { float32, float16, bfloat16 };
+enum class Activation { silu, gelu_tanh, gelu, relu };
+
+// Calls `body` with a value of the C++ type that stores `element`.
+template <class Body>
+void with_element(Element element, Body body) {
+  switch (element) {
+    case Element::float32: return body(float{});
+    case Element::float16: return body(Half{});
+    case Element::bfloat16: return body(BFloat{});
+  }
+}
+
+// Weights [outputs, inputs] are repacked as [outputs / PANEL][inputs][PANEL], padded with zeros.
+constexpr int PANEL = 2 * LANES;
+
+void repack(void* packed, const void* weight, Element element, int64_t outputs, int64_t inputs);
+
+void linear(float* out, const float* x, int64_t stride, const void* packed, Element element,
+            const float* bias, int64_t rows, int64_t outputs, int64_t inputs);
+
+void embedding(float* out, const int32_t* ids, const void* packed, Element element, int64_t rows,
+               int64_t vocabulary, int64_t width);
+
+// RMSNorm, or LayerNorm if `centre`, of x + residual, which is written to `total`.
+// `residual` with `total`, and `bias`, may be null.
+void norm(float* out, float* total, const float* x, const float* residual, const float* weight,
+          const float* bias, float eps, bool centre, int64_t rows, int64_t width);
+
+// `table` holds, for each position, rotary / 2 cosines and then as many sines.
+void rope(float* out, const float* x, int64_t stride, const int32_t* positions, const float* table,
+          bool interleaved, int64_t rows, int64_t heads, int64_t head_dim, int64_t rotary);
+
+// If `gated`, a row of x holds `width` gates and then `width` values.
+void activation(float* out, const float* x, Activation kind, bool gated, int64_t rows,
+                int64_t width);
+
+// Keys are cached as [page][head][page_size / LANES][head_dim][LANES], and values as
+// [page][head][page_size][head_dim rounded up to LANES].
+void write_cache(void* keys, void* values, Element element, const float* k, int64_t k_stride,
+                 const float* v, int64_t v_stride, const int32_t* slots, int64_t tokens,
+                 int64_t kv_heads, int64_t head_dim, int64_t page_size);
+
+// Causal attention over the cache. A `window` of 0 means the whole context.
+void attention(float* out, const float* q, int64_t q_stride, const void* keys, const void* values,
+               Element element, const int32_t* page_table, int64_t table_stride,
+               const int32_t* rows, const int32_t* query_starts, const int32_t* context_lens,
+               int64_t requests, int64_t heads, int64_t kv_heads, int64_t head_dim,
+               int64_t page_size, int64_t window, float scale);
+
+// The sampling kernels take what their ops in core/ops/sampling.py take.
+void penalize(float* logits, const int32_t* history, int64_t history_stride, const int32_t* rows,
+              const int32_t* prompt_lens, const int32_t* positions, const float* repetition,
+              const float* frequency, const float* presence, int64_t count, int64_t vocabulary);
+
+void sample(int32_t* out, const float* logits, const float* temperature, const float* top_k,
+            const float* top_p, const float* min_p, const int64_t* keys, const int32_t* positions,
+            int64_t count, int64_t vocabulary);
+
+void logprobs(float* chosen, int32_t* ranks, int32_t* top_ids, float* top_values,
+              const float* logits, const int32_t* tokens, int64_t top, int64_t count,
+              int64_t vocabulary);
+
+}  // namespace core

@@ -1,0 +1,68 @@
+// The Python module for one instruction set. Tensors cross as addresses, so it links to no libtorch.
+#include <nanobind/nanobind.h>
+
+#include <functional>
+#include <type_traits>
+
+#include "kernels.h"
+#include "threads.h"
+
+namespace nb = nanobind;
+
+namespace {
+
+// Kernel calls with their arguments frozen.
+using Calls = std::vector<std::function<void()>>;
+
+thread_local Calls* recording = nullptr;
+
+struct Program {
+  Calls calls;
+
+  void run() const {
+    for (const auto& call : calls) call();
+  }
+};
+
+template <class T>
+using Wire = std::conditional_t<std::is_pointer_v<T>, uintptr_t,
+                                std::conditional_t<std::is_enum_v<T>, int, T>>;
+
+// Exposes `kernel`. It runs at once, and also joins the program that this thread is recording.
+template <class... Arguments>
+void expose(nb::module_& module, const char* name, void (*kernel)(Arguments...)) {
+  auto launch = [kernel](Wire<Arguments>... arguments) {
+    auto call = [=] { kernel(Arguments(arguments)...); };
+    if (recording) recording->push_back(call);
+    call();
+  };
+  module.def(name, launch, nb::call_guard<nb::gil_scoped_release>());
+}
+
+}  // namespace
+
+NB_MODULE(CORE_MODULE, module) {
+  module.attr("LANES") = core::LANES;
+  module.attr("PANEL") = core::PANEL;
+  module.def("start_threads", core::start_threads);
+  module.def("thread_count", core::thread_count);
+
+  nb::class_<Program>(module, "Program")
+      .def(nb::init<>())
+      .def("__len__", [](const Program& self) { return self.calls.size(); })
+      .def("start_recording", [](Program& self) { recording = &self.calls; })
+      .def("stop_recording", [](Program&) { recording = nullptr; })
+      .def("__call__", &Program::run, nb::call_guard<nb::gil_scoped_release>());
+
+  expose(module, "repack", core::repack);
+  expose(module, "linear", core::linear);
+  expose(module, "embedding", core::embedding);
+  expose(module, "norm", core::norm);
+  expose(module, "rope", core::rope);
+  expose(module, "activation", core::activation);
+  expose(module, "write_cache", core::write_cache);
+  expose(module, "attention", core::attention);
+  expose(module, "penalize", core::penalize);
+  expose(module, "sample", core::sample);
+  expose(module, "logprobs", core::logprobs);
+}

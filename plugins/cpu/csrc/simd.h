@@ -1,0 +1,184 @@
+// One vector type and its operations, for the instruction set this build targets.
+//
+// The kernels are written once against this header and compiled once per instruction set.
+// Builds use -ffp-contract=off: only `fma` below may fuse, so that every loop shape rounds alike.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+
+#if defined(CORE_AVX512) || defined(CORE_AVX2)
+#define CORE_X86
+#include <immintrin.h>
+#elif defined(CORE_NEON)
+#include <arm_neon.h>
+#endif
+
+#define CORE_INLINE inline __attribute__((always_inline))
+#define CORE_UNROLL _Pragma("GCC unroll 16")
+
+namespace core {
+
+// ACCUMULATORS is how many vector registers a multiply tile may fill, leaving room for operands.
+#if defined(CORE_AVX512)
+constexpr int LANES = 16, ACCUMULATORS = 24;
+#elif defined(CORE_AVX2)
+constexpr int LANES = 8, ACCUMULATORS = 12;
+#elif defined(CORE_NEON)
+constexpr int LANES = 4, ACCUMULATORS = 16;
+#else
+constexpr int LANES = 4, ACCUMULATORS = 8;
+#endif
+
+using Vec = float __attribute__((vector_size(4 * LANES)));
+using Ints = int32_t __attribute__((vector_size(4 * LANES)));
+using Bits = uint32_t __attribute__((vector_size(4 * LANES)));
+using Shorts = uint16_t __attribute__((vector_size(2 * LANES)));
+
+enum class Half : uint16_t {};
+enum class BFloat : uint16_t {};
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+template <class V>
+CORE_INLINE V load_as(const void* from) {
+  V value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+CORE_INLINE Vec splat(float x) { return x - Vec{}; }
+CORE_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+CORE_INLINE void store(float* to, Vec value) { std::memcpy(to, &value, sizeof value); }
+CORE_INLINE Vec load(const float* from) { return load_as<Vec>(from); }
+
+CORE_INLINE Vec load(const BFloat* from) {
+#if defined(CORE_AVX512)
+  return Vec(Bits(_mm512_cvtepu16_epi32(load_as<__m256i>(from))) << 16);
+#elif defined(CORE_AVX2)
+  return Vec(Bits(_mm256_cvtepu16_epi32(load_as<__m128i>(from))) << 16);
+#else
+  return Vec(__builtin_convertvector(load_as<Shorts>(from), Bits) << 16);
+#endif
+}
+
+CORE_INLINE Vec load(const Half* from) {
+#if defined(CORE_AVX512)
+  return _mm512_cvtph_ps(load_as<__m256i>(from));
+#elif defined(CORE_AVX2)
+  return _mm256_cvtph_ps(load_as<__m128i>(from));
+#elif defined(CORE_NEON)
+  return vcvt_f32_f16(load_as<float16x4_t>(from));
+#else
+  Bits half = __builtin_convertvector(load_as<Shorts>(from), Bits);
+  Bits magnitude = half & 0x7fff;
+  Bits normal = (magnitude << 13) + (112u << 23);
+  Bits subnormal = Bits(__builtin_convertvector(Ints(magnitude), Vec) * 0x1p-24f);
+  Bits bits = magnitude < 0x400 ? subnormal : magnitude < 0x7c00 ? normal : normal | 0x7f800000;
+  return Vec(bits | (half & 0x8000) << 16);
+#endif
+}
+
+CORE_INLINE Vec fma(Vec a, Vec b, Vec c) {
+#if defined(CORE_AVX512)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(CORE_AVX2)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(CORE_NEON)
+  return vfmaq_f32(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
+
+[[gnu::noinline]] inline Vec load_tail(const float* from, int64_t count, float fill) {
+  Vec value = splat(fill);
+  for (int i = 0; i < count; i++) value[i] = from[i];
+  return value;
+}
+
+[[gnu::noinline]] inline void store_tail(float* to, Vec value, int64_t count) {
+  for (int i = 0; i < count; i++) to[i] = value[i];
+}
+
+// Loads and stores at the ragged end of a row. `count` may exceed LANES or be negative.
+CORE_INLINE Vec load(const float* from, int64_t count, float fill = 0) {
+  return count >= LANES ? load(from) : load_tail(from, count, fill);
+}
+
+CORE_INLINE void store(float* to, Vec value, int64_t count) {
+  count >= LANES ? store(to, value) : store_tail(to, value, count);
+}
+
+CORE_INLINE Ints lane_numbers() {
+  Ints numbers{};
+  CORE_UNROLL for (int i = 0; i < LANES; i++) numbers[i] = i;
+  return numbers;
+}
+
+// Folds the lanes pairwise, in a fixed order.
+template <class Combine>
+CORE_INLINE float reduce(Vec value, Combine combine) {
+  CORE_UNROLL for (int width = LANES / 2; width; width /= 2) {
+#if defined(__clang__)
+    Vec other = value;
+    for (int i = 0; i < LANES; i++) other[i] = value[i ^ width];
+#else
+    Vec other = __builtin_shuffle(value, lane_numbers() ^ width);
+#endif
+    value = combine(value, other);
+  }
+  return value[0];
+}
+
+CORE_INLINE float sum_lanes(Vec v) { return reduce(v, [](Vec a, Vec b) { return a + b; }); }
+CORE_INLINE float max_lanes(Vec v) { return reduce(v, [](Vec a, Vec b) { return max(a, b); }); }
+
+// e^x for x <= 0, to about one unit in the last place. Exactly 0 below -87 and exactly 1 at 0.
+CORE_INLINE Vec exp_negative(Vec x) {
+  constexpr float ROUNDER = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+  Vec shifted = fma(x, splat(1.44269504f), splat(ROUNDER));
+  Vec n = shifted - ROUNDER;
+  Vec r = fma(n, splat(-0.693359375f), x);  // x - n ln 2, with ln 2 in two parts
+  r = fma(n, splat(2.12194440e-4f), r);
+  Vec series = splat(1.f / 5040);
+  for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f})
+    series = fma(series, r, splat(term));
+  return x < -87.f ? Vec{} : series * Vec((Bits(shifted) + 127) << 23);
+}
+
+// One value, between its stored type and fp32. Narrowing rounds to nearest even.
+template <class T>
+CORE_INLINE float widen(T value) {
+  T lanes[LANES] = {value};
+  return load(lanes)[0];
+}
+
+CORE_INLINE void narrow(float* to, float x) { *to = x; }
+
+CORE_INLINE void narrow(BFloat* to, float x) {
+  uint32_t bits = std::bit_cast<uint32_t>(x);
+  *to = BFloat(x == x ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : 0x7fc0);
+}
+
+// Saturates, so that one outlier cannot put an infinity in the cache.
+CORE_INLINE void narrow(Half* to, float x) {
+  x = std::clamp(x, -65504.f, 65504.f);
+#if defined(CORE_X86)
+  *to = Half(_cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(CORE_NEON)
+  *to = std::bit_cast<Half>(static_cast<__fp16>(x));
+#else
+  uint32_t bits = std::bit_cast<uint32_t>(std::fabs(x));
+  uint32_t normal = (bits - (112u << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+  uint32_t subnormal = std::bit_cast<uint32_t>(std::fabs(x) + 0.5f) & 0x7ff;  // 0.5's ulp is 2^-24
+  uint32_t magnitude = x != x ? 0x7e00 : bits < (113u << 23) ? subnormal : normal;
+  *to = Half(magnitude | (std::signbit(x) ? 0x8000 : 0));
+#endif
+}
+
+}  // namespace core
