@@ -10,7 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from core.attention.backend import AttentionBackend, Cache, CacheSpec
 from core.attention.batch import Batch
 from core.attention.trial import trial_steps
-from core.ops import Samples, Spec, op
+from core.ops import Op, Samples, Spec
 
 
 class AttentionSpec(Spec, frozen=True):
@@ -31,8 +31,11 @@ def _try_attention(
         yield backend(batch, cache, q.mul_(2 / spec.scale / spec.head_dim**0.5), k, v)
 
 
-@op(AttentionSpec, _try_attention, name="attention", stateful=True, capturable=False)
-class attention(AttentionBackend):
+def _heads_first(x: Tensor) -> Tensor:
+    return x.float().transpose(0, 1)[None]
+
+
+class ReferenceAttention(AttentionBackend):
     """Takes q [tokens, heads, head_dim], k and v [tokens, kv_heads, head_dim]; returns q's shape.
 
     The step's own keys and values are read back from the cache, rounded as older ones are.
@@ -57,9 +60,22 @@ class attention(AttentionBackend):
             keys, values = (cache[name][pages].flatten(0, 1)[:length] for name in "kv")
             age = batch.positions[start:stop, None] - torch.arange(length, device=q.device)
             out[start:stop] = scaled_dot_product_attention(
-                *(x.float().transpose(0, 1)[None] for x in (q[start:stop], keys, values)),
+                _heads_first(q[start:stop]),
+                _heads_first(keys),
+                _heads_first(values),
                 attn_mask=(age >= 0) & (age < (self.spec.cache.window or length)),
                 scale=self.spec.scale,
                 enable_gqa=True,
             )[0].transpose(0, 1)
         return out
+
+
+attention = Op(
+    "attention",
+    ReferenceAttention,
+    AttentionSpec,
+    _try_attention,
+    path="core.attention:attention",
+    stateful=True,
+    capturable=False,
+)

@@ -30,12 +30,11 @@ def parse_settings(command: Command, argv: Sequence[str], registry: Registry) ->
             raise StartupError(f"There is no flag {name}.{advice}")
     if unknown:
         raise StartupError(f"Unexpected argument {unknown[0]!r}. --help shows the usage.")
-    if (positional := values.pop("positional", None)) and kind.positional:
-        if values.setdefault(kind.positional, positional) != positional:
-            raise StartupError(
-                f"Both {positional!r} and {flag(kind.positional)} {values[kind.positional]!r} "
-                "were given. Keep one."
-            )
+    positional, name = values.pop("positional", None), kind.positional or ""
+    if positional and values.setdefault(name, positional) != positional:
+        raise StartupError(
+            f"Both {positional!r} and {flag(name)} {values[name]!r} were given. Keep one."
+        )
 
     if path := values.pop("config", None):
         # One file may serve several commands, so each passes over the keys of the others.

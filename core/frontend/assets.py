@@ -35,7 +35,7 @@ class Assets:
         repository = open_repository(settings)
         source = describe_model(repository, settings, registry)
         tokenizer = _tokenizer(repository, settings)
-        template = tokenizer and ChatTemplate(tokenizer, settings.chat_template)
+        template = ChatTemplate(tokenizer, settings.chat_template) if tokenizer else None
         generation = repository.read_json("generation_config.json") or {}
         defaults = _defaults(generation)
 
@@ -66,7 +66,7 @@ def _tokenizer(repository: Repository, settings: EngineSettings) -> Tokenizer | 
 
 
 def _defaults(generation: dict[str, Any]) -> dict[str, Any]:
-    given = {name: generation.get(name) for name in _NEUTRAL}
+    given: dict[str, Any] = {name: generation.get(name) for name in _NEUTRAL}
     try:
         params = SamplingParams(**given, max_tokens=generation.get("max_new_tokens"))
     except ValidationError as failure:

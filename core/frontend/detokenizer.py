@@ -13,6 +13,11 @@ class Detokenizer:
     """Decodes a short window, since a token's text depends on its neighbours: it may gain a leading
     space, or be part of a character. The window slides on at each whole character."""
 
+    _window: list[int]
+    _context: int  # how many of the window's tokens are there only as neighbours
+    _given: int  # how many of the window's characters are out already
+    _waited: int
+
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special: bool) -> None:
         self._decode = tokenizer.decode
         self._skipped = tokenizer.special_ids if skip_special else frozenset()

@@ -88,7 +88,9 @@ class Generation:
         self.requests = requests
         self._index, self._text, self._tokenizer = index, text, tokenizer
         self._prompt = prompt = requests[0].prompt
-        self._choices = {r.id: _Choice(i, prompt, params, tokenizer) for i, r in enumerate(requests)}
+        self._choices = {
+            r.id: _Choice(i, prompt, params, tokenizer) for i, r in enumerate(requests)
+        }
         self._prompt_logprobs: list[Logprobs | None] | None = (
             None if params.prompt_logprobs is None else [None]
         )

@@ -120,7 +120,9 @@ class Intake:
             )
         max_tokens = room if wanted is None else min(wanted, room)
         if params.min_tokens > max_tokens:
-            message = f"min_tokens is {params.min_tokens}, but at most {max_tokens} can be generated."
+            message = (
+                f"min_tokens is {params.min_tokens}, but at most {max_tokens} can be generated."
+            )
             raise InvalidRequestError(message, "min_tokens")
         for name in ("logprobs", "prompt_logprobs"):
             if (getattr(params, name) or 0) > self._max_logprobs:

@@ -14,34 +14,34 @@ class SamplingParams(BaseModel):
         extra="forbid", validate_assignment=True, allow_inf_nan=False, use_attribute_docstrings=True
     )
 
-    n: int = Field(1, ge=1, le=1024)
+    n: int = Field(default=1, ge=1, le=1024)
     """How many choices to generate."""
 
-    max_tokens: int | None = Field(16, ge=0)
+    max_tokens: int | None = Field(default=16, ge=0)
     """The most tokens per choice. None allows as many as the context has room for."""
 
-    min_tokens: int = Field(0, ge=0)
+    min_tokens: int = Field(default=0, ge=0)
     """Nothing stops a choice before it has this many tokens."""
 
-    temperature: float | None = Field(None, ge=0, le=1e6)
+    temperature: float | None = Field(default=None, ge=0, le=1e6)
     """Below 0.00001, decoding is greedy."""
 
-    top_k: int | None = Field(None, ge=-1)
+    top_k: int | None = Field(default=None, ge=-1)
     """Keep the k likeliest tokens. 0 and -1 keep all."""
 
-    top_p: float | None = Field(None, ge=0, le=1)
+    top_p: float | None = Field(default=None, ge=0, le=1)
     """Keep the fewest likeliest tokens whose probabilities sum to this."""
 
-    min_p: float | None = Field(None, ge=0, le=1)
+    min_p: float | None = Field(default=None, ge=0, le=1)
     """Drop tokens less likely than this share of the likeliest."""
 
-    repetition_penalty: float | None = Field(None, ge=1e-6, le=1e6)
+    repetition_penalty: float | None = Field(default=None, ge=1e-6, le=1e6)
     """Above 1, discourages every token of the prompt and the output."""
 
-    frequency_penalty: float = Field(0, ge=-2, le=2)
+    frequency_penalty: float = Field(default=0, ge=-2, le=2)
     """Subtracted from a token's logit for each time that it is in the output."""
 
-    presence_penalty: float = Field(0, ge=-2, le=2)
+    presence_penalty: float = Field(default=0, ge=-2, le=2)
     """Subtracted from the logit of any token that is in the output."""
 
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = None
@@ -65,9 +65,9 @@ class SamplingParams(BaseModel):
     skip_special_tokens: bool = True
     """Leave special tokens out of the text."""
 
-    logprobs: int | None = Field(None, ge=0)
+    logprobs: int | None = Field(default=None, ge=0)
     """Report each token's logprob, and this many of the likeliest alternatives. They are the
     model's own, from before any bias, penalty or temperature."""
 
-    prompt_logprobs: int | None = Field(None, ge=0)
+    prompt_logprobs: int | None = Field(default=None, ge=0)
     """The same for the prompt's tokens."""

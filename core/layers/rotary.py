@@ -37,7 +37,10 @@ def _yarn(frequencies: Tensor, p: Parameters) -> tuple[Tensor, float]:
         inverse = p["original_max_position_embeddings"] / (turns * math.tau)
         return pairs * math.log(inverse, p["rope_theta"])
 
-    first, last = pair_that_makes(p.get("beta_fast") or 32), pair_that_makes(p.get("beta_slow") or 1)
+    first, last = (
+        pair_that_makes(p.get("beta_fast") or 32),
+        pair_that_makes(p.get("beta_slow") or 1),
+    )
     if p.get("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * pairs - 1)
@@ -46,7 +49,9 @@ def _yarn(frequencies: Tensor, p: Parameters) -> tuple[Tensor, float]:
     if p.get("attention_factor") is not None:
         magnitude = p["attention_factor"]
     elif p.get("mscale") and p.get("mscale_all_dim"):
-        magnitude = yarn_magnitude(factor, p["mscale"]) / yarn_magnitude(factor, p["mscale_all_dim"])
+        magnitude = yarn_magnitude(factor, p["mscale"]) / yarn_magnitude(
+            factor, p["mscale_all_dim"]
+        )
     else:
         magnitude = yarn_magnitude(factor)
     return _slowed(frequencies, share, factor), magnitude

@@ -44,7 +44,11 @@ class Activation(Layer):
     """The function that transformers calls `name`. If `gated`, it takes [gate, up] side by side,
     each `width` wide."""
 
-    _ALIASES: ClassVar = {"swish": "silu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
+    _ALIASES: ClassVar = {
+        "swish": "silu",
+        "gelu_new": "gelu_tanh",
+        "gelu_pytorch_tanh": "gelu_tanh",
+    }
 
     def __init__(self, name: str, width: int, *, gated: bool = False) -> None:
         super().__init__()

@@ -7,7 +7,7 @@ from core.weights.noise import fill_normal
 
 
 class DummyCheckpoint(Checkpoint):
-    """Whatever is asked for, as noise that depends only on the name and keeps activations finite."""
+    """Whatever is asked for, as noise that depends on the name and keeps activations finite."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype = dtype

@@ -19,6 +19,7 @@ from core.loading.dummy import DummyCheckpoint
 from core.loading.shards import ShardedCheckpoint
 from core.loading.source import ModelSource
 from core.platforms import Platform
+from core.platforms.resources import release_freed_memory
 from core.plugins import Registry
 from core.weights import Checkpoint, Unquantized
 
@@ -80,6 +81,8 @@ class PlannedModel:
             bar = progress.add_task("Loading weights", total=sum(sizes.values()))
             for layer, size in sizes.items():
                 layer.load(context)
+                if size:
+                    release_freed_memory()
                 progress.advance(bar, size)
         self._load_plain_parameters()
         self.model.after_load()
@@ -122,4 +125,6 @@ def _context(source: ModelSource, model: Model, platform: Platform, registry: Re
     if quantization:
         kind = resolve_name(registry.quant_formats[quantization["quant_method"]].load)
     weights = kind(checkpoint, quantization, precision.weights)
-    return Context(platform, precision, checkpoint, weights, settings.max_model_len or source.max_len)
+    return Context(
+        platform, precision, checkpoint, weights, settings.max_model_len or source.max_len
+    )

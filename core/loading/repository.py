@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import HfApi, errors, snapshot_download
+from huggingface_hub.utils.tqdm import tqdm
 
 from core.errors import StartupError, summarize
 
@@ -15,6 +16,13 @@ log = logging.getLogger(__name__)
 INDEX = "model.safetensors.index.json"
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 _TIMEOUT = 5
+
+
+class _Silent(tqdm):
+    """No progress bar for the small files, which are checked at every start."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs | {"disable": True})  # type: ignore[no-untyped-call]
 
 
 class Repository:
@@ -101,6 +109,7 @@ class Repository:
                     allow_patterns=patterns,
                     ignore_patterns=["*/*"] if patterns is _SMALL_FILES else None,
                     local_files_only=bool(self._unreachable),
+                    tqdm_class=_Silent if patterns is _SMALL_FILES else None,
                 )
             )
         except Exception as error:

@@ -68,7 +68,8 @@ def _split_rope(config: dict[str, Any]) -> dict[str, Any]:
     config = dict(config)
     rope = config.get("rope_parameters")
     if isinstance(rope, dict) and ("rope_theta" in rope or "rope_type" in rope):
-        config["rope_scaling"] = scaling = dict(config.pop("rope_parameters"))
+        scaling = dict(config.pop("rope_parameters"))
+        config["rope_scaling"] = config.get("rope_scaling") or scaling
         if "rope_theta" in scaling:
             config["rope_theta"] = scaling.pop("rope_theta")
     return config

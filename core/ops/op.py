@@ -59,14 +59,14 @@ class Op:
     spec: type[Spec]
     trial: Trial
     """Given an implementation, a spec and samples, calls it and yields the tensors to compare."""
+    path: str
+    """Where another process can import this op."""
     tolerance: float = 1e-5
     """In fp32, as a share of the largest expected value. Narrower results get their own due."""
     stateful: bool = False
     """Implementations are classes, built once for each spec and then called."""
     capturable: bool = True
     """False if the reference reads tensors on the host."""
-    path: str = ""
-    """Where another process can import this op."""
 
     def __call__(self, *args: Any) -> Any:
         return self.reference(*args)
@@ -75,14 +75,12 @@ class Op:
         return f"Op({self.name})"
 
 
-def op(
-    spec: type[Spec], trial: Trial, *, name: str | None = None, **options: Any
-) -> Callable[[Callable[..., Any]], Op]:
+def op(spec: type[Spec], trial: Trial, **options: Any) -> Callable[[Callable[..., Any]], Op]:
     """Make a module-level function an op. The options are the fields of `Op`."""
 
     def define(reference: Callable[..., Any]) -> Op:
-        defined = Op(name or reference.__name__, reference, spec, trial, **options)
-        return replace(defined, path=f"{reference.__module__}:{reference.__name__}")
+        path = f"{reference.__module__}:{reference.__name__}"
+        return Op(reference.__name__, reference, spec, trial, path, **options)
 
     return define
 

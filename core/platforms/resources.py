@@ -1,5 +1,6 @@
 """The memory and cores that this process may really use, control groups included."""
 
+import ctypes
 import math
 import os
 from collections.abc import Iterator
@@ -38,6 +39,12 @@ def usable_cores(root: Path = Path("/")) -> int:
             case [quota, period]:
                 cores = min(cores, max(1, math.floor(quota / period)))
     return cores
+
+
+def release_freed_memory() -> None:
+    """glibc keeps freed buffers resident if anything lies above them in the heap."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _groups(root: Path, controller: str) -> Iterator[Path]:

@@ -121,7 +121,7 @@ class EngineSettings(Settings):
     async_scheduling: bool = True
     """Plan the next step while this one runs."""
 
-    gpu_memory_utilization: float | None = Field(None, gt=0, le=1)
+    gpu_memory_utilization: float | None = Field(default=None, gt=0, le=1)
     """The share of the device's memory for weights, activations and cache. Unset, the platform
     chooses; a CPU takes little."""
 
@@ -140,7 +140,7 @@ class EngineSettings(Settings):
     seed: int | None = None
     """Makes requests that bring no seed repeatable, given the same order of arrival."""
 
-    max_logprobs: int = Field(20, ge=0)
+    max_logprobs: int = Field(default=20, ge=0)
     """The most alternatives per token that a request may ask for."""
 
     log_level: Annotated[

@@ -77,7 +77,7 @@ class _Tape:
 
 class _TorchOperations(TorchDispatchMode):
     def __init__(self, tape: _Tape) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._tape = tape
 
     @classmethod

@@ -14,7 +14,7 @@ class CpuSettings(Settings):
     cpu_isa: str | None = None
     """The instruction set to use, in place of the best one."""
 
-    cpu_threads: int | None = Field(None, gt=0, le=1024)
+    cpu_threads: int | None = Field(default=None, gt=0, le=1024)
     """How many threads compute. Unset, one for each core that affinity and quota allow."""
 
 

@@ -25,7 +25,9 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
     outputs, inputs = weight.outputs, weight.inputs
     x, element = dense(x, width=inputs), ELEMENTS[weight.packing.element]
     out = empty((*x.shape[:-1], outputs))
-    launch("linear", out, x, inputs, weight.data, element, bias, x.numel() // inputs, outputs, inputs)
+    launch(
+        "linear", out, x, inputs, weight.data, element, bias, x.numel() // inputs, outputs, inputs
+    )
     return out
 
 

@@ -8,7 +8,12 @@ from core_cpu.launch import by_head, dense, empty, launch
 
 
 def _norm(
-    centre: bool, x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float
+    centre: bool,
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    eps: float,
 ) -> tuple[Tensor, Tensor]:
     width = weight.numel()
     if residual is not None and residual.shape != x.shape:

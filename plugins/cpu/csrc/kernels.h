@@ -75,3 +75,8 @@ void logprobs(float* chosen, int32_t* ranks, int32_t* top_ids, float* top_values
               int64_t vocabulary);
 
 }  // namespace core
+
+// Applies `each` to the name of every kernel above.
+#define CORE_KERNELS(each)                                                            \
+  each(repack) each(linear) each(embedding) each(norm) each(rope) each(activation)    \
+  each(write_cache) each(attention) each(penalize) each(sample) each(logprobs)

@@ -16,13 +16,17 @@ using Calls = std::vector<std::function<void()>>;
 
 thread_local Calls* recording = nullptr;
 
-struct Program {
+// A template, so that the modules of several instruction sets can share a process.
+template <int LANES, int ACCUMULATORS>
+struct ProgramFor {
   Calls calls;
 
   void run() const {
     for (const auto& call : calls) call();
   }
 };
+
+using Program = ProgramFor<core::LANES, core::ACCUMULATORS>;
 
 template <class T>
 using Wire = std::conditional_t<std::is_pointer_v<T>, uintptr_t,
@@ -54,15 +58,6 @@ NB_MODULE(CORE_MODULE, module) {
       .def("stop_recording", [](Program&) { recording = nullptr; })
       .def("__call__", &Program::run, nb::call_guard<nb::gil_scoped_release>());
 
-  expose(module, "repack", core::repack);
-  expose(module, "linear", core::linear);
-  expose(module, "embedding", core::embedding);
-  expose(module, "norm", core::norm);
-  expose(module, "rope", core::rope);
-  expose(module, "activation", core::activation);
-  expose(module, "write_cache", core::write_cache);
-  expose(module, "attention", core::attention);
-  expose(module, "penalize", core::penalize);
-  expose(module, "sample", core::sample);
-  expose(module, "logprobs", core::logprobs);
+#define EXPOSE(name) expose(module, #name, core::name);
+  CORE_KERNELS(EXPOSE)
 }

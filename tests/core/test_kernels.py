@@ -1,0 +1,116 @@
+"""Kernel choice, with kernels that really crash, hang and miscompute."""
+
+import sys
+
+import pytest
+
+from core.cli import main
+from core.errors import StartupError
+from tests.support.checkpoints import random_tokens
+from tests.support.oracle import errors, reference_model, tiny
+
+KERNELS = """
+import ctypes, pathlib, time
+from core import attention, ops
+
+def segfault(*args): ctypes.string_at(0)
+def hang(*args): time.sleep(600)
+def wrong(*args): return ops.activation(*args) * 1.001
+def nan(*args): return ops.activation(*args) * float("nan")
+def raises(*args): raise RuntimeError("no such tile")
+def good(*args):
+    with pathlib.Path(__file__).with_name("calls").open("a") as calls: calls.write(".")
+    return ops.activation(*args)
+
+class forgetful(attention.attention.reference):
+    def __call__(self, batch, *rest):
+        out = super().__call__(batch, *rest)
+        return out * (batch.positions < 1000)[:, None, None]
+"""
+ENTRY = """
+from core.plugins import Kernel, hookimpl
+@hookimpl
+def core_kernels():
+    for rank, name in enumerate({names}):
+        op = "attention" if name == "forgetful" else "activation"
+        yield Kernel(op, name, "guest_kernels:" + name, platforms=("reference",), priority=-rank)
+    check = lambda spec, platform: "too wide"
+    yield Kernel("activation", "picky", "a:b", platforms=("reference",), check=check)
+    yield Kernel("uninstalled_op", "dormant", "a:b", platforms=("reference",))
+"""
+
+
+@pytest.fixture
+def guest(install_plugin, monkeypatch, tmp_path):
+    monkeypatch.setenv("CORE_CACHE_DIR", str(tmp_path / "cache"))
+    yield lambda *names: install_plugin("guest", ENTRY.format(names=names), guest_kernels=KERNELS)
+    for module in ("guest", "guest_kernels"):
+        sys.modules.pop(module, None)
+
+
+def report(capsys, folder, *flags):
+    assert main(["kernels", str(folder), "--platform", "reference", *flags]) == 0
+    return capsys.readouterr().out
+
+
+def test_bad_kernels_are_set_aside_and_the_next_serves(guest, tiny_llama, capsys, caplog):
+    guest("segfault", "absent", "wrong", "nan", "raises", "good", "hang", "forgetful")
+    listing = report(capsys, tiny_llama, "--dtype", "float32")
+    for line in (
+        "activation  good",
+        "not segfault: failed its trial: its process was killed by SIGSEGV",
+        "not absent: failed its trial: cannot be imported",
+        "not wrong: failed its trial: differs from the reference",
+        "not nan: failed its trial: differs from the reference by nan",
+        "not raises: failed its trial: raised RuntimeError: no such tile",
+        "not picky: does not fit: too wide",
+        "not hang: lower priority than good",
+        "not cpu: does not fit: it is for the cpu platform",
+        "attention   reference",
+        "not forgetful: failed its trial",
+    ):
+        assert line in listing
+    assert "guest_kernels" not in sys.modules  # only the child imported them
+    assert "runs on the slow reference" in caplog.text
+
+    llm = tiny(tiny_llama, platform="reference", dtype="float32")
+    assert errors(llm, reference_model(tiny_llama), random_tokens(20), decode=3).max() < 0.002
+
+
+def test_verdicts_are_cached_until_the_source_changes(guest, tiny_llama, capsys):
+    site = guest("good")
+    calls = []
+    for change in ("", "", "# edited"):
+        (site / "guest_kernels.py").write_text(KERNELS + change)
+        report(capsys, tiny_llama)
+        calls.append(len((site / "calls").read_text()))
+    assert calls == [2, 2, 4]
+
+
+def test_a_hang_is_cut_short_and_not_remembered(guest, tiny_llama, capsys, monkeypatch, tmp_path):
+    guest("hang")
+    monkeypatch.setattr("core.kernels.trials.DEADLINE", 0.5)
+    assert "did not finish" in report(capsys, tiny_llama)
+    assert not list((tmp_path / "cache").rglob("*.json"))
+
+
+def test_an_override_wins(guest, tiny_llama, capsys):
+    guest("good")
+    listing = report(capsys, tiny_llama, "--kernel", "activation=reference")
+    assert "activation  reference" in listing
+    assert "not good: --kernel chose reference" in listing
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("activation=wrong", "failed its trial"),
+        ("activation=picky", "too wide"),
+        ("activation=nobody", "providers of activation are"),
+        ("activaton=reference", "Did you mean activation"),
+    ],
+)
+def test_an_override_that_cannot_hold_is_an_error(guest, tiny_llama, override, message):
+    guest("wrong")
+    with pytest.raises(StartupError, match=message):
+        tiny(tiny_llama, platform="reference", kernel=override)

@@ -1,0 +1,115 @@
+import subprocess
+import sys
+
+import pytest
+
+from core.cli import main
+from core.cli.flags import parse_settings
+from core.errors import StartupError
+from core.plugins import Registry
+from core_api.settings import ServeSettings
+
+
+def parse(*argv, command="serve"):
+    registry = Registry.discover()
+    return parse_settings(registry.commands[command], [*map(str, argv)], registry)
+
+
+def test_vllm_flags_in_either_spelling():
+    settings = parse(
+        *("some_model", "--max_model_len=2K", "--max-num-seqs", "3", "--dtype", "half"),
+        *("--no-enable_prefix_caching", "--enforce-eager", "--served-model-name", "a", "b"),
+        *("--kernel", "linear=reference", "--kernel=rms_norm=cpu", "--hf-overrides", '{"a_b": 1}'),
+    )
+    assert settings.model_dump(exclude_unset=True, exclude={"cache_dir"}) == {
+        "model": "some_model",
+        "max_model_len": 2048,
+        "max_num_seqs": 3,
+        "dtype": "float16",
+        "enable_prefix_caching": False,
+        "enforce_eager": True,
+        "served_model_name": ["a", "b"],
+        "kernel": {"linear": "reference", "rms_norm": "cpu"},
+        "hf_overrides": {"a_b": 1},
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.yaml", "port: 1\nmax-num-seqs: 1\nblock_size: 32\nseed:\nkernel: {rope: cpu}\n"),
+        ("a.toml", 'port = 1\nmax-num-seqs = 1\nblock_size = 32\n[kernel]\nrope = "cpu"\n'),
+    ],
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_flag_over_variable_over_file(tmp_path, monkeypatch, name, text, encoding):
+    path = tmp_path / name
+    path.write_text(text, encoding, newline="\r\n")
+    monkeypatch.setenv("CORE_PORT", "2")
+    monkeypatch.setenv("CORE_MAX_NUM_SEQS", "2")
+    monkeypatch.setenv("CORE_HF_OVERRIDES", '{"x": [1]}')
+    settings = parse("--config", path, "--port", 3)
+    assert (settings.port, settings.max_num_seqs, settings.block_size) == (3, 2, 32)
+    assert (settings.kernel, settings.hf_overrides) == ({"rope": "cpu"}, {"x": [1]})
+    assert parse("--config", path, command="kernels").block_size == 32  # `port` is passed over
+
+
+@pytest.mark.parametrize(
+    ("argv", "message"),
+    [
+        (["--max-model-length", "5"], "Did you mean --max-model-len"),
+        (["--max-model-len", "many"], "--max-model-len should be a valid integer.*'many'"),
+        (["--gpu-memory-utilization", "90"], "less than or equal to 1"),
+        (["--dtype", "int3"], "--dtype should be 'auto'"),
+        (["--kernel", "linear"], "OP=PROVIDER"),
+        (["--hf-overrides", "{"], "--hf-overrides is not valid JSON"),
+        (["a", "--model", "b"], "Keep one"),
+        (["a", "b"], "Unexpected argument 'b'"),
+        (["--config", "absent.yaml"], "Cannot read absent.yaml"),
+    ],
+)
+def test_bad_flags(argv, message):
+    with pytest.raises(StartupError, match=message):
+        parse(*argv)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("prot: 1", "Did you mean port"),
+        ("port: 1\nport: 2", "line 2 repeats 'port'"),
+        ("block-size: 16\nblock_size: 32", "twice"),
+        ("- port", "should hold keys"),
+        ("port: [", "Cannot parse"),
+        ("block-size: yes", "should be a number"),
+    ],
+)
+def test_bad_files(tmp_path, text, message):
+    (tmp_path / "a.yml").write_text(text)
+    with pytest.raises(StartupError, match=message):
+        parse("--config", tmp_path / "a.yml")
+
+
+def test_a_bad_variable_is_named(monkeypatch):
+    monkeypatch.setenv("CORE_PORT", "tcp://somewhere")
+    with pytest.raises(StartupError, match="CORE_PORT should be a valid integer"):
+        parse()
+
+
+def test_errors_reach_the_terminal_as_text(capsys):
+    assert main(["serve", "--\x1b[2J"]) == 1
+    assert "\x1b" not in capsys.readouterr().err
+
+
+def test_every_setting_has_help():
+    assert all(field.description for field in ServeSettings.model_fields.values())
+
+
+@pytest.mark.parametrize("argv", [["--help"], ["serve", "--help"], ["plugins"]])
+def test_no_torch_is_imported(argv):
+    command = [sys.executable, "-X", "importtime", "-m", "core", *argv]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "pluggy" in imported
+    assert not imported & {"torch", "transformers"}
+    assert "serve" in result.stdout

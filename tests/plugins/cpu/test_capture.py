@@ -1,0 +1,122 @@
+"""A replayed step equals an eager one."""
+
+import json
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from core import SamplingParams
+from tests.support import checkpoints
+from tests.support.oracle import tiny
+
+PROMPTS = [checkpoints.random_tokens(length, seed=length) for length in (3, 15, 40)]
+PARAMS = [
+    SamplingParams(max_tokens=n, seed=n, logprobs=2, ignore_eos=True, presence_penalty=0.5)
+    for n in (8, 14, 20)
+]
+
+
+def replayed_and_eager(folder, **settings):
+    """Checks that both agree, and returns the captures."""
+    replaying, eager = tiny(folder, **settings), tiny(folder, enforce_eager=True, **settings)
+    expected = [output.outputs for output in eager.generate(PROMPTS, PARAMS)]
+    for _ in range(2):  # the second time, the captures have overwritten each other's memory
+        assert [output.outputs for output in replaying.generate(PROMPTS, PARAMS)] == expected
+    assert not eager._engine.executor._runner._captures
+    return replaying._engine.executor._runner._captures
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_native_step_is_one_call(tmp_path, family):
+    captures = replayed_and_eager(checkpoints.write(tmp_path, family))
+    assert set(captures) == {(1, 1), (2, 1), (3, 1)}
+    assert all(len(capture.replay.calls) == 1 for capture in captures.values())
+
+
+@pytest.mark.parametrize(
+    "op", ["embedding", "linear", "rms_norm", "layer_norm", "rope", "activation", "attention"]
+)
+def test_with_a_model_op_on_the_reference(tmp_path, op):
+    folder = checkpoints.write(tmp_path, "gpt2" if op == "layer_norm" else "llama")
+    captures = replayed_and_eager(folder, kernel={op: "reference"}, enable_prefix_caching=False)
+    assert len(captures[3, 1].replay.calls) > 1
+
+
+@pytest.mark.parametrize("op", ["penalize", "sample", "logprobs"])
+def test_with_a_sampling_op_on_the_reference(tiny_llama, op):
+    assert replayed_and_eager(tiny_llama, kernel={op: "reference"})
+
+
+GUEST = """
+from core.plugins import ModelEntry, hookimpl
+@hookimpl
+def core_models():
+    yield ModelEntry("Guest", "guest_model:Guest")
+"""
+MODEL = """
+import torch
+from core_models_common.llama import Llama
+
+class Guest(Llama):
+    def __init__(self, config):
+        super().__init__(config)
+        self.gain = torch.nn.Parameter(torch.empty(config.hidden_size))
+
+    def forward(self, batch):
+        decoder = self.model
+        x, residual = decoder.embed_tokens(batch.token_ids) * self.gain, None
+        for layer in decoder.layers:
+            x, residual = layer(x, residual, batch)
+            {}
+        return decoder.norm(x, residual)[0]
+
+    def logits(self, hidden):
+        return torch.tanh(super().logits(hidden) / 30) * 30
+"""
+
+
+@pytest.fixture
+def guest(install_plugin, tmp_path):
+    def build(statements):
+        install_plugin("guest", GUEST, guest_model=MODEL.format(statements))
+        folder = checkpoints.write(tmp_path / "model", "llama")
+        tensors = {k: v.clone() for k, v in load_file(folder / "model.safetensors").items()}
+        save_file(tensors | {"gain": torch.linspace(1, 2, 96)}, folder / "model.safetensors")
+        config = json.loads((folder / "config.json").read_text()) | {"architectures": ["Guest"]}
+        (folder / "config.json").write_text(json.dumps(config))
+        return folder
+
+    yield build
+    for module in ("guest", "guest_model"):
+        sys.modules.pop(module, None)
+
+
+@pytest.mark.parametrize(
+    "statements",
+    [
+        "x = x * 0.7 + torch.sin(batch.positions.float())[:, None]",
+        "x.mul_(0.5); x[:, :4] = residual[:, 4:8]",
+        "t = torch.tensor([1.0]); t += 1; z = torch.zeros_like(x); z += x * t; x = z",
+        "x = x.double().T.contiguous().T; x = torch.cat(x.chunk(2, -1)[::-1], -1)",
+        "x = x + 1; x.unsqueeze_(0); x = x.reshape(-1, 96) - x.sort().values[0]",
+        "x = x + self.gain[batch.token_ids % 96, None]",
+    ],
+)
+def test_with_bare_torch_arithmetic_in_a_model(guest, statements):
+    assert replayed_and_eager(guest(statements), enable_prefix_caching=False)
+
+
+@pytest.mark.parametrize(
+    "statements",
+    [
+        "x = x * x.mean().item()",
+        "x = x + batch.positions.tolist()[0]",
+        "x = x + x[x > 0].mean()",
+        "x = x * 2 if x.sum() > 0 else x",
+    ],
+)
+def test_a_model_that_reads_values_runs_eagerly_and_says_so(guest, caplog, statements):
+    assert not replayed_and_eager(guest(statements), enable_prefix_caching=False)
+    assert "cannot be captured" in caplog.text

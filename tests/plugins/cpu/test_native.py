@@ -1,0 +1,149 @@
+"""The native kernels against their ops, for each instruction set that this processor runs."""
+
+import os
+import subprocess
+import sys
+from importlib import import_module
+
+import pytest
+import torch
+
+from core import ops
+from core.attention import AttentionSpec, CacheSpec, attention
+from core.kernels.compare import mismatch
+from core.plugins import Registry
+from core.weights import Packing, Weight
+from core_cpu import launch, library, linear, sampling
+from tests.plugins.cpu import emulation
+from tests.support.processes import is_idle, wait_for
+
+F32 = "float32"
+ELEMENTS = [F32, "float16", "bfloat16"]
+
+
+def attention_spec(heads, kv_heads, width, dtype, page_size=16, window=None):
+    cache = CacheSpec((("k", kv_heads, width), ("v", kv_heads, width)), dtype, page_size, window)
+    return AttentionSpec(F32, heads, kv_heads, width, width**-0.5, cache)
+
+
+CASES = [
+    *((ops.linear, ops.LinearSpec(F32, 77, 1601, Packing(e), True)) for e in ELEMENTS),
+    *((ops.linear, ops.LinearSpec(F32, n, 5, Packing("bfloat16"), False)) for n in (1, 600)),
+    *((ops.embedding, ops.EmbeddingSpec(F32, 77, 19, Packing(e))) for e in ELEMENTS),
+    (ops.rms_norm, ops.NormSpec(F32, 71)),
+    (ops.layer_norm, ops.NormSpec(F32, 71, bias=True)),
+    *((ops.rope, ops.RopeSpec(F32, 4, 2, 48, 36, each)) for each in (False, True)),
+    *(
+        (ops.activation, ops.ActivationSpec(F32, kind, 71, gated))
+        for kind in ("silu", "gelu", "gelu_tanh", "relu")
+        for gated in (False, True)
+    ),
+    *(
+        (op, ops.LogitsSpec(F32, size))
+        for op in (ops.penalize, ops.sample, ops.logprobs)
+        for size in (301, 50257)
+    ),
+    (attention, attention_spec(9, 3, 64, "float16")),
+    (attention, attention_spec(2, 2, 10, F32, page_size=48)),
+    (attention, attention_spec(14, 1, 80, "bfloat16", window=300)),
+    (attention, attention_spec(2, 1, 16, "float16", window=5)),
+]
+
+
+@pytest.fixture(scope="module")
+def neon(tmp_path_factory):
+    with emulation.build(tmp_path_factory.mktemp("neon")) as process:
+        yield emulation.Remote(process)
+
+
+@pytest.fixture(params=[*library.instruction_sets(), pytest.param("qemu", marks=pytest.mark.full)])
+def isa(request, monkeypatch):
+    if request.param == "qemu":
+        build = request.getfixturevalue("neon")
+        replacements = {"launch": build.launch, "native": lambda: build}
+    else:
+        build = import_module(f"core_cpu._{request.param}")
+        build.start_threads(3)
+        replacements = {"native": lambda: build}
+    kernels = Registry.discover().kernels
+    homes = {kernel.load.partition(":")[0] for kernel in kernels if kernel.provider == "cpu"}
+    for module in [launch, *map(import_module, homes)]:
+        for name in replacements.keys() & vars(module).keys():
+            monkeypatch.setattr(module, name, replacements[name])
+
+
+@pytest.mark.parametrize(("op", "spec"), CASES, ids=lambda each: getattr(each, "name", str(each)))
+def test_a_kernel_matches_its_op(isa, op, spec):
+    (kernel,) = (k for k in Registry.discover().kernels if k.name == f"{op.name}=cpu")
+    assert kernel.check(spec, None) is None
+    assert mismatch(op, spec, kernel.load, kernel.repack, torch.device("cpu")) is None
+
+
+@pytest.mark.parametrize("element", ELEMENTS)
+def test_a_row_does_not_depend_on_the_tile_it_falls_in(isa, element):
+    torch.manual_seed(0)
+    data = torch.randn(150, 1700).to(getattr(torch, element))
+    weight = linear.repack(Weight(Packing(element), 150, 1700, data))
+    x, bias = torch.randn(200, 1700), torch.randn(150)
+    whole = linear.linear(x, weight, bias)
+    for rows in [*range(1, 27), 97]:
+        assert torch.equal(linear.linear(x[-rows:], weight, bias), whole[-rows:])
+
+
+@pytest.mark.parametrize("element", ["float16", "bfloat16"])
+def test_the_cache_rounds_as_torch_does_and_saturates(isa, element):
+    dtype = getattr(torch, element)
+    codes = torch.arange(1 << 16).to(torch.int16).view(dtype).float()
+    grid = codes[codes.abs() < 1e30].sort().values
+    ties = (grid[1:] + grid[:-1]) / 2
+    values = torch.cat([grid, ties, ties.nextafter(grid[1:]), torch.tensor([1e6, -1e6])])
+    width = -(-len(values) // 16) * 16
+    keys, cached = torch.zeros(2, 16, width, dtype=dtype)
+    slot, code = torch.zeros(1, dtype=torch.int32), linear.ELEMENTS[element]
+    layout = (1, len(values), 16)
+    launch.launch("write_cache", keys, cached, code, values, 0, values, 0, slot, 1, *layout)
+    limit = torch.finfo(dtype).max
+    assert torch.equal(cached[0, : len(values)], values.clamp(-limit, limit).to(dtype))
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+def test_sampling_survives_logits_that_are_not_numbers(isa, value):
+    logits = torch.full((2, 301), value)
+    controls = torch.tensor([[0, 1], [5, 5], [0.5, 0.5], [0, 0]])
+    tokens = sampling.sample(logits, *controls, torch.tensor([1, 2]), torch.tensor([1, 2]).int())
+    top_ids = sampling.logprobs(logits, tokens, 3)[2]
+    assert all(0 <= token < 301 for token in [*tokens, *top_ids.flatten()])
+
+
+def test_a_tensor_of_the_wrong_width_is_an_error_and_not_a_crash():
+    weight = linear.repack(Weight(Packing(F32), 8, 8, torch.eye(8)))
+    with pytest.raises(ValueError, match="last dimension of 8"):
+        linear.linear(torch.ones(2, 4), weight, None)
+
+
+POOL = """
+import sys
+from core import SamplingParams
+from core_cpu.library import native
+from tests.support.oracle import tiny
+(output,) = tiny(sys.argv[1]).generate([*range(3, 300)], SamplingParams(seed=0, logprobs=0))
+print(native().thread_count(), output.outputs[0].cumulative_logprob, flush=True)
+input()
+"""
+
+
+def test_threads_follow_affinity_change_no_bit_and_sleep_when_idle(tiny_llama):
+    def run(**options):
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with subprocess.Popen(
+            [sys.executable, "-c", POOL, tiny_llama], **pipes, **options
+        ) as child:
+            threads, logprob = child.stdout.readline().split()
+            wait_for(lambda: is_idle(child.pid), seconds=20)
+            child.communicate("\n")
+        return int(threads), logprob
+
+    one = run(preexec_fn=lambda: os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]))
+    five = run(env=os.environ | {"CORE_CPU_THREADS": "5"})
+    assert (one[0], five[0]) == (1, 5)
+    assert one[1] == five[1]

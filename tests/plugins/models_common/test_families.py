@@ -1,0 +1,66 @@
+"""Every family against transformers, through chunked prefill and decode."""
+
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from core import LLM
+from tests.support import checkpoints
+from tests.support.oracle import PROSE, errors, reference_model, tiny
+
+STRETCHED = {"factor": 8.0, "original_max_position_embeddings": 64}
+LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **STRETCHED}
+YARN = {"rope_type": "yarn", **STRETCHED}
+FAMILIES = {
+    "llama": ("llama", {}),
+    "llama-tied-biased": (
+        "llama",
+        {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True, "head_dim": 32},
+    ),
+    "llama3-rope": ("llama", {"rope_scaling": LLAMA3}),
+    "yarn": ("llama", {"rope_scaling": YARN}),
+    "yarn-tuned": (
+        "llama",
+        {"rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7, "truncate": False}},
+    ),
+    "linear-rope": ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}),
+    "gpt2": ("gpt2", {}),
+    "gpt2-variant": (
+        "gpt2",
+        {"scale_attn_by_inverse_layer_idx": True, "activation_function": "gelu", "n_inner": 50},
+    ),
+}
+
+
+@pytest.mark.parametrize("platform", ["cpu", "reference"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_small_checkpoints(tmp_path, caplog, family, platform):
+    model_type, changes = FAMILIES[family]
+    folder = checkpoints.write(tmp_path, model_type, **changes)
+    llm = tiny(folder, platform=platform, dtype="float32", max_num_batched_tokens=100)
+    prompt = checkpoints.random_tokens(270)
+    assert errors(llm, reference_model(folder), prompt, decode=20).max() < 0.002
+    assert not [record for record in caplog.records if record.name.startswith("core")]
+
+
+@pytest.mark.parametrize("platform", ["cpu", "reference"])
+@pytest.mark.parametrize(("dtype", "limit"), [("float16", 0.02), ("bfloat16", 0.15)])
+def test_sixteen_bit_dtypes(tmp_path, platform, dtype, limit):
+    folder = checkpoints.write(tmp_path, "llama", getattr(torch, dtype))
+    llm = tiny(folder, platform=platform, dtype=dtype)
+    differences = errors(llm, reference_model(folder), checkpoints.random_tokens(100), decode=5)
+    assert 0 < differences.mean() < limit
+
+
+@pytest.mark.parametrize("name", [checkpoints.SMOL, "gpt2"])
+def test_real_models_over_a_thousand_tokens(name):
+    model = reference_model(name)
+    tokens = AutoTokenizer.from_pretrained(name)(PROSE)["input_ids"][:1001]
+    assert len(tokens) == 1001
+    with LLM(name, dtype="float32") as llm:
+        exact = errors(llm, model, tokens).max().item()
+    with LLM(name) as llm:
+        default = errors(llm, model, tokens).mean().item()
+    print(f"{name}: float32 max {exact:.1e}, default mean {default:.1e}")
+    assert exact < 0.002
+    assert default < 0.02
