@@ -27,3 +27,9 @@ def core_commands() -> Iterable[Command]:
         help="Show the kernel that a model gets for each op, and why the others lost",
         settings="core.settings:EngineSettings",
     )
+    yield Command(
+        "eval perplexity",
+        "core.cli.perplexity:run",
+        help="Measure how well a model predicts a text, to see what a format costs",
+        settings="core.settings.evaluation:PerplexitySettings",
+    )

@@ -1,13 +1,36 @@
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
+import torch
 from msgspec import Struct
 from torch import Tensor
 
 from core.attention.batch import Batch
 
-Cache = dict[str, Tensor]
-"""One layer's cache. Each tensor is [pages, *the backend's page shape]."""
+
+@dataclass(frozen=True)
+class Cache:
+    """One layer's cache."""
+
+    tensors: Mapping[str, Tensor]
+    """Each is [pages, *the backend's page shape]."""
+    scales: Mapping[str, float]
+    """A value is divided by its tensor's scale, and saturates. All are 1 unless the cache is
+    fp8."""
+
+    def write(self, name: str, slots: Tensor, values: Tensor) -> None:
+        """For a tensor in the default layout."""
+        stored = self.tensors[name].flatten(0, 1)
+        limit = torch.finfo(stored.dtype).max
+        stored[slots] = (values.float() / self.scales[name]).clamp(-limit, limit).to(stored.dtype)
+
+    def read(self, name: str, pages: Tensor, length: int) -> Tensor:
+        """The first `length` tokens in `pages` of a tensor in the default layout, as fp32."""
+        stored = self.tensors[name]
+        used = pages[: -(-length // stored.shape[1])]
+        return stored[used].flatten(0, 1)[:length].float() * self.scales[name]
 
 
 class CacheSpec(Struct, frozen=True):
@@ -40,5 +63,5 @@ class AttentionBackend(ABC):
         so whatever a captured call reads must be written into the same tensors every time."""
 
     @abstractmethod
-    def __call__(self, batch: Batch, cache: Cache, *inputs: Tensor) -> Tensor:
+    def __call__(self, batch: Batch, cache: Cache, *inputs: Any) -> Tensor:
         """Write the batch's tokens to the cache, then attend over it."""

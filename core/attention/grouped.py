@@ -50,14 +50,12 @@ class ReferenceAttention(AttentionBackend):
 
     def __call__(self, batch: Batch, cache: Cache, *inputs: Tensor) -> Tensor:
         q, k, v = inputs
-        for name, new in (("k", k), ("v", v)):
-            limit = min(torch.finfo(cache[name].dtype).max, torch.finfo(new.dtype).max)
-            cache[name].flatten(0, 1)[batch.slots] = new.clamp(-limit, limit).to(cache[name].dtype)
+        cache.write("k", batch.slots, k)
+        cache.write("v", batch.slots, v)
 
         out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
         for row, (start, stop), length in self._requests:
-            pages = batch.page_table[row, : -(-length // self.spec.cache.page_size)]
-            keys, values = (cache[name][pages].flatten(0, 1)[:length] for name in "kv")
+            keys, values = (cache.read(name, batch.page_table[row], length) for name in "kv")
             age = batch.positions[start:stop, None] - torch.arange(length, device=q.device)
             out[start:stop] = scaled_dot_product_attention(
                 _heads_first(q[start:stop]),

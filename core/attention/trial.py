@@ -21,12 +21,13 @@ def trial_steps(backend: AttentionBackend, samples: Samples) -> Iterator[tuple[B
     per_row = -(-sum(step[0] for step in _STEPS) // size)
     pages = torch.randperm(3 * per_row, generator=samples.generator).view(3, per_row) + 1
     table = pages.tolist()
-    cache = {
-        name: torch.full((pages.numel() + 1, *shape), 9.0, device=samples.device).to(
-            getattr(torch, spec.dtype)
-        )
-        for name, shape in backend.page_shapes().items()
+    dtype, shapes = getattr(torch, spec.dtype), backend.page_shapes()
+    tensors = {
+        name: torch.full((pages.numel() + 1, *shape), 9.0, device=samples.device).to(dtype)
+        for name, shape in shapes.items()
     }
+    scales = {name: 0.5**i / 16 if dtype.itemsize == 1 else 1 for i, name in enumerate(shapes)}
+    cache = Cache(tensors, scales)
     lengths = [0, 0, 0]
     for counts in _STEPS:
         rows = [row for row in (2, 0, 1) if counts[row]]

@@ -12,7 +12,7 @@ from core.plugins import Registry
 def main(argv: Sequence[str] | None = None) -> int:
     registry = Registry.discover()
     commands = registry.commands
-    listing = "\n".join(f"  {name:<10}{commands[name].help}" for name in sorted(commands))
+    listing = "\n".join(f"  {name:<17}{commands[name].help}" for name in sorted(commands))
     parser = argparse.ArgumentParser(
         prog="core",
         usage="core COMMAND [options]",
@@ -27,11 +27,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     if (name := arguments.command) is None:
         parser.print_help()
         return 2
+    options = arguments.options
+    if options and f"{name} {options[0]}" in commands:
+        name = f"{name} {options.pop(0)}"
     if name not in commands:
-        parser.error(f"there is no command {name!r}.{suggest(name, commands)}{registry.faults()}")
+        family = [each for each in commands if each.startswith(f"{name} ")]
+        advice = f" Try: {', '.join(family)}." if family else suggest(name, commands)
+        parser.error(f"there is no command {name!r}.{advice}{registry.faults()}")
 
     try:
-        settings = parse_settings(commands[name], arguments.options, registry)
+        settings = parse_settings(commands[name], options, registry)
         return resolve_name(commands[name].load)(settings, registry) or 0
     except CoreError as error:
         printable = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(error))

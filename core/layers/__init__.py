@@ -7,7 +7,7 @@ it checks its tensors and names the ops it needs, and, once kernels are chosen, 
 from core.attention import Batch
 from core.layers.attention import Attention, CachingLayer
 from core.layers.layer import Context, Layer
-from core.layers.linear import ColumnLinear, Embedding, LMHead, QKVLinear, RowLinear
+from core.layers.linear import ColumnLinear, Embedding, Linear, LMHead, QKVLinear, RowLinear
 from core.layers.model import Model, ModelConfig
 from core.layers.rotary import Rotary
 from core.layers.rowwise import Activation, LayerNorm, RMSNorm
@@ -23,6 +23,7 @@ __all__ = [
     "LMHead",
     "Layer",
     "LayerNorm",
+    "Linear",
     "Model",
     "ModelConfig",
     "QKVLinear",

@@ -6,6 +6,7 @@ from torch import Tensor
 from core import ops
 from core.attention import AttentionBackend, AttentionSpec, Batch, Cache, CacheSpec, attention
 from core.errors import StartupError
+from core.layers.cache_scales import find_cache_scale, read_cache_scale
 from core.layers.layer import Context, Layer
 from core.layers.rotary import Rotary
 from core.platforms import Platform
@@ -16,6 +17,29 @@ class CachingLayer(Layer):
 
     site: ops.Site
     cache: Cache
+
+    def plan_cache(
+        self,
+        context: Context,
+        name: str,
+        *tensors: tuple[str, int, int],
+        window: int | None = None,
+        scaled_as: str = "",
+    ) -> CacheSpec:
+        """`scaled_as` has a letter for each tensor that takes the checkpoint's "k" or "v" scale."""
+        dtype, block = context.precision.cache, name.rpartition(".")[0]
+        self._scale_names: dict[str, str | None] = {tensor: None for tensor, _, _ in tensors}
+        for tensor, letter in zip(list(self._scale_names), scaled_as, strict=False):
+            self._scale_names[tensor] = find_cache_scale(
+                context.checkpoint, block, letter, needed=dtype.startswith("float8")
+            )
+        return CacheSpec(tensors, dtype, context.platform.settings.block_size, window)
+
+    def load(self, context: Context) -> None:
+        self._scales = {
+            tensor: read_cache_scale(context.checkpoint, name, context.precision.cache)
+            for tensor, name in self._scale_names.items()
+        }
 
     @property
     def backend(self) -> AttentionBackend:
@@ -29,7 +53,8 @@ class CachingLayer(Layer):
     def allocate(self, pages: int, platform: Platform) -> None:
         dtype = getattr(torch, self.backend.spec.cache.dtype)
         shapes = self.backend.page_shapes().items()
-        self.cache = {name: platform.zeros((pages, *shape), dtype) for name, shape in shapes}
+        tensors = {name: platform.zeros((pages, *shape), dtype) for name, shape in shapes}
+        self.cache = Cache(tensors, self._scales)
 
 
 class Attention(CachingLayer):
@@ -57,12 +82,8 @@ class Attention(CachingLayer):
         if rotary := self.rotary:
             spec = ops.RopeSpec(context.dtype, *shape, rotary.width, rotary.interleaved)
             self.rope = context.site(ops.rope, spec)
-        cache = CacheSpec(
-            tensors=(("k", self.kv_heads, self.head_dim), ("v", self.kv_heads, self.head_dim)),
-            dtype=context.precision.cache,
-            page_size=context.platform.settings.block_size,
-            window=self.window,
-        )
+        tensors = [(each, self.kv_heads, self.head_dim) for each in "kv"]
+        cache = self.plan_cache(context, name, *tensors, window=self.window, scaled_as="kv")
         self.site = context.site(attention, AttentionSpec(context.dtype, *shape, self.scale, cache))
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:

@@ -1,4 +1,4 @@
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -6,7 +6,8 @@ from torch import nn
 
 from core.ops import Op, Site, Spec
 from core.platforms import Platform, Precision
-from core.weights import Checkpoint, WeightFormat
+from core.weights import Checkpoint, Packing, Part, WeightFormat
+from core.weights.matrix import Matrix, plan_matrices
 
 
 @dataclass
@@ -20,6 +21,7 @@ class Context:
     max_model_len: int
     """An upper bound while planning, and final by the time of loading."""
     sites: dict[tuple[str, Spec], Site] = field(default_factory=dict)
+    parts: dict[Part, Packing] = field(default_factory=dict)
 
     @property
     def dtype(self) -> str:
@@ -28,6 +30,13 @@ class Context:
     def site(self, op: Op, spec: Spec) -> Site:
         """Declare a use of `op`. Uses with equal specs share a site, and so one trial."""
         return self.sites.setdefault((op.name, spec), Site(op, spec))
+
+    def plan_matrices(self, parts: Sequence[Part]) -> list[Matrix]:
+        """Check the parts, and fuse each run of them that is packed alike."""
+        capabilities = self.platform.quantization
+        matrices = plan_matrices(parts, self.format, self.precision.weights, capabilities)
+        self.parts.update(item for matrix in matrices for item in matrix.parts)
+        return matrices
 
     def read_vector(self, parts: Mapping[str, int]) -> torch.Tensor:
         """Small tensors, by name and length, joined on the device in the compute dtype."""
@@ -44,6 +53,10 @@ class Layer(nn.Module):
     def nbytes(self, context: Context) -> int:
         """The device memory that `load` will take, small vectors aside. Kernels are bound."""
         return 0
+
+    def work(self, tokens: int) -> tuple[float, float]:
+        """The bytes of weights that a step of so many tokens reads, and its multiply-adds."""
+        return 0, 0
 
     def load(self, context: Context) -> None:
         """Read or compute the layer's tensors."""

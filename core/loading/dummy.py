@@ -1,25 +1,53 @@
+"""`--load-format dummy`: noise that depends only on a tensor's name, and keeps activations
+finite."""
+
 import zlib
 
 import torch
 
-from core.weights import Checkpoint
-from core.weights.noise import fill_normal
+from core.weights import Checkpoint, Packing, Part, Weight, WeightFormat
+from core.weights.noise import fill_normal, random_weight
+
+_STD = 0.02
+
+
+def _generator(name: str) -> torch.Generator:
+    return torch.Generator().manual_seed(zlib.crc32(name.encode()))
 
 
 class DummyCheckpoint(Checkpoint):
-    """Whatever is asked for, as noise that depends on the name and keeps activations finite."""
+    synthetic = True
 
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype = dtype
 
-    def __contains__(self, name: str) -> bool:
-        return False  # no optional tensors
+    def names(self) -> list[str]:
+        return []
 
-    def expect(self, name: str, shape: tuple[int, ...]) -> torch.dtype:
+    def stored_name(self, name: str) -> None:
+        return None
+
+    def describe(self, name: str) -> tuple[torch.dtype, tuple[int, ...]]:
+        raise KeyError(name)
+
+    def expect(self, name: str, *shapes: tuple[int, ...]) -> torch.dtype:
         return self._dtype
 
-    def read_into(self, out: torch.Tensor, name: str) -> None:
-        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-        fill_normal(out if out.is_contiguous() else out.T, 0.02, generator)
-        if out.dim() == 1 and name.endswith(".weight"):  # a norm's gains
+    def read_into(self, out: torch.Tensor, name: str, start: int = 0) -> None:
+        fill_normal(out, _STD, _generator(name))
+        if name.endswith(".weight"):  # a norm's gains; matrices come from DummyFormat
             out += 1
+
+
+class DummyFormat(WeightFormat):
+    """Plans as the real format does, and then makes the packed weights up."""
+
+    def __init__(self, real: WeightFormat) -> None:
+        self.checkpoint = real.checkpoint
+        self._real = real
+
+    def plan(self, part: Part) -> Packing:
+        return self._real.plan(part)
+
+    def read(self, part: Part, packing: Packing) -> Weight:
+        return random_weight(packing, part.outputs, part.inputs, _STD, _generator(part.module))

@@ -15,13 +15,13 @@ from torch import nn
 
 from core.errors import CoreError, StartupError, summarize
 from core.layers import Context, Layer, LMHead, Model, ModelConfig
-from core.loading.dummy import DummyCheckpoint
+from core.loading.dummy import DummyCheckpoint, DummyFormat
 from core.loading.shards import ShardedCheckpoint
 from core.loading.source import ModelSource
 from core.platforms import Platform
 from core.platforms.resources import release_freed_memory
 from core.plugins import Registry
-from core.weights import Checkpoint, Unquantized
+from core.weights import Checkpoint, Unquantized, WeightFormat
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ class PlannedModel:
                 f"{summarize(error)}. --log-level debug shows where."
             ) from None
 
-        planned = cls(model, _context(source, model, platform, registry))
+        planned = cls(model, _context(source, model, platform))
         checkpoint = planned.context.checkpoint
         for name, layer in planned._layers():
             layer.plan(planned.context, name)
@@ -108,11 +108,13 @@ class PlannedModel:
         yield from sorted(layers, key=lambda item: isinstance(item[1], LMHead))
 
 
-def _context(source: ModelSource, model: Model, platform: Platform, registry: Registry) -> Context:
+def _context(source: ModelSource, model: Model, platform: Platform) -> Context:
     settings = platform.settings
     stored = source.config.get("dtype") or "float32"
     precision = platform.precision(stored)
-    if settings.kv_cache_dtype != "auto":
+    if settings.kv_cache_dtype == "fp8":
+        precision = replace(precision, cache=f"float8_{platform.quantization.fp8}")
+    elif settings.kv_cache_dtype != "auto":
         precision = replace(precision, cache=settings.kv_cache_dtype)
 
     checkpoint: Checkpoint
@@ -120,11 +122,12 @@ def _context(source: ModelSource, model: Model, platform: Platform, registry: Re
         checkpoint = DummyCheckpoint(getattr(torch, stored))
     else:
         checkpoint = ShardedCheckpoint([*map(Path, source.shards)], model.optional_prefix)
-    quantization = source.config.get("quantization_config") or {}
-    kind = Unquantized
-    if quantization:
-        kind = resolve_name(registry.quant_formats[quantization["quant_method"]].load)
-    weights = kind(checkpoint, quantization, precision.weights)
-    return Context(
-        platform, precision, checkpoint, weights, settings.max_model_len or source.max_len
-    )
+    weights: WeightFormat = Unquantized(checkpoint)
+    if source.reader:
+        weights = resolve_name(source.reader)(checkpoint, source.config["quantization_config"])
+    if source.quantizer:
+        weights = resolve_name(source.quantizer)(weights, settings)
+    if checkpoint.synthetic:
+        weights = DummyFormat(weights)
+    max_len = settings.max_model_len or source.max_len
+    return Context(platform, precision, checkpoint, weights, max_len)

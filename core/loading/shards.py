@@ -22,6 +22,9 @@ _DTYPES = {
     "BF16": torch.bfloat16,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "BOOL": torch.bool,
+    "I16": torch.int16,
     "I64": torch.int64,
     "I32": torch.int32,
     "I8": torch.int8,
@@ -67,44 +70,51 @@ class ShardedCheckpoint(Checkpoint):
                     view = file.get_slice(key)
                     self._tensors[key] = _Stored(path, key, view.get_dtype(), (*view.get_shape(),))
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._tensors or name.removeprefix(self._prefix) in self._tensors
+    def names(self) -> list[str]:
+        return list(self._tensors)
 
-    def expect(self, name: str, shape: tuple[int, ...]) -> torch.dtype:
+    def stored_name(self, name: str) -> str | None:
+        return next(
+            (n for n in (name, name.removeprefix(self._prefix)) if n in self._tensors), None
+        )
+
+    def describe(self, name: str) -> tuple[torch.dtype, tuple[int, ...]]:
         stored = self._find(name)
-        if stored.shape != shape:
-            raise StartupError(
-                f"{stored.key} in {stored.path} has the shape {list(stored.shape)}, but the config "
-                f"implies {list(shape)}. Check that config.json and any --hf-overrides belong to "
-                "these weights."
-            )
         if stored.dtype not in _DTYPES:
             raise StartupError(f"{stored.key} is stored as {stored.dtype}, which Core cannot read.")
-        self._expected.add(stored.key)
-        return _DTYPES[stored.dtype]
+        return _DTYPES[stored.dtype], stored.shape
 
-    def read_into(self, out: torch.Tensor, name: str) -> None:
+    def expect(self, name: str, *shapes: tuple[int, ...]) -> torch.dtype:
+        stored = self._find(name)
+        if stored.shape not in shapes:
+            raise StartupError(
+                f"{stored.key} in {stored.path} has the shape {list(stored.shape)}, but the config "
+                f"implies {' or '.join(str(list(shape)) for shape in shapes)}. Check that "
+                "config.json and any --hf-overrides belong to these weights."
+            )
+        self._expected.add(stored.key)
+        return self.describe(name)[0]
+
+    def read_into(self, out: torch.Tensor, name: str, start: int = 0) -> None:
         stored = self._find(name)
         if not stored.shape:
             with _open(stored.path) as file:
                 out.copy_(file.get_tensor(stored.key))
             return
         row_bytes = math.prod(stored.shape[1:]) * _DTYPES[stored.dtype].itemsize
-        step = max(1, SLICE_BYTES // max(1, row_bytes))
-        for start in range(0, stored.shape[0], step):
-            rows = slice(start, min(start + step, stored.shape[0]))
+        for piece in out.split(max(1, SLICE_BYTES // max(1, row_bytes))):
             # Opened anew each time: closing drops the mapped pages, which count as resident.
             with _open(stored.path) as file:
-                out[rows].copy_(file.get_slice(stored.key)[rows])
+                piece.copy_(file.get_slice(stored.key)[start : start + len(piece)])
+            start += len(piece)
 
     def unexpected(self) -> list[str]:
         return sorted(self._tensors.keys() - self._expected)
 
     def _find(self, name: str) -> _Stored:
-        stored = self._tensors.get(name) or self._tensors.get(name.removeprefix(self._prefix))
-        if stored is None:
-            raise StartupError(
-                f"The checkpoint has no tensor {name}, which the config implies. A shard may be "
-                "missing, or config.json may belong to other weights."
-            )
-        return stored
+        if key := self.stored_name(name):
+            return self._tensors[key]
+        raise StartupError(
+            f"The checkpoint has no tensor {name}, which the config implies. A shard may be "
+            "missing, or config.json may belong to other weights."
+        )

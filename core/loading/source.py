@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
-from core.errors import StartupError, summarize
+from core.errors import StartupError, suggest, summarize
 from core.plugins import Registry
 from core.settings import DEFAULT_MODEL, EngineSettings
 
@@ -20,6 +20,9 @@ class ModelSource(Struct, frozen=True):
     architecture: str
     config: dict[str, Any]
     max_len: int
+    reader: str | None
+    quantizer: str | None
+    """The weight formats that read a quantised checkpoint, and that quantise at load."""
     shards: list[str] | None = None
     """None for dummy weights."""
 
@@ -43,12 +46,7 @@ def describe_model(
         raise StartupError(f"{name} has no config.json. Name a model in transformers' format.")
     raw = _split_rope(raw) | _split_rope(settings.hf_overrides)
     architecture = _architecture(name, raw, registry)
-    method = (raw.get("quantization_config") or {}).get("quant_method")
-    if raw.get("quantization_config") and method not in registry.quant_formats:
-        raise StartupError(
-            f"{name} is quantised with {method!r}, which no installed plugin reads. Use an "
-            f"unquantised checkpoint, or install a plugin for that format.{registry.faults()}"
-        )
+    formats = _formats(name, raw.get("quantization_config"), settings, registry)
     config = _with_defaults(name, raw)
 
     max_len = config.get("max_position_embeddings") or settings.max_model_len or 2048
@@ -60,7 +58,7 @@ def describe_model(
             f"--max-model-len {settings.max_model_len} is beyond the {max_len} positions that "
             f"{name} knows. Lower it, or extend the model's rope scaling with --hf-overrides."
         )
-    return ModelSource(name, architecture, config, max_len)
+    return ModelSource(name, architecture, config, max_len, *formats)
 
 
 def _split_rope(config: dict[str, Any]) -> dict[str, Any]:
@@ -91,6 +89,36 @@ def _architecture(name: str, raw: dict[str, Any], registry: Registry) -> str:
         f"{name} is a {candidates[0]}, which no installed plugin provides; there are "
         f"{', '.join(sorted(registry.models))}. Install a plugin for it.{registry.faults()}"
     )
+
+
+def _formats(
+    name: str, config: Any, settings: EngineSettings, registry: Registry
+) -> tuple[str | None, str | None]:
+    readers = {key: each.reads for key, each in registry.quant_formats.items() if each.reads}
+    makers = {key: each.makes for key, each in registry.quant_formats.items() if each.makes}
+    absent = f"For fp8, MXFP4 and fpX, install the core-llm-quant-fp wheel.{registry.faults()}"
+    method = (
+        str(config.get("quant_method") if isinstance(config, dict) else config) if config else None
+    )
+    if method and method not in readers:
+        advice = f"It reads {', '.join(readers)}. Or use the unquantised model, with -q."
+        raise StartupError(
+            f"The weights of {name} are quantised with {method!r}, which this installation cannot "
+            f"read. {advice if readers else absent}"
+        )
+    wanted = settings.quantization
+    if wanted and wanted != method and wanted not in makers:
+        advice = f"It can make {', '.join(makers)}.{suggest(wanted, makers)}"
+        raise StartupError(
+            f"-q {wanted} is not what {name} is stored in, nor a format that this installation can "
+            f"make. {advice if makers else absent}"
+        )
+    options = (settings.quantize_head, settings.quant_exp_bits, settings.deepspeed_fp_bits)
+    if any(options) and wanted not in makers:
+        raise StartupError(
+            "--quantize-head, --quant-exp-bits and --deepspeed-fp-bits need a format. Add -q."
+        )
+    return readers.get(method or ""), makers.get(wanted or "")
 
 
 def _with_defaults(name: str, raw: dict[str, Any]) -> dict[str, Any]:

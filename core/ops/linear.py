@@ -8,6 +8,7 @@ from torch import Tensor
 
 from core.ops.op import Samples, Spec, op
 from core.weights import Packing, Weight
+from core.weights.scaling import round_activations
 
 _PIECE = 1 << 20  # elements to dequantise at once
 
@@ -25,6 +26,16 @@ class EmbeddingSpec(Spec, frozen=True):
     packing: Packing
 
 
+def multiply(x: Tensor, weight: Weight, index: int = 0) -> Tensor:
+    """x times the transpose of one matrix of the stack, which is never widened all at once."""
+    x = round_activations(x, weight)
+    first, last = index * weight.outputs, (index + 1) * weight.outputs
+    step = weight.outputs if weight.data.dtype == x.dtype else max(1, _PIECE // weight.inputs)
+    pieces = (slice(start, min(start + step, last)) for start in range(first, last, step))
+    products = [x @ weight.dequantize(rows, x.dtype).T for rows in pieces]
+    return products[0] if len(products) == 1 else torch.cat(products, dim=-1)
+
+
 def _try_linear(linear: Any, spec: LinearSpec, samples: Samples) -> Iterator[Tensor]:
     weight = samples.weight(spec.packing, spec.outputs, spec.inputs)
     bias = samples.normal(spec.outputs) if spec.bias else None
@@ -36,11 +47,7 @@ def _try_linear(linear: Any, spec: LinearSpec, samples: Samples) -> Iterator[Ten
 @op(LinearSpec, _try_linear, tolerance=3e-5)
 def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
     """x [..., inputs] times the weight's transpose, plus bias [outputs]."""
-    if weight.data.dtype == x.dtype:
-        return torch.nn.functional.linear(x, weight.data, bias)
-    step = max(1, _PIECE // weight.inputs)
-    pieces = (slice(start, start + step) for start in range(0, weight.outputs, step))
-    out = torch.cat([x @ weight.dequantize(rows, x.dtype).T for rows in pieces], dim=-1)
+    out = multiply(x, weight)
     return out if bias is None else out + bias
 
 

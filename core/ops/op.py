@@ -1,12 +1,12 @@
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from msgspec import Struct, structs
 
 from core.weights import Packing, Weight
-from core.weights.noise import fill_normal
+from core.weights.noise import fill_normal, random_weight
 
 Repack = Callable[[Weight], Weight]
 
@@ -42,10 +42,10 @@ class Samples:
     def tensor(self, values: Sequence[Any], dtype: torch.dtype = torch.int32) -> torch.Tensor:
         return torch.tensor(values, dtype=dtype, device=self.device)
 
-    def weight(self, packing: Packing, outputs: int, inputs: int) -> Weight:
+    def weight(self, packing: Packing, outputs: int, inputs: int, stack: int = 1) -> Weight:
         """A random matrix, in the layout of the kernel on trial."""
-        data = self.normal(outputs, inputs, std=inputs**-0.5, dtype=packing.element)
-        weight = Weight(packing, outputs, inputs, data)
+        weight = random_weight(packing, outputs, inputs, inputs**-0.5, self.generator, stack)
+        weight = weight.to(self.device)
         return self._repack(weight) if self._repack else weight
 
 
@@ -98,5 +98,5 @@ class Site:
 
     def place(self, weight: Weight, device: torch.device) -> Weight:
         """Move a weight to the device, in the layout that this site's kernel reads."""
-        weight = replace(weight, data=weight.data.to(device))
+        weight = weight.to(device)
         return self.repack(weight) if self.repack else weight

@@ -7,6 +7,7 @@ import torch
 from core.platforms.capture import Capturer
 from core.platforms.stream import Stream
 from core.settings import EngineSettings
+from core.weights import Capabilities
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Platform(ABC):
     max_num_seqs: int
     max_num_batched_tokens: int
     """Defaults for the settings of the same names."""
+    quantization = Capabilities()
 
     def __init__(self, settings: EngineSettings) -> None:
         self.settings = settings

@@ -67,9 +67,12 @@ class ModelEntry:
 @dataclass(frozen=True)
 class QuantFormatEntry:
     name: str
-    """The `quant_method` of a checkpoint's `quantization_config`."""
-    load: str
-    """A subclass of `core.weights.WeightFormat`."""
+    _: KW_ONLY
+    reads: str | None = None
+    """For checkpoints whose `quant_method` is this name: a `core.weights.WeightFormat`, built from
+    the checkpoint and its `quantization_config`."""
+    makes: str | None = None
+    """For `-q NAME`: a `WeightFormat`, built from the checkpoint's own format and the settings."""
 
 
 @dataclass(frozen=True)

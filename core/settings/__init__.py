@@ -1,6 +1,6 @@
 """Settings. Each is one pydantic field; its flag, `CORE_*` variable and file key derive from it."""
 
 from core.settings.base import Settings, explain
-from core.settings.engine import DEFAULT_MODEL, EngineSettings
+from core.settings.engine import DEFAULT_MODEL, EngineSettings, ModelSettings
 
-__all__ = ["DEFAULT_MODEL", "EngineSettings", "Settings", "explain"]
+__all__ = ["DEFAULT_MODEL", "EngineSettings", "ModelSettings", "Settings", "explain"]

@@ -51,6 +51,7 @@ class Settings(BaseSettings):
             problems = []
             for error in failure.errors():
                 name = str(error["loc"][0]) if error["loc"] else ""
-                source = name and (flag(name) if name in values else f"CORE_{name.upper()}")
+                given = name in values or error["type"] == "missing"
+                source = name and (flag(name) if given else f"CORE_{name.upper()}")
                 problems.append(f"{source} {explain(error)}".strip())
             raise StartupError("; ".join(problems)) from None

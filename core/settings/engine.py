@@ -40,7 +40,7 @@ def _assignments(value: Any) -> Any:
 
 def _dtype(value: Any) -> Any:
     name = str(value).removeprefix("torch.")
-    aliases = {"half": "float16", "fp16": "float16", "bf16": "bfloat16"}
+    aliases = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "fp8_e4m3": "fp8"}
     return (aliases | {"float": "float32", "fp32": "float32"}).get(name, name)
 
 
@@ -53,22 +53,54 @@ def _default_cache_dir() -> Path:
 
 
 Count = Annotated[int, BeforeValidator(_count), Field(gt=0)]
-Folder = Annotated[Path, AfterValidator(Path.expanduser)]
+ExpandedPath = Annotated[Path, AfterValidator(Path.expanduser)]
 Location = Annotated[str, BeforeValidator(lambda v: os.fspath(v) if isinstance(v, Path) else v)]
 JsonObject = Annotated[dict[str, JsonValue], BeforeValidator(_json)]
 Dtype = Annotated[Literal["auto", "float32", "float16", "bfloat16"], BeforeValidator(_dtype)]
 
 
-class EngineSettings(Settings):
-    """What `LLM`, `AsyncLLM` and every command that builds a model accept."""
+class ModelSettings(Settings):
+    """Which model, and in what format."""
 
     positional: ClassVar[str | None] = "model"
+    short_flags: ClassVar[dict[str, str]] = {"quantization": "-q"}
 
     model: Location | None = None
     """A Hugging Face name or a folder. Unset, a small chat model."""
 
     revision: str | None = None
     """The branch, tag or commit of a hub model."""
+
+    download_dir: ExpandedPath | None = None
+    """Where hub downloads are kept. Unset, Hugging Face's cache."""
+
+    hf_overrides: JsonObject = {}
+    """A JSON object whose keys replace those of the model's config.json."""
+
+    trust_remote_code: bool = False
+    """Accepted for compatibility. Core never runs a checkpoint's code."""
+
+    quantization: Annotated[str | None, BeforeValidator(_lowercase)] = None
+    """Quantise at load: fp8, mxfp4, fp2 to fp7, or deepspeedfp. A quantised checkpoint needs
+    no flag."""
+
+    quantize_head: bool = False
+    """With -q, quantise the head too, and with it an embedding that is tied to it."""
+
+    quant_exp_bits: int | None = Field(default=None, ge=1)
+    """With -q fp2 to fp7, how many of the bits are the exponent."""
+
+    deepspeed_fp_bits: int | None = Field(default=None, ge=1)
+    """With -q deepspeedfp, the bits per weight: 4, 6, 8 or 12."""
+
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"], BeforeValidator(_lowercase)
+    ] = "info"
+    """The least severe messages to log."""
+
+
+class EngineSettings(ModelSettings):
+    """What `LLM`, `AsyncLLM` and every command that runs a model accept."""
 
     tokenizer: Location | None = None
     """A name or folder to take the tokenizer from, in place of the model's."""
@@ -79,17 +111,8 @@ class EngineSettings(Settings):
     chat_template: Location | None = None
     """A Jinja chat template, or a file that holds one, in place of the tokenizer's."""
 
-    download_dir: Folder | None = None
-    """Where hub downloads are kept. Unset, Hugging Face's cache."""
-
-    hf_overrides: JsonObject = {}
-    """A JSON object whose keys replace those of the model's config.json."""
-
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"
     """`dummy` makes random weights from the config alone, for benchmarks."""
-
-    trust_remote_code: bool = False
-    """Accepted for compatibility. Core never runs a checkpoint's code."""
 
     platform: str = "auto"
     """Where to run. `auto` takes the best that applies; `core plugins` lists them."""
@@ -97,8 +120,10 @@ class EngineSettings(Settings):
     dtype: Dtype = "auto"
     """Precision. On a CPU, `auto` keeps weights as stored, computes in fp32, caches in fp16."""
 
-    kv_cache_dtype: Dtype = "auto"
-    """Precision of the KV cache. `auto` follows --dtype."""
+    kv_cache_dtype: Annotated[
+        Literal["auto", "fp8", "float32", "float16", "bfloat16"], BeforeValidator(_dtype)
+    ] = "auto"
+    """Precision of the KV cache. `auto` follows --dtype; `fp8` uses the checkpoint's scales."""
 
     kernel: Annotated[dict[str, str], BeforeValidator(_assignments)] = {}
     """OP=PROVIDER: take that op's kernel from that provider. May be repeated."""
@@ -106,7 +131,7 @@ class EngineSettings(Settings):
     enforce_eager: bool = False
     """Dispatch every step from Python, and replay no captured ones."""
 
-    cache_dir: Folder = Field(default_factory=_default_cache_dir)
+    cache_dir: ExpandedPath = Field(default_factory=_default_cache_dir)
     """Where the verdicts of kernel trials are kept. Unset, ~/.cache/core."""
 
     max_model_len: Count | None = None
@@ -142,8 +167,3 @@ class EngineSettings(Settings):
 
     max_logprobs: int = Field(default=20, ge=0)
     """The most alternatives per token that a request may ask for."""
-
-    log_level: Annotated[
-        Literal["debug", "info", "warning", "error"], BeforeValidator(_lowercase)
-    ] = "info"
-    """The least severe messages to log."""

@@ -1,7 +1,23 @@
 """Weight matrices: how they are described to kernels, and how they come from a checkpoint."""
 
 from core.weights.checkpoint import Checkpoint
-from core.weights.formats import Matrix, Unquantized, WeightFormat
-from core.weights.packing import Packing, Weight
+from core.weights.formats import Part, Unquantized, WeightFormat
+from core.weights.matrix import Capabilities
+from core.weights.minifloat import Minifloat, pack_bits, unpack_bits
+from core.weights.packing import Activations, Packing, Weight
+from core.weights.scaling import quantize
 
-__all__ = ["Checkpoint", "Matrix", "Packing", "Unquantized", "Weight", "WeightFormat"]
+__all__ = [
+    "Activations",
+    "Capabilities",
+    "Checkpoint",
+    "Minifloat",
+    "Packing",
+    "Part",
+    "Unquantized",
+    "Weight",
+    "WeightFormat",
+    "pack_bits",
+    "quantize",
+    "unpack_bits",
+]

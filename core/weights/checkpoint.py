@@ -6,16 +6,37 @@ import torch
 class Checkpoint(ABC):
     """Named tensors. Layers first `expect` theirs, so that any fault shows before one is read."""
 
-    @abstractmethod
-    def __contains__(self, name: str) -> bool: ...
+    synthetic = False
+    """True for dummy weights: it lists nothing, and makes up whatever is expected of it."""
 
     @abstractmethod
-    def expect(self, name: str, shape: tuple[int, ...]) -> torch.dtype:
-        """Return the tensor's dtype. Raises StartupError if it is missing or shaped otherwise."""
+    def names(self) -> list[str]:
+        """Every tensor, as the files name it."""
 
     @abstractmethod
-    def read_into(self, out: torch.Tensor, name: str) -> None:
-        """Copy the tensor into `out`, converting its dtype, a bounded piece at a time."""
+    def stored_name(self, name: str) -> str | None:
+        """What the files call the tensor, since they may leave a prefix off. None if it is
+        absent."""
+
+    def __contains__(self, name: str) -> bool:
+        return self.stored_name(name) is not None
+
+    @abstractmethod
+    def describe(self, name: str) -> tuple[torch.dtype, tuple[int, ...]]:
+        """The dtype and shape of a tensor that is there."""
+
+    @abstractmethod
+    def expect(self, name: str, *shapes: tuple[int, ...]) -> torch.dtype:
+        """Return the tensor's dtype. Raises StartupError unless it has one of the shapes."""
+
+    @abstractmethod
+    def read_into(self, out: torch.Tensor, name: str, start: int = 0) -> None:
+        """Fill `out` with the rows from `start` on, converting the dtype, a piece at a time."""
+
+    def read(self, name: str) -> torch.Tensor:
+        dtype, shape = self.describe(name)
+        self.read_into(out := torch.empty(shape, dtype=dtype), name)
+        return out
 
     def unexpected(self) -> list[str]:
         """The tensors that no layer asked for."""

@@ -1,8 +1,6 @@
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import reduce
-from typing import Any
+from typing import Literal
 
 import torch
 
@@ -10,59 +8,66 @@ from core.errors import StartupError
 from core.weights.checkpoint import Checkpoint
 from core.weights.packing import Packing, Weight
 
+Role = Literal["linear", "head", "embedding", "router"]
+FULL_PRECISION = (torch.float32, torch.float16, torch.bfloat16)
+
 
 @dataclass(frozen=True)
-class Matrix:
-    """Where a layer's weight lies in the checkpoint."""
+class Part:
+    """One matrix of the checkpoint. A fused layer has several, and a layer of experts many."""
 
-    parts: Mapping[str, int]
-    """Module names with their output counts. A fused layer stacks several."""
+    module: str
+    outputs: int
     inputs: int
+    role: Role = "linear"
+    """An embedding that is also the head counts as the head."""
     transposed: bool = False
-    """Stored as [inputs, outputs], as GPT-2's are."""
+    """In full precision it is stored as [inputs, outputs], as GPT-2's are."""
+    slab: tuple[str, int, int] | None = None
+    """In full precision it is one of several in a tensor: that tensor's name, which, of how
+    many."""
 
     @property
-    def outputs(self) -> int:
-        return sum(self.parts.values())
+    def tensor(self) -> str:
+        return self.slab[0] if self.slab else f"{self.module}.weight"
 
 
 class WeightFormat(ABC):
-    """Turns a checkpoint's tensors into packed weights. One instance serves a whole model."""
+    """Turns a checkpoint's tensors into weights. Core fuses them, and adapts them to the device."""
 
-    def __init__(
-        self, checkpoint: Checkpoint, config: Mapping[str, Any], dtype: str | None
-    ) -> None:
-        """`config` is the `quantization_config`; `dtype` is for weights that are not quantised."""
-        self.checkpoint = checkpoint
-        self.config = config
-        self.dtype = dtype
+    checkpoint: Checkpoint
+    quantized = False
+    """Whether the checkpoint itself is."""
 
     @abstractmethod
-    def plan(self, matrix: Matrix) -> Packing:
-        """Check the matrix's tensors without reading them, and say how it will be held."""
+    def plan(self, part: Part) -> Packing:
+        """Check the part's tensors without reading them, and say how it is packed."""
 
     @abstractmethod
-    def load(self, matrix: Matrix, packing: Packing) -> Weight:
-        """Read the matrix into host memory."""
+    def read(self, part: Part, packing: Packing) -> Weight:
+        """Read the part into host memory."""
 
 
 class Unquantized(WeightFormat):
-    def plan(self, matrix: Matrix) -> Packing:
-        stored = []
-        for part, outputs in matrix.parts.items():
-            shape = (matrix.inputs, outputs) if matrix.transposed else (outputs, matrix.inputs)
-            dtype = self.checkpoint.expect(f"{part}.weight", shape)
-            if dtype not in (torch.float32, torch.float16, torch.bfloat16):
-                raise StartupError(
-                    f"{part}.weight is stored as {dtype}, but config.json has no "
-                    "quantization_config that says how to read it. Use the checkpoint's own config."
-                )
-            stored.append(dtype)
-        widest = str(reduce(torch.promote_types, stored)).removeprefix("torch.")
-        return Packing(self.dtype or widest)
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
 
-    def load(self, matrix: Matrix, packing: Packing) -> Weight:
-        data = torch.empty(matrix.outputs, matrix.inputs, dtype=getattr(torch, packing.element))
-        for part, rows in zip(matrix.parts, data.split([*matrix.parts.values()]), strict=True):
-            self.checkpoint.read_into(rows.T if matrix.transposed else rows, f"{part}.weight")
-        return Weight(packing, matrix.outputs, matrix.inputs, data)
+    def plan(self, part: Part) -> Packing:
+        rows, columns = (
+            (part.inputs, part.outputs) if part.transposed else (part.outputs, part.inputs)
+        )
+        dtype = self.checkpoint.expect(
+            part.tensor, (rows * (part.slab[2] if part.slab else 1), columns)
+        )
+        if dtype not in FULL_PRECISION:
+            raise StartupError(
+                f"{part.tensor} is stored as {dtype}, but config.json has no quantization_config "
+                "that says how to read it. Use the checkpoint's own config."
+            )
+        return Packing(str(dtype).removeprefix("torch."))
+
+    def read(self, part: Part, packing: Packing) -> Weight:
+        weight = Weight.empty(packing, part.outputs, part.inputs)
+        out = weight.data.T if part.transposed else weight.data
+        self.checkpoint.read_into(out, part.tensor, len(out) * part.slab[1] if part.slab else 0)
+        return weight

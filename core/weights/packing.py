@@ -1,34 +1,118 @@
-from dataclasses import dataclass
+"""The descriptor that formats produce and kernels match on, so that neither imports the other."""
+
+from dataclasses import dataclass, replace
+from typing import Literal, Self
 
 import torch
 from msgspec import Struct
+from torch import Tensor
+
+from core.weights.minifloat import Minifloat, unpack_bits
+
+ScaleType = Literal["float32", "float16", "e8m0"]
+"""`e8m0` is a byte b that means 2^(b - 127)."""
+
+
+class Activations(Struct, frozen=True):
+    """How the input is rounded before it meets the weight, on platforms that do that."""
+
+    element: str
+    group: int = 0
+    """How many of a token's values share a scale. 0 is all of them."""
+    scale: Literal["dynamic", "static", "power_of_two", "e8m0"] = "dynamic"
+    """`static` is the weight's `input_scale`; `power_of_two` rounds a dynamic one up."""
 
 
 class Packing(Struct, frozen=True):
-    """How a matrix is held in memory. Formats produce these and kernels match on them."""
+    """How a matrix is held in memory."""
 
     element: str
-    """The name of a torch dtype."""
+    """The name of a torch dtype, or of a `Minifloat`."""
+    scale: ScaleType | None = None
+    """Minifloats are multiplied by scales of this type,"""
+    block: tuple[int, int] = (1, 0)
+    """one for each block of so many rows and columns. 0 columns is the whole row. Blocks at the
+    edges may be cropped."""
+    activations: Activations | None = None
 
     def __str__(self) -> str:
-        return self.element
+        if not self.scale:
+            return self.element
+        inputs = f",{self.activations.element}-inputs" if self.activations else ""
+        return f"{self.element}*{self.scale}/{self.block[0]}x{self.block[1] or 'row'}{inputs}"
+
+    @property
+    def minifloat(self) -> Minifloat:
+        minifloat = Minifloat.named(self.element)
+        assert minifloat, f"{self.element} is not quantised"
+        return minifloat
 
     @property
     def bits(self) -> int:
-        return getattr(torch, self.element).itemsize * 8
+        return self.minifloat.bits if self.scale else getattr(torch, self.element).itemsize * 8
+
+    @property
+    def scale_dtype(self) -> torch.dtype:
+        return torch.uint8 if self.scale == "e8m0" else getattr(torch, self.scale or "float32")
+
+    def data_shape(self, outputs: int, inputs: int) -> tuple[int, int]:
+        return outputs, -(-inputs * self.bits // 8) if self.scale else inputs
+
+    def scale_shape(self, outputs: int, inputs: int) -> tuple[int, int]:
+        rows, columns = self.block
+        return -(-outputs // rows), -(-inputs // (columns or inputs))
 
     def nbytes(self, outputs: int, inputs: int) -> int:
-        return outputs * inputs * self.bits // 8
+        rows, columns = self.scale_shape(outputs, inputs) if self.scale else (0, 0)
+        return outputs * -(-inputs * self.bits // 8) + rows * columns * self.scale_dtype.itemsize
+
+
+def scale_values(scales: Tensor) -> Tensor:
+    """Stored scales of any type, as fp32."""
+    return (scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales).float()
 
 
 @dataclass(frozen=True)
 class Weight:
-    """A matrix [outputs, inputs]. Once repacked, only its kernel can make sense of `data`."""
+    """`stack` matrices [outputs, inputs], one below the other, as a layer's experts are.
+
+    Minifloat codes lie in rows of bytes, as `pack_bits` leaves them. Once repacked, only its
+    kernel can make sense of a weight.
+    """
 
     packing: Packing
     outputs: int
     inputs: int
-    data: torch.Tensor
+    data: Tensor
+    scales: Tensor | None = None
+    input_scale: float = 1
+    stack: int = 1
 
-    def dequantize(self, rows: slice | torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        return self.data[rows].to(dtype)
+    @classmethod
+    def empty(cls, packing: Packing, outputs: int, inputs: int, stack: int = 1) -> Self:
+        rows = stack * outputs
+        dtype = torch.uint8 if packing.scale else getattr(torch, packing.element)
+        data = torch.empty(packing.data_shape(rows, inputs), dtype=dtype)
+        shape = packing.scale_shape(rows, inputs)
+        scales = torch.empty(shape, dtype=packing.scale_dtype) if packing.scale else None
+        return cls(packing, outputs, inputs, data, scales, stack=stack)
+
+    def to(self, device: torch.device) -> Self:
+        scales = None if self.scales is None else self.scales.to(device)
+        return replace(self, data=self.data.to(device), scales=scales)
+
+    def scale_values(self) -> Tensor:
+        assert self.scales is not None
+        return scale_values(self.scales)
+
+    def dequantize(self, rows: slice | Tensor, dtype: torch.dtype) -> Tensor:
+        if self.scales is None:
+            return self.data[rows].to(dtype)
+        if isinstance(rows, slice):
+            rows = torch.arange(*rows.indices(len(self.data)), device=self.data.device)
+        minifloat, (height, width) = self.packing.minifloat, self.packing.block
+        values = minifloat.decode(unpack_bits(self.data[rows], minifloat.bits, self.inputs))
+        scales = scale_values(self.scales[rows // height])
+        if width:
+            scales = scales.repeat_interleave(width, dim=1)[:, : self.inputs]
+        return (values * scales).to(dtype)

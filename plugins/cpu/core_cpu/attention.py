@@ -22,15 +22,17 @@ class PagedAttention(AttentionBackend):
         spec, tokens, table = self.spec, batch.slots.numel(), batch.page_table
         q = by_head(inputs[0], (tokens, spec.heads, spec.head_dim))
         k, v = (by_head(x, (tokens, spec.kv_heads, spec.head_dim)) for x in inputs[1:])
-        stored = (cache["k"], cache["v"], ELEMENTS[spec.cache.dtype])
+        stored = (cache.tensors["k"], cache.tensors["v"], ELEMENTS[spec.cache.dtype])
         layout = (spec.kv_heads, spec.head_dim, spec.cache.page_size)
-        launch("write_cache", *stored, k, k.stride(0), v, v.stride(0), batch.slots, tokens, *layout)
+        scales = (cache.scales["k"], cache.scales["v"])
+        new = (k, k.stride(0), v, v.stride(0), batch.slots, tokens)
+        launch("write_cache", *stored, *new, *layout, *scales)
 
         out = empty(q.shape)
         requests = (batch.rows, batch.query_starts, batch.context_lens, batch.rows.numel())
         launch(
             "attention",
             *(out, q, q.stride(0), *stored, table, table.stride(0), *requests),
-            *(spec.heads, *layout, spec.cache.window or 0, spec.scale),
+            *(spec.heads, *layout, spec.cache.window or 0, spec.scale, *scales),
         )
         return out

@@ -46,6 +46,13 @@ def dense(x: Tensor, dtype: torch.dtype = torch.float32, width: int | None = Non
     return (x if x.dtype == dtype else x.to(dtype)).contiguous()
 
 
+def by_row(x: Tensor, width: int) -> Tensor:
+    """`x` as [rows, width], which may keep gaps between rows as a fused slice does."""
+    if x.dim() == 2 and x.dtype == torch.float32 and (x.shape[1], x.stride(1)) == (width, 1):
+        return x
+    return dense(x, width=width).view(-1, width)
+
+
 def by_head(x: Tensor, shape: Sequence[int]) -> Tensor:
     """`x` [tokens, heads, head_dim], which may keep gaps between tokens as a fused slice does."""
     if x.shape != shape:

@@ -1,38 +1,18 @@
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
-from core.weights import Weight
-from core_cpu.abi import ELEMENTS
-from core_cpu.launch import dense, empty, launch
-from core_cpu.library import native
-from core_cpu.memory import WeightArena
-
-_arena = WeightArena()
+from core_cpu.launch import by_row, dense, empty, launch
+from core_cpu.panels import PanelWeight
 
 
-def repack(weight: Weight) -> Weight:
-    """Into the panels that both kernels below read, so that a tied head needs no second copy."""
-    padded = -(-weight.outputs // native().PANEL) * native().PANEL
-    packed = _arena.empty(padded * weight.inputs, weight.data.dtype)
-    element = ELEMENTS[weight.packing.element]
-    launch("repack", packed, weight.data.contiguous(), element, weight.outputs, weight.inputs)
-    return replace(weight, data=packed)
-
-
-def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
-    outputs, inputs = weight.outputs, weight.inputs
-    x, element = dense(x, width=inputs), ELEMENTS[weight.packing.element]
-    out = empty((*x.shape[:-1], outputs))
-    launch(
-        "linear", out, x, inputs, weight.data, element, bias, x.numel() // inputs, outputs, inputs
-    )
+def linear(x: Tensor, weight: PanelWeight, bias: Tensor | None) -> Tensor:
+    rows = by_row(x, weight.inputs)
+    out = empty((*x.shape[:-1], weight.outputs))
+    launch("linear", out, rows, rows.stride(0), *weight.arguments, bias, rows.shape[0])
     return out
 
 
-def embedding(ids: Tensor, weight: Weight, dtype: torch.dtype) -> Tensor:
-    ids, element = dense(ids, torch.int32), ELEMENTS[weight.packing.element]
+def embedding(ids: Tensor, weight: PanelWeight, dtype: torch.dtype) -> Tensor:
     out = empty((*ids.shape, weight.inputs))
-    launch("embedding", out, ids, weight.data, element, ids.numel(), weight.outputs, weight.inputs)
+    launch("embedding", out, dense(ids, torch.int32), *weight.arguments, ids.numel())
     return out

@@ -14,7 +14,7 @@ def _probe() -> str:
 def _fits(spec: Any, platform: object) -> str | None:
     if spec.dtype != "float32":
         return f"it computes in float32, not {spec.dtype}"
-    if hasattr(spec, "packing") and spec.packing.element not in abi.ELEMENTS:
+    if hasattr(spec, "packing") and abi.element_of(spec.packing) is None:
         return f"it cannot read {spec.packing} weights"
     if hasattr(spec, "kind") and spec.kind not in abi.ACTIVATIONS:
         return f"it has no {spec.kind}"
@@ -42,7 +42,7 @@ def core_kernels() -> Iterable[Kernel]:
         "sampling": ("penalize", "sample", "logprobs"),
     }
     for module, ops in homes.items():
-        repack = "core_cpu.linear:repack" if module == "linear" else None
+        repack = "core_cpu.panels:repack" if module == "linear" else None
         for op in ops:
             load = f"core_cpu.{module}:{op}"
             yield Kernel(op, "cpu", load, platforms=("cpu",), check=_fits, repack=repack)

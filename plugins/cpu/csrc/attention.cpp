@@ -15,7 +15,7 @@ constexpr int TILE_ROWS = ACCUMULATORS / 2;
 constexpr int vectors_for(int rows) { return ACCUMULATORS / rows >= 4 ? 4 : 2; }
 
 // The cache layouts of kernels.h. `token` counts tokens from the start of either tensor.
-struct Layout {
+struct PageLayout {
   int64_t kv_heads, head_dim, page_size;
 
   int64_t value_dim() const { return round_up(head_dim, LANES); }
@@ -127,8 +127,8 @@ struct Problem {
   int64_t table_stride;
   const int32_t *table_rows, *query_starts, *context_lens;
   int heads, group, window;
-  float scale;
-  Layout layout;
+  float scale, value_scale;
+  PageLayout layout;
 
   int token(const Tile& tile, int r) const {
     return query_starts[tile.request] + (tile.first_row + r) / group;
@@ -216,7 +216,7 @@ struct Problem {
     for (int s = 0; s < tile.segments; s++) merged.absorb(partial(s), tile.rows, value_dim);
     for (int r = 0; r < tile.rows; r++) {
       float* to = out + (int64_t(token(tile, r)) * heads + head(tile, r)) * head_dim;
-      float inverse = 1 / merged.total[r];
+      float inverse = value_scale / merged.total[r];
       for (int64_t d = 0; d < head_dim; d += LANES)
         store(to + d, load(merged.sums + r * value_dim + d) * inverse, head_dim - d);
     }
@@ -251,8 +251,8 @@ struct Problem {
 
 void write_cache(void* keys, void* values, Element element, const float* k, int64_t k_stride,
                  const float* v, int64_t v_stride, const int32_t* slots, int64_t tokens,
-                 int64_t kv_heads, int64_t head_dim, int64_t page_size) {
-  Layout layout{kv_heads, head_dim, page_size};
+                 int64_t kv_heads, int64_t head_dim, int64_t page_size, float k_scale, float v_scale) {
+  PageLayout layout{kv_heads, head_dim, page_size};
   with_element(element, [&]<class T>(T) {
     // One thread per head, since neighbouring tokens' keys share cache lines.
     for_each_row(kv_heads, 8 * tokens * head_dim, [&](int64_t head) {
@@ -261,8 +261,8 @@ void write_cache(void* keys, void* values, Element element, const float* k, int6
         T* key = static_cast<T*>(keys) + (at - at % LANES) * head_dim + at % LANES;
         T* value = static_cast<T*>(values) + at * layout.value_dim();
         for (int64_t d = 0; d < head_dim; d++) {
-          narrow(key + d * LANES, k[token * k_stride + head * head_dim + d]);
-          narrow(value + d, v[token * v_stride + head * head_dim + d]);
+          narrow(key + d * LANES, k[token * k_stride + head * head_dim + d] / k_scale);
+          narrow(value + d, v[token * v_stride + head * head_dim + d] / v_scale);
         }
       }
     });
@@ -273,12 +273,12 @@ void attention(float* out, const float* q, int64_t q_stride, const void* keys, c
                Element element, const int32_t* page_table, int64_t table_stride,
                const int32_t* rows, const int32_t* query_starts, const int32_t* context_lens,
                int64_t requests, int64_t heads, int64_t kv_heads, int64_t head_dim,
-               int64_t page_size, int64_t window, float scale) {
+               int64_t page_size, int64_t window, float scale, float k_scale, float v_scale) {
   with_element(element, [&]<class T>(T) {
     Problem<T> problem{out, q, q_stride, static_cast<const T*>(keys), static_cast<const T*>(values),
                        page_table, table_stride, rows, query_starts, context_lens,
-                       int(heads), int(heads / kv_heads), int(window), scale,
-                       {kv_heads, head_dim, page_size}};
+                       int(heads), int(heads / kv_heads), int(window),
+                       scale * k_scale * UNIT<T>, v_scale * UNIT<T>, {kv_heads, head_dim, page_size}};
     std::vector<Tile> tiles = problem.tiles(requests);
     int segments = 0;
     for (const Tile& tile : tiles) segments = std::max(segments, tile.segments);

@@ -11,7 +11,7 @@
 namespace core {
 
 // These numberings are mirrored in core_cpu/abi.py.
-enum class Element { float32, float16, bfloat16 };
+enum class Element : int64_t { float32, float16, bfloat16, float8, codes };
 enum class Activation { silu, gelu_tanh, gelu, relu };
 
 // Calls `body` with a value of the C++ type that stores `element`.
@@ -21,19 +21,41 @@ void with_element(Element element, Body body) {
     case Element::float32: return body(float{});
     case Element::float16: return body(Half{});
     case Element::bfloat16: return body(BFloat{});
+    case Element::float8: return body(Float8{});
+    case Element::codes: return;  // no type holds one of these
   }
 }
 
-// Weights [outputs, inputs] are repacked as [outputs / PANEL][inputs][PANEL], padded with zeros.
+// Weights are repacked into panels of so many outputs. See panels.h.
 constexpr int PANEL = 2 * LANES;
 
-void repack(void* packed, const void* weight, Element element, int64_t outputs, int64_t inputs);
+struct Layout {
+  Element element;
+  int64_t bits, mantissa;
+  int64_t group_shift;  // input k has scale number k >> group_shift
+  int64_t byte_scales;  // whether scales are e8m0, and not fp32
+  int64_t outputs, inputs;
+};
 
-void linear(float* out, const float* x, int64_t stride, const void* packed, Element element,
-            const float* bias, int64_t rows, int64_t outputs, int64_t inputs);
+// From [outputs][items] to [outputs / PANEL][items][PANEL], padded with zeros. If `paired`, a panel's
+// outputs c and c + LANES lie side by side.
+void repack(void* packed, const void* rows, int64_t item_bytes, bool paired, int64_t outputs,
+            int64_t items);
 
-void embedding(float* out, const int32_t* ids, const void* packed, Element element, int64_t rows,
-               int64_t vocabulary, int64_t width);
+void linear(float* out, const float* x, int64_t stride, const void* data, const void* scales,
+            const Layout* layout, const float* bias, int64_t rows);
+
+// Rows [offsets[g], offsets[g + 1]) meet matrix g of a stack.
+void grouped_linear(float* out, const float* x, const int32_t* offsets, const void* data,
+                    const void* scales, const Layout* layout, int64_t groups);
+
+// Head h of each token meets matrix h of a stack.
+void head_linear(float* out, const float* x, int64_t token_stride, int64_t head_stride,
+                 const void* data, const void* scales, const Layout* layout, int64_t tokens,
+                 int64_t heads);
+
+void embedding(float* out, const int32_t* ids, const void* data, const void* scales,
+               const Layout* layout, int64_t rows);
 
 // RMSNorm, or LayerNorm if `centre`, of x + residual, which is written to `total`.
 // `residual` with `total`, and `bias`, may be null.
@@ -52,14 +74,14 @@ void activation(float* out, const float* x, Activation kind, bool gated, int64_t
 // [page][head][page_size][head_dim rounded up to LANES].
 void write_cache(void* keys, void* values, Element element, const float* k, int64_t k_stride,
                  const float* v, int64_t v_stride, const int32_t* slots, int64_t tokens,
-                 int64_t kv_heads, int64_t head_dim, int64_t page_size);
+                 int64_t kv_heads, int64_t head_dim, int64_t page_size, float k_scale, float v_scale);
 
 // Causal attention over the cache. A `window` of 0 means the whole context.
 void attention(float* out, const float* q, int64_t q_stride, const void* keys, const void* values,
                Element element, const int32_t* page_table, int64_t table_stride,
                const int32_t* rows, const int32_t* query_starts, const int32_t* context_lens,
                int64_t requests, int64_t heads, int64_t kv_heads, int64_t head_dim,
-               int64_t page_size, int64_t window, float scale);
+               int64_t page_size, int64_t window, float scale, float k_scale, float v_scale);
 
 // The sampling kernels take what their ops in core/ops/sampling.py take.
 void penalize(float* logits, const int32_t* history, int64_t history_stride, const int32_t* rows,
@@ -78,5 +100,6 @@ void logprobs(float* chosen, int32_t* ranks, int32_t* top_ids, float* top_values
 
 // Applies `each` to the name of every kernel above.
 #define CORE_KERNELS(each)                                                            \
-  each(repack) each(linear) each(embedding) each(norm) each(rope) each(activation)    \
+  each(repack) each(linear) each(grouped_linear) each(head_linear) each(embedding)            \
+  each(norm) each(rope) each(activation)    \
   each(write_cache) each(attention) each(penalize) each(sample) each(logprobs)

@@ -1,214 +1,220 @@
-// Linear layers and embeddings on weights that stay at their stored precision.
-//
-// An output is one chain of multiply-adds over the inputs in order, in every tile shape.
-#include <type_traits>
-
-#include "kernels.h"
+// Linear layers, experts and embeddings, on weights that stay as they are packed.
 #include "threads.h"
+#include "tile.h"
 
 namespace core {
 namespace {
 
-constexpr int TILE_ROWS = ACCUMULATORS / 2;
-constexpr int CHUNK = 16;          // a tile's activations are laid out [inputs / CHUNK][row][CHUNK]
-constexpr int64_t DEPTH = 768;     // inputs per pass, and
-constexpr int64_t BLOCK_ROWS = 96; // rows per task: their activations stay in the L2 cache
-constexpr int64_t LINE = 64;
-
-// A few rows leave registers for several panels, and several streams read memory faster than one.
-constexpr int panels_for(int rows) { return std::min(4, TILE_ROWS / rows); }
-
-// Where a panel keeps `column`. bf16 columns c and c + LANES share 32 bits, so that a shift and a
-// mask widen them.
-template <class W>
-constexpr int place(int column) {
-  return std::is_same_v<W, BFloat> ? column % LANES * 2 + column / LANES : column;
-}
-
-template <class W>
-CORE_INLINE void load_panel(const W* from, Vec& left, Vec& right) {
-  if constexpr (std::is_same_v<W, BFloat>) {
-    Bits pairs = load_as<Bits>(from);
-    left = Vec(pairs << 16), right = Vec(pairs & 0xffff0000);
-  } else {
-    left = load(from), right = load(from + LANES);
-  }
-}
-
-template <class W>
-struct Tile {
-  const float* x;
-  const W* weights;
-  int64_t panel_stride, depth;
-  const float* start;  // what the sums begin from: the bias, an earlier pass, or null for zero
-  int64_t start_stride;
-  float* out;
-  int64_t out_stride, columns;
-  const char* ahead;  // weights to prefetch for later tiles, `ahead_step` bytes per input
-  int64_t ahead_step;
-};
-
-template <class W, int ROWS, int PANELS>
-void multiply(const Tile<W>& tile) {
-  Vec sums[ROWS][2 * PANELS];
-  CORE_UNROLL for (int r = 0; r < ROWS; r++)
-    CORE_UNROLL for (int c = 0; c < 2 * PANELS; c++)
-      sums[r][c] = !tile.start ? Vec{}
-                               : load(tile.start + r * tile.start_stride + c * LANES,
-                                      tile.columns - c * LANES);
-
-  const W* weights = tile.weights;
-  const char* ahead = tile.ahead;
-  const int64_t stride = tile.panel_stride, step = tile.ahead_step;
-  for (int64_t k = 0; k < tile.depth; k += CHUNK) {
-    const float* x = tile.x + k * ROWS;
-    const float* end = x + std::min<int64_t>(CHUNK, tile.depth - k);
-    for (; x < end; x++, weights += PANEL, ahead += step) {
-      CORE_UNROLL for (int p = 0; p < PANELS; p++) {
-        CORE_UNROLL for (size_t line = 0; line < PANEL * sizeof(W); line += LINE)
-          __builtin_prefetch(ahead + p * stride * sizeof(W) + line, 0, 2);
-        Vec left, right;
-        load_panel(weights + p * stride, left, right);
-        CORE_UNROLL for (int r = 0; r < ROWS; r++) {
-          Vec input = splat(x[r * CHUNK]);
-          sums[r][2 * p] = fma(input, left, sums[r][2 * p]);
-          sums[r][2 * p + 1] = fma(input, right, sums[r][2 * p + 1]);
-        }
-      }
-    }
-  }
-
-  CORE_UNROLL for (int r = 0; r < ROWS; r++)
-    CORE_UNROLL for (int c = 0; c < 2 * PANELS; c++)
-      store(tile.out + r * tile.out_stride + c * LANES, sums[r][c], tile.columns - c * LANES);
-}
-
-template <class W, int ROWS = 1, int PANELS = 1>
-CORE_INLINE void multiply_shape(int rows, int panels, const Tile<W>& tile) {
-  if constexpr (ROWS < TILE_ROWS && PANELS == 1)
-    if (rows > ROWS) return multiply_shape<W, ROWS + 1, 1>(rows, panels, tile);
-  if constexpr (PANELS < panels_for(ROWS))
-    if (panels > PANELS) return multiply_shape<W, ROWS, PANELS + 1>(rows, panels, tile);
-  multiply<W, ROWS, PANELS>(tile);
-}
+constexpr int64_t DEPTH = 768;      // inputs per pass, and
+constexpr int64_t BLOCK_ROWS = 96;  // rows per task: their activations stay in the L2 cache
+constexpr int64_t STAGE = 128;      // quantised inputs decoded at once, which stay in the L1
 
 // `total` things dealt into `parts` runs whose lengths differ by one at most.
 struct Split {
-  int64_t total, parts;
+  int64_t total = 0, parts = 1;
   int64_t begin(int64_t part) const { return total * part / parts; }
   int64_t size(int64_t part) const { return begin(part + 1) - begin(part); }
 };
 
-Split split_panels(int64_t outputs, int64_t most) {
-  int64_t panels = ceil_div(outputs, PANEL);
-  return {panels, std::min(panels, round_up(ceil_div(panels, most), thread_count()))};
-}
-
-template <class W>
+// Some rows times one matrix of a stack.
 struct Product {
   float* out;
-  const float* x;  // tiled
-  const W* weights;
-  const float* bias;
-  int64_t rows, outputs, inputs;
+  int64_t out_stride;
+  const float* x;
+  int64_t x_stride, rows, matrix;
 
-  Tile<W> tile(int64_t row, int64_t height, int64_t panel, int64_t k, int64_t depth) const {
-    float* corner = out + row * outputs + panel * PANEL;
-    const float* first = bias ? bias + panel * PANEL : nullptr;
-    return {.x = x + row * round_up(inputs, CHUNK) + k * height,
-            .weights = at(panel, k), .panel_stride = inputs * PANEL, .depth = depth,
-            .start = k ? corner : first, .start_stride = k ? outputs : 0,
-            .out = corner, .out_stride = outputs, .columns = outputs - panel * PANEL,
-            .ahead = nullptr, .ahead_step = PANEL * sizeof(W)};
+  Split tiles{}, blocks{}, groups{};  // rows into tiles, tiles into blocks, panels into groups
+  float* tiled = nullptr;
+  int64_t first_tile = 0, first_task = 0;
+};
+
+void tile_activations(const Product& product, int64_t t, int64_t inputs) {
+  int64_t first = product.tiles.begin(t), height = product.tiles.size(t);
+  int64_t padded = round_up(inputs, CHUNK);
+  for (int64_t r = 0; r < height; r++)
+    for (int64_t k = 0; k < padded; k += LANES)
+      store(product.tiled + first * padded + (k / CHUNK * height + r) * CHUNK + k % CHUNK,
+            load(product.x + (first + r) * product.x_stride + k, inputs - k));
+}
+
+template <class Reader>
+struct Multiplier {
+  Reader reader;
+  Panels panels;
+  const float* bias;
+
+  static constexpr bool STAGED = Reader::DIRECT_ROWS < TILE_ROWS;
+
+  // A scale that spans the row is applied once, to the sum.
+  const float* row_scales(int64_t panel) const {
+    if (Reader::SCALED || !panels.scales) return nullptr;
+    return reinterpret_cast<const float*>(panels.scales) + panel * PANEL;
   }
 
-  const W* at(int64_t panel, int64_t k) const { return weights + (panel * inputs + k) * PANEL; }
+  Tile tile(const Product& product, int64_t t, int64_t own, int64_t k, int64_t depth) const {
+    int64_t row = product.tiles.begin(t), panel = product.matrix * panels.per_matrix() + own;
+    bool last = k + depth == panels.inputs;
+    return {.x = product.tiled + row * round_up(panels.inputs, CHUNK) + k * product.tiles.size(t),
+            .weights = panels.at(panel, k), .panels = &panels,
+            .panel = panel, .k = k, .depth = depth,
+            .out = product.out + row * product.out_stride + own * PANEL,
+            .out_stride = product.out_stride, .columns = panels.outputs - own * PANEL,
+            .scales = last ? row_scales(panel) : nullptr,
+            .bias = last && bias ? bias + own * PANEL : nullptr,
+            .ahead = nullptr, .ahead_step = Reader::BYTES};
+  }
 
-  // All rows fit one tile: each weight is used once, and memory sets the pace.
-  void stream() const {
-    Split groups = split_panels(outputs, panels_for(rows));
-    parallel_for(groups.parts, [&](int64_t group) {
-      Tile<W> whole = tile(0, rows, groups.begin(group), 0, inputs);
-      whole.ahead = reinterpret_cast<const char*>(whole.weights) + 2048;
-      multiply_shape(rows, groups.size(group), whole);
-    });
+  // Few rows: each weight is used once, and memory sets the pace.
+  void stream(const Product& product, int64_t group) const {
+    Tile whole = tile(product, 0, product.groups.begin(group), 0, panels.inputs);
+    int64_t count = product.groups.size(group), span = count * panels.panel_bytes;
+    whole.ahead = whole.weights + (span <= 128 << 10 ? span : 2048);  // short panels: the next task's
+    multiply_shape(reader, product.rows, count, whole);
   }
 
   // Several tiles share each stretch of a panel, and between them prefetch the next stretch.
-  void block(Split tiles) const {
-    Split blocks{tiles.parts, ceil_div(rows, BLOCK_ROWS)};
-    Split groups = split_panels(outputs, 8);
-    int64_t depth = round_up(ceil_div(inputs, ceil_div(inputs, DEPTH)), CHUNK);
-    parallel_for(blocks.parts * groups.parts, [&](int64_t task) {
-      int64_t block = task / groups.parts, group = task % groups.parts;
-      int64_t first = groups.begin(group), last = groups.begin(group + 1) - 1;
-      int64_t step = ceil_div(PANEL * sizeof(W), blocks.size(block));
-      for (int64_t k = 0; k < inputs; k += depth)
-        for (int64_t panel = first; panel <= last; panel++) {
-          const W* next = panel < last ? at(panel + 1, k)
-                          : k + depth < inputs ? at(first, k + depth) : at(last + 1, 0);
-          for (int64_t i = 0; i < blocks.size(block); i++) {
-            int64_t t = blocks.begin(block) + i;
-            Tile<W> part = tile(tiles.begin(t), tiles.size(t), panel, k, std::min(depth, inputs - k));
-            part.ahead = reinterpret_cast<const char*>(next) + i * step * depth;
-            part.ahead_step = step;
-            multiply_shape(tiles.size(t), 1, part);
-          }
+  void block(const Product& product, int64_t block, int64_t group) const {
+    const int64_t inputs = panels.inputs, base = product.matrix * panels.per_matrix();
+    const int64_t pass = round_up(ceil_div(inputs, ceil_div(inputs, DEPTH)), CHUNK);
+    const int64_t first = product.groups.begin(group), last = product.groups.begin(group + 1) - 1;
+    for (int64_t begin = 0; begin < inputs; begin += pass)
+      for (int64_t own = first, end = std::min(inputs, begin + pass); own <= last; own++)
+        for (int64_t k = begin, depth; k < end; k += depth) {
+          depth = STAGED ? std::min(STAGE, end - k) : end - k;
+          const char* next = k + depth < end ? panels.at(base + own, k + depth)
+                             : own < last    ? panels.at(base + own + 1, begin)
+                             : end < inputs  ? panels.at(base + first, end)
+                                             : panels.at(base + last + 1, 0);
+          stretch(product, block, own, k, depth, next);
         }
+  }
+
+  void stretch(const Product& product, int64_t block, int64_t own, int64_t k, int64_t depth,
+               const char* next) const {
+    alignas(LINE) float staged[STAGED ? STAGE * PANEL : 1];
+    if constexpr (STAGED)
+      decode_panel(staged, reader, panels, product.matrix * panels.per_matrix() + own, k, depth);
+    int64_t count = product.blocks.size(block), first = product.blocks.begin(block);
+    int64_t step = ceil_div(Reader::BYTES / Reader::STEP, count);
+    for (int64_t i = 0; i < count; i++) {
+      Tile part = tile(product, first + i, own, k, depth);
+      part.ahead = next + i * step * depth, part.ahead_step = step;
+      if constexpr (STAGED) {
+        part.weights = reinterpret_cast<const char*>(staged);
+        multiply_shape(Plain<float>{}, product.tiles.size(first + i), 1, part);
+      } else {
+        multiply_shape(reader, product.tiles.size(first + i), 1, part);
+      }
+    }
+  }
+
+  void run(std::vector<Product>& products) const {
+    thread_local Scratch scratch;
+    const int64_t padded = round_up(panels.inputs, CHUNK), count = panels.per_matrix();
+    int64_t rows = 0, tiles = 0, tasks = 0;
+    for (const Product& product : products) rows += product.rows;
+    float* tiled = scratch.take<float>(rows * padded);
+    for (Product& p : products) {
+      int64_t parts = ceil_div(count, p.rows <= Reader::DIRECT_ROWS ? panels_for<Reader>(p.rows) : 8);
+      if (std::ssize(products) < thread_count()) parts = round_up(parts, thread_count());
+      p.tiles = {p.rows, ceil_div(p.rows, TILE_ROWS)};
+      p.blocks = {p.tiles.parts, ceil_div(p.rows, BLOCK_ROWS)};
+      p.groups = {count, std::min(count, parts)};
+      p.tiled = tiled, p.first_tile = tiles, p.first_task = tasks;
+      tiled += p.rows * padded, tiles += p.tiles.parts, tasks += p.blocks.parts * p.groups.parts;
+    }
+    auto owner = [&](int64_t index, int64_t Product::* first) -> const Product& {
+      auto before = [&](const Product& product) { return product.*first <= index; };
+      return std::partition_point(products.begin(), products.end(), before)[-1];
+    };
+
+    for_each_row(tiles, rows * padded / tiles / 2, [&](int64_t t) {
+      const Product& product = owner(t, &Product::first_tile);
+      tile_activations(product, t - product.first_tile, panels.inputs);
+    });
+    parallel_for(tasks, [&](int64_t task) {
+      const Product& product = owner(task, &Product::first_task);
+      int64_t own = task - product.first_task, parts = product.groups.parts;
+      product.rows <= Reader::DIRECT_ROWS ? stream(product, own)
+                                          : block(product, own / parts, own % parts);
     });
   }
 };
 
-const float* tile_activations(const float* x, int64_t stride, Split tiles, int64_t inputs) {
-  thread_local Scratch scratch;
-  int64_t padded = round_up(inputs, CHUNK);
-  float* tiled = scratch.take<float>(tiles.total * padded);
-  for_each_row(tiles.parts, inputs * TILE_ROWS / 2, [&](int64_t t) {
-    int64_t first = tiles.begin(t), height = tiles.size(t);
-    for (int64_t r = 0; r < height; r++)
-      for (int64_t k = 0; k < padded; k += LANES)
-        store(tiled + first * padded + (k / CHUNK * height + r) * CHUNK + k % CHUNK,
-              load(x + (first + r) * stride + k, inputs - k));
+void multiply_all(std::vector<Product> products, const Panels& panels, const float* bias) {
+  std::erase_if(products, [](const Product& product) { return product.rows <= 0; });
+  if (products.empty()) return;
+  with_reader(panels, [&]<class Reader>(Reader reader) {
+    Multiplier<Reader>{reader, panels, bias}.run(products);
   });
-  return tiled;
+}
+
+template <class Item>
+void transpose(Item* packed, const Item* rows, bool paired, int64_t outputs, int64_t items) {
+  parallel_for(ceil_div(outputs, PANEL), [&](int64_t panel) {
+    const Item* from = rows + panel * PANEL * items;
+    Item* to = packed + panel * PANEL * items;
+    for (int64_t begin = 0; begin < items; begin += LINE)
+      for (int column = 0; column < PANEL; column++) {
+        int place = paired ? column % LANES * 2 + column / LANES : column;
+        for (int64_t k = begin; k < std::min(items, begin + LINE); k++)
+          to[k * PANEL + place] = panel * PANEL + column < outputs ? from[column * items + k] : 0;
+      }
+  });
 }
 
 }  // namespace
 
-void repack(void* packed, const void* weight, Element element, int64_t outputs, int64_t inputs) {
-  with_element(element, [&]<class W>(W) {
-    parallel_for(ceil_div(outputs, PANEL), [&](int64_t panel) {
-      const W* from = static_cast<const W*>(weight) + panel * PANEL * inputs;
-      W* to = static_cast<W*>(packed) + panel * PANEL * inputs;
-      for (int64_t begin = 0; begin < inputs; begin += LINE)
-        for (int column = 0; column < PANEL; column++)
-          for (int64_t k = begin; k < std::min(inputs, begin + LINE); k++)
-            to[k * PANEL + place<W>(column)] =
-                panel * PANEL + column < outputs ? from[column * inputs + k] : W{};
-    });
-  });
+void repack(void* packed, const void* rows, int64_t item_bytes, bool paired, int64_t outputs,
+            int64_t items) {
+  auto as = [&]<class Item>(Item) {
+    transpose(static_cast<Item*>(packed), static_cast<const Item*>(rows), paired, outputs, items);
+  };
+  item_bytes == 1 ? as(uint8_t{}) : item_bytes == 2 ? as(uint16_t{}) : as(uint32_t{});
 }
 
-void linear(float* out, const float* x, int64_t stride, const void* packed, Element element,
-            const float* bias, int64_t rows, int64_t outputs, int64_t inputs) {
-  if (!rows) return;
-  Split tiles{rows, ceil_div(rows, TILE_ROWS)};
-  const float* tiled = tile_activations(x, stride, tiles, inputs);
-  with_element(element, [&]<class W>(W) {
-    Product<W> product{out, tiled, static_cast<const W*>(packed), bias, rows, outputs, inputs};
-    tiles.parts == 1 ? product.stream() : product.block(tiles);
-  });
+void linear(float* out, const float* x, int64_t stride, const void* data, const void* scales,
+            const Layout* layout, const float* bias, int64_t rows) {
+  multiply_all({{out, layout->outputs, x, stride, rows, 0}}, {data, scales, layout}, bias);
 }
 
-void embedding(float* out, const int32_t* ids, const void* packed, Element element, int64_t rows,
-               int64_t vocabulary, int64_t width) {
-  with_element(element, [&]<class W>(W) {
-    for_each_row(rows, width, [&](int64_t row) {
+void grouped_linear(float* out, const float* x, const int32_t* offsets, const void* data,
+                    const void* scales, const Layout* layout, int64_t groups) {
+  std::vector<Product> products;
+  for (int64_t group = 0; group < groups; group++)
+    products.push_back({out + offsets[group] * layout->outputs, layout->outputs,
+                        x + offsets[group] * layout->inputs, layout->inputs,
+                        offsets[group + 1] - offsets[group], group});
+  multiply_all(std::move(products), {data, scales, layout}, nullptr);
+}
+
+void head_linear(float* out, const float* x, int64_t token_stride, int64_t head_stride,
+                 const void* data, const void* scales, const Layout* layout, int64_t tokens,
+                 int64_t heads) {
+  std::vector<Product> products;
+  for (int64_t head = 0; head < heads; head++)
+    products.push_back({out + head * layout->outputs, heads * layout->outputs,
+                        x + head * head_stride, token_stride, tokens, head});
+  multiply_all(std::move(products), {data, scales, layout}, nullptr);
+}
+
+void embedding(float* out, const int32_t* ids, const void* data, const void* scales,
+               const Layout* layout, int64_t rows) {
+  const Panels panels(data, scales, layout);
+  const int64_t width = panels.inputs;
+  with_reader(panels, [&]<class Reader>(Reader reader) {
+    for_each_row(rows, width * PANEL, [&](int64_t row) {
       float* to = out + row * width;
-      int64_t id = ids[row];
-      if (id < 0 || id >= vocabulary) return std::fill(to, to + width, NAN);
-      const W* from = static_cast<const W*>(packed) + id / PANEL * PANEL * width;
-      for (int64_t k = 0; k < width; k++) to[k] = widen(from[k * PANEL + place<W>(id % PANEL)]);
+      if (ids[row] < 0 || ids[row] >= panels.outputs) return std::fill(to, to + width, NAN);
+      int64_t panel = ids[row] / PANEL, column = ids[row] % PANEL;
+      const float* scale = Multiplier<Reader>{reader, panels, nullptr}.row_scales(panel);
+      alignas(LINE) float staged[STAGE * PANEL];
+      for (int64_t k = 0; k < width; k += STAGE) {
+        int64_t depth = std::min(STAGE, width - k);
+        decode_panel(staged, reader, panels, panel, k, depth);
+        for (int64_t i = 0; i < depth; i++)
+          to[k + i] = staged[i * PANEL + column] * (scale ? scale[column] : 1);
+      }
     });
   });
 }

@@ -18,7 +18,7 @@
 #endif
 
 #define CORE_INLINE inline __attribute__((always_inline))
-#define CORE_UNROLL _Pragma("GCC unroll 16")
+#define CORE_UNROLL _Pragma("GCC unroll 32")
 
 namespace core {
 
@@ -40,6 +40,11 @@ using Shorts = uint16_t __attribute__((vector_size(2 * LANES)));
 
 enum class Half : uint16_t {};
 enum class BFloat : uint16_t {};
+enum class Float8 : uint8_t {};  // e4m3
+
+// `load` gives a stored value divided by this, for the caller to fold into a scale.
+template <class T>
+constexpr float UNIT = sizeof(T) == 1 ? 256 : 1;
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
@@ -82,6 +87,72 @@ CORE_INLINE Vec load(const Half* from) {
   return Vec(bits | (half & 0x8000) << 16);
 #endif
 }
+
+// e4m3's bits, moved into the middle of an fp16, mean exactly 1/256 as much, subnormals included.
+template <int COUNT>
+CORE_INLINE void to_halves(Half* to, const Float8* from) {
+#if defined(CORE_AVX512)
+  if constexpr (COUNT == 32) {
+    __m512i wide = _mm512_slli_epi16(_mm512_cvtepi8_epi16(load_as<__m256i>(from)), 7);
+    return _mm512_storeu_si512(to, wide & _mm512_set1_epi16(0xbf80));
+  }
+#endif
+#if defined(CORE_X86)
+  if constexpr (COUNT == 16) {
+    __m256i wide = _mm256_slli_epi16(_mm256_cvtepi8_epi16(load_as<__m128i>(from)), 7);
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), wide & _mm256_set1_epi16(0xbf80));
+  } else {
+    __m128i wide = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadu_si64(from)), 7);
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(to), wide & _mm_set1_epi16(0xbf80));
+  }
+#else
+  for (int i = 0; i < COUNT; i++) to[i] = Half(uint16_t(int8_t(from[i])) << 7 & 0xbf80);
+#endif
+}
+
+CORE_INLINE Vec load(const Float8* from) {
+  Half halves[LANES];
+  to_halves<LANES>(halves, from);
+  return load(halves);
+}
+
+CORE_INLINE void load_two(const Float8* from, Vec& first, Vec& second) {
+  Half halves[2 * LANES];
+  to_halves<2 * LANES>(halves, from);
+  first = load(halves), second = load(halves + LANES);
+}
+
+CORE_INLINE Bits load_bytes(const void* from) {
+#if defined(CORE_AVX512)
+  return Bits(_mm512_cvtepu8_epi32(load_as<__m128i>(from)));
+#elif defined(CORE_AVX2)
+  return Bits(_mm256_cvtepu8_epi32(_mm_loadu_si64(from)));
+#else
+  const uint8_t* bytes = static_cast<const uint8_t*>(from);
+  return Bits{bytes[0], bytes[1], bytes[2], bytes[3]};
+#endif
+}
+
+// Entry `index` of a table in two vectors, by the low BITS <= TABLE_BITS bits of each lane. The
+// table must repeat to fill a vector.
+#if defined(CORE_AVX512)
+constexpr int TABLE_BITS = 5;
+template <int BITS>
+CORE_INLINE Vec look_up(const Vec* table, Bits index) {
+  if constexpr (BITS <= 4) return _mm512_permutexvar_ps(__m512i(index), table[0]);
+  return _mm512_permutex2var_ps(table[0], __m512i(index), table[1]);
+}
+#elif defined(CORE_AVX2)
+constexpr int TABLE_BITS = 3;
+template <int BITS>
+CORE_INLINE Vec look_up(const Vec* table, Bits index) {
+  return _mm256_permutevar8x32_ps(table[0], __m256i(index));
+}
+#else
+constexpr int TABLE_BITS = 0;
+template <int BITS>
+Vec look_up(const Vec* table, Bits index);
+#endif
 
 CORE_INLINE Vec fma(Vec a, Vec b, Vec c) {
 #if defined(CORE_AVX512)
@@ -151,13 +222,7 @@ CORE_INLINE Vec exp_negative(Vec x) {
   return x < -87.f ? Vec{} : series * Vec((Bits(shifted) + 127) << 23);
 }
 
-// One value, between its stored type and fp32. Narrowing rounds to nearest even.
-template <class T>
-CORE_INLINE float widen(T value) {
-  T lanes[LANES] = {value};
-  return load(lanes)[0];
-}
-
+// One fp32 value into its stored type, rounded to nearest even.
 CORE_INLINE void narrow(float* to, float x) { *to = x; }
 
 CORE_INLINE void narrow(BFloat* to, float x) {
@@ -165,7 +230,15 @@ CORE_INLINE void narrow(BFloat* to, float x) {
   *to = BFloat(x == x ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : 0x7fc0);
 }
 
-// Saturates, so that one outlier cannot put an infinity in the cache.
+// These two saturate, so that one outlier cannot put an infinity in the cache.
+CORE_INLINE void narrow(Float8* to, float x) {
+  float size = std::min(448.f, std::fabs(x));
+  uint32_t bits = std::bit_cast<uint32_t>(size);
+  uint32_t normal = (bits - (120u << 23) + 0x7ffff + (bits >> 20 & 1)) >> 20;
+  uint32_t subnormal = std::bit_cast<uint32_t>(size + 0x1p14f) & 0xf;  // 2^14's ulp is 2^-9
+  *to = Float8((size < 0x1p-6f ? subnormal : normal) | (std::signbit(x) ? 0x80 : 0));
+}
+
 CORE_INLINE void narrow(Half* to, float x) {
   x = std::clamp(x, -65504.f, 65504.f);
 #if defined(CORE_X86)

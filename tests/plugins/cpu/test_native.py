@@ -12,8 +12,9 @@ from core import ops
 from core.attention import AttentionSpec, CacheSpec, attention
 from core.kernels.compare import mismatch
 from core.plugins import Registry
-from core.weights import Packing, Weight
-from core_cpu import launch, library, linear, sampling
+from core.weights import Packing, Weight, pack_bits
+from core.weights.noise import random_weight
+from core_cpu import abi, launch, library, linear, panels, sampling
 from tests.plugins.cpu import emulation
 from tests.support.processes import is_idle, wait_for
 
@@ -26,10 +27,19 @@ def attention_spec(heads, kv_heads, width, dtype, page_size=16, window=None):
     return AttentionSpec(F32, heads, kv_heads, width, width**-0.5, cache)
 
 
+QUANTIZED = [
+    Packing("e4m3fn", F32),
+    Packing("e4m3fn", F32, (128, 128)),
+    Packing("e2m1", "e8m0", (1, 32)),
+    *(Packing(e, "float16") for e in ("e1m0", "e2m0", "e2m1", "e2m2", "e2m3", "e3m3", "e5m1")),
+    *(Packing(e, F32, (1, 128)) for e in ("e3m2", "e4m3", "e7m4")),
+]
+PACKINGS = [*map(Packing, ELEMENTS), *QUANTIZED]
+
 CASES = [
-    *((ops.linear, ops.LinearSpec(F32, 77, 1601, Packing(e), True)) for e in ELEMENTS),
+    *((ops.linear, ops.LinearSpec(F32, 141, 1601, each, True)) for each in PACKINGS),
     *((ops.linear, ops.LinearSpec(F32, n, 5, Packing("bfloat16"), False)) for n in (1, 600)),
-    *((ops.embedding, ops.EmbeddingSpec(F32, 77, 19, Packing(e))) for e in ELEMENTS),
+    *((ops.embedding, ops.EmbeddingSpec(F32, 77, 147, each)) for each in PACKINGS),
     (ops.rms_norm, ops.NormSpec(F32, 71)),
     (ops.layer_norm, ops.NormSpec(F32, 71, bias=True)),
     *((ops.rope, ops.RopeSpec(F32, 4, 2, 48, 36, each)) for each in (False, True)),
@@ -44,6 +54,7 @@ CASES = [
         for size in (301, 50257)
     ),
     (attention, attention_spec(9, 3, 64, "float16")),
+    (attention, attention_spec(9, 3, 64, "float8_e4m3fn")),
     (attention, attention_spec(2, 2, 10, F32, page_size=48)),
     (attention, attention_spec(14, 1, 80, "bfloat16", window=300)),
     (attention, attention_spec(2, 1, 16, "float16", window=5)),
@@ -67,7 +78,7 @@ def isa(request, monkeypatch):
         replacements = {"native": lambda: build}
     kernels = Registry.discover().kernels
     homes = {kernel.load.partition(":")[0] for kernel in kernels if kernel.provider == "cpu"}
-    for module in [launch, *map(import_module, homes)]:
+    for module in [launch, panels, *map(import_module, homes)]:
         for name in replacements.keys() & vars(module).keys():
             monkeypatch.setattr(module, name, replacements[name])
 
@@ -79,31 +90,43 @@ def test_a_kernel_matches_its_op(isa, op, spec):
     assert mismatch(op, spec, kernel.load, kernel.repack, torch.device("cpu")) is None
 
 
-@pytest.mark.parametrize("element", ELEMENTS)
-def test_a_row_does_not_depend_on_the_tile_it_falls_in(isa, element):
-    torch.manual_seed(0)
-    data = torch.randn(150, 1700).to(getattr(torch, element))
-    weight = linear.repack(Weight(Packing(element), 150, 1700, data))
+@pytest.mark.parametrize("packing", QUANTIZED, ids=str)
+def test_every_finite_code_is_decoded_exactly(isa, packing):
+    values = packing.minifloat.values
+    codes = values.isfinite().nonzero()[:, 0].repeat(67)[None, :4500]  # at every bit offset
+    weight = Weight.empty(packing, 1, codes.shape[1])
+    weight.data.copy_(pack_bits(codes, packing.bits))
+    weight.scales.fill_(127 if packing.scale == "e8m0" else 1)
+    assert torch.equal(
+        linear.embedding(torch.tensor([0]), panels.repack(weight), None), values[codes]
+    )
+
+
+@pytest.mark.parametrize("packing", PACKINGS, ids=str)
+def test_a_row_does_not_depend_on_the_tile_it_falls_in(isa, packing):
+    weight = panels.repack(random_weight(packing, 150, 1700, 1, torch.manual_seed(0)))
     x, bias = torch.randn(200, 1700), torch.randn(150)
     whole = linear.linear(x, weight, bias)
     for rows in [*range(1, 27), 97]:
         assert torch.equal(linear.linear(x[-rows:], weight, bias), whole[-rows:])
 
 
-@pytest.mark.parametrize("element", ["float16", "bfloat16"])
+@pytest.mark.parametrize("element", ["float16", "bfloat16", "float8_e4m3fn"])
 def test_the_cache_rounds_as_torch_does_and_saturates(isa, element):
     dtype = getattr(torch, element)
-    codes = torch.arange(1 << 16).to(torch.int16).view(dtype).float()
+    codes = torch.arange(1 << 16).to(torch.int16).view(dtype).float().unique()
     grid = codes[codes.abs() < 1e30].sort().values
     ties = (grid[1:] + grid[:-1]) / 2
     values = torch.cat([grid, ties, ties.nextafter(grid[1:]), torch.tensor([1e6, -1e6])])
     width = -(-len(values) // 16) * 16
     keys, cached = torch.zeros(2, 16, width, dtype=dtype)
-    slot, code = torch.zeros(1, dtype=torch.int32), linear.ELEMENTS[element]
-    layout = (1, len(values), 16)
+    slot, code = torch.zeros(1, dtype=torch.int32), abi.ELEMENTS[element]
+    layout = (1, len(values), 16, 1, 1)
     launch.launch("write_cache", keys, cached, code, values, 0, values, 0, slot, 1, *layout)
     limit = torch.finfo(dtype).max
-    assert torch.equal(cached[0, : len(values)], values.clamp(-limit, limit).to(dtype))
+    assert torch.equal(
+        cached[0, : len(values)].float(), values.clamp(-limit, limit).to(dtype).float()
+    )
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
@@ -116,7 +139,7 @@ def test_sampling_survives_logits_that_are_not_numbers(isa, value):
 
 
 def test_a_tensor_of_the_wrong_width_is_an_error_and_not_a_crash():
-    weight = linear.repack(Weight(Packing(F32), 8, 8, torch.eye(8)))
+    weight = panels.repack(Weight(Packing(F32), 8, 8, torch.eye(8)))
     with pytest.raises(ValueError, match="last dimension of 8"):
         linear.linear(torch.ones(2, 4), weight, None)
 

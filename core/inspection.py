@@ -1,0 +1,31 @@
+"""A model's files and matrices, for commands that work on checkpoints without running them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from core.loading.model import PlannedModel
+from core.loading.source import describe_model, open_repository
+from core.platforms.reference import ReferencePlatform
+from core.plugins import Registry
+from core.settings import EngineSettings, ModelSettings
+from core.weights import Packing, Part, WeightFormat
+
+
+@dataclass(frozen=True)
+class Inspection:
+    folder: Path
+    format: WeightFormat
+    """Reads the parts as serving with these settings would, before any device's conversions."""
+    parts: dict[Part, Packing]
+
+
+def inspect_model(model: ModelSettings, registry: Registry) -> Inspection:
+    """Download the model if need be, and check it. No weight is read."""
+    settings = EngineSettings.create(**model.model_dump(include=set(ModelSettings.model_fields)))
+    repository = open_repository(settings)
+    source = describe_model(repository, settings, registry)
+    source = replace(source, shards=[str(path) for path in repository.download_weights()])
+    context = PlannedModel.build(source, ReferencePlatform(settings), registry).context
+    return Inspection(repository.folder, context.format, context.parts)

@@ -1,0 +1,102 @@
+"""Floats of a few bits, and strings of their codes."""
+
+import math
+import re
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Minifloat:
+    """A sign, an exponent and a mantissa, with subnormals and no infinity. Named as in `e2m1`.
+
+    With no suffix every code is finite. `fn` spends the top code on NaN. `fnuz` spends negative
+    zero on it instead, and has a bias greater by one.
+    """
+
+    exponent: int
+    mantissa: int
+    suffix: str = ""
+
+    @staticmethod
+    @cache
+    def named(name: str) -> "Minifloat | None":
+        match = re.fullmatch(r"e([1-7])m(\d)(fn|fnuz|)", name)
+        return Minifloat(int(match[1]), int(match[2]), match[3]) if match else None
+
+    @property
+    def bits(self) -> int:
+        return 1 + self.exponent + self.mantissa
+
+    @property
+    def bias(self) -> int:
+        return (1 << (self.exponent - 1)) - (self.suffix != "fnuz")
+
+    @cached_property
+    def values(self) -> Tensor:
+        """What each code means, in fp32."""
+        steps = 1 << self.mantissa
+        positive = [
+            math.ldexp(fraction / steps + (power > 0), max(power, 1) - self.bias)
+            for power in range(1 << self.exponent)
+            for fraction in range(steps)
+        ]
+        if self.suffix == "fn":
+            positive[-1] = math.nan
+        negative = [-value for value in positive]
+        if self.suffix == "fnuz":
+            negative[0] = math.nan
+        return torch.tensor(positive + negative, dtype=torch.float32, device="cpu")
+
+    @cached_property
+    def maximum(self) -> float:
+        return self.values.nan_to_num(0).max().item()
+
+    def decode(self, codes: Tensor) -> Tensor:
+        return self.values.to(codes.device)[codes.int()]
+
+    def encode(self, x: Tensor) -> Tensor:
+        """The int32 code nearest to each fp32 value. Ties go to the even code; excess saturates."""
+        size = x.abs().clamp_(max=self.maximum)
+        # A normal number's code is the top of its fp32 bits, once they are rebiased and rounded.
+        dropped = 23 - self.mantissa
+        bits = size.view(torch.int32) - ((127 - self.bias) << 23)
+        normal = (bits + ((1 << (dropped - 1)) - 1) + ((bits >> dropped) & 1)) >> dropped
+        subnormal = (size * 2.0 ** (self.bias - 1 + self.mantissa)).round_().int()
+        codes = torch.where(size < 2.0 ** (1 - self.bias), subnormal, normal)
+        negative = x.signbit() & (codes > 0) if self.suffix == "fnuz" else x.signbit()
+        return codes | (negative.int() << (self.bits - 1))
+
+
+def _period(bits: int) -> tuple[int, int]:
+    """The fewest codes that fill whole bytes, and how many bytes."""
+    common = math.gcd(bits, 8)
+    return 8 // common, bits // common
+
+
+def _regroup(items: Tensor, count: int, bits: int, new_count: int, new_bits: int) -> Tensor:
+    """Cut each row's string of bits anew, `count` items at a time."""
+    if count == new_count:
+        return items
+    padded = torch.nn.functional.pad(items, (0, -items.shape[1] % count))
+    padded = padded.to(torch.int32 if count * bits < 32 else torch.int64)
+    words = padded[:, ::count]
+    for i in range(1, count):
+        words = words | padded[:, i::count] << (i * bits)
+    pieces = [(words >> (i * new_bits)) & ((1 << new_bits) - 1) for i in range(new_count)]
+    return torch.stack(pieces, dim=-1).flatten(1)
+
+
+def pack_bits(codes: Tensor, bits: int) -> Tensor:
+    """Codes [rows, n] as bytes [rows, ceil(n * bits / 8)], the first code in the lowest bits."""
+    count, size = _period(bits)
+    return _regroup(codes, count, bits, size, 8)[:, : -(-codes.shape[1] * bits // 8)].byte()
+
+
+def unpack_bits(data: Tensor, bits: int, length: int) -> Tensor:
+    """The inverse of `pack_bits`, for rows of `length` codes."""
+    count, size = _period(bits)
+    return _regroup(data, size, 8, count, bits)[:, :length]

@@ -1,0 +1,61 @@
+"""Repacks weights into the panels of csrc/panels.h."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from core.weights import Weight
+from core_cpu import abi
+from core_cpu.launch import launch
+from core_cpu.library import native
+from core_cpu.memory import WeightArena
+
+_WHOLE_ROW = 62
+_arena = WeightArena()
+
+
+@dataclass(frozen=True)
+class PanelWeight(Weight):
+    layout: Tensor = field(kw_only=True)
+    """The fields of `Layout`."""
+
+    @property
+    def arguments(self) -> tuple[Tensor, Tensor | None, Tensor]:
+        return self.data, self.scales, self.layout
+
+
+def repack(weight: Weight) -> PanelWeight:
+    """Every kernel that reads a weight takes this layout, so a tied head needs no second copy."""
+    packing, data, scales = weight.packing, weight.data, weight.scales
+    element, mantissa, (height, group) = abi.element_of(packing), 0, packing.block
+    if scales is not None:
+        mantissa = packing.minifloat.mantissa
+        if missing := -data.shape[1] % (abi.CHUNK * packing.bits // 8):
+            data = pad(data, (0, missing))
+        if element == abi.CODES:
+            data = data.contiguous().view(torch.int32)
+        if element != abi.CODES or packing.scale != "e8m0":
+            scales = weight.scale_values() * (1 if element == abi.CODES else abi.FLOAT8_UNIT)
+        if height > 1:
+            scales = scales.repeat_interleave(height, dim=0)[: len(data)]
+        scales = _transposed(scales, weight.stack)
+
+    group_shift = group.bit_length() - 1 if group else _WHOLE_ROW
+    byte_scales = scales is not None and scales.dtype == torch.uint8
+    shape = (weight.outputs, weight.inputs)
+    layout = torch.tensor([element, packing.bits, mantissa, group_shift, byte_scales, *shape])
+    data = _transposed(data, weight.stack)
+    return PanelWeight(packing, *shape, data, scales, stack=weight.stack, layout=layout)
+
+
+def _transposed(rows: Tensor, stack: int) -> Tensor:
+    """Each matrix of the stack begins on a panel of its own."""
+    outputs, items = len(rows) // stack, rows.shape[1]
+    padded = -(-outputs // native().PANEL) * native().PANEL
+    packed = _arena.empty(stack * padded * items, rows.dtype)
+    paired = rows.dtype == torch.bfloat16
+    for to, matrix in zip(packed.chunk(stack), rows.contiguous().chunk(stack), strict=True):
+        launch("repack", to, matrix, rows.itemsize, paired, outputs, items)
+    return packed

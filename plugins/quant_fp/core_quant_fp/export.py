@@ -1,0 +1,102 @@
+"""`core quantize`."""
+
+import json
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import track
+
+from core import log
+from core.errors import StartupError
+from core.inspection import Inspection, inspect_model
+from core.plugins import Registry
+from core.weights import Packing, Part
+from core_quant_fp import layouts
+from core_quant_fp.recipes import recipe
+from core_quant_fp.settings import QuantizeSettings
+from core_quant_fp.writer import ShardWriter, atomic_folder, check_destination
+
+_COMPANIONS = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".md", "")
+_QUANTIZED = ("weight", "weight_packed", "weight_scale", "weight_scale_inv", "input_scale")
+
+
+def run(settings: QuantizeSettings, registry: Registry) -> int:
+    log.configure(settings.log_level)
+    makers = [
+        name
+        for name, entry in registry.quant_formats.items()
+        if "core_quant_fp" in (entry.makes or "")
+    ]
+    if not settings.model or settings.quantization not in makers:
+        raise StartupError(f"Give a model, and -q with one of {', '.join(makers)}.")
+    target, output = recipe(settings), settings.output.expanduser().resolve()
+    check_destination(output)
+    model = inspect_model(settings, registry)
+    if other := next(
+        (p for p, packing in model.parts.items() if packing.scale and packing != target), None
+    ):
+        raise StartupError(
+            f"{other.module} is already {model.parts[other]}. Serve this checkpoint as it is, or "
+            "quantise the full-precision model."
+        )
+
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # so that it tidies up
+    with atomic_folder(output) as folder:
+        size = _write_weights(model, folder)
+        _write_companions(model, folder, target, settings)
+    print(f"Wrote {log.size(size)} of weights. Serve them with: core serve {output}")
+    return 0
+
+
+def _is_shared_head(part: Part) -> bool:
+    return part.role == "head" and part.module != "lm_head"
+
+
+def _write_weights(model: Inspection, folder: Path) -> int:
+    checkpoint, writer = model.format.checkpoint, ShardWriter(folder)
+    quantized = [part for part, packing in model.parts.items() if packing.scale]
+    # Other engines cannot look tokens up in a quantised matrix, so a tied head parts from it.
+    replaced = {
+        checkpoint.stored_name(name)
+        for part in quantized
+        if not _is_shared_head(part)
+        for name in (part.tensor, *(f"{part.module}.{suffix}" for suffix in _QUANTIZED))
+    }
+    kept = [name for name in checkpoint.names() if name not in replaced]
+    for name in kept:
+        if name.endswith((".weight_scale", ".weight_scale_inv")):
+            raise StartupError(
+                f"{name} belongs to a quantised layer that the model does not use, so it cannot "
+                "be converted. Quantise the full-precision model."
+            )
+
+    for item in track([*kept, *quantized], "Quantising", console=Console(stderr=True)):
+        if isinstance(item, Part):
+            module = "lm_head" if _is_shared_head(item) else item.module
+            writer.add(layouts.tensors(module, model.format.read(item, model.parts[item])))
+        elif isinstance(item, str):
+            writer.add({item: checkpoint.read(item)})
+    writer.finish()
+    return writer.nbytes
+
+
+def _write_companions(
+    model: Inspection, folder: Path, target: Packing, settings: QuantizeSettings
+) -> None:
+    for path in model.folder.iterdir():
+        wanted = path.suffix in _COMPANIONS and not path.name.endswith(".index.json")
+        if wanted and path.is_file() and path.name != "config.json":
+            shutil.copyfile(path, folder / path.name)
+
+    config = json.loads((model.folder / "config.json").read_bytes()) | settings.hf_overrides
+    plain = [part for part, packing in model.parts.items() if not packing.scale]
+    ignore = ["lm_head" if _is_shared_head(p) else p.module for p in plain if p.role != "embedding"]
+    unused = (name for name in model.format.checkpoint.unexpected() if name.endswith(".weight"))
+    ignore += [name.removesuffix(".weight") for name in unused]  # an MTP layer, for one
+    if any(_is_shared_head(part) and packing.scale for part, packing in model.parts.items()):
+        config["tie_word_embeddings"] = False
+    config["quantization_config"] = layouts.quantization_config(target, ignore)
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")  # last of all

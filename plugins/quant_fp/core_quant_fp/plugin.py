@@ -1,0 +1,25 @@
+from collections.abc import Iterable
+
+from core.plugins import Command, QuantFormatEntry, hookimpl
+
+_READER = "core_quant_fp.reader:QuantizedCheckpoint"
+_MAKER = "core_quant_fp.quantizer:Quantizer"
+
+
+@hookimpl
+def core_quant_formats() -> Iterable[QuantFormatEntry]:
+    yield QuantFormatEntry("fp8", reads=_READER, makes=_MAKER)
+    for method in ("compressed-tensors", "fbgemm_fp8", "quark", "core_fp"):
+        yield QuantFormatEntry(method, reads=_READER)
+    for name in ("mxfp4", *(f"fp{bits}" for bits in range(2, 8)), "deepspeedfp"):
+        yield QuantFormatEntry(name, makes=_MAKER)
+
+
+@hookimpl
+def core_commands() -> Iterable[Command]:
+    yield Command(
+        "quantize",
+        "core_quant_fp.export:run",
+        help="Write a quantised copy of a model",
+        settings="core_quant_fp.settings:QuantizeSettings",
+    )

@@ -1,0 +1,49 @@
+"""Quantising at load, one matrix at a time."""
+
+import logging
+
+import torch
+
+from core.errors import StartupError
+from core.settings import ModelSettings
+from core.weights import Packing, Part, Weight, WeightFormat, quantize
+from core_quant_fp.recipes import recipe
+
+log = logging.getLogger("core.quant_fp")
+
+
+class Quantizer(WeightFormat):
+    def __init__(self, source: WeightFormat, settings: ModelSettings) -> None:
+        self.checkpoint = source.checkpoint
+        self._source = source
+        self._target = recipe(settings)
+        self._roles = {"linear", "head"} if settings.quantize_head else {"linear"}
+        self._warned = False
+
+    def plan(self, part: Part) -> Packing:
+        stored = self._source.plan(part)
+        if stored.element == self._target.element:
+            return stored
+        if stored.scale:
+            if not self._warned and not self.checkpoint.synthetic:
+                self._warned = True
+                log.warning(
+                    "The checkpoint is already %s, so -q rounds its weights a second time. "
+                    "The full-precision model would lose less.",
+                    stored.element,
+                )
+            return self._target
+        # What a checkpoint's makers chose to leave in full precision stays so.
+        excluded = self._source.quantized and part.role == "linear"
+        return self._target if part.role in self._roles and not excluded else stored
+
+    def read(self, part: Part, packing: Packing) -> Weight:
+        stored = self._source.plan(part)
+        weight = self._source.read(part, stored)
+        if packing == stored:
+            return weight
+        values = weight.dequantize(slice(None), torch.float32) if stored.scale else weight.data
+        try:
+            return quantize(values, packing)
+        except ValueError as error:
+            raise StartupError(f"Cannot quantise {part.tensor}: {error}.") from None

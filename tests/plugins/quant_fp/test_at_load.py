@@ -1,0 +1,151 @@
+"""`-q`, against transformers on the dequantised weights."""
+
+import gc
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from core import LLM
+from core.cli import main
+from core.errors import StartupError
+from core.platforms.resources import release_freed_memory
+from core.settings import ModelSettings
+from core.weights import quantize
+from core_quant_fp.recipes import recipe
+from tests.support import checkpoints
+from tests.support import quantized as q
+from tests.support.oracle import PROSE, errors, expected_logprobs, reference_model, tiny
+
+PROMPT = checkpoints.random_tokens(60)
+# Settings, bits per weight, and bits of scale per group of so many weights (0 for a row).
+FORMATS = {
+    "fp8": ({}, 8, 32, 0),
+    "mxfp4": ({}, 4, 8, 32),
+    **{f"fp{bits}": ({}, bits, 16, 0) for bits in range(2, 8)},
+    "fp6 e3": ({"quant_exp_bits": 3}, 6, 16, 0),
+    **{
+        f"deepspeedfp {b}": ({"deepspeed_fp_bits": b}, b, 32, 32 if b == 4 else 128)
+        for b in (4, 6, 8, 12)
+    },
+}
+
+
+def settings_of(name):
+    return {"quantization": name.split()[0], **FORMATS[name][0]}
+
+
+def dequantized(model, settings, head=False):
+    packing = recipe(ModelSettings(**settings))
+    for name, module in model.named_modules():
+        if isinstance(module, torch.nn.Linear) and (head or name != "lm_head"):
+            weight = quantize(module.weight.data, packing)
+            module.weight.data.copy_(weight.dequantize(slice(None), torch.float32))
+    return model
+
+
+def resident_bytes(llm):
+    layers = list(llm._engine.executor._runner.model.modules())
+    weights = [piece[1] for layer in layers for piece in getattr(layer, "pieces", ())]
+    tensors = {t.data_ptr(): t.nbytes for w in weights for t in (w.data, w.scales) if t is not None}
+    return sum(tensors.values())
+
+
+def anonymous_memory():
+    gc.collect()
+    release_freed_memory()
+    return 1024 * int(re.search(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=[] if n == "mxfp4" else pytest.mark.full) for n in FORMATS],
+)
+def test_smollm2_in_each_format(name):
+    model = dequantized(reference_model(checkpoints.SMOL), settings_of(name))
+    _, bits, scale_bits, group = FORMATS[name]
+    shapes = [m.weight.shape for m in model.model.modules() if isinstance(m, torch.nn.Linear)]
+    packed = sum(n * (k * bits + -(-k // (group or k)) * scale_bits) / 8 for n, k in shapes)
+    implied = packed + 2 * model.lm_head.weight.numel()
+
+    before = anonymous_memory()
+    with LLM(checkpoints.SMOL, skip_tokenizer_init=True, **settings_of(name)) as llm:
+        # Beyond the weights, only the first huge page of each cache tensor and of a few tables.
+        assert anonymous_memory() - before < implied + (170 << 20)
+        tokens = AutoTokenizer.from_pretrained(checkpoints.SMOL)(PROSE)["input_ids"][:300]
+        error, share = errors(llm, model, tokens, decode=4).mean(), resident_bytes(llm) / implied
+    print(f"{name}: mean error {error:.1e}, resident {share:.3f} of implied")
+    assert error < 0.02
+    assert 0.95 < share < 1.05
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_each_format_with_ragged_rows_and_a_tied_head(tmp_path, name):
+    folder = checkpoints.write(tmp_path, "llama", tie_word_embeddings=True)
+    llm = tiny(
+        folder, platform="reference", dtype="float32", quantize_head=True, **settings_of(name)
+    )
+    model = dequantized(reference_model(folder), settings_of(name), head=True)
+    assert errors(llm, model, PROMPT).max() < 0.002
+
+
+def test_fp8_and_mxfp4_round_as_other_tools_do(llama, tmp_path):
+    from compressed_tensors.quantization.utils.mxfp_utils import generate_mx_scales
+
+    _, expected = q.convert(llama, tmp_path, None, lambda _: q.fp8((1, None)))
+    llm = tiny(llama, platform="reference", dtype="float32", quantization="fp8")
+    assert errors(llm, reference_model(expected), PROMPT).max() < 0.002
+
+    values = torch.randn(500, 64, generator=torch.manual_seed(0))
+    ours = quantize(values, recipe(ModelSettings(quantization="mxfp4"))).scales
+    assert torch.equal(ours.float(), generate_mx_scales(values.view(500, 2, 32).abs().amax(-1)))
+
+
+def test_a_quantised_checkpoint_is_kept_or_rounded_again(llama, tmp_path, caplog):
+    quantized, plain = q.convert(llama, tmp_path, q.BLOCK_FP8, lambda _: q.block_fp8)
+    same = tiny(quantized, platform="reference", dtype="float32", quantization="fp8")
+    assert errors(same, reference_model(plain), PROMPT).max() < 0.002
+    assert "a second time" not in caplog.text
+
+    again = tiny(quantized, platform="reference", dtype="float32", quantization="mxfp4")
+    model = dequantized(reference_model(plain), {"quantization": "mxfp4"})
+    assert errors(again, model, PROMPT).max() < 0.002
+    assert "a second time" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"quantization": "awq"}, "It can make fp8, mxfp4"),
+        ({"quantization": "deepspeedfp"}, "--deepspeed-fp-bits 4, 6, 8 or 12"),
+        ({"quantization": "fp4", "quant_exp_bits": 4}, "from 1 to 3"),
+        ({"quantization": "fp8", "quant_exp_bits": 5}, "Drop it"),
+        ({"quantization": "fp6", "deepspeed_fp_bits": 6}, "Drop it"),
+        ({"quantize_head": True}, "Add -q"),
+    ],
+)
+def test_bad_flags(llama, settings, message):
+    with pytest.raises(StartupError, match=message):
+        tiny(llama, **settings)
+
+
+def test_without_the_wheel_it_is_named(llama, monkeypatch):
+    monkeypatch.setattr("core.plugins.Registry.quant_formats", {})
+    with pytest.raises(StartupError, match="core-llm-quant-fp"):
+        tiny(llama, quantization="fp8")
+
+
+def test_perplexity_equals_transformers(tmp_path, capsys):
+    (text := tmp_path / "text.txt").write_text(PROSE, "utf-8-sig", newline="\r\n")
+    flags = ["--text", str(text), "--window", "100", "--limit", "250"]
+    assert main(["eval", "perplexity", checkpoints.SMOL, *flags]) == 0
+    tokens = AutoTokenizer.from_pretrained(checkpoints.SMOL)(PROSE)["input_ids"][:250]
+    model = reference_model(checkpoints.SMOL)
+    expected = torch.cat([expected_logprobs(model, tokens[i : i + 100]) for i in (0, 100, 200)])
+    _, value, _, count, *_ = capsys.readouterr().out.split()
+    assert (float(value), count) == (
+        pytest.approx((-expected.mean()).exp().item(), rel=1e-3),
+        "247",
+    )

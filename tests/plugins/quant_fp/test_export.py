@@ -1,0 +1,124 @@
+"""`core quantize`."""
+
+import json
+import signal
+import subprocess
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, CompressedTensorsConfig
+
+from core import SamplingParams
+from core.cli import main
+from core.errors import StartupError
+from tests.plugins.quant_fp.test_at_load import PROMPT, dequantized
+from tests.support import checkpoints
+from tests.support import quantized as q
+from tests.support.oracle import errors, reference_model, scored, tiny
+from tests.support.processes import CORE, wait_for
+
+
+@pytest.fixture(autouse=True)
+def _restore_sigterm():
+    handler = signal.getsignal(signal.SIGTERM)
+    yield
+    signal.signal(signal.SIGTERM, handler)
+
+
+def export(source, folder, *flags):
+    return main(["quantize", str(source), "-o", str(folder), *flags])
+
+
+def logprobs(folder, **settings):
+    llm = tiny(folder, platform="reference", **settings)
+    return scored(llm.generate(PROMPT, SamplingParams(max_tokens=0, prompt_logprobs=0))[0])
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("name", ["fp8", "mxfp4", "fp5", "deepspeedfp"])
+def test_the_folder_serves_as_quantising_at_load_does(tmp_path, monkeypatch, caplog, family, name):
+    monkeypatch.setattr("core_quant_fp.writer.SHARD_BYTES", 100_000)
+    source, folder = checkpoints.write(tmp_path / "source", family), tmp_path / "out"
+    bits = {"deepspeed_fp_bits": 12} if name == "deepspeedfp" else {}
+    assert export(source, folder, "-q", name, *(f"--{k}={v}" for k, v in bits.items())) == 0
+    assert (folder / "model.safetensors.index.json").exists()
+    assert torch.equal(logprobs(folder), logprobs(source, quantization=name, **bits))
+    assert "no use for" not in caplog.text
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "source"]
+
+
+@pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
+@pytest.mark.parametrize("name", ["fp8", "mxfp4"])
+def test_compressed_tensors_reads_the_same_weights_back(llama, tmp_path, name):
+    export(llama, tmp_path, "-q", name)
+    dtype = torch.float32 if name == "fp8" else torch.bfloat16
+    unpack = CompressedTensorsConfig(run_compressed=False)
+    theirs = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=dtype, quantization_config=unpack)
+    for key, ours in (
+        dequantized(reference_model(llama), {"quantization": name}).state_dict().items()
+    ):
+        assert torch.equal(theirs.state_dict()[key].float(), ours), key
+
+
+def test_a_quantised_head_parts_from_its_embedding(tmp_path):
+    source = checkpoints.write(tmp_path / "source", "llama", tie_word_embeddings=True)
+    export(source, tmp_path / "out", "-q", "fp6", "--quantize-head")
+    model = reference_model(source)
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
+    model = dequantized(model, {"quantization": "fp6"}, head=True)
+    llm = tiny(tmp_path / "out", platform="reference", dtype="float32")
+    assert errors(llm, model, PROMPT).max() < 0.002
+
+
+def test_version_1_of_the_format_stays_readable(tiny_llama, tmp_path):
+    """The bytes and the config here are the format's. They may never change."""
+    module, tensors = "model.layers.0.self_attn.o_proj", q.read_tensors(tiny_llama)
+    row = torch.tensor([0.125, -1, 7.5, 2.25]).repeat(24)  # the codes 1, 40, 31 and 17
+    plain = q.rewrite(
+        tiny_llama, tmp_path / "plain", tensors | {f"{module}.weight": row.repeat(96, 1) / 64}
+    )
+    del tensors[f"{module}.weight"]
+    tensors[f"{module}.weight_packed"] = torch.tensor([0x01, 0xFA, 0x45]).byte().repeat(96, 24)
+    tensors[f"{module}.weight_scale"] = torch.full((96, 1), 1 / 64).half()
+    config = json.loads(
+        '{"quant_method": "core_fp", "format_version": 1, "element": "e2m3", "group_size": 0,'
+        ' "scale_dtype": "float16", "ignore": ["lm_head"]}'
+    )
+    stored = q.rewrite(tiny_llama, tmp_path / "stored", tensors, quantization_config=config)
+    assert torch.equal(logprobs(stored), logprobs(plain))
+    with pytest.raises(StartupError, match=r"version 2.*Upgrade"):
+        logprobs(stored, hf_overrides={"quantization_config": config | {"format_version": 2}})
+
+
+def test_refusals_touch_nothing(llama, tmp_path, capsys):
+    (tmp_path / "mine").write_text("keep")
+    assert export(llama, tmp_path, "-q", "fp8") == 1
+    assert export(llama, tmp_path / "out") == 1
+    assert main(["quantize", str(llama), "-q", "fp8"]) == 1
+    messages = capsys.readouterr().err
+    assert all(
+        part in messages for part in ("already exists", "-q with one of", "--output is required")
+    )
+    assert [path.name for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_a_failure_midway_leaves_nothing(llama, tmp_path, capsys):
+    tensors = q.read_tensors(llama)
+    tensors["model.layers.1.mlp.up_proj.weight"][3, 3] = torch.nan
+    assert (
+        export(q.rewrite(llama, tmp_path / "source", tensors), tmp_path / "out", "-q", "fp8") == 1
+    )
+    assert "layers.1.mlp.up_proj.weight: it holds NaN" in capsys.readouterr().err
+    assert [path.name for path in tmp_path.iterdir()] == ["source"]
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
+def test_an_interrupted_run_leaves_no_half_checkpoint(llama, tmp_path, how):
+    folder = tmp_path / "out"
+    with subprocess.Popen([*CORE, "quantize", checkpoints.SMOL, "-q", "fp6", "-o", folder]) as run:
+        wait_for(lambda: list(tmp_path.iterdir()))
+        run.send_signal(how)
+    assert not folder.exists()
+    assert not list(tmp_path.rglob("config.json"))
+    assert export(llama, folder, "-q", "fp8") == 0
+    assert list(tmp_path.iterdir()) == [folder]
