@@ -17,5 +17,6 @@ def test_make_wheels_builds_each_with_only_its_own_packages():
     assert packages == {
         "core_llm": {"core", "core_api", "core_models_common"},
         "core_llm_cpu": {"core_cpu"},
+        "core_llm_deepseek": {"core_models_deepseek"},
         "core_llm_quant_fp": {"core_quant_fp"},
     }

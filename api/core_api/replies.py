@@ -167,9 +167,15 @@ class Reply(Response, ABC):
     def _usage(self) -> Json:
         prompted = sum(len(prompt.prompt_token_ids) for prompt in self._prompts.values())
         cached = sum(prompt.num_cached_tokens for prompt in self._prompts.values())
+        drafted = sum(prompt.num_drafted_tokens for prompt in self._prompts.values())
+        accepted = sum(prompt.num_accepted_tokens for prompt in self._prompts.values())
         return {
             "prompt_tokens": prompted,
             "completion_tokens": self._generated,
             "total_tokens": prompted + self._generated,
             "prompt_tokens_details": {"cached_tokens": cached},
+            "completion_tokens_details": {
+                "accepted_prediction_tokens": accepted,
+                "rejected_prediction_tokens": drafted - accepted,
+            },
         }

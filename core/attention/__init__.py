@@ -3,5 +3,17 @@
 from core.attention.backend import AttentionBackend, Cache, CacheSpec
 from core.attention.batch import Batch
 from core.attention.grouped import AttentionSpec, attention
+from core.attention.latent import IndexSpec, LatentSpec, indexer, mla
 
-__all__ = ["AttentionBackend", "AttentionSpec", "Batch", "Cache", "CacheSpec", "attention"]
+__all__ = [
+    "AttentionBackend",
+    "AttentionSpec",
+    "Batch",
+    "Cache",
+    "CacheSpec",
+    "IndexSpec",
+    "LatentSpec",
+    "attention",
+    "indexer",
+    "mla",
+]

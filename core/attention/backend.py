@@ -1,6 +1,7 @@
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -8,6 +9,8 @@ from msgspec import Struct
 from torch import Tensor
 
 from core.attention.batch import Batch
+
+_MOST_SCORES = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -65,3 +68,22 @@ class AttentionBackend(ABC):
     @abstractmethod
     def __call__(self, batch: Batch, cache: Cache, *inputs: Any) -> Tensor:
         """Write the batch's tokens to the cache, then attend over it."""
+
+
+class HostSideBackend(AttentionBackend):
+    """For the references, which loop over requests in Python and so cannot be captured."""
+
+    def prepare(self, batch: Batch) -> None:
+        tables = (batch.page_table[row] for row in batch.rows.tolist())
+        spans = pairwise(batch.query_starts.tolist())
+        self._requests = list(zip(tables, batch.context_lens.tolist(), spans, strict=True))
+
+    def requests(self, heads: int) -> Iterator[tuple[Tensor, int, list[slice]]]:
+        """Each request's pages, its length, and its tokens in spans whose scores stay small."""
+        for pages, length, (start, stop) in self._requests:
+            step = max(1, _MOST_SCORES // (heads * length))
+            yield (
+                pages,
+                length,
+                [slice(at, min(at + step, stop)) for at in range(start, stop, step)],
+            )

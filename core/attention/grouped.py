@@ -1,13 +1,12 @@
 """The `attention` op: causal attention in which a group of query heads shares each KV head."""
 
 from collections.abc import Iterator
-from itertools import pairwise
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from core.attention.backend import AttentionBackend, Cache, CacheSpec
+from core.attention.backend import AttentionBackend, Cache, CacheSpec, HostSideBackend
 from core.attention.batch import Batch
 from core.attention.trial import trial_steps
 from core.ops import Op, Samples, Spec
@@ -35,7 +34,7 @@ def _heads_first(x: Tensor) -> Tensor:
     return x.float().transpose(0, 1)[None]
 
 
-class ReferenceAttention(AttentionBackend):
+class ReferenceAttention(HostSideBackend):
     """Takes q [tokens, heads, head_dim], k and v [tokens, kv_heads, head_dim]; returns q's shape.
 
     The step's own keys and values are read back from the cache, rounded as older ones are.
@@ -43,28 +42,24 @@ class ReferenceAttention(AttentionBackend):
 
     spec: AttentionSpec
 
-    def prepare(self, batch: Batch) -> None:
-        spans = pairwise(batch.query_starts.tolist())
-        lengths = batch.context_lens.tolist()
-        self._requests = list(zip(batch.rows.tolist(), spans, lengths, strict=True))
-
     def __call__(self, batch: Batch, cache: Cache, *inputs: Tensor) -> Tensor:
         q, k, v = inputs
         cache.write("k", batch.slots, k)
         cache.write("v", batch.slots, v)
 
         out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
-        for row, (start, stop), length in self._requests:
-            keys, values = (cache.read(name, batch.page_table[row], length) for name in "kv")
-            age = batch.positions[start:stop, None] - torch.arange(length, device=q.device)
-            out[start:stop] = scaled_dot_product_attention(
-                _heads_first(q[start:stop]),
-                _heads_first(keys),
-                _heads_first(values),
-                attn_mask=(age >= 0) & (age < (self.spec.cache.window or length)),
-                scale=self.spec.scale,
-                enable_gqa=True,
-            )[0].transpose(0, 1)
+        for pages, length, spans in self.requests(self.spec.heads):
+            keys, values = (_heads_first(cache.read(name, pages, length)) for name in "kv")
+            for span in spans:
+                age = batch.positions[span, None] - torch.arange(length, device=q.device)
+                out[span] = scaled_dot_product_attention(
+                    _heads_first(q[span]),
+                    keys,
+                    values,
+                    attn_mask=(age >= 0) & (age < (self.spec.cache.window or length)),
+                    scale=self.spec.scale,
+                    enable_gqa=True,
+                )[0].transpose(0, 1)
         return out
 
 

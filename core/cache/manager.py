@@ -20,7 +20,9 @@ class Sequence:
 
 
 class CacheManager:
-    def __init__(self, pages: int, page_size: int, prefix_caching: bool) -> None:
+    def __init__(self, pages: int, page_size: int, prefix_caching: bool, overhang: int = 0) -> None:
+        """With an `overhang`, a page's content depends on so many tokens beyond its end."""
+        self._overhang = overhang
         self.pool = PagePool(pages)
         self.page_size = page_size
         self._prefix_caching = prefix_caching
@@ -36,16 +38,16 @@ class CacheManager:
             pages.append(page)
         return pages, None
 
-    def admit(self, sequence: Sequence, matched: list[int]) -> bool:
-        """Take pages for all the tokens so far, beginning with `matched`, or else take none."""
-        needed = self._pages_for(len(sequence.tokens))
+    def admit(self, sequence: Sequence, matched: list[int], length: int) -> bool:
+        """Take pages for `length` tokens, beginning with `matched`, or else take none."""
+        needed = self._pages_for(length)
         if needed - sum(map(self.pool.is_held, matched)) > self.pool.free:
             return False
         for page in matched:
             self.pool.share(page)
         sequence.pages = matched + [self.pool.allocate() for _ in range(needed - len(matched))]
         sequence.published = len(matched)
-        for digest in self._hashes(sequence, len(matched), len(sequence.tokens) // self.page_size):
+        for digest in self._hashes(sequence, len(matched), self._hashable(sequence)):
             self._promised.setdefault(digest, sequence)
         return True
 
@@ -59,7 +61,7 @@ class CacheManager:
 
     def publish(self, sequence: Sequence, computed: int) -> None:
         """Let others find the full pages among the first `computed` tokens."""
-        start, stop = sequence.published, computed // self.page_size
+        start, stop = sequence.published, min(computed // self.page_size, self._hashable(sequence))
         if start < stop:
             for index, digest in enumerate(self._hashes(sequence, start, stop), start):
                 self.pool.publish(sequence.pages[index], digest)
@@ -75,6 +77,9 @@ class CacheManager:
             self.pool.release(page)
         sequence.pages, sequence.published = [], 0
 
+    def _hashable(self, sequence: Sequence) -> int:
+        return (len(sequence.tokens) - self._overhang) // self.page_size
+
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 
@@ -84,6 +89,8 @@ class CacheManager:
         hashes, size = sequence.hashes, self.page_size
         for index in range(len(hashes), stop):
             parent = hashes[-1] if hashes else hashlib.sha256(b"salt" + sequence.salt).digest()
-            content = array("i", sequence.tokens[index * size : (index + 1) * size])
+            content = array(
+                "i", sequence.tokens[index * size : (index + 1) * size + self._overhang]
+            )
             hashes.append(hashlib.sha256(parent + content.tobytes()).digest())
         return hashes[start:stop]

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from core.executor.executor import Executor
 from core.scheduler.messages import StepResult, Update
 from core.scheduler.scheduler import Scheduler
+from core.speculation.tally import Tally
 
 
 class Engine:
@@ -17,6 +18,7 @@ class Engine:
         self.executor = executor
         self.max_model_len = max_model_len
         self._depth = depth
+        self._tally = Tally()
         self._in_flight: deque[Callable[[], StepResult]] = deque()
 
     def step(self) -> list[Update]:
@@ -27,4 +29,6 @@ class Engine:
             return []
         result = self._in_flight[0]()  # an interrupt while waiting leaves the step in place
         self._in_flight.popleft()
-        return self.scheduler.commit(result)
+        updates = self.scheduler.commit(result)
+        self._tally.add(updates)
+        return updates

@@ -24,6 +24,10 @@ from core.plugins import Registry
 from core.plugins.choice import choose_platform
 from core.scheduler.scheduler import Scheduler
 from core.settings import EngineSettings
+from core.speculation.drafter import Drafter
+from core.speculation.mtp import MTPDrafter
+from core.speculation.ngram import NgramDrafter
+from core.speculation.policy import Policy
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +39,7 @@ class Blueprint:
     platform: Platform
     planned: PlannedModel
     sampling: SamplingSites
+    drafter: Drafter | None
     choices: list[Choice]
 
     @classmethod
@@ -43,8 +48,17 @@ class Blueprint:
         log.info("Platform %s: %s", platform.name, platform.describe())
         planned = PlannedModel.build(source, platform, registry)
         sampling = SamplingSites.plan(planned.context, source.config["vocab_size"])
+        drafter = _drafter(settings, planned)
         sites = list(planned.context.sites.values())
-        return cls(platform, planned, sampling, choose_kernels(sites, registry, platform))
+        return cls(platform, planned, sampling, drafter, choose_kernels(sites, registry, platform))
+
+
+def _drafter(settings: EngineSettings, planned: PlannedModel) -> Drafter | None:
+    if not (config := settings.speculative_config):
+        return None
+    if planned.mtp:
+        return MTPDrafter(config.num_speculative_tokens, planned.model, planned.mtp)
+    return NgramDrafter(config, planned.context)
 
 
 def start_engine(settings: EngineSettings, source: ModelSource, registry: Registry) -> Engine:
@@ -61,13 +75,17 @@ def start_engine(settings: EngineSettings, source: ModelSource, registry: Regist
 
     max_seqs = settings.max_num_seqs or platform.max_num_seqs
     max_tokens = settings.max_num_batched_tokens or platform.max_num_batched_tokens
+    drafter = blueprint.drafter
+    lookahead, overhang = (drafter.most, drafter.overhang) if drafter else (0, 0)
     caching = [layer for layer in planned.model.modules() if isinstance(layer, CachingLayer)]
     memory = platform.memory()
     budget = Budget(
         total=memory.total,
         available=memory.available,
         weights=planned.nbytes(),
-        workspace=_workspace(planned, source.config["vocab_size"], max_seqs, max_tokens),
+        workspace=_workspace(
+            planned, source.config["vocab_size"], max_seqs * (1 + lookahead), max_tokens
+        ),
         page=sum(layer.page_bytes for layer in caching),
         default_cache=platform.default_cache_bytes,
     )
@@ -84,10 +102,13 @@ def start_engine(settings: EngineSettings, source: ModelSource, registry: Regist
     )
 
     runner = Runner(model, capturer, min(max_seqs, max_tokens))
-    executor = Executor(platform, runner, blueprint.sampling, max_seqs, max_len)
-    executor.warm_up()
-    cache = CacheManager(pages, settings.block_size, settings.enable_prefix_caching)
-    scheduler = Scheduler(cache, max_seqs, max_tokens)
+    speculation = (
+        (drafter, Policy(drafter, model, platform.macs_per_byte, max_tokens)) if drafter else None
+    )
+    executor = Executor(platform, runner, blueprint.sampling, max_seqs, max_len, speculation)
+    executor.warm_up(max_tokens)
+    cache = CacheManager(pages, settings.block_size, settings.enable_prefix_caching, overhang)
+    scheduler = Scheduler(cache, max_seqs, max_tokens, lookahead)
     return Engine(scheduler, executor, max_len, depth=int(settings.async_scheduling))
 
 

@@ -1,16 +1,20 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from core.attention import Batch
+from core.executor.results import Job, name_logprobs, read_result
 from core.executor.rows import Rows, upload_ints
 from core.executor.runner import Runner
 from core.executor.sampler import Sampler, SamplingSites
 from core.platforms import Platform
 from core.platforms.stream import Tensors
-from core.scheduler.messages import Admission, Plan, Sampling, Scoring, StepResult, TokenLogprobs
+from core.scheduler.messages import Admission, Plan, Sampling, Scoring, StepResult
+from core.speculation.drafter import Drafter, Sampled, Step
+from core.speculation.policy import Policy
 
 SCORING_ROWS = 128
 """Prompt logprobs are computed this many positions at a time, to bound the logits' memory."""
@@ -18,12 +22,21 @@ SCORING_ROWS = 128
 
 class Executor:
     def __init__(
-        self, platform: Platform, runner: Runner, sites: SamplingSites, rows: int, max_len: int
+        self,
+        platform: Platform,
+        runner: Runner,
+        sites: SamplingSites,
+        rows: int,
+        max_len: int,
+        speculation: tuple[Drafter, Policy] | None,
     ) -> None:
         self._runner = runner
         self._logprobs = sites.logprobs
+        self._drafter = speculation[0] if speculation else None
+        self._policy = speculation[1] if speculation else None
+        self._lookahead = self._drafter.most if self._drafter else 0
         self._stream = platform.stream()
-        self._rows = Rows(platform, self._stream, rows, max_len)
+        self._rows = Rows(platform, self._stream, rows, max_len, self._lookahead)
         self._sampler = Sampler(sites, platform, self._stream, rows)
         self._wanted: dict[int, int | None] = {}  # by row, how many alternatives to report
 
@@ -32,65 +45,94 @@ class Executor:
         self._wanted.update((new.row, new.sampling.logprobs) for new in plan.admissions)
         wanted = ((i, self._wanted[plan.rows[entry]]) for i, entry in enumerate(plan.sampled))
         tops = {i: top for i, top in wanted if top is not None}
-        pending = self._stream.submit(lambda: self._step(plan, tops))
-        return lambda: _read(plan, tops, pending.result())
+        job = Job(plan, tops, *(self._policy.choose(plan) if self._policy else ()))
+        pending = self._stream.submit(lambda: self._step(job))
+        return lambda: self._finish(job, pending.result())
 
-    def warm_up(self) -> None:
+    def warm_up(self, budget: int) -> None:
         """Run each kind of step once, on the null page, so that no request meets a fault first."""
-        for size in self._runner.sizes_to_warm():
-            self.launch(Plan([self._rows.null] * size, [1] * size))()
         sampling = Sampling(1, temperature=1, presence_penalty=1, logprobs=1)
-        length = min(2, self._rows.tokens.shape[1] - 1)
-        new = Admission(0, [0] * length, length, 0, [0], sampling)
-        self.launch(Plan([0], [length], [0], length, [new]))()
+        new = Admission(0, [0, 0], 2, 0, [], sampling)
+        jobs = [
+            Job(Plan([self._rows.null] * size, [1] * size), {}, checked)
+            for size, checked in self._runner.shapes_to_warm(self._lookahead)
+            if size * (checked + 1) <= budget or not checked
+        ]
+        longest = 3 + self._lookahead
+        for job in [*jobs, Job(Plan([0], [2], [0], longest, [new]), {0: 1}, 0, self._lookahead)]:
+            self._stream.submit(partial(self._step, job)).result()
 
     def close(self) -> None:
         self._stream.close()
 
     @torch.no_grad()
-    def _step(self, plan: Plan, tops: dict[int, int]) -> Tensors:
+    def _step(self, job: Job) -> Tensors:
+        plan = job.plan
         self._rows.update(plan)
         for new in plan.admissions:
             self._sampler.admit(new)
 
         padding = self._runner.padding(plan.counts)
-        if padding is None:
-            batch = self._rows.advance(plan.rows, plan.counts)
-            hidden, logits = self._runner.run(batch)
-        else:
-            rows = plan.rows + [self._rows.null] * padding
-            batch = self._rows.advance(rows, plan.counts + [1] * padding)
-            hidden, logits = self._runner.replay(batch)
+        rows = plan.rows + [self._rows.null] * (padding or 0)
+        counts = [count + job.checked for count in plan.counts + [1] * (padding or 0)]
+        batch = self._rows.advance(rows, counts)
+        hidden, logits = (self._runner.run if padding is None else self._runner.replay)(batch)
 
-        results = self._sample(plan, tops, batch, hidden, logits) if plan.sampled else {}
-        starts = [0, *accumulate(plan.counts)] if plan.scorings else []
+        results: Tensors = {}
+        history, sampled = self._rows.tokens[:, : plan.longest], None
+        if plan.sampled:
+            sampled = self._sample(job, batch, hidden, logits, history, results)
+        starts = [0, *accumulate(counts)] if plan.scorings else []
         for scoring in plan.scorings:
             scores = self._score(scoring, plan.rows[scoring.entry], starts, batch, hidden)
-            results |= _named(f"prompt {scoring.entry}", scores)
+            results |= name_logprobs(f"prompt {scoring.entry}", scores)
+        if self._drafter:
+            step = Step(batch, hidden, history, sampled, self._rows, self._runner, self._sampler)
+            self._drafter.propose(step, job.proposed)
         return results
 
     def _sample(
-        self, plan: Plan, tops: dict[int, int], batch: Batch, hidden: Tensor, logits: Tensor | None
-    ) -> Tensors:
-        count = len(plan.sampled)
+        self,
+        job: Job,
+        batch: Batch,
+        hidden: Tensor,
+        logits: Tensor | None,
+        history: Tensor,
+        results: Tensors,
+    ) -> Sampled | None:
+        """Draw after each sampled entry's last real token, and after each draft that it checks."""
+        plan, width, count = job.plan, job.width, len(job.plan.sampled)
         leading = plan.sampled[-1] == count - 1  # the usual case, in which a view will do
         entries = slice(count) if leading else upload_ints(self._stream, plan.sampled)
-        if logits is None:
-            logits = self._runner.model.logits(hidden[batch.query_starts[1:][entries] - 1]).float()
-        else:
-            logits = logits[entries]
-        rows, positions = batch.rows[entries], batch.context_lens[entries]
         host_rows = [plan.rows[entry] for entry in plan.sampled]
-        history = self._rows.tokens[:, : plan.longest]
-        tokens = self._sampler.sample(logits, host_rows, rows, positions, history)
-        self._rows.tokens[rows, positions] = tokens
+        rows, positions = batch.rows[entries], batch.context_lens[entries]
+        sources = slice(count * width) if job.checked else batch.query_starts[1:][entries] - 1
+        if logits is None:
+            logits = self._runner.model.logits(hidden[sources]).float()
+        else:
+            logits = logits[sources if job.checked else entries]
+        each_host_row, each_row = host_rows, rows
+        if job.checked:
+            each_host_row = [row for row in host_rows for _ in range(width)]
+            each_row, positions = rows.repeat_interleave(width), batch.positions[sources] + 1
 
-        results = {"tokens": tokens}
-        if tops:
-            asking = upload_ints(self._stream, list(tops))
-            scores = self._logprobs.run(logits[asking], tokens[asking], max(tops.values()))
-            results |= _named("sampled", scores)
-        return results
+        tokens = self._sampler.sample(logits, each_host_row, each_row, positions, history)
+        results["tokens"], sampled = tokens, None
+        if job.tops:
+            asking = [i * width + j for i in job.tops for j in range(width)]
+            index = upload_ints(self._stream, asking)
+            scores = self._logprobs.run(logits[index], tokens[index], max(job.tops.values()))
+            results |= name_logprobs("sampled", scores)
+        if self._drafter:
+            right = (tokens == self._rows.tokens[each_row, positions]).view(count, width)
+            results["offered"] = offered = self._rows.offered[rows]
+            results["streaks"] = streaks = right.cumprod(1).sum(1).int().minimum(offered)
+            rejected = job.checked - streaks.clamp(max=job.checked)
+            self._rows.computed[rows] = newest = batch.context_lens[entries] - rejected
+            source = batch.query_starts[1:][entries] - 1 - rejected
+            sampled = Sampled(host_rows, rows, newest, source)
+        self._rows.tokens[each_row, positions] = tokens
+        return sampled
 
     def _score(
         self, scoring: Scoring, row: int, starts: list[int], batch: Batch, hidden: Tensor
@@ -105,27 +147,11 @@ class Executor:
         ]
         return [torch.cat(column) for column in zip(*scores, strict=True)]
 
-
-def _named(prefix: str, scores: Sequence[Tensor]) -> Tensors:
-    fields = TokenLogprobs.__struct_fields__
-    return {f"{prefix} {field}": tensor for field, tensor in zip(fields, scores, strict=True)}
-
-
-def _logprobs(prefix: str, results: Tensors, tops: Sequence[int]) -> list[TokenLogprobs]:
-    columns = (results[f"{prefix} {field}"].tolist() for field in TokenLogprobs.__struct_fields__)
-    return [
-        TokenLogprobs(logprob, rank, ids[:top], values[:top])
-        for logprob, rank, ids, values, top in zip(*columns, tops, strict=True)
-    ]
-
-
-def _read(plan: Plan, tops: dict[int, int], results: Tensors) -> StepResult:
-    tokens = results["tokens"][:, None].tolist() if plan.sampled else []
-    result = StepResult(dict(zip(plan.sampled, tokens, strict=True)))
-    if tops:
-        scores = _logprobs("sampled", results, list(tops.values()))
-        result.logprobs = {plan.sampled[i]: [score] for i, score in zip(tops, scores, strict=True)}
-    for each in plan.scorings:
-        prefix = f"prompt {each.entry}"
-        result.prompt_logprobs[each.entry] = _logprobs(prefix, results, [each.top] * each.count)
-    return result
+    def _finish(self, job: Job, tensors: Tensors) -> StepResult:
+        plan = job.plan
+        if self._policy and plan.sampled:
+            streaks, offers = tensors["streaks"].tolist(), tensors["offered"].tolist()
+            for entry, streak, offered in zip(plan.sampled, streaks, offers, strict=True):
+                if plan.counts[entry] == 1:  # a prefill had no drafts to be judged by
+                    self._policy.record(plan.rows[entry], streak, job.width, offered)
+        return read_result(job, tensors)

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from core.attention import Batch
+from core.cache.pool import NULL_PAGE
 from core.platforms import Platform, Stream
 from core.scheduler.messages import Plan
 
@@ -17,23 +18,30 @@ class Rows:
     """Each running request's tokens, computed length and pages, on the device.
 
     A step reads its inputs from here and writes its samples back, so it can be launched before the
-    host has seen the result of the one before.
+    host has seen the result of the one before. Drafts lie after a row's newest token.
     """
 
-    def __init__(self, platform: Platform, stream: Stream, count: int, max_model_len: int) -> None:
+    def __init__(
+        self, platform: Platform, stream: Stream, count: int, max_model_len: int, lookahead: int
+    ) -> None:
         self._stream = stream
         self._page_size = platform.settings.block_size
+        self.max_model_len = max_model_len
         self.null = count  # for padding: always empty, and its pages are all the null page
-        self.tokens = platform.zeros((count + 1, max_model_len), torch.int32)
-        self._computed = platform.zeros((count + 1,), torch.int32)
-        pages = -(-max_model_len // self._page_size)
-        self._page_table = platform.zeros((count + 1, pages), torch.int32)
+        # Drafts can carry a request past its end before the host knows. Those tokens are dropped.
+        width = max_model_len + 4 * (lookahead + 1)
+        self.tokens = platform.zeros((count + 1, width), torch.int32)
+        self.computed = platform.zeros((count + 1,), torch.int32)
+        self.offered = platform.zeros((count + 1,), torch.int32)
+        self._page_table = platform.zeros((count + 1, -(-width // self._page_size)), torch.int32)
 
     def update(self, plan: Plan) -> None:
         for new in plan.admissions:
             self.tokens[new.row, : len(new.tokens)] = upload_ints(self._stream, new.tokens)
+            self._page_table[new.row].fill_(NULL_PAGE)
             self._page_table[new.row, : len(new.pages)] = upload_ints(self._stream, new.pages)
-            self._computed[new.row].fill_(new.computed)
+            self.computed[new.row].fill_(new.computed)
+            self.offered[new.row].zero_()
         if plan.new_pages:
             rows, indices, pages = upload_ints(self._stream, plan.new_pages).T
             self._page_table[rows, indices] = pages
@@ -46,17 +54,38 @@ class Rows:
         uploaded = upload_ints(self._stream, np.concatenate(parts))  # as one copy
         row, count, start, token_row, offset = uploaded.split_with_sizes([len(p) for p in parts])
 
-        positions = self._computed[token_row] + offset
-        pages = self._page_table[token_row, positions // self._page_size]
-        context_lens = self._computed[row] + count
-        self._computed[row] = context_lens
-        self._computed[self.null].zero_()
+        positions = self.computed[token_row] + offset
+        context_lens = self.computed[row] + count
+        self.computed[row] = context_lens
+        self.computed[self.null].zero_()
+        return self._batch(row, start, context_lens, token_row, positions)
+
+    def single_tokens(self, rows: Tensor, positions: Tensor) -> Batch:
+        """A batch of one token from each row. Nothing counts as computed."""
+        starts = upload_ints(self._stream, np.arange(len(rows) + 1))
+        return self._batch(rows, starts, positions + 1, rows, positions)
+
+    def tokens_after(self, batch: Batch) -> Tensor:
+        """The token that follows each of the batch's."""
+        rows = batch.rows.repeat_interleave(batch.query_starts.diff(), output_size=len(batch.slots))
+        return self.tokens[rows, batch.positions + 1]
+
+    def offer(self, rows: Tensor, after: Tensor, drafts: Tensor, offered: Tensor) -> None:
+        """Write drafts [rows, n] behind the positions `after`. Each row now has `offered`."""
+        ahead = torch.arange(1, drafts.shape[1] + 1, dtype=torch.int32, device=drafts.device)
+        self.tokens[rows[:, None], after[:, None] + ahead] = drafts
+        self.offered[rows] = offered
+
+    def _batch(
+        self, rows: Tensor, starts: Tensor, lengths: Tensor, token_rows: Tensor, positions: Tensor
+    ) -> Batch:
+        pages = self._page_table[token_rows, positions // self._page_size]
         return Batch(
-            token_ids=self.tokens[token_row, positions],
-            positions=positions,
+            token_ids=self.tokens[token_rows, positions],
+            positions=positions.clamp(max=self.max_model_len - 1),
             slots=pages * self._page_size + positions % self._page_size,
-            query_starts=start,
-            context_lens=context_lens,
-            rows=row,
+            query_starts=starts,
+            context_lens=lengths,
+            rows=rows,
             page_table=self._page_table,
         )

@@ -4,6 +4,7 @@ import bisect
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, fields
+from itertools import product
 
 from torch import Tensor
 
@@ -33,9 +34,11 @@ class Runner:
         layers = (layer for layer in model.modules() if isinstance(layer, CachingLayer))
         self._backends = list(dict.fromkeys(layer.backend for layer in layers))
 
-    def sizes_to_warm(self) -> list[int]:
-        """Largest first, so that the smaller captures fit in its memory."""
-        return self._sizes[::-1] if self._capturer and not self._capturer.lazy else [1]
+    def shapes_to_warm(self, lookahead: int) -> list[tuple[int, int]]:
+        """Requests, and drafts for each. Largest first, so that the rest fit in its memory."""
+        if not self._capturer or self._capturer.lazy:
+            return [(1, 0)]
+        return list(product(self._sizes, range(lookahead + 1)))[::-1]
 
     def padding(self, counts: list[int]) -> int | None:
         """How many requests to add to reach a captured size, or None if the step runs eagerly."""
@@ -45,7 +48,7 @@ class Runner:
         return self._sizes[index] - len(counts)
 
     def run(self, batch: Batch) -> Outputs:
-        self._prepare(batch)
+        self.prepare(batch)
         return self.model(batch), None
 
     def replay(self, batch: Batch) -> Outputs:
@@ -57,7 +60,7 @@ class Runner:
             fixed, new = getattr(capture.batch, field.name), getattr(batch, field.name)
             if fixed is not new:
                 fixed.copy_(new)
-        self._prepare(capture.batch)
+        self.prepare(capture.batch)
         capture.replay()
         return capture.outputs
 
@@ -69,7 +72,7 @@ class Runner:
             return hidden, self.model.logits(hidden).float()
 
         assert self._capturer
-        self._prepare(batch)
+        self.prepare(batch)
         try:
             outputs, replay = self._capturer.capture(step)
         except CaptureError as error:
@@ -79,6 +82,6 @@ class Runner:
         self._captures[key] = _Capture(batch, outputs, replay)
         return outputs
 
-    def _prepare(self, batch: Batch) -> None:
+    def prepare(self, batch: Batch) -> None:
         for backend in self._backends:
             backend.prepare(batch)

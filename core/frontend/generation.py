@@ -94,7 +94,7 @@ class Generation:
         self._prompt_logprobs: list[Logprobs | None] | None = (
             None if params.prompt_logprobs is None else [None]
         )
-        self._cached_tokens = 0
+        self._cached_tokens = self._drafted = self._accepted = 0
         self._changed: set[int] = set()
         self.unfinished = set(self._choices)
 
@@ -110,6 +110,8 @@ class Generation:
             return False
         if update.id == self.requests[0].id:
             self._cached_tokens = update.cached_tokens
+        self._drafted += update.drafted
+        self._accepted += update.accepted
         if update.prompt_logprobs and (scored := self._prompt_logprobs):
             for scores in update.prompt_logprobs:
                 scored.append(_logprobs(self._prompt[len(scored)], scores, self._tokenizer))
@@ -134,5 +136,7 @@ class Generation:
             prompt_logprobs=self._prompt_logprobs,
             outputs=outputs,
             num_cached_tokens=self._cached_tokens,
+            num_drafted_tokens=self._drafted,
+            num_accepted_tokens=self._accepted,
             finished=not self.unfinished,
         )

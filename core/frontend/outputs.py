@@ -42,4 +42,7 @@ class RequestOutput:
     """One per prompt token. The first is None, since nothing predicts it."""
     outputs: list[CompletionOutput]
     num_cached_tokens: int
+    num_drafted_tokens: int
+    num_accepted_tokens: int
+    """With speculation: the drafts checked so far, over all choices, and those that were right."""
     finished: bool

@@ -6,21 +6,29 @@ it checks its tensors and names the ops it needs, and, once kernels are chosen, 
 
 from core.attention import Batch
 from core.layers.attention import Attention, CachingLayer
+from core.layers.decoder import Block, Decoder, GatedMLP
+from core.layers.experts import Experts, Router
+from core.layers.latent import LatentAttention, SparseIndex
 from core.layers.layer import Context, Layer
 from core.layers.linear import ColumnLinear, Embedding, Linear, LMHead, QKVLinear, RowLinear
 from core.layers.model import Model, ModelConfig
-from core.layers.rotary import Rotary
+from core.layers.rotary import Rotary, yarn_magnitude
 from core.layers.rowwise import Activation, LayerNorm, RMSNorm
 
 __all__ = [
     "Activation",
     "Attention",
     "Batch",
+    "Block",
     "CachingLayer",
     "ColumnLinear",
     "Context",
+    "Decoder",
     "Embedding",
+    "Experts",
+    "GatedMLP",
     "LMHead",
+    "LatentAttention",
     "Layer",
     "LayerNorm",
     "Linear",
@@ -29,5 +37,8 @@ __all__ = [
     "QKVLinear",
     "RMSNorm",
     "Rotary",
+    "Router",
     "RowLinear",
+    "SparseIndex",
+    "yarn_magnitude",
 ]

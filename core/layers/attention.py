@@ -79,9 +79,8 @@ class Attention(CachingLayer):
 
     def plan(self, context: Context, name: str) -> None:
         shape = (self.heads, self.kv_heads, self.head_dim)
-        if rotary := self.rotary:
-            spec = ops.RopeSpec(context.dtype, *shape, rotary.width, rotary.interleaved)
-            self.rope = context.site(ops.rope, spec)
+        if self.rotary:
+            self.rope = self.rotary.site(context, *shape)
         tensors = [(each, self.kv_heads, self.head_dim) for each in "kv"]
         cache = self.plan_cache(context, name, *tensors, window=self.window, scaled_as="kv")
         self.site = context.site(attention, AttentionSpec(context.dtype, *shape, self.scale, cache))

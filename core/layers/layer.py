@@ -1,4 +1,4 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -38,12 +38,13 @@ class Context:
         self.parts.update(item for matrix in matrices for item in matrix.parts)
         return matrices
 
-    def read_vector(self, parts: Mapping[str, int]) -> torch.Tensor:
-        """Small tensors, by name and length, joined on the device in the compute dtype."""
-        vector = torch.empty(sum(parts.values()), dtype=getattr(torch, self.dtype))
-        for name, piece in zip(parts, vector.split([*parts.values()]), strict=True):
-            self.checkpoint.read_into(piece, name)
-        return vector.to(self.platform.device)
+    def read_tensor(
+        self, name: str, shape: Sequence[int], dtype: torch.dtype | None = None
+    ) -> torch.Tensor:
+        """A small tensor, on the device, in the compute dtype unless another is given."""
+        tensor = torch.empty(tuple(shape), dtype=dtype or getattr(torch, self.dtype))
+        self.checkpoint.read_into(tensor, name)
+        return tensor.to(self.platform.device)
 
 
 class Layer(nn.Module):

@@ -55,6 +55,9 @@ class Linear(Layer):
         self.inputs, self.outputs = inputs, outputs
         self.has_bias, self.transposed = bias, transposed
 
+    def dtype(self, context: Context) -> str:
+        return context.dtype
+
     def locate(self, context: Context, name: str) -> list[Part]:
         parent, _, own = name.rpartition(".")
         widths = {own: self.outputs} if isinstance(self.outputs, int) else self.outputs
@@ -73,7 +76,7 @@ class Linear(Layer):
             for bias, outputs in self._biases(matrix).items():
                 context.checkpoint.expect(bias, (outputs,))
             shape = (matrix.outputs, matrix.inputs)
-            spec = ops.LinearSpec(context.dtype, *shape, matrix.packing, self.has_bias)
+            spec = ops.LinearSpec(self.dtype(context), *shape, matrix.packing, self.has_bias)
             self.sites.append(context.site(ops.linear, spec))
 
     def nbytes(self, context: Context) -> int:
@@ -88,7 +91,7 @@ class Linear(Layer):
             (
                 site,
                 self._weight(context, matrix, site),
-                context.read_vector(self._biases(matrix)) if self.has_bias else None,
+                self._bias(context, matrix),
             )
             for site, matrix in zip(self.sites, self.matrices, strict=True)
         ]
@@ -99,6 +102,10 @@ class Linear(Layer):
 
     def _weight(self, context: Context, matrix: Matrix, site: ops.Site) -> Weight:
         return site.place(matrix.load(context.format), context.platform.device)
+
+    def _bias(self, context: Context, matrix: Matrix) -> Tensor | None:
+        parts = [context.read_tensor(name, (n,)) for name, n in self._biases(matrix).items()]
+        return torch.cat(parts) if parts else None
 
     def _biases(self, matrix: Matrix) -> dict[str, int]:
         return {f"{part.module}.bias": part.outputs for part, _ in matrix.parts if self.has_bias}

@@ -32,7 +32,7 @@ class Model(nn.Module):
     optional_prefix: ClassVar[str] = "model."
     """What checkpoints that were saved without the head leave off their tensors' names."""
 
-    unused_tensors: ClassVar[tuple[str, ...]] = ("*.rotary_emb.inv_freq",)
+    unused_tensors: tuple[str, ...] = ("*.rotary_emb.inv_freq",)
     """Globs for tensors that a checkpoint may hold and this model rightly ignores."""
 
     def __init__(self, config: ModelConfig) -> None:
@@ -45,6 +45,14 @@ class Model(nn.Module):
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, vocabulary], for the rows of hidden states that need them."""
         return self.lm_head(hidden)  # type: ignore[operator]
+
+    def add_mtp(self) -> nn.Module | None:
+        """Build and attach the multi-token-prediction layer, if the config has one.
+
+        Called with a batch of the *next* tokens and the hidden states, it returns states for
+        `logits` that predict the tokens after those.
+        """
+        return None
 
     def after_load(self) -> None:
         """Compute whatever derives from the loaded weights."""

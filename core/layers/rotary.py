@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from core import ops
 from core.errors import StartupError
 from core.layers.layer import Context, Layer
 
@@ -81,6 +82,10 @@ class Rotary(Layer):
         exponents = torch.arange(0, self.width, 2, dtype=torch.float32, device="cpu") / self.width
         unscaled = 1 / parameters["rope_theta"] ** exponents
         self.frequencies, self.magnitude = _SCALINGS[kind](unscaled, parameters)
+
+    def site(self, context: Context, heads: int, kv_heads: int, head_dim: int) -> ops.Site:
+        spec = ops.RopeSpec(context.dtype, heads, kv_heads, head_dim, self.width, self.interleaved)
+        return context.site(ops.rope, spec)
 
     def nbytes(self, context: Context) -> int:
         return context.max_model_len * self.width * 4

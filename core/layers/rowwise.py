@@ -13,18 +13,21 @@ from core.ops.rowwise import ACTIVATIONS
 class _Norm(Layer):
     op: ClassVar[ops.Op]
 
-    def __init__(self, width: int, eps: float, *, bias: bool = False) -> None:
+    def __init__(self, width: int, eps: float, *, bias: bool = False, heads: int = 0) -> None:
+        """With `heads`, each head of an input [tokens, heads, width] has weights of its own."""
         super().__init__()
-        self.width, self.eps, self.has_bias = width, eps, bias
+        self.width, self.eps, self.has_bias, self.heads = width, eps, bias, heads
+        self.shape = (heads, width) if heads else (width,)
 
     def plan(self, context: Context, name: str) -> None:
         self.names = [f"{name}.weight", f"{name}.bias"][: 1 + self.has_bias]
         for tensor in self.names:
-            context.checkpoint.expect(tensor, (self.width,))
-        self.site = context.site(self.op, ops.NormSpec(context.dtype, self.width, self.has_bias))
+            context.checkpoint.expect(tensor, self.shape)
+        spec = ops.NormSpec(context.dtype, self.width, self.has_bias, self.heads)
+        self.site = context.site(self.op, spec)
 
     def load(self, context: Context) -> None:
-        self.weight, *rest = (context.read_vector({name: self.width}) for name in self.names)
+        self.weight, *rest = (context.read_tensor(name, self.shape) for name in self.names)
         self.bias = rest[0] if rest else None
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:

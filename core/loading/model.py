@@ -21,6 +21,7 @@ from core.loading.source import ModelSource
 from core.platforms import Platform
 from core.platforms.resources import release_freed_memory
 from core.plugins import Registry
+from core.settings import EngineSettings
 from core.weights import Checkpoint, Unquantized, WeightFormat
 
 log = logging.getLogger(__name__)
@@ -30,6 +31,7 @@ log = logging.getLogger(__name__)
 class PlannedModel:
     model: Model
     context: Context
+    mtp: nn.Module | None
 
     @classmethod
     def build(cls, source: ModelSource, platform: Platform, registry: Registry) -> Self:
@@ -39,6 +41,7 @@ class PlannedModel:
                 model = resolve_name(registry.models[source.architecture].load)(
                     ModelConfig(source.config)
                 )
+                mtp = _add_mtp(model, source, platform.settings)
         except CoreError:
             raise
         except Exception as error:
@@ -48,7 +51,7 @@ class PlannedModel:
                 f"{summarize(error)}. --log-level debug shows where."
             ) from None
 
-        planned = cls(model, _context(source, model, platform))
+        planned = cls(model, _context(source, model, platform), mtp)
         checkpoint = planned.context.checkpoint
         for name, layer in planned._layers():
             layer.plan(planned.context, name)
@@ -95,17 +98,26 @@ class PlannedModel:
         return self.model.eval()
 
     def _load_plain_parameters(self) -> None:
-        dtype = getattr(torch, self.context.dtype)
         for name, parameter in list(self.model.named_parameters()):
-            values = torch.empty(parameter.shape, dtype=dtype)
-            self.context.checkpoint.read_into(values, name)
-            loaded = nn.Parameter(values.to(self.context.platform.device), requires_grad=False)
+            values = self.context.read_tensor(name, parameter.shape)
+            loaded = nn.Parameter(values, requires_grad=False)
             torch.utils.swap_tensors(parameter, loaded)
 
     def _layers(self) -> Iterator[tuple[str, Layer]]:
         """Heads come last, since a tied one borrows from its embedding."""
         layers = [(n, m) for n, m in self.model.named_modules() if isinstance(m, Layer)]
         yield from sorted(layers, key=lambda item: isinstance(item[1], LMHead))
+
+
+def _add_mtp(model: Model, source: ModelSource, settings: EngineSettings) -> nn.Module | None:
+    if not settings.speculative_config or settings.speculative_config.method != "mtp":
+        return None
+    if (layer := model.add_mtp()) is None:
+        raise StartupError(
+            f'{source.name} has no MTP layer to draft with. Use "method": "ngram", which works '
+            "with any model."
+        )
+    return layer
 
 
 def _context(source: ModelSource, model: Model, platform: Platform) -> Context:

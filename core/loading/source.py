@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_DEEPSEEK = [f"Deepseek{version}ForCausalLM" for version in ("V2", "V3", "V32")]
+
 
 class ModelSource(Struct, frozen=True):
     name: str
@@ -85,9 +87,10 @@ def _architecture(name: str, raw: dict[str, Any], registry: Registry) -> str:
     for candidate in candidates:
         if candidate in registry.models:
             return candidate
+    wheel = "the core-llm-deepseek wheel" if candidates[0] in _DEEPSEEK else "a plugin for it"
     raise StartupError(
         f"{name} is a {candidates[0]}, which no installed plugin provides; there are "
-        f"{', '.join(sorted(registry.models))}. Install a plugin for it.{registry.faults()}"
+        f"{', '.join(sorted(registry.models))}. Install {wheel}.{registry.faults()}"
     )
 
 

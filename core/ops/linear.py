@@ -20,6 +20,13 @@ class LinearSpec(Spec, frozen=True):
     bias: bool
 
 
+class HeadLinearSpec(Spec, frozen=True):
+    heads: int
+    outputs: int
+    inputs: int
+    packing: Packing
+
+
 class EmbeddingSpec(Spec, frozen=True):
     vocabulary: int
     width: int
@@ -49,6 +56,19 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
     """x [..., inputs] times the weight's transpose, plus bias [outputs]."""
     out = multiply(x, weight)
     return out if bias is None else out + bias
+
+
+def _try_head_linear(linear: Any, spec: HeadLinearSpec, samples: Samples) -> Iterator[Tensor]:
+    weight = samples.weight(spec.packing, spec.outputs, spec.inputs, stack=spec.heads)
+    for tokens in (1, 37):
+        yield linear(samples.normal(tokens, spec.heads, spec.inputs + 8)[..., :-8], weight)
+
+
+@op(HeadLinearSpec, _try_head_linear, tolerance=3e-5)
+def head_linear(x: Tensor, weight: Weight) -> Tensor:
+    """Each head of x [tokens, heads, inputs] meets its own matrix of the stack."""
+    matrices = weight.dequantize(slice(None), x.dtype).unflatten(0, (weight.stack, -1))
+    return torch.einsum("thi,hoi->tho", x, matrices)
 
 
 def _try_embedding(embedding: Any, spec: EmbeddingSpec, samples: Samples) -> Iterator[Tensor]:

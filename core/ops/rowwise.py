@@ -23,6 +23,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 class NormSpec(Spec, frozen=True):
     width: int
     bias: bool = False
+    heads: int = 0
+    """If not 0, weights are [heads, width]: each head has its own."""
 
 
 class RopeSpec(Spec, frozen=True):
@@ -40,12 +42,14 @@ class ActivationSpec(Spec, frozen=True):
 
 
 def _try_norm(norm: Any, spec: NormSpec, samples: Samples) -> Iterator[Any]:
-    weight = samples.normal(spec.width)
-    bias = samples.normal(spec.width) if spec.bias else None
+    shape = (spec.heads, spec.width) if spec.heads else (spec.width,)
+    weight, bias = samples.normal(*shape), samples.normal(*shape) if spec.bias else None
     for tokens in _TOKENS:
-        x = samples.normal(tokens, spec.width, std=0.1) + 0.05  # small, so that eps matters
+        x = samples.normal(tokens, *shape, std=0.1) + 0.05  # small, so that eps matters
         yield norm(x, None, weight, bias, 1e-3)
-        yield norm(x, samples.normal(tokens, spec.width, std=30), weight, bias, 1e-5)
+        yield norm(x, samples.normal(tokens, *shape, std=30), weight, bias, 1e-5)
+    some_heads = samples.normal(3, (spec.heads or 2) + 1, spec.width)[:, 1:]
+    yield norm(some_heads, None, weight, bias, 1e-5)
 
 
 @op(NormSpec, _try_norm)
@@ -65,7 +69,7 @@ def layer_norm(
 ) -> tuple[Tensor, Tensor]:
     """As `rms_norm`, but about the mean."""
     total = x if residual is None else x + residual
-    out = functional.layer_norm(total.float(), weight.shape, eps=eps) * weight
+    out = functional.layer_norm(total.float(), weight.shape[-1:], eps=eps) * weight
     return (out if bias is None else out + bias).to(x.dtype), total
 
 

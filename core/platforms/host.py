@@ -35,6 +35,7 @@ class ThreadStream(Stream):
 
 class HostPlatform(Platform):
     device = torch.device("cpu")
+    macs_per_byte = 3.5
     max_num_seqs = 128
     max_num_batched_tokens = 512  # a longer step gains no speed, and stalls the streams in it
 

@@ -36,6 +36,8 @@ class Platform(ABC):
     max_num_seqs: int
     max_num_batched_tokens: int
     """Defaults for the settings of the same names."""
+    macs_per_byte: float
+    """Roughly, the multiply-adds that it does in the time that it reads a byte of weights."""
     quantization = Capabilities()
 
     def __init__(self, settings: EngineSettings) -> None:

@@ -58,6 +58,8 @@ class Update(Struct, array_like=True, omit_defaults=True):
     finish_reason: FinishReason | None = None
     logprobs: list[TokenLogprobs] | None = None
     prompt_logprobs: list[TokenLogprobs] | None = None
+    drafted: int = 0
+    accepted: int = 0
 
 
 class Admission(Struct, frozen=True):
@@ -89,7 +91,7 @@ class Plan(Struct):
     sampled: list[int] = []
     """The entries that reach the end of their sequence, and so draw a token."""
     longest: int = 0
-    """No entry's context is longer than this."""
+    """No entry's tokens, new ones and drafts included, reach beyond this."""
     admissions: list[Admission] = []
     new_pages: list[tuple[int, int, int]] = []
     """Row, index in the row's page table, page."""
@@ -102,3 +104,5 @@ class StepResult(Struct):
     tokens: dict[int, list[int]]
     logprobs: dict[int, list[TokenLogprobs]] = {}
     prompt_logprobs: dict[int, list[TokenLogprobs]] = {}
+    drafted: dict[int, int] = {}
+    """How many drafts were checked to get those tokens."""

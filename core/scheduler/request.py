@@ -25,8 +25,8 @@ class Request:
         self.row = -1
         self.cached_tokens = -1  # the prefix hit at its first admission
         self.prefill_len = 0  # how many tokens it had when last admitted
-        self.planned = 0  # tokens whose keys are cached, or will be by the steps in flight
-        self.drawing = 0  # tokens that the steps in flight are sampling
+        self.planned = 0  # tokens that are cached, or surely will be by the steps in flight
+        self.drawing = 0  # steps in flight that sample for it, each at least one token
         self.steps_in_flight = 0
         # The first position whose logits are still needed, to score the prompt token after it.
         self.unscored = 0 if new.sampling.prompt_logprobs is not None else self.prompt_len - 1
@@ -42,7 +42,12 @@ class Request:
     def unplanned(self) -> int:
         """Tokens that could run now. The last of the output never does."""
         needed = self.prompt_len + max(self.sampling.max_tokens - 1, 0)
-        return min(self.length, needed) - self.planned
+        return max(0, min(self.length, needed) - self.planned)
+
+    def reach(self, lookahead: int) -> int:
+        """How many tokens need pages, if every draft in flight is accepted and more are made."""
+        most = self.length + lookahead * (self.drawing + 2)
+        return min(most, self.prompt_len + self.sampling.max_tokens)
 
     @property
     def reusable(self) -> int:

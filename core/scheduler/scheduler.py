@@ -24,7 +24,15 @@ class _Step:
 
 
 class Scheduler:
-    def __init__(self, cache: CacheManager, max_num_seqs: int, max_num_batched_tokens: int) -> None:
+    def __init__(
+        self,
+        cache: CacheManager,
+        max_num_seqs: int,
+        max_num_batched_tokens: int,
+        lookahead: int = 0,
+    ) -> None:
+        """`lookahead` is the most tokens beyond one that a step may give a request."""
+        self._lookahead = lookahead
         self.cache = cache
         self.preemptions = 0
         self._budget = max_num_batched_tokens
@@ -72,20 +80,34 @@ class Scheduler:
             request.steps_in_flight -= 1
             request.drawing -= sampled
             if request.state is not State.FINISHED:
-                tokens, scores = result.tokens.get(entry, []), result.prompt_logprobs.get(entry)
-                kept, reason = request.extend(tokens, computed)
-                self.cache.publish(request.sequence, computed)
-                if kept or reason or scores:
-                    logprobs = result.logprobs[entry][:kept] if entry in result.logprobs else None
-                    cached = request.cached_tokens
-                    updates.append(
-                        Update(request.id, tokens[:kept], cached, reason, logprobs, scores)
-                    )
-                if reason:
-                    self._finish(request)
+                update = self._commit_entry(request, entry, computed, result)
+                if update.tokens or update.finish_reason or update.prompt_logprobs:
+                    updates.append(update)
             if request in self._leaving:
                 self._settle(request)
         return updates
+
+    def _commit_entry(
+        self, request: Request, entry: int, computed: int, result: StepResult
+    ) -> Update:
+        tokens = result.tokens.get(entry, [])
+        kept, reason = request.extend(tokens, computed)
+        if kept:
+            request.planned += kept - 1  # accepted drafts were computed too
+            computed = len(request.sequence.tokens) - 1
+        self.cache.publish(request.sequence, computed)
+        if reason:
+            self._finish(request)
+        return Update(
+            request.id,
+            tokens[:kept],
+            request.cached_tokens,
+            reason,
+            logprobs=result.logprobs[entry][:kept] if entry in result.logprobs else None,
+            prompt_logprobs=result.prompt_logprobs.get(entry),
+            drafted=result.drafted.get(entry, 0),
+            accepted=max(len(tokens) - 1, 0),
+        )
 
     def _plan_prefills(self, step: _Step, admitting: bool) -> None:
         """Serve begun and waiting prompts together, in order of urgency."""
@@ -118,8 +140,8 @@ class Scheduler:
 
     def _admit(self, request: Request, matched: list[int], step: _Step) -> bool:
         """Give it a row, and pages for all its tokens: a prefill never runs out midway."""
-        sequence = request.sequence
-        while not (self._free_rows and self.cache.admit(sequence, matched)):
+        sequence, reach = request.sequence, request.reach(self._lookahead)
+        while not (self._free_rows and self.cache.admit(sequence, matched, reach)):
             if self._leaving or not self._running or self._running[-1].priority <= request.priority:
                 return False
             self._preempt_last()
@@ -144,10 +166,10 @@ class Scheduler:
     def _grow(self, request: Request, step: _Step) -> bool:
         """Find room for its next token, preempting the least urgent, which may be itself."""
         pages = request.sequence.pages
-        had = len(pages)
-        if request.length <= had * self.cache.page_size:
+        had, reach = len(pages), request.reach(self._lookahead)
+        if reach <= had * self.cache.page_size:
             return True
-        while not self.cache.grow(request.sequence, request.length):
+        while not self.cache.grow(request.sequence, reach):
             if self._leaving:  # pages come back with the next commit
                 return False
             if self._preempt_last() is request:
@@ -162,7 +184,7 @@ class Scheduler:
         sampled = end == request.length and request.sampling.max_tokens > 0
         plan.rows.append(request.row)
         plan.counts.append(count)
-        plan.longest = max(plan.longest, end)
+        plan.longest = max(plan.longest, end + 1 + self._lookahead * (request.drawing + 2))
         if sampled:
             plan.sampled.append(entry)
         if (scorable := min(end, request.prompt_len - 1) - request.unscored) > 0:

@@ -14,6 +14,8 @@ def explain(error: Any) -> str:
     """One of pydantic's error records as a phrase, with the value that caused it."""
     if error["type"] == "value_error":
         return str(error["ctx"]["error"])
+    if error["type"] == "extra_forbidden":
+        return "is not an option here"
     phrase = error["msg"].removeprefix("Input ").removeprefix("Field ")
     if error["type"] == "missing":
         return f"is {phrase}"
@@ -53,5 +55,6 @@ class Settings(BaseSettings):
                 name = str(error["loc"][0]) if error["loc"] else ""
                 given = name in values or error["type"] == "missing"
                 source = name and (flag(name) if given else f"CORE_{name.upper()}")
-                problems.append(f"{source} {explain(error)}".strip())
+                key = [f"{step}" for step in error["loc"][1:]]
+                problems.append(" ".join([source, *key, explain(error)]).strip())
             raise StartupError("; ".join(problems)) from None

@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
 
 from core.settings.base import Settings
+from core.settings.speculation import SpeculativeConfig
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -161,6 +162,9 @@ class EngineSettings(ModelSettings):
 
     enable_prefix_caching: bool = True
     """Reuse the cached pages of prompts that begin alike."""
+
+    speculative_config: Annotated[SpeculativeConfig | None, BeforeValidator(_json)] = None
+    """Speculative decoding, as JSON: {"method": "mtp" or "ngram", "num_speculative_tokens": N}."""
 
     seed: int | None = None
     """Makes requests that bring no seed repeatable, given the same order of arrival."""

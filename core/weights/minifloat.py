@@ -60,15 +60,16 @@ class Minifloat:
 
     def encode(self, x: Tensor) -> Tensor:
         """The int32 code nearest to each fp32 value. Ties go to the even code; excess saturates."""
-        size = x.abs().clamp_(max=self.maximum)
-        # A normal number's code is the top of its fp32 bits, once they are rebiased and rounded.
-        dropped = 23 - self.mantissa
-        bits = size.view(torch.int32) - ((127 - self.bias) << 23)
-        normal = (bits + ((1 << (dropped - 1)) - 1) + ((bits >> dropped) & 1)) >> dropped
-        subnormal = (size * 2.0 ** (self.bias - 1 + self.mantissa)).round_().int()
-        codes = torch.where(size < 2.0 ** (1 - self.bias), subnormal, normal)
-        negative = x.signbit() & (codes > 0) if self.suffix == "fnuz" else x.signbit()
-        return codes | (negative.int() << (self.bits - 1))
+        size, least = x.abs().clamp_(max=self.maximum), 128 - self.bias
+        # Add a float so large that its last place is one step of our grid at this size, and whose
+        # low bits hold the code of the binade below. The sum's low bits are then the rounded code.
+        exponent = (size.view(torch.int32) >> 23).clamp_(min=least)
+        offset = ((23 - self.mantissa) << 23) - (least << self.mantissa)
+        rounder = exponent.mul_((1 << 23) + (1 << self.mantissa)).add_(offset)
+        sign_bit = 1 << (self.bits - 1)
+        codes = size.add_(rounder.view(torch.float32)).view(torch.int32).bitwise_and_(sign_bit - 1)
+        signs = (x.view(torch.int32) >> 31).bitwise_and_(sign_bit)
+        return codes.bitwise_or_(signs * (codes > 0) if self.suffix == "fnuz" else signs)
 
 
 def _period(bits: int) -> tuple[int, int]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from core.weights.minifloat import Minifloat, pack_bits
 from core.weights.packing import Packing, ScaleType, Weight, scale_values
 
-_PIECE = 1 << 17  # elements at a time, so that the temporaries stay in the processor's cache
+_PIECE = 1 << 18  # elements at a time, so that the temporaries stay in the processor's cache
 
 
 def _peaks(values: Tensor, group: int) -> Tensor:
@@ -19,7 +19,7 @@ def _peaks(values: Tensor, group: int) -> Tensor:
 
 
 def _spread(scales: Tensor, group: int, width: int) -> Tensor:
-    return scales.repeat_interleave(group, dim=1)[:, :width] if group else scales
+    return scales[..., None].expand(-1, -1, group).flatten(1)[:, :width] if group else scales
 
 
 def _scales(peaks: Tensor, element: Minifloat, kind: ScaleType) -> Tensor:

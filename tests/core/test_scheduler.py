@@ -28,9 +28,15 @@ def alone(request):
     return tokens[len(request.prompt) :]
 
 
+def slot_of(pages, at):
+    """Past a row's pages lies the null page, here a single slot that everybody overwrites."""
+    return (pages[at // PAGE], at % PAGE) if at < len(pages) * PAGE else None
+
+
 class Rig:
-    def __init__(self, pages=64, seqs=8, budget=64, depth=0, caching=True):
-        self.scheduler = Scheduler(CacheManager(pages, PAGE, caching), seqs, budget)
+    def __init__(self, pages=64, seqs=8, budget=64, depth=0, caching=True, lookahead=0):
+        self.scheduler = Scheduler(CacheManager(pages, PAGE, caching), seqs, budget, lookahead)
+        self.lookahead, self.luck = lookahead, random.Random(0)
         self.depth, self.budget, self.seqs = depth, budget, seqs
         self.memory, self.rows, self.queue = {}, {}, deque()
         self.plans, self.outputs, self.scores, self.cached, self.finished = [], {}, {}, {}, []
@@ -65,13 +71,20 @@ class Rig:
         result, starts = StepResult({}), []
         for entry, (row, count) in enumerate(zip(plan.rows, plan.counts, strict=True)):
             tokens, pages, start = self.rows[row]
-            slots = [(pages[at // PAGE], at % PAGE) for at in range(start + count)]
+            slots = [slot_of(pages, at) for at in range(start + count)]
             self.memory.update((slots[at], tokens[at]) for at in range(start, start + count))
             self.rows[row][2] += count
             starts.append(start)
             if entry in plan.sampled:
                 tokens.append(next_token([self.memory[slot] for slot in slots]))
                 result.tokens[entry] = tokens[-1:]
+                for _ in range(self.luck.randint(0, self.lookahead)):  # accepted drafts
+                    at = self.rows[row][2]
+                    slots.append(slot_of(pages, at))
+                    self.memory[slots[-1]] = tokens[at]
+                    self.rows[row][2] += 1
+                    tokens.append(next_token([self.memory[slot] for slot in slots]))
+                    result.tokens[entry].append(tokens[-1])
         for each in plan.scorings:  # a "score" is its position
             first = starts[each.entry] + each.skip
             assert 0 <= each.skip < each.skip + each.count <= plan.counts[each.entry]
@@ -94,9 +107,12 @@ class Rig:
     budget=st.integers(1, 40),
     depth=st.integers(0, 2),
     caching=st.booleans(),
+    lookahead=st.sampled_from([0, 0, 3]),
 )
-def test_every_request_gets_what_it_gets_alone(seed, pages, seqs, budget, depth, caching):
-    rng, rig = random.Random(seed), Rig(pages, seqs, budget, depth, caching)
+def test_every_request_gets_what_it_gets_alone(
+    seed, pages, seqs, budget, depth, caching, lookahead
+):
+    rng, rig = random.Random(seed), Rig(pages, seqs, budget, depth, caching, lookahead)
     stems = [[rng.randrange(1, 23) for _ in range(20)] for _ in range(3)]
     requests, aborted = [], set()
     for _ in range(80):

@@ -6,6 +6,12 @@ from core_cpu.launch import by_head, empty, launch
 from core_cpu.library import native
 
 
+def requests_of(batch: Batch) -> tuple[Tensor | int, ...]:
+    """The arguments by which attention kernels find each request's tokens and pages."""
+    table, rows = batch.page_table, batch.rows
+    return table, table.stride(0), rows, batch.query_starts, batch.context_lens, rows.numel()
+
+
 class PagedAttention(AttentionBackend):
     spec: AttentionSpec
 
@@ -19,7 +25,7 @@ class PagedAttention(AttentionBackend):
         }
 
     def __call__(self, batch: Batch, cache: Cache, *inputs: Tensor) -> Tensor:
-        spec, tokens, table = self.spec, batch.slots.numel(), batch.page_table
+        spec, tokens = self.spec, batch.slots.numel()
         q = by_head(inputs[0], (tokens, spec.heads, spec.head_dim))
         k, v = (by_head(x, (tokens, spec.kv_heads, spec.head_dim)) for x in inputs[1:])
         stored = (cache.tensors["k"], cache.tensors["v"], ELEMENTS[spec.cache.dtype])
@@ -29,10 +35,9 @@ class PagedAttention(AttentionBackend):
         launch("write_cache", *stored, *new, *layout, *scales)
 
         out = empty(q.shape)
-        requests = (batch.rows, batch.query_starts, batch.context_lens, batch.rows.numel())
         launch(
             "attention",
-            *(out, q, q.stride(0), *stored, table, table.stride(0), *requests),
+            *(out, q, q.stride(0), *stored, *requests_of(batch)),
             *(spec.heads, *layout, spec.cache.window or 0, spec.scale, *scales),
         )
         return out

@@ -53,8 +53,11 @@ def by_row(x: Tensor, width: int) -> Tensor:
     return dense(x, width=width).view(-1, width)
 
 
-def by_head(x: Tensor, shape: Sequence[int]) -> Tensor:
-    """`x` [tokens, heads, head_dim], which may keep gaps between tokens as a fused slice does."""
+def by_head(x: Tensor, shape: Sequence[int], spaced: bool = False) -> Tensor:
+    """`x` [tokens, heads, head_dim], which may keep gaps between tokens as a fused slice does,
+    and if `spaced` between heads too."""
     if x.shape != shape:
         raise ValueError(f"expected the shape {list(shape)}, got {list(x.shape)}")
-    return x if x.dtype == torch.float32 and x.stride()[1:] == (shape[2], 1) else dense(x)
+    _, head, value = x.stride()
+    usable = x.dtype == torch.float32 and value == 1 and (spaced or head == shape[2])
+    return x if usable else dense(x)

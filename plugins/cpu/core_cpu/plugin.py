@@ -12,7 +12,7 @@ def _probe() -> str:
 
 
 def _fits(spec: Any, platform: object) -> str | None:
-    if spec.dtype != "float32":
+    if spec.dtype not in ("float32", "int32"):
         return f"it computes in float32, not {spec.dtype}"
     if hasattr(spec, "packing") and abi.element_of(spec.packing) is None:
         return f"it cannot read {spec.packing} weights"
@@ -24,7 +24,7 @@ def _fits(spec: Any, platform: object) -> str | None:
 def _attention_fits(spec: Any, platform: object) -> str | None:
     if spec.cache.dtype not in abi.ELEMENTS:
         return f"it cannot read a {spec.cache.dtype} cache"
-    if spec.cache.page_size % 16:
+    if hasattr(spec, "kv_heads") and spec.cache.page_size % 16:
         return f"--block-size must be a multiple of 16, not {spec.cache.page_size}"
     return _fits(spec, platform)
 
@@ -37,9 +37,10 @@ def core_platforms() -> Iterable[PlatformEntry]:
 @hookimpl
 def core_kernels() -> Iterable[Kernel]:
     homes = {
-        "linear": ("linear", "embedding"),
+        "linear": ("linear", "grouped_linear", "head_linear", "embedding"),
+        "experts": ("route", "dispatch", "combine"),
         "rowwise": ("rms_norm", "layer_norm", "rope", "activation"),
-        "sampling": ("penalize", "sample", "logprobs"),
+        "sampling": ("lookup", "penalize", "sample", "logprobs"),
     }
     for module, ops in homes.items():
         repack = "core_cpu.panels:repack" if module == "linear" else None
@@ -50,5 +51,10 @@ def core_kernels() -> Iterable[Kernel]:
 
 @hookimpl
 def core_attention_backends() -> Iterable[Kernel]:
-    load = "core_cpu.attention:PagedAttention"
-    yield Kernel("attention", "cpu", load, platforms=("cpu",), check=_attention_fits)
+    backends = {
+        "attention": "attention:PagedAttention",
+        "mla": "latent:LatentAttention",
+        "indexer": "latent:Indexer",
+    }
+    for op, path in backends.items():
+        yield Kernel(op, "cpu", f"core_cpu.{path}", platforms=("cpu",), check=_attention_fits)

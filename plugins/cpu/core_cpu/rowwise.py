@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from core_cpu.abi import ACTIVATIONS
-from core_cpu.launch import by_head, dense, empty, launch
+from core_cpu.launch import by_head, by_row, dense, empty, launch
 
 
 def _norm(
@@ -15,14 +15,28 @@ def _norm(
     bias: Tensor | None,
     eps: float,
 ) -> tuple[Tensor, Tensor]:
-    width = weight.numel()
-    if residual is not None and residual.shape != x.shape:
-        x, residual = x + residual, None
-    x = total = dense(x, width=width)
-    if residual is not None:
-        residual, total = dense(residual), empty(x.shape)
-    out = empty(x.shape)
-    launch("norm", out, total, x, residual, weight, bias, eps, centre, x.numel() // width, width)
+    shape, width = x.shape, weight.shape[-1]
+    if residual is not None and residual.shape != shape:
+        return _norm(centre, x + residual, None, weight, bias, eps)
+    if x.dim() == 3:
+        heads, rows = shape[1], by_head(x, (*shape[: 3 - weight.dim()], *weight.shape))
+    else:
+        heads, rows = 1, by_row(x, weight.numel())
+    out, total = empty(shape), x if residual is None else empty(shape)
+    launch(
+        "norm",
+        *(out, total, rows, rows.stride(0), None if residual is None else dense(residual)),
+        *(
+            weight,
+            bias,
+            width if weight.dim() == 2 else 0,
+            eps,
+            centre,
+            rows.shape[0],
+            heads,
+            width,
+        ),
+    )
     return out, total
 
 
@@ -37,8 +51,9 @@ def rope(
 
     def rotate(x: Tensor) -> Tensor:
         shape = (positions.numel(), *x.shape[1:])
-        x, out = by_head(x, shape), empty(shape)
-        launch("rope", out, x, x.stride(0), positions, table, interleaved, *shape, table.shape[1])
+        x, out = by_head(x, shape, spaced=True), empty(shape)
+        rotation = (positions, table, interleaved)
+        launch("rope", out, x, *x.stride()[:2], *rotation, *shape, table.shape[1])
         return out
 
     return rotate(q), rotate(k)

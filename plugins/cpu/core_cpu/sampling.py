@@ -1,7 +1,18 @@
 import torch
 from torch import Tensor
 
+from core.ops import LookupSpec
 from core_cpu.launch import dense, launch
+
+
+def lookup(
+    history: Tensor, rows: Tensor, newest: Tensor, spec: LookupSpec
+) -> tuple[Tensor, Tensor]:
+    count = rows.numel()
+    out = torch.empty(count, spec.drafts, dtype=torch.int32), torch.empty(count, dtype=torch.int32)
+    where = (history, history.stride(0), dense(rows, torch.int32), dense(newest, torch.int32))
+    launch("lookup", *out, *where, count, spec.shortest, spec.longest, spec.drafts)
+    return out
 
 
 def penalize(logits: Tensor, history: Tensor, *per_row: Tensor) -> None:

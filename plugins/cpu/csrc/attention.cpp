@@ -1,15 +1,10 @@
 // Paged causal attention, for prefill and decode alike.
-//
-// The context is cut into segments at fixed positions. A query's softmax is computed within each
-// segment and the segments are merged in order, so its result depends neither on which queries
-// share its tile nor on whether its segments ran on different threads.
 #include "kernels.h"
-#include "threads.h"
+#include "segments.h"
 
 namespace core {
 namespace {
 
-constexpr int SEGMENT = 256;
 constexpr int TILE_ROWS = ACCUMULATORS / 2;
 
 constexpr int vectors_for(int rows) { return ACCUMULATORS / rows >= 4 ? 4 : 2; }
@@ -28,35 +23,6 @@ struct PageLayout {
 struct Tile {
   int32_t request, kv_head, first_row, rows;
   int32_t first_segment, segments;
-};
-
-// Softmax-weighted values over part of the context, before division by `total`.
-struct Partial {
-  float *peak, *total, *sums;  // [TILE_ROWS], [TILE_ROWS], [TILE_ROWS][value_dim]
-
-  static constexpr int64_t HEADER = round_up(2 * TILE_ROWS, 16);
-  static int64_t floats(int64_t value_dim) { return HEADER + TILE_ROWS * value_dim; }
-  explicit Partial(float* memory)
-      : peak(memory), total(memory + TILE_ROWS), sums(memory + HEADER) {}
-
-  void clear(int rows, int64_t value_dim) const {
-    std::fill(peak, peak + rows, -INFINITY);
-    std::fill(total, total + rows, 0.f);
-    std::fill(sums, sums + rows * value_dim, 0.f);
-  }
-
-  void absorb(Partial next, int rows, int64_t value_dim) const {
-    for (int r = 0; r < rows; r++) {
-      if (next.total[r] == 0) continue;  // the row sees nothing of that segment
-      float top = std::max(peak[r], next.peak[r]);
-      float fade = std::exp(std::min(peak[r], next.peak[r]) - top);
-      float mine = peak[r] < top ? fade : 1, theirs = peak[r] < top ? 1 : fade;
-      peak[r] = top;
-      total[r] = total[r] * mine + next.total[r] * theirs;
-      for (int64_t i = r * value_dim; i < (r + 1) * value_dim; i += LANES)
-        store(sums + i, load(sums + i) * mine + load(next.sums + i) * theirs);
-    }
-  }
 };
 
 // scores[r][run * LANES ...] = queries[r] . keys, for RUNS runs of LANES tokens.
@@ -136,6 +102,10 @@ struct Problem {
   int head(const Tile& tile, int r) const {
     return tile.kv_head * group + (tile.first_row + r) % group;
   }
+  int64_t value_dim() const { return layout.value_dim(); }
+  float* output(const Tile& tile, int r) const {
+    return out + (int64_t(token(tile, r)) * heads + head(tile, r)) * layout.head_dim;
+  }
   // Row r sees positions [visible_from(visible_to), visible_to).
   int visible_to(const Tile& tile, int r) const {
     return context_lens[tile.request] - (query_starts[tile.request + 1] - token(tile, r)) + 1;
@@ -205,46 +175,6 @@ struct Problem {
     for (; column < value_dim; column += LANES)
       weigh<T, ROWS, 1>(result.sums, scores, value_runs, begin, end, column, value_dim);
   }
-
-  // Merges partial(0), partial(1) ... and writes the tile's output.
-  template <class Source>
-  void finish(const Tile& tile, Source partial) const {
-    thread_local Scratch scratch;
-    const int64_t head_dim = layout.head_dim, value_dim = layout.value_dim();
-    Partial merged(scratch.take<float>(Partial::floats(value_dim)));
-    merged.clear(tile.rows, value_dim);
-    for (int s = 0; s < tile.segments; s++) merged.absorb(partial(s), tile.rows, value_dim);
-    for (int r = 0; r < tile.rows; r++) {
-      float* to = out + (int64_t(token(tile, r)) * heads + head(tile, r)) * head_dim;
-      float inverse = value_scale / merged.total[r];
-      for (int64_t d = 0; d < head_dim; d += LANES)
-        store(to + d, load(merged.sums + r * value_dim + d) * inverse, head_dim - d);
-    }
-  }
-
-  void run_by_tile(const std::vector<Tile>& all) const {
-    parallel_for(all.size(), [&](int64_t i) {
-      thread_local Scratch scratch;
-      Partial partial(scratch.take<float>(Partial::floats(layout.value_dim())));
-      const float* scaled = queries(all[i]);
-      finish(all[i], [&](int segment) { return attend(all[i], scaled, segment, partial), partial; });
-    });
-  }
-
-  // For too few tiles to occupy every thread, as when one request decodes.
-  void run_by_segment(const std::vector<Tile>& all, int segments) const {
-    thread_local Scratch scratch;
-    int64_t size = Partial::floats(layout.value_dim());
-    float* partials = scratch.take<float>(all.size() * segments * size);
-    parallel_for(all.size() * segments, [&](int64_t task) {
-      const Tile& tile = all[task / segments];
-      if (task % segments < tile.segments)
-        attend(tile, queries(tile), task % segments, Partial(partials + task * size));
-    });
-    for_each_row(all.size(), segments * size, [&](int64_t i) {
-      finish(all[i], [&](int s) { return Partial(partials + (i * segments + s) * size); });
-    });
-  }
 };
 
 }  // namespace
@@ -279,13 +209,7 @@ void attention(float* out, const float* q, int64_t q_stride, const void* keys, c
                        page_table, table_stride, rows, query_starts, context_lens,
                        int(heads), int(heads / kv_heads), int(window),
                        scale * k_scale * UNIT<T>, v_scale * UNIT<T>, {kv_heads, head_dim, page_size}};
-    std::vector<Tile> tiles = problem.tiles(requests);
-    int segments = 0;
-    for (const Tile& tile : tiles) segments = std::max(segments, tile.segments);
-    if (segments > 1 && std::ssize(tiles) < 4 * thread_count())
-      problem.run_by_segment(tiles, segments);
-    else
-      problem.run_by_tile(tiles);
+    attend_tiles(problem, problem.tiles(requests), head_dim);
   });
 }
 

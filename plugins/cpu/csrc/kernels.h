@@ -57,14 +57,16 @@ void head_linear(float* out, const float* x, int64_t token_stride, int64_t head_
 void embedding(float* out, const int32_t* ids, const void* data, const void* scales,
                const Layout* layout, int64_t rows);
 
-// RMSNorm, or LayerNorm if `centre`, of x + residual, which is written to `total`.
-// `residual` with `total`, and `bias`, may be null.
-void norm(float* out, float* total, const float* x, const float* residual, const float* weight,
-          const float* bias, float eps, bool centre, int64_t rows, int64_t width);
+// RMSNorm, or LayerNorm if `centre`, of each head of x + residual, which is written to `total`.
+// `residual` with `total`, and `bias`, may be null. With a `weight_stride`, each head has its own.
+void norm(float* out, float* total, const float* x, int64_t stride, const float* residual,
+          const float* weight, const float* bias, int64_t weight_stride, float eps, bool centre,
+          int64_t tokens, int64_t heads, int64_t width);
 
 // `table` holds, for each position, rotary / 2 cosines and then as many sines.
-void rope(float* out, const float* x, int64_t stride, const int32_t* positions, const float* table,
-          bool interleaved, int64_t rows, int64_t heads, int64_t head_dim, int64_t rotary);
+void rope(float* out, const float* x, int64_t token_stride, int64_t head_stride,
+          const int32_t* positions, const float* table, bool interleaved, int64_t rows,
+          int64_t heads, int64_t head_dim, int64_t rotary);
 
 // If `gated`, a row of x holds `width` gates and then `width` values.
 void activation(float* out, const float* x, Activation kind, bool gated, int64_t rows,
@@ -83,7 +85,38 @@ void attention(float* out, const float* q, int64_t q_stride, const void* keys, c
                int64_t requests, int64_t heads, int64_t kv_heads, int64_t head_dim,
                int64_t page_size, int64_t window, float scale, float k_scale, float v_scale);
 
-// The sampling kernels take what their ops in core/ops/sampling.py take.
+// Latents, rope keys and index keys are each cached as [slot][width rounded up to 16].
+void write_rows(void* cache, Element element, const float* x, int64_t stride, const int32_t* slots,
+                int64_t tokens, int64_t width, float scale);
+
+// `selected` is null, or what `select_tokens` wrote.
+void latent_attention(float* out, const float* q_latent, const float* q_rope, const void* latents,
+                      const void* keys, Element element, const int32_t* selected, int64_t top_k,
+                      const int32_t* page_table, int64_t table_stride, const int32_t* rows,
+                      const int32_t* query_starts, const int32_t* context_lens, int64_t requests,
+                      int64_t page_size, int64_t heads, int64_t latent_dim, int64_t rope_dim,
+                      float scale, float latent_scale, float key_scale);
+
+void select_tokens(int32_t* out, const float* q, const float* weights, const void* keys,
+                   Element element, int64_t top_k, const int32_t* page_table, int64_t table_stride,
+                   const int32_t* rows, const int32_t* query_starts, const int32_t* context_lens,
+                   int64_t requests, int64_t page_size, int64_t heads, int64_t head_dim);
+
+// The rest take what their ops in core/ops take.
+void route(int32_t* ids, float* weights, const float* logits, const float* bias, int64_t tokens,
+           int64_t experts, int64_t top_k, bool sigmoid, int64_t groups, int64_t top_groups,
+           int64_t group_best, float norm, float scale);
+
+void dispatch(float* copies, int32_t* offsets, int32_t* places, const float* x, const int32_t* ids,
+              int64_t tokens, int64_t top_k, int64_t experts, int64_t width);
+
+void combine(float* out, const float* y, const int32_t* places, const float* weights,
+             const float* shared, int64_t tokens, int64_t top_k, int64_t width);
+
+void lookup(int32_t* drafts, int32_t* offered, const int32_t* history, int64_t history_stride,
+            const int32_t* rows, const int32_t* newest, int64_t count, int64_t shortest,
+            int64_t longest, int64_t most);
+
 void penalize(float* logits, const int32_t* history, int64_t history_stride, const int32_t* rows,
               const int32_t* prompt_lens, const int32_t* positions, const float* repetition,
               const float* frequency, const float* presence, int64_t count, int64_t vocabulary);
@@ -99,7 +132,8 @@ void logprobs(float* chosen, int32_t* ranks, int32_t* top_ids, float* top_values
 }  // namespace core
 
 // Applies `each` to the name of every kernel above.
-#define CORE_KERNELS(each)                                                            \
-  each(repack) each(linear) each(grouped_linear) each(head_linear) each(embedding)            \
-  each(norm) each(rope) each(activation)    \
-  each(write_cache) each(attention) each(penalize) each(sample) each(logprobs)
+#define CORE_KERNELS(each)                                                         \
+  each(repack) each(linear) each(grouped_linear) each(head_linear) each(embedding) \
+  each(norm) each(rope) each(activation) each(write_cache) each(attention)         \
+  each(write_rows) each(latent_attention) each(select_tokens) each(route)          \
+  each(dispatch) each(combine) each(lookup) each(penalize) each(sample) each(logprobs)

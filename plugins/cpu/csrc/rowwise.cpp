@@ -27,15 +27,19 @@ CORE_INLINE Vec activate(Activation kind, Vec x) {
 
 }  // namespace
 
-void norm(float* out, float* total, const float* x, const float* residual, const float* weight,
-          const float* bias, float eps, bool centre, int64_t rows, int64_t width) {
-  for_each_row(rows, width, [&](int64_t row) {
-    int64_t at = row * width;
-    if (residual)
-      for (int64_t i = 0; i < width; i += LANES)
-        store(total + at + i, load(x + at + i, width - i) + load(residual + at + i, width - i),
-              width - i);
-    const float* input = (residual ? total : x) + at;
+void norm(float* out, float* total, const float* x, int64_t stride, const float* residual,
+          const float* weights, const float* biases, int64_t weight_stride, float eps, bool centre,
+          int64_t tokens, int64_t heads, int64_t width) {
+  for_each_row(tokens * heads, width, [&](int64_t row) {
+    const int64_t at = row * width, head = row % heads;
+    const float* input = x + row / heads * stride + head * width;
+    const float* weight = weights + head * weight_stride;
+    const float* bias = biases ? biases + head * weight_stride : nullptr;
+    if (residual) {
+      for (int64_t i = 0, left = width; left > 0; i += LANES, left -= LANES)
+        store(total + at + i, load(input + i, left) + load(residual + at + i, left), left);
+      input = total + at;
+    }
 
     Vec sum{}, squares{};
     for (int64_t i = 0; centre && i < width; i += LANES) sum += load(input + i, width - i);
@@ -52,13 +56,14 @@ void norm(float* out, float* total, const float* x, const float* residual, const
   });
 }
 
-void rope(float* out, const float* x, int64_t stride, const int32_t* positions, const float* table,
-          bool interleaved, int64_t rows, int64_t heads, int64_t head_dim, int64_t rotary) {
+void rope(float* out, const float* x, int64_t token_stride, int64_t head_stride,
+          const int32_t* positions, const float* table, bool interleaved, int64_t rows,
+          int64_t heads, int64_t head_dim, int64_t rotary) {
   int64_t pairs = rotary / 2;
   for_each_row(rows, heads * head_dim, [&](int64_t row) {
     const float *cos = table + positions[row] * rotary, *sin = cos + pairs;
     for (int64_t head = 0; head < heads; head++) {
-      const float* from = x + row * stride + head * head_dim;
+      const float* from = x + row * token_stride + head * head_stride;
       float* to = out + (row * heads + head) * head_dim;
       if (interleaved) {
         for (int64_t i = 0; i < pairs; i++) {

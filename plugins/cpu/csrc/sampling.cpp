@@ -1,4 +1,4 @@
-// Penalties, sampling and logprobs, none of which sorts the vocabulary.
+// Drafting, penalties, sampling and logprobs, none of which sorts the vocabulary.
 #include <functional>
 #include <utility>
 
@@ -99,6 +99,23 @@ Weights weights_of(const float* logits, int64_t vocabulary, float peak, float te
 }
 
 }  // namespace
+
+void lookup(int32_t* drafts, int32_t* offered, const int32_t* history, int64_t history_stride,
+            const int32_t* rows, const int32_t* newest, int64_t count, int64_t shortest,
+            int64_t longest, int64_t most) {
+  for (int64_t i = 0; i < count; i++) {
+    const int32_t* tokens = history + rows[i] * history_stride;
+    int64_t last = newest[i], best = 0, best_end = 0;
+    for (int64_t end = last - 1; end >= 0 && best < longest; end--) {
+      int64_t length = 0;
+      while (length < longest && length <= end && tokens[end - length] == tokens[last - length]) length++;
+      if (length > best) best = length, best_end = end;
+    }
+    offered[i] = best >= shortest ? most : 0;
+    for (int64_t j = 0; j < most; j++)
+      drafts[i * most + j] = offered[i] ? tokens[best_end + 1 + j % (last - best_end)] : 0;
+  }
+}
 
 void penalize(float* logits, const int32_t* history, int64_t history_stride, const int32_t* rows,
               const int32_t* prompt_lens, const int32_t* positions, const float* repetition,

@@ -1,13 +1,14 @@
-"""Llama, and the many models that share its architecture."""
+"""Llama. Its relatives subclass it, and replace the pieces in which they differ."""
 
 from torch import Tensor, nn
 
 from core.layers import (
-    Activation,
     Attention,
     Batch,
-    ColumnLinear,
+    Block,
+    Decoder,
     Embedding,
+    GatedMLP,
     LMHead,
     Model,
     ModelConfig,
@@ -18,67 +19,67 @@ from core.layers import (
 )
 
 
+def head_dim(config: ModelConfig) -> int:
+    return config.get("head_dim", config.hidden_size // config.num_attention_heads)
+
+
 class SelfAttention(nn.Module):
-    def __init__(self, config: ModelConfig, rotary: Rotary) -> None:
+    def __init__(
+        self,
+        config: ModelConfig,
+        rotary: Rotary,
+        *,
+        window: int | None = None,
+        qkv_bias: bool = False,
+        head_norms: tuple[nn.Module, nn.Module] | None = None,
+    ) -> None:
         super().__init__()
-        hidden, bias = config.hidden_size, config.attention_bias
-        shape = (config.num_attention_heads, config.num_key_value_heads, config.head_dim)
-        self.qkv_proj = QKVLinear(hidden, *shape, bias=bias)
-        self.attn = Attention(*shape, rotary=rotary)
-        self.o_proj = RowLinear(config.num_attention_heads * config.head_dim, hidden, bias=bias)
+        hidden, bias = config.hidden_size, config.get("attention_bias", False)
+        shape = (config.num_attention_heads, config.num_key_value_heads, head_dim(config))
+        self.qkv_proj = QKVLinear(hidden, *shape, bias=bias or qkv_bias)
+        self.q_norm, self.k_norm = head_norms if head_norms else (None, None)
+        self.attn = Attention(*shape, rotary=rotary, window=window)
+        self.o_proj = RowLinear(shape[0] * shape[2], hidden, bias=bias and not qkv_bias)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         q, k, v = self.qkv_proj(x)
+        if self.q_norm and self.k_norm:
+            q, k = self.q_norm(q)[0], self.k_norm(k)[0]
         return self.o_proj(self.attn(q, k, v, batch))
 
 
-class MLP(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__()
-        hidden, width, bias = config.hidden_size, config.intermediate_size, config.mlp_bias
-        self.gate_up_proj = ColumnLinear(hidden, {"gate_proj": width, "up_proj": width}, bias=bias)
-        self.act = Activation(config.hidden_act, width, gated=True)
-        self.down_proj = RowLinear(width, hidden, bias=bias)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(self.act(self.gate_up_proj(x)))
-
-
-class Block(nn.Module):
-    def __init__(self, config: ModelConfig, rotary: Rotary) -> None:
-        super().__init__()
-        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.self_attn = SelfAttention(config, rotary)
-        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.mlp = MLP(config)
-
-    def forward(self, x: Tensor, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
-        x, residual = self.input_layernorm(x, residual)
-        x, residual = self.post_attention_layernorm(self.self_attn(x, batch), residual)
-        return self.mlp(x), residual
-
-
-class Decoder(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__()
-        rotary = Rotary(config.head_dim, config.rope_parameters)
-        self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
-        self.layers = nn.ModuleList(Block(config, rotary) for _ in range(config.num_hidden_layers))
-        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-
-    def forward(self, batch: Batch) -> Tensor:
-        x, residual = self.embed_tokens(batch.token_ids), None
-        for layer in self.layers:
-            x, residual = layer(x, residual, batch)
-        return self.norm(x, residual)[0]
-
-
 class Llama(Model):
+    interleaved_rope = False
+    mlp_name = "mlp"
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
-        self.model = Decoder(config)
-        tied_to = self.model.embed_tokens if config.tie_word_embeddings else None
+        self.config = config
+        self.rotary = Rotary(
+            head_dim(config), config.rope_parameters, interleaved=self.interleaved_rope
+        )
+        embedding = Embedding(config.vocab_size, config.hidden_size)
+        self.model = Decoder(
+            embedding, map(self.block, range(config.num_hidden_layers)), self.norm()
+        )
+        tied_to = embedding if config.tie_word_embeddings else None
         self.lm_head = LMHead(config.hidden_size, config.vocab_size, tied_to=tied_to)
 
     def forward(self, batch: Batch) -> Tensor:
         return self.model(batch)
+
+    def block(self, depth: int) -> nn.Module:
+        hidden, eps = self.config.hidden_size, self.config.rms_norm_eps
+        return Block(hidden, eps, self.attention(depth), self.mlp(depth), self.mlp_name)
+
+    def attention(self, depth: int) -> nn.Module:
+        return SelfAttention(self.config, self.rotary)
+
+    def mlp(self, depth: int) -> nn.Module:
+        c = self.config
+        return GatedMLP(
+            c.hidden_size, c.intermediate_size, c.hidden_act, bias=c.get("mlp_bias", False)
+        )
+
+    def norm(self) -> nn.Module:
+        return RMSNorm(self.config.hidden_size, self.config.rms_norm_eps)

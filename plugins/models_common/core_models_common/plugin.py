@@ -2,8 +2,19 @@ from collections.abc import Iterable
 
 from core.plugins import ModelEntry, hookimpl
 
+_MODELS = {
+    "CohereForCausalLM": "cohere:Cohere",
+    "DbrxForCausalLM": "dbrx:Dbrx",
+    "GPT2LMHeadModel": "gpt2:GPT2",
+    "LlamaForCausalLM": "llama:Llama",
+    "MistralForCausalLM": "mistral:Mistral",
+    "MixtralForCausalLM": "mixtral:Mixtral",
+    "Qwen2ForCausalLM": "qwen2:Qwen2",
+    "Qwen3ForCausalLM": "qwen3:Qwen3",
+    "Qwen3MoeForCausalLM": "qwen3_moe:Qwen3Moe",
+}
+
 
 @hookimpl
 def core_models() -> Iterable[ModelEntry]:
-    yield ModelEntry("LlamaForCausalLM", "core_models_common.llama:Llama")
-    yield ModelEntry("GPT2LMHeadModel", "core_models_common.gpt2:GPT2")
+    return [ModelEntry(name, f"core_models_common.{path}") for name, path in _MODELS.items()]

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from core import ops
-from core.attention import AttentionSpec, CacheSpec, attention
+from core.attention import AttentionSpec, CacheSpec, IndexSpec, LatentSpec, attention, indexer, mla
 from core.kernels.compare import mismatch
 from core.plugins import Registry
 from core.weights import Packing, Weight, pack_bits
@@ -27,6 +27,11 @@ def attention_spec(heads, kv_heads, width, dtype, page_size=16, window=None):
     return AttentionSpec(F32, heads, kv_heads, width, width**-0.5, cache)
 
 
+def latent_spec(heads, latent, rope, dtype, sparse=False):
+    cache = CacheSpec((("latent", 1, latent), ("rope", 1, rope)), dtype, 7)
+    return LatentSpec(F32, heads, latent, rope, 0.11, sparse, cache)
+
+
 QUANTIZED = [
     Packing("e4m3fn", F32),
     Packing("e4m3fn", F32, (128, 128)),
@@ -40,6 +45,21 @@ CASES = [
     *((ops.linear, ops.LinearSpec(F32, 141, 1601, each, True)) for each in PACKINGS),
     *((ops.linear, ops.LinearSpec(F32, n, 5, Packing("bfloat16"), False)) for n in (1, 600)),
     *((ops.embedding, ops.EmbeddingSpec(F32, 77, 147, each)) for each in PACKINGS),
+    *((ops.grouped_linear, ops.LinearSpec(F32, 77, 147, each, False)) for each in PACKINGS),
+    (ops.head_linear, ops.HeadLinearSpec(F32, 3, 40, 24, Packing("bfloat16"))),
+    (ops.route, ops.RouteSpec(F32, 64, 6)),
+    (ops.route, ops.RouteSpec(F32, 160, 6, groups=8, top_groups=3, scale=16)),
+    (ops.route, ops.RouteSpec(F32, 256, 8, "sigmoid", True, 8, 4, 2, norm=1, scale=2.5)),
+    (ops.route, ops.RouteSpec(F32, 16, 4, norm=2)),
+    *((op, ops.MixtureSpec(F32, 71, 9, 3)) for op in (ops.dispatch, ops.combine)),
+    (ops.lookup, ops.LookupSpec("int32", 2, 5, 7)),
+    (mla, latent_spec(18, 144, 10, "float16")),
+    (mla, latent_spec(2, 24, 16, "float8_e4m3fn", sparse=True)),
+    *(
+        (indexer, IndexSpec(F32, 18, 24, 2048, CacheSpec((("key", 1, 24),), dtype, 16)))
+        for dtype in ("float16", "float8_e4m3fn")
+    ),
+    (ops.layer_norm, ops.NormSpec(F32, 24, heads=3)),
     (ops.rms_norm, ops.NormSpec(F32, 71)),
     (ops.layer_norm, ops.NormSpec(F32, 71, bias=True)),
     *((ops.rope, ops.RopeSpec(F32, 4, 2, 48, 36, each)) for each in (False, True)),

@@ -6,40 +6,19 @@ from transformers import AutoTokenizer
 
 from core import LLM
 from tests.support import checkpoints
+from tests.support.families import FAMILIES
 from tests.support.oracle import PROSE, errors, reference_model, tiny
-
-STRETCHED = {"factor": 8.0, "original_max_position_embeddings": 64}
-LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **STRETCHED}
-YARN = {"rope_type": "yarn", **STRETCHED}
-FAMILIES = {
-    "llama": ("llama", {}),
-    "llama-tied-biased": (
-        "llama",
-        {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True, "head_dim": 32},
-    ),
-    "llama3-rope": ("llama", {"rope_scaling": LLAMA3}),
-    "yarn": ("llama", {"rope_scaling": YARN}),
-    "yarn-tuned": (
-        "llama",
-        {"rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7, "truncate": False}},
-    ),
-    "linear-rope": ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}),
-    "gpt2": ("gpt2", {}),
-    "gpt2-variant": (
-        "gpt2",
-        {"scale_attn_by_inverse_layer_idx": True, "activation_function": "gelu", "n_inner": 50},
-    ),
-}
 
 
 @pytest.mark.parametrize("platform", ["cpu", "reference"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_small_checkpoints(tmp_path, caplog, family, platform):
-    model_type, changes = FAMILIES[family]
-    folder = checkpoints.write(tmp_path, model_type, **changes)
+    folder = checkpoints.write_family(tmp_path, family)
     llm = tiny(folder, platform=platform, dtype="float32", max_num_batched_tokens=100)
     prompt = checkpoints.random_tokens(270)
-    assert errors(llm, reference_model(folder), prompt, decode=20).max() < 0.002
+    error = errors(llm, reference_model(folder), prompt, decode=20).max()
+    print(f"{family}: {error:.1e}")
+    assert error < 0.002
     assert not [record for record in caplog.records if record.name.startswith("core")]
 
 

@@ -1,0 +1,136 @@
+"""Multi-head latent attention, and the indexer that makes it sparse.
+
+All heads share one cached latent and one rope key per token. Attention is in absorbed form: the
+layer folds the key expansion into the queries and applies the value expansion to the result, so
+cached context is never expanded.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from core.attention.backend import AttentionBackend, Cache, CacheSpec, HostSideBackend
+from core.attention.batch import Batch
+from core.attention.trial import trial_steps
+from core.ops import Op, Samples, Spec
+
+
+class LatentSpec(Spec, frozen=True):
+    heads: int
+    latent_dim: int
+    rope_dim: int
+    scale: float
+    sparse: bool
+    cache: CacheSpec
+
+
+class IndexSpec(Spec, frozen=True):
+    heads: int
+    head_dim: int
+    top_k: int
+    cache: CacheSpec
+
+
+def _ascending(chosen: Tensor, count: int) -> Tensor:
+    """The positions where each row of `chosen` is true, and then -1, as int32 [rows, count]."""
+    at = torch.arange(chosen.shape[1], device=chosen.device)
+    padded = torch.nn.functional.pad(at.where(chosen, 2**31 - 1), (0, count), value=2**31 - 1)
+    ordered = padded.sort().values[:, :count]
+    return ordered.where(ordered < len(at), -1).int()
+
+
+def _try_mla(backend: AttentionBackend, spec: LatentSpec, samples: Samples) -> Iterator[Tensor]:
+    widths = [spec.latent_dim, spec.rope_dim]
+    for batch, cache in trial_steps(backend, samples):
+        tokens, selected = len(batch.slots), None
+        q = samples.normal(tokens, spec.heads, sum(widths), std=2 / spec.scale / sum(widths) ** 0.5)
+        if spec.sparse:
+            age = batch.positions[:, None] - torch.arange(1100, device=samples.device)
+            selected = _ascending((age >= 0) & (age % 3 == 0), 300)
+        kv = samples.normal(tokens, sum(widths))
+        yield backend(batch, cache, *q.split(widths, -1), *kv.split(widths, -1), selected)
+
+
+class ReferenceLatentAttention(HostSideBackend):
+    """Takes absorbed queries [tokens, heads, latent_dim], their rope parts [tokens, heads,
+    rope_dim],
+    the new latents and rope keys [tokens, each], and the indexer's positions or None.
+
+    Returns each head's mixture of latents, [tokens, heads, latent_dim].
+    """
+
+    spec: LatentSpec
+
+    def __call__(self, batch: Batch, cache: Cache, *inputs: Any) -> Tensor:
+        q_latent, q_rope, new_latents, new_keys, selected = inputs
+        cache.write("latent", batch.slots, new_latents[:, None])
+        cache.write("rope", batch.slots, new_keys[:, None])
+        out = torch.empty(q_latent.shape, dtype=q_latent.dtype, device=q_latent.device)
+        for pages, length, spans in self.requests(self.spec.heads):
+            latents, keys = (cache.read(name, pages, length)[:, 0] for name in ("latent", "rope"))
+            for span in spans:
+                scores = q_latent[span].float() @ latents.T + q_rope[span].float() @ keys.T
+                visible = torch.arange(length, device=out.device) <= batch.positions[span, None]
+                if selected is not None:  # -1 lands in a spare column
+                    listed = visible.new_zeros(len(visible), length + 1)
+                    visible = listed.scatter_(1, selected[span].long() % (length + 1), True)[:, :-1]
+                scores = (scores * self.spec.scale).masked_fill(~visible[:, None], -torch.inf)
+                out[span] = scores.softmax(-1) @ latents
+        return out
+
+
+def _try_index(backend: AttentionBackend, spec: IndexSpec, samples: Samples) -> Iterator[Tensor]:
+    def whole(*shape: int) -> Tensor:  # so that every score is exact, and ties are real ties
+        return samples.normal(*shape).round()
+
+    for batch, cache in trial_steps(backend, samples):
+        tokens = len(batch.slots)
+        inputs = whole(tokens, spec.heads, spec.head_dim), whole(tokens, spec.head_dim)
+        yield backend(batch, cache, *inputs, whole(tokens, spec.heads), min(spec.top_k, 100))
+
+
+class ReferenceIndexer(HostSideBackend):
+    """Takes queries [tokens, heads, head_dim], new keys [tokens, head_dim], weights [tokens, heads]
+    and top_k. A position scores the weighted sum over heads of ReLU(query . key).
+
+    Returns each token's top_k positions in ascending order, padded with -1. Ties go to the earlier.
+    """
+
+    spec: IndexSpec
+
+    def __call__(self, batch: Batch, cache: Cache, *inputs: Any) -> Tensor:
+        q, new_keys, weights, top_k = inputs
+        cache.write("key", batch.slots, new_keys[:, None])
+        out = []
+        for pages, length, spans in self.requests(self.spec.heads):
+            keys = cache.read("key", pages, length)[:, 0]
+            for span in spans:
+                scores = ((q[span].float() @ keys.T).relu() * weights[span, :, None].float()).sum(1)
+                visible = torch.arange(length, device=q.device) <= batch.positions[span, None]
+                order = scores.where(visible, -torch.inf).argsort(descending=True, stable=True)
+                best = torch.zeros_like(visible).scatter_(1, order[:, :top_k], True)
+                out.append(_ascending(best & visible, top_k))
+        return torch.cat(out)
+
+
+mla = Op(
+    "mla",
+    ReferenceLatentAttention,
+    LatentSpec,
+    _try_mla,
+    path="core.attention:mla",
+    tolerance=3e-5,
+    stateful=True,
+    capturable=False,
+)
+indexer = Op(
+    "indexer",
+    ReferenceIndexer,
+    IndexSpec,
+    _try_index,
+    path="core.attention:indexer",
+    stateful=True,
+    capturable=False,
+)

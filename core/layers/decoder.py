@@ -1,0 +1,55 @@
+"""The arrangement that most decoders since Llama share, under the names their checkpoints use."""
+
+from collections.abc import Iterable
+
+from torch import Tensor, nn
+
+from core.attention import Batch
+from core.layers.linear import ColumnLinear, Embedding, RowLinear
+from core.layers.rowwise import Activation, RMSNorm
+
+
+class GatedMLP(nn.Module):
+    def __init__(self, hidden: int, width: int, activation: str, *, bias: bool = False) -> None:
+        super().__init__()
+        self.gate_up_proj = ColumnLinear(hidden, {"gate_proj": width, "up_proj": width}, bias=bias)
+        self.act = Activation(activation, width, gated=True)
+        self.down_proj = RowLinear(width, hidden, bias=bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(self.act(self.gate_up_proj(x)))
+
+
+class Block(nn.Module):
+    """Attention and then an MLP, each after a norm. A norm also adds the branch before it to the
+    residual, so a block returns its last branch and the residual apart."""
+
+    def __init__(
+        self, hidden: int, eps: float, attention: nn.Module, mlp: nn.Module, mlp_name: str = "mlp"
+    ) -> None:
+        super().__init__()
+        self.input_layernorm = RMSNorm(hidden, eps)
+        self.self_attn = attention
+        self.post_attention_layernorm = RMSNorm(hidden, eps)
+        self.add_module(mlp_name, mlp)
+        self.mlp_name = mlp_name
+
+    def forward(self, x: Tensor, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
+        x, residual = self.input_layernorm(x, residual)
+        x, residual = self.post_attention_layernorm(self.self_attn(x, batch), residual)
+        return getattr(self, self.mlp_name)(x), residual
+
+
+class Decoder(nn.Module):
+    def __init__(self, embedding: Embedding, blocks: Iterable[nn.Module], norm: nn.Module) -> None:
+        super().__init__()
+        self.embed_tokens = embedding
+        self.layers = nn.ModuleList(blocks)
+        self.depth = len(self.layers)  # a layer appended later, for drafting, is not run here
+        self.norm = norm
+
+    def forward(self, batch: Batch) -> Tensor:
+        x, residual = self.embed_tokens(batch.token_ids), None
+        for block in list(self.layers)[: self.depth]:
+            x, residual = block(x, residual, batch)
+        return self.norm(x, residual)[0]

@@ -1,0 +1,79 @@
+// Routing tokens to experts, and gathering their outputs. The multiply between is in linear.cpp.
+#include <numeric>
+
+#include "kernels.h"
+#include "threads.h"
+
+namespace core {
+namespace {
+
+// The index of the largest value, which is then struck out. The earliest wins a tie.
+int64_t take_best(std::vector<float>& values) {
+  auto best = std::max_element(values.begin(), values.end());
+  *best = -INFINITY;
+  return best - values.begin();
+}
+
+}  // namespace
+
+void route(int32_t* ids, float* weights, const float* logits, const float* bias, int64_t tokens,
+           int64_t experts, int64_t top_k, bool sigmoid, int64_t groups, int64_t top_groups,
+           int64_t group_best, float norm, float scale) {
+  for_each_row(tokens, 16 * experts, [&](int64_t token) {
+    const float* row = logits + token * experts;
+    std::vector<float> scores(experts), merit(experts);
+    float peak = *std::max_element(row, row + experts), total = 0;
+    for (int64_t e = 0; e < experts; e++)
+      total += scores[e] = sigmoid ? 1 / (1 + std::exp(-row[e])) : std::exp(row[e] - peak);
+    for (int64_t e = 0; e < experts; e++) {
+      if (!sigmoid) scores[e] /= total;
+      merit[e] = scores[e] + (bias ? bias[e] : 0);
+    }
+
+    if (top_groups < groups) {
+      int64_t size = experts / groups;
+      std::vector<float> ranks(groups), allowed(experts, -INFINITY);
+      for (int64_t g = 0; g < groups; g++) {
+        std::vector<float> members(&merit[g * size], &merit[g * size] + size);
+        for (int64_t i = 0; i < group_best; i++) ranks[g] += merit[g * size + take_best(members)];
+      }
+      for (int64_t i = 0; i < top_groups; i++) {
+        int64_t first = take_best(ranks) * size;
+        std::copy_n(&merit[first], size, &allowed[first]);
+      }
+      merit = allowed;
+    }
+
+    int32_t* chosen = ids + token * top_k;
+    float powers = 0;
+    for (int64_t i = 0; i < top_k; i++) powers += std::pow(scores[chosen[i] = take_best(merit)], norm);
+    float divisor = norm ? std::pow(powers, 1 / norm) + 1e-20f : 1;
+    for (int64_t i = 0; i < top_k; i++) weights[token * top_k + i] = scores[chosen[i]] / divisor * scale;
+  });
+}
+
+void dispatch(float* copies, int32_t* offsets, int32_t* places, const float* x, const int32_t* ids,
+              int64_t tokens, int64_t top_k, int64_t experts, int64_t width) {
+  auto expert = [&](int64_t i) { return std::clamp<int64_t>(ids[i], 0, experts - 1); };
+  std::fill_n(offsets, experts + 1, 0);
+  for (int64_t i = 0; i < tokens * top_k; i++) places[i] = offsets[expert(i) + 1]++;
+  std::partial_sum(offsets, offsets + experts + 1, offsets);
+  for_each_row(tokens * top_k, width / 2, [&](int64_t i) {
+    places[i] += offsets[expert(i)];
+    std::copy_n(x + i / top_k * width, width, copies + places[i] * width);
+  });
+}
+
+void combine(float* out, const float* y, const int32_t* places, const float* weights,
+             const float* shared, int64_t tokens, int64_t top_k, int64_t width) {
+  for_each_row(tokens, top_k * width, [&](int64_t token) {
+    for (int64_t d = 0, left = width; left > 0; d += LANES, left -= LANES) {
+      Vec sum = shared ? load(shared + token * width + d, left) : Vec{};
+      for (int64_t i = token * top_k; i < (token + 1) * top_k; i++)
+        sum = fma(splat(weights[i]), load(y + places[i] * width + d, left), sum);
+      store(out + token * width + d, sum, left);
+    }
+  });
+}
+
+}  // namespace core

@@ -1,0 +1,1 @@
+"""DeepSeek V2, V2-Lite, V3, R1 and V3.2."""

@@ -1,0 +1,87 @@
+"""Multi-head latent attention, with V3.2's indexer."""
+
+from torch import Tensor, nn
+
+from core.layers import (
+    Batch,
+    ColumnLinear,
+    LatentAttention,
+    LayerNorm,
+    Linear,
+    ModelConfig,
+    RMSNorm,
+    Rotary,
+    RowLinear,
+    SparseIndex,
+    yarn_magnitude,
+)
+
+INNER_EPS = 1e-6  # of the norms on latents and index keys, whatever rms_norm_eps is
+
+
+def softmax_scale(config: ModelConfig) -> float:
+    """YaRN's correction goes here, squared, since it covers the dimensions that do not rotate."""
+    rope, scale = (
+        config.rope_parameters,
+        (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5,
+    )
+    if rope.get("rope_type", "default") != "default" and rope.get("mscale_all_dim"):
+        scale *= yarn_magnitude(rope["factor"], rope["mscale_all_dim"]) ** 2
+    return scale
+
+
+class HeadWeights(Linear):
+    role = "router"  # it chooses, as a router does, and so stays in full precision
+
+
+class Indexer(nn.Module):
+    """Only the ranking of its scores matters, so their constant factors are left out."""
+
+    def __init__(self, config: ModelConfig, rotary: Rotary) -> None:
+        super().__init__()
+        heads, width = config.index_n_heads, config.index_head_dim
+        self.wq_b = Linear(config.q_lora_rank, heads * width)
+        self.wk = Linear(config.hidden_size, width)
+        self.k_norm = LayerNorm(width, INNER_EPS, bias=True)
+        self.weights_proj = HeadWeights(config.hidden_size, heads)
+        self.index = SparseIndex(heads, width, config.index_topk, rotary=rotary)
+
+    def forward(self, x: Tensor, q_latent: Tensor, batch: Batch) -> Tensor:
+        key = self.k_norm(self.wk(x))[0]
+        return self.index(self.wq_b(q_latent), key, self.weights_proj(x), batch)
+
+
+class SelfAttention(nn.Module):
+    def __init__(self, config: ModelConfig, rotary: Rotary, index_rotary: Rotary | None) -> None:
+        super().__init__()
+        hidden, heads, bias = config.hidden_size, config.num_attention_heads, config.attention_bias
+        latent, rope, key = config.kv_lora_rank, config.qk_rope_head_dim, config.qk_nope_head_dim
+        self.q_rank = config.get("q_lora_rank")
+        self.widths = [latent, rope]
+        self.kv_a_proj_with_mqa = Linear(hidden, latent + rope, bias=bias)
+        self.kv_a_layernorm = RMSNorm(latent, INNER_EPS)
+        if self.q_rank:
+            self.q_a_proj = Linear(hidden, self.q_rank, bias=bias)
+            self.q_a_layernorm = RMSNorm(self.q_rank, INNER_EPS)
+            self.q_b_proj = ColumnLinear(self.q_rank, heads * (key + rope))
+        else:
+            self.q_proj = ColumnLinear(hidden, heads * (key + rope))
+        self.indexer = Indexer(config, index_rotary) if index_rotary else None
+        self.attn = LatentAttention(
+            *(heads, latent, key, config.v_head_dim),
+            rotary=rotary,
+            scale=softmax_scale(config),
+            sparse=bool(self.indexer),
+        )
+        self.o_proj = RowLinear(heads * config.v_head_dim, hidden, bias=bias)
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        latent, k_rope = self.kv_a_proj_with_mqa(x).split_with_sizes(self.widths, dim=-1)
+        latent, selected = self.kv_a_layernorm(latent)[0], None
+        if self.q_rank:
+            q_latent = self.q_a_layernorm(self.q_a_proj(x))[0]
+            q = self.q_b_proj(q_latent)
+            selected = self.indexer(x, q_latent, batch) if self.indexer else None
+        else:
+            q = self.q_proj(x)
+        return self.o_proj(self.attn(q, latent, k_rope, batch, selected))

@@ -1,0 +1,78 @@
+"""Every family as a small config: a model type, and what differs from `checkpoints.write`'s."""
+
+STRETCHED = {"factor": 8.0, "original_max_position_embeddings": 64}
+LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **STRETCHED}
+YARN = {"rope_type": "yarn", **STRETCHED}
+
+DEEPSEEK = {
+    "num_key_value_heads": 4,
+    "intermediate_size": 160,
+    "moe_intermediate_size": 64,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 16,
+    "num_experts_per_tok": 3,
+    "n_shared_experts": 1,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 2.5,
+    "q_lora_rank": 64,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 24,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 16,
+    "rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
+}
+V2_LITE = DEEPSEEK | {
+    "q_lora_rank": None,
+    "n_shared_experts": 2,
+    "topk_method": "greedy",
+    "routed_scaling_factor": 1.0,
+    "rope_scaling": YARN | {"mscale": 0.707, "mscale_all_dim": 0.707},
+}
+SLIDING = {"use_sliding_window": True, "sliding_window": 50, "max_window_layers": 1}
+DBRX = {
+    "d_model": 96,
+    "n_heads": 4,
+    "n_layers": 2,
+    "max_seq_len": 512,
+    "attn_config": {"kv_n_heads": 2, "clip_qkv": 2.0, "rope_theta": 500.0},
+    "ffn_config": {"ffn_hidden_size": 64, "moe_num_experts": 4, "moe_top_k": 2},
+    "rope_parameters": {"rope_type": "default", "rope_theta": 500.0},
+}
+QWEN3_MOE = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
+
+FAMILIES = {
+    "llama": ("llama", {}),
+    "llama-tied-biased": (
+        "llama",
+        {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True, "head_dim": 32},
+    ),
+    "llama3-rope": ("llama", {"rope_scaling": LLAMA3}),
+    "yarn": ("llama", {"rope_scaling": YARN}),
+    "yarn-tuned": (
+        "llama",
+        {"rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7, "truncate": False}},
+    ),
+    "linear-rope": ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}),
+    "gpt2": ("gpt2", {}),
+    "gpt2-variant": (
+        "gpt2",
+        {"scale_attn_by_inverse_layer_idx": True, "activation_function": "gelu", "n_inner": 50},
+    ),
+    "cohere": ("cohere", {"logit_scale": 0.5}),
+    "cohere-qk-norm": ("cohere", {"use_qk_norm": True, "logit_scale": 0.5}),
+    "mistral": ("mistral", {"sliding_window": 50}),
+    "mixtral": ("mixtral", {"num_local_experts": 4}),
+    "dbrx": ("dbrx", DBRX),
+    "qwen2": ("qwen2", SLIDING),
+    "qwen3": ("qwen3", {"head_dim": 32, "attention_bias": True}),
+    "qwen3-moe": ("qwen3_moe", QWEN3_MOE | {"norm_topk_prob": True}),
+    "qwen3-moe-mixed": ("qwen3_moe", QWEN3_MOE | {"mlp_only_layers": [0]}),
+    "deepseek-v2-lite": ("deepseek_v2", V2_LITE),
+    "deepseek-v2": ("deepseek_v2", DEEPSEEK | {"topk_method": "group_limited_greedy"}),
+    "deepseek-v3": ("deepseek_v3", DEEPSEEK),
+    "deepseek-v3.2": (
+        "deepseek_v32",
+        DEEPSEEK | {"index_n_heads": 32, "index_head_dim": 24, "index_topk": 48},
+    ),
+}
