@@ -28,6 +28,7 @@ def create_app(llm: AsyncLLM, names: list[str]) -> FastAPI:
         facts = {"created": started, "owned_by": "core", "max_model_len": llm.max_model_len}
         return {"id": name, "object": "model", **facts}
 
+    @app.head("/health", include_in_schema=False)
     @app.get("/health")
     async def health() -> Response:
         llm.check_health()

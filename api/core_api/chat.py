@@ -1,32 +1,32 @@
 """/v1/chat/completions."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from core import AsyncLLM, CompletionOutput, Logprob, RequestOutput
 from core.errors import InvalidRequestError
 from core_api.replies import Json, Reply, finite
-from core_api.requests import GenerationRequest, tokenize
+from core_api.requests import GenerationRequest, either, tokenize
 
 
 class Message(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[dict[str, Any]] | None = None
+    content: Annotated[str | list[dict[str, Any]] | None, either("text or a list of parts")] = None
 
 
 class ChatRequest(GenerationRequest):
     messages: list[Message]
     max_tokens: int | None = Field(default=None, ge=0)
-    max_completion_tokens: int | None = Field(default=None, ge=0)
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
     echo: Literal[False] = False
+    add_special_tokens: Literal[False] = False
 
 
 async def answer_chat(llm: AsyncLLM, request: ChatRequest, model: str) -> Reply:
@@ -47,22 +47,21 @@ async def answer_chat(llm: AsyncLLM, request: ChatRequest, model: str) -> Reply:
     )
     prompt["cache_salt"] = request.cache_salt
 
-    newer = request.max_completion_tokens
-    max_tokens = request.max_tokens if newer is None else newer
-    request.check_room(len(prompt["prompt_token_ids"]), max_tokens, llm.max_model_len)
+    request.check_room(len(prompt["prompt_token_ids"]), llm.max_model_len)
     logprobs = request.top_logprobs if request.logprobs else None
-    params = request.sampling_params(max_tokens=max_tokens, logprobs=logprobs)
+    params = request.sampling_params(logprobs=logprobs)
     return _Chat(llm, request, model, llm.generate(prompt, params, priority=request.priority))
 
 
 class _Chat(Reply):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    opening: ClassVar[Json] = {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
     _request: ChatRequest
 
     def content(
         self, index: int, prompt: RequestOutput, choice: CompletionOutput, first: bool
     ) -> Json:
-        message = ({"role": "assistant"} if first else {}) | {"content": choice.text}
+        message = ({} if self._request.stream else {"role": "assistant"}) | {"content": choice.text}
         logprobs = None
         if choice.logprobs is not None:
             scored = zip(choice.token_ids, choice.logprobs, strict=True)

@@ -6,24 +6,21 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Annotated, Any
 
-from pydantic import StrictInt, ValidationError, WrapValidator
+from pydantic import BeforeValidator, Field, StrictInt
 
 from core import AsyncLLM, CompletionOutput, Logprob, RequestOutput
 from core_api.replies import Json, Reply, finite, likeliest
-from core_api.requests import GenerationRequest, tokenize
-
-
-def _one_message(value: Any, validate: Any) -> Any:
-    try:
-        return validate(value)
-    except ValidationError:
-        raise ValueError("should be text, a list of token ids, or a list of either") from None
+from core_api.requests import GenerationRequest, either, tokenize
 
 
 class CompletionRequest(GenerationRequest):
     prompt: Annotated[
-        str | list[StrictInt] | list[str] | list[list[StrictInt]], WrapValidator(_one_message)
+        str | list[StrictInt] | list[str] | list[list[StrictInt]],
+        either("text, a list of token ids, or a list of either"),
     ]
+    logprobs: Annotated[int | None, BeforeValidator(lambda n: None if n is False else n)] = Field(
+        default=None, ge=0
+    )
     echo: bool = False
     add_special_tokens: bool = True
 
@@ -42,7 +39,7 @@ async def answer_completion(llm: AsyncLLM, request: CompletionRequest, model: st
     characters = sum(len(prompt) for prompt in listed if isinstance(prompt, str))
     prompts = await tokenize(lambda: [prepare(prompt) for prompt in listed], characters)
     for prompt in prompts:
-        request.check_room(len(prompt["prompt_token_ids"]), request.max_tokens, llm.max_model_len)
+        request.check_room(len(prompt["prompt_token_ids"]), llm.max_model_len)
 
     tops = [request.prompt_logprobs, request.logprobs if request.echo else None]
     prompt_top = max((top for top in tops if top is not None), default=None)

@@ -7,7 +7,6 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
-from dataclasses import asdict
 from typing import Any, ClassVar
 
 import msgspec
@@ -38,7 +37,11 @@ def likeliest(token: int, position: dict[int, Logprob], top: int) -> list[tuple[
 
 
 def _scores(score: Logprob) -> Json:
-    return asdict(score) | {"logprob": finite(score.logprob)}
+    return {
+        "logprob": finite(score.logprob),
+        "rank": score.rank,
+        "decoded_token": score.decoded_token,
+    }
 
 
 def _event(body: Json) -> bytes:
@@ -51,6 +54,8 @@ class Reply(Response, ABC):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
+    opening: ClassVar[Json | None] = None
+    """What a stream says of each choice before its first piece."""
 
     def __init__(
         self,
@@ -70,6 +75,7 @@ class Reply(Response, ABC):
             "model": model,
         }
         self._prompts: dict[int, RequestOutput] = {}
+        self._prompt_scores: dict[int, msgspec.Raw] = {}  # encoded once for all of its choices
         self._generated = 0
 
     @abstractmethod
@@ -120,6 +126,14 @@ class Reply(Response, ABC):
                         choice.logprobs += piece.logprobs or ()
         except EngineDeadError as error:
             return error_response(error)
+        if (
+            any(choice.logprobs is not None for choice in joined.values())
+            or self._request.prompt_logprobs
+        ):
+            return await asyncio.to_thread(self._body, joined)  # the tables can be huge
+        return self._body(joined)
+
+    def _body(self, joined: dict[int, CompletionOutput]) -> Response:
         choices = [
             self._choice(index, self._prompts[index // self._request.n], joined[index], first=True)
             for index in sorted(joined)
@@ -138,6 +152,9 @@ class Reply(Response, ABC):
             async for index, prompt, piece in self._pieces():
                 first = index not in begun
                 begun.add(index)
+                if first and self.opening:
+                    choices = [{"index": index, **self.opening, "finish_reason": None}]
+                    await write(_event(self._envelope | {"choices": choices} | usage))
                 news = piece.text or piece.finish_reason or piece.logprobs
                 if first or news or request.return_token_ids:
                     choices = [self._choice(index, prompt, piece, first)]
@@ -157,12 +174,18 @@ class Reply(Response, ABC):
             body["token_ids"] = choice.token_ids
             body |= {"prompt_token_ids": prompt.prompt_token_ids} if first else {}
         if first and (top := self._request.prompt_logprobs) is not None:
+            body["prompt_logprobs"] = self._scored_prompt(prompt, top)
+        return body
+
+    def _scored_prompt(self, prompt: RequestOutput, top: int) -> msgspec.Raw:
+        if prompt.prompt_index not in self._prompt_scores:
             scored = zip(prompt.prompt_token_ids, prompt.prompt_logprobs or (), strict=True)
-            body["prompt_logprobs"] = [
-                position and {i: _scores(p) for i, p in likeliest(token, position, top)}
+            table = [
+                {i: _scores(p) for i, p in likeliest(token, position, top)} if position else None
                 for token, position in scored
             ]
-        return body
+            self._prompt_scores[prompt.prompt_index] = msgspec.Raw(msgspec.json.encode(table))
+        return self._prompt_scores[prompt.prompt_index]
 
     def _usage(self) -> Json:
         prompted = sum(len(prompt.prompt_token_ids) for prompt in self._prompts.values())

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, WrapValidator, model_validator
 
 from core import SamplingParams
 from core.errors import InvalidRequestError
@@ -32,6 +32,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "prompt_embeds": (),
     "reasoning_effort": (),
     "response_format": ({"type": "text"},),
+    "return_tokens_as_token_ids": (False,),
     "structured_outputs": (),
     "suffix": ("",),
     "tool_choice": ("none", "auto"),
@@ -40,6 +41,18 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "use_beam_search": (False,),
     "web_search_options": (),
 }
+
+
+def either(forms: str) -> WrapValidator:
+    """For a union, one message in place of one for each member."""
+
+    def check(value: Any, validate: Any) -> Any:
+        try:
+            return validate(value)
+        except ValidationError:
+            raise ValueError(f"should be {forms}") from None
+
+    return WrapValidator(check)
 
 
 class StreamOptions(BaseModel):
@@ -52,6 +65,7 @@ class GenerationRequest(SamplingParams):
     model_config = ConfigDict(extra="ignore")
 
     model: str | None = None
+    max_completion_tokens: int | None = Field(default=None, ge=0)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     priority: int = 0
@@ -70,13 +84,19 @@ class GenerationRequest(SamplingParams):
         # null means "the default", but for max_tokens it means "no limit".
         return given | ({"max_tokens": body["max_tokens"]} if "max_tokens" in body else {})
 
+    @property
+    def limit(self) -> int | None:
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
     def sampling_params(self, **changes: Any) -> SamplingParams:
         values = {name: getattr(self, name) for name in SamplingParams.model_fields}
+        values["max_tokens"] = self.limit
         return SamplingParams.model_construct(**values | changes)
 
-    def check_room(self, prompt_len: int, max_tokens: int | None, max_model_len: int) -> None:
+    def check_room(self, prompt_len: int, max_model_len: int) -> None:
         """A limit that the request names is a promise, which a short context must not break."""
         named = self.model_fields_set & {"max_tokens", "max_completion_tokens"}
+        max_tokens = self.limit
         if named and max_tokens and prompt_len < max_model_len < prompt_len + max_tokens:
             raise InvalidRequestError(
                 f"The maximum context length is {max_model_len} tokens, but the prompt has "

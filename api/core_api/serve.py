@@ -1,6 +1,5 @@
 """`core serve`: claim the port, start the engine, and answer until told to stop."""
 
-import asyncio
 import gc
 import logging
 import os
@@ -18,8 +17,6 @@ from core_api.settings import ServeSettings
 
 log = logging.getLogger("core.api")
 
-GRACE_SECONDS = 10
-
 
 def run(settings: ServeSettings, registry: Registry) -> int:
     began = time.monotonic()
@@ -30,7 +27,14 @@ def run(settings: ServeSettings, registry: Registry) -> int:
         try:
             import uvloop
 
-            uvloop.run(_serve(llm, settings, listener, began))
+            from core_api.server import Server
+
+            names = settings.served_model_name or [llm.model_name]
+            server = Server(llm, names)
+            url = _listen(listener, server.config.backlog)
+            gc.freeze()
+            log.info("Serving %s at %s, ready in %.1f s", names[0], url, time.monotonic() - began)
+            uvloop.run(server.answer(listener))
         finally:
             llm.close()
     return 0
@@ -59,41 +63,15 @@ def _bind(host: str, port: int) -> socket.socket:
     return listener
 
 
+def _listen(listener: socket.socket, backlog: int) -> str:
+    host, port = listener.getsockname()[:2]
+    try:
+        listener.listen(backlog)
+    except OSError as error:  # another server took the port while this one was loading
+        raise _cannot_listen(host, port, error) from None
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
+
+
 def _cannot_listen(host: str, port: int, error: Exception) -> StartupError:
     reason = getattr(error, "strerror", error)
     return StartupError(f"Cannot listen on {host}:{port}: {reason}. Change --host or --port.")
-
-
-async def _serve(
-    llm: AsyncLLM, settings: ServeSettings, listener: socket.socket, began: float
-) -> None:
-    import uvicorn
-
-    from core_api.app import create_app
-
-    names = settings.served_model_name or [llm.model_name]
-    config = uvicorn.Config(
-        create_app(llm, names),
-        log_level="warning",
-        access_log=False,
-        lifespan="off",
-        ws="none",
-        timeout_graceful_shutdown=GRACE_SECONDS,
-    )
-    config.load()
-    server = uvicorn.Server(config)
-    host, port = listener.getsockname()[:2]
-    try:
-        listener.listen(config.backlog)
-    except OSError as error:  # another server took the port while this one was loading
-        raise _cannot_listen(host, port, error) from None
-    gc.freeze()
-
-    watcher = asyncio.create_task(llm.watch())
-    watcher.add_done_callback(lambda _: setattr(server, "should_exit", True))
-    url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
-    log.info("Serving %s at %s, ready in %.1f s", names[0], url, time.monotonic() - began)
-    await server.serve([listener])
-    if watcher.done():
-        watcher.result()  # raises, with the cause of the engine's death
-    watcher.cancel()

@@ -5,8 +5,9 @@ A flag outranks a `CORE_*` variable, which outranks the `--config` file.
 
 import argparse
 import os
+import sys
 from collections.abc import Sequence
-from pathlib import Path
+from difflib import get_close_matches
 from pkgutil import resolve_name
 from typing import Any, Literal, get_args, get_origin
 
@@ -16,7 +17,7 @@ from core.errors import StartupError, suggest
 from core.plugins import Command, Registry
 from core.settings import Settings
 from core.settings.base import flag
-from core.settings.files import read_settings
+from core.settings.files import expand, read_settings
 
 
 def parse_settings(command: Command, argv: Sequence[str], registry: Registry) -> Settings:
@@ -36,14 +37,24 @@ def parse_settings(command: Command, argv: Sequence[str], registry: Registry) ->
             f"Both {positional!r} and {flag(name)} {values[name]!r} were given. Keep one."
         )
 
+    # One file or environment may serve several commands, so each passes over the others' keys.
+    kinds = (resolve_name(each.settings) for each in registry.commands.values())
+    known = {name for each in kinds for name in each.model_fields}
+    _warn_of_misspelt_variables(known)
+    origins = {}
     if path := values.pop("config", None):
-        # One file may serve several commands, so each passes over the keys of the others.
-        kinds = (resolve_name(each.settings) for each in registry.commands.values())
-        known = {name for each in kinds for name in each.model_fields}
-        for name, value in read_settings(Path(path).expanduser(), known).items():
-            if name in kind.model_fields and not os.environ.get(f"CORE_{name.upper()}"):
-                values.setdefault(name, value)
-    return kind.create(**values)
+        for name, value in read_settings(expand(path), known).items():
+            given = name in values or os.environ.get(f"CORE_{name.upper()}")
+            if name in kind.model_fields and not given:
+                values[name], origins[name] = value, f"{path}: {flag(name)[2:]}"
+    return kind.create(origins, **values)
+
+
+def _warn_of_misspelt_variables(known: set[str]) -> None:
+    variables = {f"CORE_{name.upper()}" for name in known}
+    for name in sorted(os.environ.keys() - variables):
+        if name.startswith("CORE_") and (near := get_close_matches(name, variables, 1, 0.88)):
+            print(f"{name!a} is not a setting. Did you mean {near[0]}?", file=sys.stderr)
 
 
 def _hyphenate(word: str) -> str:

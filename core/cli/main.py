@@ -4,12 +4,20 @@ from collections.abc import Sequence
 from pkgutil import resolve_name
 
 import core
-from core.cli.flags import parse_settings
 from core.errors import CoreError, suggest
-from core.plugins import Registry
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        return _run(argv)
+    except KeyboardInterrupt:
+        return 130
+
+
+def _run(argv: Sequence[str] | None) -> int:
+    from core.cli.flags import parse_settings  # here, where Ctrl-C is already caught
+    from core.plugins import Registry
+
     registry = Registry.discover()
     commands = registry.commands
     listing = "\n".join(f"  {name:<17}{commands[name].help}" for name in sorted(commands))
@@ -42,5 +50,3 @@ def main(argv: Sequence[str] | None = None) -> int:
         printable = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(error))
         print(f"core {name}: {printable}", file=sys.stderr)
         return 1
-    except KeyboardInterrupt:
-        return 130

@@ -27,7 +27,7 @@ class Engine:
             self._in_flight.append(self.executor.launch(plan))
         if len(self._in_flight) <= (self._depth if plan else 0):
             return []
-        result = self._in_flight[0]()  # an interrupt while waiting leaves the step in place
+        result = self._in_flight[0]()  # a step that failed stays in place, and fails again
         self._in_flight.popleft()
         updates = self.scheduler.commit(result)
         self._tally.add(updates)

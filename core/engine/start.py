@@ -83,9 +83,8 @@ def start_engine(settings: EngineSettings, source: ModelSource, registry: Regist
         total=memory.total,
         available=memory.available,
         weights=planned.nbytes(),
-        workspace=_workspace(
-            planned, source.config["vocab_size"], max_seqs * (1 + lookahead), max_tokens
-        ),
+        workspace=4 * max_seqs * planned.context.max_model_len  # the rows' tokens
+        + _workspace(planned, source.config["vocab_size"], max_seqs * (1 + lookahead), max_tokens),
         page=sum(layer.page_bytes for layer in caching),
         default_cache=platform.default_cache_bytes,
     )

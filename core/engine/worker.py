@@ -27,7 +27,7 @@ def serve(channel: Channel[ToEngine]) -> None:
     channel.send(Ready(engine.max_model_len))
 
     # A thread keeps reading, so that the front end never blocks on a long step.
-    inbox: queue.SimpleQueue[ToEngine] = queue.SimpleQueue()
+    inbox: queue.SimpleQueue[ToEngine | Exception] = queue.SimpleQueue()
     threading.Thread(target=_forward, args=(channel, inbox), daemon=True).start()
     while True:
         while not (engine.scheduler.busy and inbox.empty()):
@@ -38,14 +38,18 @@ def serve(channel: Channel[ToEngine]) -> None:
                 case Abort(ids):
                     for request_id in ids:
                         engine.scheduler.abort(request_id)
+                case Exception() as error:
+                    raise error
         if updates := engine.step():
             channel.send(Updates(updates))
 
 
-def _forward(channel: Channel[ToEngine], inbox: queue.SimpleQueue[ToEngine]) -> None:
-    with contextlib.suppress(EOFError):
+def _forward(channel: Channel[ToEngine], inbox: queue.SimpleQueue[ToEngine | Exception]) -> None:
+    try:
         while True:
             inbox.put(channel.receive())
+    except Exception as error:
+        inbox.put(error)
 
 
 def main() -> None:

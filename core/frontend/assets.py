@@ -37,12 +37,17 @@ class Assets:
         tokenizer = _tokenizer(repository, settings)
         template = ChatTemplate(tokenizer, settings.chat_template) if tokenizer else None
         generation = repository.read_json("generation_config.json") or {}
-        defaults = _defaults(generation)
+        defaults = _defaults(generation if settings.generation_config == "auto" else {})
 
         ends = [generation.get("eos_token_id"), source.config.get("eos_token_id")]
         ends.append(tokenizer and tokenizer.pretrained.eos_token_id)
         listed = (token for end in ends for token in (end if isinstance(end, list) else [end]))
-        eos_ids = frozenset(t for t in listed if t is not None and t < source.config["vocab_size"])
+        eos_ids = frozenset(token for token in listed if token is not None)
+        if not all(isinstance(token, int) for token in eos_ids):
+            raise StartupError(
+                f"eos_token_id in generation_config.json should be ids, not {ends[0]!r}."
+            )
+        eos_ids = frozenset(token for token in eos_ids if 0 <= token < source.config["vocab_size"])
 
         if settings.load_format != "dummy":  # last, since all of the above fails faster
             source = replace(source, shards=[str(path) for path in repository.download_weights()])

@@ -2,12 +2,11 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from core.errors import InvalidRequestError, StartupError, summarize
 from core.frontend.tokenizer import Tokenizer
-from core.settings.files import read_text
+from core.settings.files import expand, read_text
 
 Message = Mapping[str, Any]
 
@@ -72,7 +71,7 @@ def _read_template(value: str) -> str:
     from jinja2 import TemplateError
     from transformers.utils.chat_template_utils import render_jinja_template
 
-    template = value if "{{" in value or "{%" in value else read_text(Path(value).expanduser())
+    template = value if "{{" in value or "{%" in value else read_text(expand(value))
     try:
         render_jinja_template(conversations=[], chat_template=template)  # only compiles it
     except TemplateError as error:

@@ -50,35 +50,3 @@ class Detokenizer:
             context = context[1:]
         self._window, self._context = context, len(context)
         self._given, self._waited = len(text), 0
-
-
-class StopScanner:
-    """Passes text on, but holds back any ending that could be the start of a stop string."""
-
-    def __init__(self, stops: Sequence[str], include: bool) -> None:
-        self._stops = stops
-        self._include = include
-        self._held = ""
-
-    def push(self, text: str, may_stop: bool = True) -> tuple[str, str | None]:
-        """Returns the text that is safe to show, and the stop string if one is now complete."""
-        if not self._stops:
-            return text, None
-        old, text = len(self._held), self._held + text
-        found = ((text.find(stop, max(0, old - len(stop) + 1)), stop) for stop in self._stops)
-        matches = [(at + len(stop), at, stop) for at, stop in found if at >= 0]
-        if matches and may_stop:
-            end, start, stop = min(matches)
-            self._held = ""
-            return text[: end if self._include else start], stop
-        safe = 0
-        while not any(
-            len(stop) > len(text) - safe and stop.startswith(text[safe:]) for stop in self._stops
-        ):
-            safe += 1  # ends at the latest with the empty string, which begins every stop
-        self._held = text[safe:]
-        return text[:safe], None
-
-    def flush(self) -> str:
-        held, self._held = self._held, ""
-        return held

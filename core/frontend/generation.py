@@ -1,8 +1,9 @@
 """Gathers the engine's updates for one prompt into outputs."""
 
-from core.frontend.detokenizer import Detokenizer, StopScanner
+from core.frontend.detokenizer import Detokenizer
 from core.frontend.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
 from core.frontend.params import SamplingParams
+from core.frontend.stops import Stops, StopScanner
 from core.frontend.tokenizer import Tokenizer
 from core.scheduler.messages import FinishReason, NewRequest, TokenLogprobs, Update
 
@@ -19,11 +20,16 @@ def _logprobs(token: int, scores: TokenLogprobs, tokenizer: Tokenizer | None) ->
 
 class _Choice:
     def __init__(
-        self, index: int, prompt: list[int], params: SamplingParams, tokenizer: Tokenizer | None
+        self,
+        index: int,
+        prompt: list[int],
+        params: SamplingParams,
+        stops: Stops,
+        tokenizer: Tokenizer | None,
     ) -> None:
         self._index, self._params, self._tokenizer = index, params, tokenizer
         self._detokenizer = tokenizer and Detokenizer(tokenizer, prompt, params.skip_special_tokens)
-        self._scanner = StopScanner(params.stop, params.include_stop_str_in_output)
+        self._scanner = StopScanner(stops, params.include_stop_str_in_output)
         self._generated = 0
         self._cumulative = 0.0
         self._stop_reason: str | int | None = None
@@ -88,8 +94,9 @@ class Generation:
         self.requests = requests
         self._index, self._text, self._tokenizer = index, text, tokenizer
         self._prompt = prompt = requests[0].prompt
+        stops = Stops(params.stop)
         self._choices = {
-            r.id: _Choice(i, prompt, params, tokenizer) for i, r in enumerate(requests)
+            r.id: _Choice(i, prompt, params, stops, tokenizer) for i, r in enumerate(requests)
         }
         self._prompt_logprobs: list[Logprobs | None] | None = (
             None if params.prompt_logprobs is None else [None]

@@ -8,6 +8,7 @@ import itertools
 import operator
 import random
 from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
 from typing import Any, NotRequired, TypedDict, TypeVar
 
 from msgspec.structs import replace
@@ -43,6 +44,8 @@ class Intake:
         self._assets = assets
         self._vocabulary: int = assets.source.config["vocab_size"]
         self._max_logprobs = min(settings.max_logprobs, self._vocabulary)
+        if settings.max_logprobs < 0:
+            self._max_logprobs = self._vocabulary
         self._max_model_len = max_model_len
         self._seeds = random.Random(settings.seed)
         self._ids = itertools.count()
@@ -51,10 +54,11 @@ class Intake:
         self, prompts: Prompts, params: Params, priority: int | Sequence[int]
     ) -> list[Generation]:
         """Either every prompt is valid, or this raises and none is accepted."""
-        single = isinstance(prompts, str | Mapping) or (
-            len(prompts) > 0 and not isinstance(prompts[0], str | Mapping | Sequence)
-        )
-        listed: list[Any] = [prompts] if single else list(prompts)
+        if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+            listed: list[Any] = [prompts]
+        else:
+            listed = list(prompts)
+            listed = [listed] if listed and isinstance(listed[0], Integral | float) else listed
         each_params = _per_prompt(params or SamplingParams(), len(listed), "sampling_params")
         priorities = _per_prompt(priority, len(listed), "priority")
         rows = zip(listed, each_params, priorities, strict=True)
@@ -82,17 +86,21 @@ class Intake:
             raise InvalidRequestError(message, "prompt")
         return self._assets.tokenizer.encode(text, add_special_tokens)
 
-    def _accept(self, index: int, prompt: Any, params: SamplingParams, priority: int) -> Generation:
+    def _accept(self, index: int, prompt: Any, params: Any, priority: Any) -> Generation:
+        if not isinstance(params, SamplingParams):
+            message = f"sampling_params should be a SamplingParams, not a {type(params).__name__}."
+            raise InvalidRequestError(message, "sampling_params")
         if not isinstance(prompt, Mapping):
             prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
         text, ids = prompt.get("prompt"), prompt.get("prompt_token_ids")
-        if prompt.keys() - PromptDict.__annotations__ or (ids is None and text is None):
+        well_formed = isinstance(text, str) if ids is None else not isinstance(ids, str | bytes)
+        if prompt.keys() - PromptDict.__annotations__ or not well_formed:
             message = 'A prompt is text, token ids, or a dict with "prompt" or "prompt_token_ids".'
             raise InvalidRequestError(message, "prompt")
-        tokens = self._token_ids(self.encode(text) if ids is None else ids, "prompt")
+        tokens = self._token_ids(self.encode(str(text)) if ids is None else ids, "prompt")
         if not tokens:
             raise InvalidRequestError("The prompt is empty. Send at least one token.", "prompt")
-        if not isinstance(priority, int) or abs(priority) >= 2**63:
+        if not isinstance(priority, Integral) or abs(int(priority)) >= 2**63:
             raise InvalidRequestError("priority should be an integer within 64 bits.", "priority")
 
         sampling = self._sampling(params, len(tokens))
@@ -103,7 +111,7 @@ class Intake:
             key = int.from_bytes(hashlib.sha256(f"{seed} {choice}".encode()).digest()[:8]) - 2**63
             scores = None if choice else params.prompt_logprobs  # the same for every choice
             own = replace(sampling, key=key, prompt_logprobs=scores)
-            requests.append(NewRequest(next(self._ids), tokens, own, priority, salt))
+            requests.append(NewRequest(next(self._ids), tokens, own, int(priority), salt))
         return Generation(index, text, requests, params.model_copy(), self._assets.tokenizer)
 
     def _sampling(self, params: SamplingParams, prompt_len: int) -> Sampling:
@@ -126,7 +134,7 @@ class Intake:
             raise InvalidRequestError(message, "min_tokens")
         for name in ("logprobs", "prompt_logprobs"):
             if (getattr(params, name) or 0) > self._max_logprobs:
-                message = f"{name} may be at most {self._max_logprobs}; --max-logprobs sets that."
+                message = f"--max-logprobs allows at most {self._max_logprobs} alternatives."
                 raise InvalidRequestError(message, name)
         if params.stop and not self._assets.tokenizer:
             raise InvalidRequestError("Stop strings need a tokenizer. Use stop_token_ids.", "stop")

@@ -2,6 +2,7 @@ import os
 import sys
 import threading
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
 from rich.console import Console
@@ -34,7 +35,8 @@ class LLM:
         self._engine: Engine | None = engine
         self._tokenizer = assets.tokenizer
         self._intake = Intake(assets, chosen, engine.max_model_len)
-        self._lock = threading.Lock()
+        # The loop has a thread of its own, where no Ctrl-C can land between two halves of a step.
+        self._thread = ThreadPoolExecutor(1, "core-engine")
 
     def generate(
         self,
@@ -49,8 +51,11 @@ class LLM:
         A lower `priority` runs sooner. `use_tqdm` shows progress on a terminal.
         """
         generations = self._intake.accept(prompts, sampling_params, priority)
-        with self._lock:
-            self._run(generations, show_progress=use_tqdm and sys.stderr.isatty())
+        given_up, show_progress = threading.Event(), use_tqdm and sys.stderr.isatty()
+        try:
+            self._thread.submit(self._run, generations, given_up, show_progress).result()
+        finally:
+            given_up.set()
         return [generation.take() for generation in generations]
 
     def chat(
@@ -76,10 +81,9 @@ class LLM:
 
     def close(self) -> None:
         """Free the weights and the cache."""
-        with self._lock:
-            if self._engine:
-                self._engine.executor.close()
-            self._engine = None
+        engine, self._engine = self._engine, None
+        if engine:
+            self._thread.submit(engine.executor.close).result()
 
     def __enter__(self) -> Self:
         return self
@@ -87,7 +91,9 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _run(self, generations: list[Generation], show_progress: bool) -> None:
+    def _run(
+        self, generations: list[Generation], given_up: threading.Event, show_progress: bool
+    ) -> None:
         if (engine := self._engine) is None:
             raise EngineDeadError("This LLM was closed. Create another.")
         owners = {request.id: each for each in generations for request in each.requests}
@@ -99,7 +105,7 @@ class LLM:
             for generation in generations:
                 for request in generation.requests:
                     engine.scheduler.add(request)
-            while engine.scheduler.busy:
+            while engine.scheduler.busy and not given_up.is_set():
                 for update in engine.step():
                     stopped = owners[update.id].apply(update)
                     if stopped:

@@ -1,6 +1,12 @@
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+
+def _not_empty(stops: list[str]) -> list[str]:
+    if "" in stops:
+        raise ValueError("may not hold an empty string")
+    return stops
 
 
 def _listed(value: Any) -> Any:
@@ -50,7 +56,7 @@ class SamplingParams(BaseModel):
     seed: int | None = None
     """Makes the choices repeatable."""
 
-    stop: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_listed)] = []
+    stop: Annotated[list[str], BeforeValidator(_listed), AfterValidator(_not_empty)] = []
     """Strings that end a choice."""
 
     stop_token_ids: Annotated[list[int], BeforeValidator(_listed)] = []

@@ -37,6 +37,7 @@ class Tokenizer:
         self._backend.no_truncation()
         self._backend.no_padding()
         added = self._backend.get_added_tokens_decoder()
+        self.token_text = cache(self._token_text)
         self._added = {token_id: token.content for token_id, token in added.items()}
         self.special_ids = frozenset(i for i, token in added.items() if token.special)
 
@@ -63,7 +64,7 @@ class Tokenizer:
             return bytes.fromhex(match[1])
         return piece.replace("\u2581", " ").encode()
 
-    def token_text(self, token_id: int) -> str:
+    def _token_text(self, token_id: int) -> str:
         """The token alone, or OpenAI's `bytes:` spelling if it is only part of a character."""
         data = self.token_bytes(token_id)
         try:

@@ -10,6 +10,7 @@ from huggingface_hub import HfApi, errors, snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
 
 from core.errors import StartupError, summarize
+from core.settings.files import expand
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +35,7 @@ class Repository:
         self._download_dir = download_dir
         self._remote_files: list[str] = []
         self._unreachable: str | None = None
-        path = Path(name).expanduser()
+        path = expand(name)
         self._local = path.is_dir()
         if self._local:
             self.folder = path.absolute()
@@ -133,6 +134,10 @@ class Repository:
             return f"it has no revision {self._revision!r}. Check --revision."
         if isinstance(error, errors.HFValidationError):
             return "it is neither a folder nor a hub name of the form owner/model."
+        if status == 404 and self._revision:
+            return (
+                f"the hub answers 404 for it at {self._revision!r}. Check the name and --revision."
+            )
         if status in (401, 403, 404):
             return (
                 f"there is no such folder, and the hub answers {status} for that name. Check the "

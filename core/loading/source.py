@@ -1,6 +1,7 @@
 """Reads a model's config into plain data, so that the engine never has to import transformers."""
 
 import logging
+from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
@@ -46,21 +47,37 @@ def describe_model(
     name, raw = repository.name, repository.read_json("config.json")
     if raw is None:
         raise StartupError(f"{name} has no config.json. Name a model in transformers' format.")
+    _warn_of_misspelt_overrides(raw, settings)
     raw = _split_rope(raw) | _split_rope(settings.hf_overrides)
     architecture = _architecture(name, raw, registry)
     formats = _formats(name, raw.get("quantization_config"), settings, registry)
     config = _with_defaults(name, raw)
 
-    max_len = config.get("max_position_embeddings") or settings.max_model_len or 2048
-    rope = config.get("rope_parameters") or {}
-    if rope.get("rope_type") == "yarn" and rope.get("factor"):
-        max_len = max(max_len, int(rope["original_max_position_embeddings"] * rope["factor"]))
+    max_len = _positions(name, config) or settings.max_model_len or 2048
     if (settings.max_model_len or 0) > max_len:
         raise StartupError(
             f"--max-model-len {settings.max_model_len} is beyond the {max_len} positions that "
             f"{name} knows. Lower it, or extend the model's rope scaling with --hf-overrides."
         )
     return ModelSource(name, architecture, config, max_len, *formats)
+
+
+def _warn_of_misspelt_overrides(raw: dict[str, Any], settings: EngineSettings) -> None:
+    """A new key is fine, since configs leave defaults out; one that is nearly an old key is not."""
+    for key in settings.hf_overrides.keys() - raw.keys():
+        if near := get_close_matches(key, raw, n=1, cutoff=0.9):
+            log.warning("--hf-overrides adds %r, where config.json has %r.", key, near[0])
+
+
+def _positions(name: str, config: dict[str, Any]) -> int:
+    """How many the model knows, or 0 if its config does not say."""
+    rope, stretched = config.get("rope_parameters") or {}, 0
+    if rope.get("rope_type") == "yarn" and (factor := rope.get("factor")):
+        original = rope["original_max_position_embeddings"]
+        if not isinstance(factor, int | float) or not isinstance(original, int):
+            raise StartupError(f"The rope scaling of {name} should hold numbers, not {rope}.")
+        stretched = int(original * factor)
+    return max(config.get("max_position_embeddings") or 0, stretched)
 
 
 def _split_rope(config: dict[str, Any]) -> dict[str, Any]:

@@ -1,3 +1,4 @@
+from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 from pydantic import ValidationError
@@ -43,8 +44,11 @@ class Settings(BaseSettings):
     short_flags: ClassVar[dict[str, str]] = {}
 
     @classmethod
-    def create(cls, **values: Any) -> Self:
-        """Validate `values` over the environment, raising StartupError for a bad one."""
+    def create(cls, origins: Mapping[str, str] = {}, /, **values: Any) -> Self:
+        """Validate `values` over the environment, raising StartupError for a bad one.
+
+        `origins` says where a value came from, if not from its flag.
+        """
         for name in values.keys() - cls.model_fields.keys():
             raise StartupError(f"There is no setting {name!r}.{suggest(name, cls.model_fields)}")
         try:
@@ -55,6 +59,7 @@ class Settings(BaseSettings):
                 name = str(error["loc"][0]) if error["loc"] else ""
                 given = name in values or error["type"] == "missing"
                 source = name and (flag(name) if given else f"CORE_{name.upper()}")
+                source = origins.get(name, source)
                 key = [f"{step}" for step in error["loc"][1:]]
                 problems.append(" ".join([source, *key, explain(error)]).strip())
             raise StartupError("; ".join(problems)) from None

@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
 
 from core.settings.base import Settings
+from core.settings.files import expand
 from core.settings.speculation import SpeculativeConfig
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -54,7 +55,7 @@ def _default_cache_dir() -> Path:
 
 
 Count = Annotated[int, BeforeValidator(_count), Field(gt=0)]
-ExpandedPath = Annotated[Path, AfterValidator(Path.expanduser)]
+ExpandedPath = Annotated[Path, AfterValidator(expand)]
 Location = Annotated[str, BeforeValidator(lambda v: os.fspath(v) if isinstance(v, Path) else v)]
 JsonObject = Annotated[dict[str, JsonValue], BeforeValidator(_json)]
 Dtype = Annotated[Literal["auto", "float32", "float16", "bfloat16"], BeforeValidator(_dtype)]
@@ -135,10 +136,13 @@ class EngineSettings(ModelSettings):
     cache_dir: ExpandedPath = Field(default_factory=_default_cache_dir)
     """Where the verdicts of kernel trials are kept. Unset, ~/.cache/core."""
 
-    max_model_len: Count | None = None
+    max_model_len: Annotated[
+        Annotated[Count, Field(ge=2)] | None,
+        BeforeValidator(lambda n: None if n in (-1, "-1", "auto") else n),
+    ] = None
     """The most tokens in a prompt plus its output. Unset, the model's limit or what fits."""
 
-    max_num_seqs: Count | None = None
+    max_num_seqs: Annotated[Count, Field(le=1 << 16)] | None = None
     """The most requests that run at once. Unset, the platform chooses."""
 
     max_num_batched_tokens: Count | None = None
@@ -166,8 +170,11 @@ class EngineSettings(ModelSettings):
     speculative_config: Annotated[SpeculativeConfig | None, BeforeValidator(_json)] = None
     """Speculative decoding, as JSON: {"method": "mtp" or "ngram", "num_speculative_tokens": N}."""
 
+    generation_config: Literal["auto", "none", "vllm"] = "auto"
+    """`auto` takes sampling defaults from the model. `none`, or vLLM's `vllm`, does not."""
+
     seed: int | None = None
     """Makes requests that bring no seed repeatable, given the same order of arrival."""
 
-    max_logprobs: int = Field(default=20, ge=0)
-    """The most alternatives per token that a request may ask for."""
+    max_logprobs: int = Field(default=20, ge=-1)
+    """The most alternatives per token that a request may ask for. -1 is all."""

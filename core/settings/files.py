@@ -1,6 +1,7 @@
 """Reading `--config FILE`."""
 
 import codecs
+import os
 import tomllib
 from collections.abc import Collection
 from pathlib import Path
@@ -21,6 +22,19 @@ class _Loader(yaml.SafeLoader):
                 raise yaml.YAMLError(f"line {key.start_mark.line + 1} repeats {key.value!r}")
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        """A setting that looks like a decimal or a date stays text, for its field to read: the
+        name 1.10 is not 1.1."""
+        for _, value in node.value if isinstance(node, yaml.MappingNode) else ():
+            if value.tag.endswith((":float", ":timestamp")):
+                value.tag = self.DEFAULT_SCALAR_TAG
+        return super().construct_document(node)
+
+
+def expand(path: str | Path) -> Path:
+    """As `Path.expanduser`, but a ~name that is nobody's stays as it is."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def read_text(path: Path) -> str:
@@ -43,7 +57,7 @@ def read_settings(path: Path, known: Collection[str]) -> dict[str, Any]:
     text = read_text(path)
     try:
         document = tomllib.loads(text) if suffix == ".toml" else yaml.load(text, _Loader)
-    except (tomllib.TOMLDecodeError, yaml.YAMLError) as error:
+    except (ValueError, yaml.YAMLError) as error:
         raise StartupError(f"Cannot parse {path}: {summarize(error)}") from None
     if not isinstance(document, dict | None):
         raise StartupError(f"{path} should hold keys with values, such as `max-model-len: 4096`.")
@@ -51,6 +65,8 @@ def read_settings(path: Path, known: Collection[str]) -> dict[str, Any]:
     values = {}
     for key, value in (document or {}).items():
         name = str(key).removeprefix("--").replace("-", "_")
+        if name not in known and name.removeprefix("no_") in known and isinstance(value, bool):
+            name, value = name.removeprefix("no_"), not value
         if name not in known:
             raise StartupError(f"{path}: there is no setting {key!r}.{suggest(name, known)}")
         if name in values:

@@ -47,3 +47,18 @@ def test_the_engines_death_is_told_to_clients_and_ends_the_server(tiny_llama, tm
             assert "killed by SIGKILL" in "".join(lines)
         assert server.process.wait(30) == 1
         assert "core serve: The engine stopped" in server.log.read_text()
+
+
+def test_requests_that_outlast_a_stop_get_an_error(tiny_llama, tmp_path):
+    body = {"prompt": [5], "max_tokens": 500, "n": 200, "ignore_eos": True, "stream": True}
+    with serve(tmp_path, tiny_llama, "--skip-tokenizer-init", "--max-num-seqs=1") as server:
+        with httpx.stream("POST", f"{server.url}/v1/completions", json=body) as reply:
+            lines = reply.iter_lines()
+            next(lines)
+            server.process.send_signal(signal.SIGINT)
+            wait_for(lambda: "Giving 1 requests" in server.log.read_text())
+            server.process.send_signal(signal.SIGINT)
+            *_, error, done = filter(None, lines)
+        assert ("server_error" in error, done) == (True, "data: [DONE]")
+        assert server.process.wait(30) == 0
+        assert "Traceback" not in server.log.read_text()

@@ -61,6 +61,25 @@ def test_chat_options(client):
     assert continued.choices[0].message.content.startswith(" ")
 
 
+def test_the_clients_stream_helper_rebuilds_the_whole_answer(client):
+    options = {"n": 2, "seed": 1, "logprobs": True, "max_tokens": 5, "temperature": 1}
+    with client.chat.completions.stream(model="smol", messages=QUESTION, **options) as stream:
+        for _ in stream:
+            pass
+        rebuilt = stream.current_completion_snapshot.choices
+    assert [c.logprobs.content for c in rebuilt] == [
+        c.logprobs.content for c in chat(client, **options).choices
+    ]
+
+
+def test_completion_options(client):
+    body = {"max_completion_tokens": 2, "prompt_logprobs": 1, "return_token_ids": True}
+    for choice in complete(client, logprobs=False, n=2, extra_body=body).choices:
+        assert (choice.logprobs, len(choice.token_ids)) == (None, 2)
+        scored = zip(choice.prompt_token_ids[1:], choice.prompt_logprobs[1:], strict=True)
+        assert all(position[str(token)]["logprob"] < 0 for token, position in scored)
+
+
 def test_every_form_of_prompt(client):
     tokenizer = AutoTokenizer.from_pretrained(SMOL)
     texts = [COUNTING, "Once upon a"]

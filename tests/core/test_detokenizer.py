@@ -6,7 +6,8 @@ from tokenizers import decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
 from core.frontend.chat import ChatTemplate
-from core.frontend.detokenizer import Detokenizer, StopScanner
+from core.frontend.detokenizer import Detokenizer
+from core.frontend.stops import Stops, StopScanner
 from core.frontend.tokenizer import Tokenizer
 from core.loading.repository import Repository
 from tests.support.checkpoints import SMOL
@@ -67,7 +68,7 @@ def test_a_stream_ends_where_a_stop_is_first_complete(pieces, stops, include):
         if lengths := [len(stop) for stop in stops if text[:end].endswith(stop)]:
             expected = text[: end if include else end - max(lengths)]
 
-    scanner, shown = StopScanner(stops, include), ""
+    scanner, shown = StopScanner(Stops(stops), include), ""
     for piece in pieces:
         new, stop = scanner.push(piece)
         shown += new

@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 
+import numpy as np
 import pytest
 import torch
 from transformers import AutoTokenizer
@@ -58,18 +59,18 @@ def test_a_template_that_writes_bos_gets_only_one(tmp_path):
     assert llm.generate("a")[0].prompt_token_ids.count(0) == 1
 
 
-def test_an_interrupted_call_leaves_the_engine_usable(tiny_llama, monkeypatch):
+def test_ctrl_c_at_any_moment_leaves_the_engine_usable(tiny_llama):
     llm, params = tiny(tiny_llama), SamplingParams(seed=0, ignore_eos=True)
     expected = llm.generate([5, 6], params)[0].outputs
-
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch:
-        patch.setattr("core.frontend.generation.Generation.apply", interrupt)
-        with pytest.raises(KeyboardInterrupt):
-            llm.generate([[7], [8]], params)
-    assert llm.generate([5, 6], params)[0].outputs == expected
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        for attempt in range(1, 40):
+            with pytest.raises(KeyboardInterrupt):  # noqa: PT012
+                signal.setitimer(signal.ITIMER_REAL, attempt / 5000)
+                llm.generate([[7]] * 20, SamplingParams(max_tokens=None, ignore_eos=True))
+            assert llm.generate([5, 6], params)[0].outputs == expected
+    finally:
+        signal.signal(signal.SIGALRM, previous)
     assert_no_leak(llm)
 
 
@@ -90,7 +91,7 @@ async def test_the_async_twin(tiny_llama):
         with pytest.raises(InvalidRequestError):
             llm.generate([999])
 
-        abandoned = llm.generate([9], endless)
+        abandoned = llm.generate(np.array([[9]]), endless, priority=True)
         await anext(abandoned)
         await abandoned.aclose()
 

@@ -59,6 +59,14 @@ def test_shards_are_read_in_slices(sharded, monkeypatch):
         (lambda f: edit_config(f, quantization_config={"quant_method": "awq"}), "'awq'"),
         (lambda f: edit_config(f, rope_scaling={"type": "dynamic", "factor": 2}), "'dynamic'"),
         (lambda f: (f / "config.json").write_text("{"), "Cannot read .*config.json"),
+        (
+            lambda f: edit_config(f, rope_scaling={"type": "yarn", "factor": "4"}),
+            "numbers|not valid",
+        ),
+        (
+            lambda f: (f / "generation_config.json").write_text('{"eos_token_id": "2"}'),
+            "should be ids",
+        ),
         (lambda f: (f / "config.json").unlink(), "has no config.json"),
         (lambda f: [p.unlink() for p in f.glob("model*")], "no .safetensors"),
         (shutil.rmtree, "no folder"),

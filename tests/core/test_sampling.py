@@ -148,6 +148,8 @@ def test_output_ends_with_the_context(llm):
         ([1.5], {}, "integer"),
         ([1] * 512, {}, "maximum context length is 512"),
         ("text", {}, "no tokenizer"),
+        (b"bytes", {}, "A prompt is"),
+        ({"prompt": 5}, {}, "A prompt is"),
         ({"promt": "x"}, {}, "A prompt is"),
         ([1], {"logit_bias": {301: 1}}, "logit_bias has the token id"),
         ([1], {"stop_token_ids": [-4]}, "stop_token_ids"),

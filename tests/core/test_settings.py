@@ -60,6 +60,8 @@ def test_flag_over_variable_over_file(tmp_path, monkeypatch, name, text, encodin
         (["--max-model-length", "5"], "Did you mean --max-model-len"),
         (["--max-model-len", "many"], "--max-model-len should be a valid integer.*'many'"),
         (["--gpu-memory-utilization", "90"], "less than or equal to 1"),
+        (["--max-model-len", "1"], "greater than or equal to 2"),
+        (["--config", "~nobody-here/a.yaml"], "Cannot read ~nobody-here"),
         (["--dtype", "int3"], "--dtype should be 'auto'"),
         (["--kernel", "linear"], "OP=PROVIDER"),
         (["--hf-overrides", "{"], "--hf-overrides is not valid JSON"),
@@ -81,13 +83,24 @@ def test_bad_flags(argv, message):
         ("block-size: 16\nblock_size: 32", "twice"),
         ("- port", "should hold keys"),
         ("port: [", "Cannot parse"),
-        ("block-size: yes", "should be a number"),
+        ("block-size: yes", "a.yml: block-size should be a number"),
+        ("seed: 2024-13-45", "seed should be a valid integer"),
     ],
 )
 def test_bad_files(tmp_path, text, message):
     (tmp_path / "a.yml").write_text(text)
     with pytest.raises(StartupError, match=message):
         parse("--config", tmp_path / "a.yml")
+
+
+def test_a_file_means_what_it_says(tmp_path, monkeypatch, capsys):
+    lines = ["served-model-name: 1.10", "no-enable-prefix-caching: true", "max-model-len: -1"]
+    (tmp_path / "a.yml").write_text("\n".join([*lines, "gpu-memory-utilization: 0.5"]))
+    monkeypatch.setenv("CORE_MAX_MODLE_LEN", "5")
+    settings = parse("--config", tmp_path / "a.yml")
+    assert (settings.served_model_name, settings.enable_prefix_caching) == (["1.10"], False)
+    assert (settings.max_model_len, settings.gpu_memory_utilization) == (None, 0.5)
+    assert "Did you mean CORE_MAX_MODEL_LEN" in capsys.readouterr().err
 
 
 def test_a_bad_variable_is_named(monkeypatch):

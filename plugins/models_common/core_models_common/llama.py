@@ -37,7 +37,8 @@ class SelfAttention(nn.Module):
         hidden, bias = config.hidden_size, config.get("attention_bias", False)
         shape = (config.num_attention_heads, config.num_key_value_heads, head_dim(config))
         self.qkv_proj = QKVLinear(hidden, *shape, bias=bias or qkv_bias)
-        self.q_norm, self.k_norm = head_norms if head_norms else (None, None)
+        self.q_norm = head_norms[0] if head_norms else None
+        self.k_norm = head_norms[1] if head_norms else None
         self.attn = Attention(*shape, rotary=rotary, window=window)
         self.o_proj = RowLinear(shape[0] * shape[2], hidden, bias=bias and not qkv_bias)
 
