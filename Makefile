@@ -18,10 +18,10 @@ serve: $(VENV)/.core
 install: $(VENV)/.core $(VENV)/.test
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2
 
 test-full: lint
-	$(BIN)/pytest -m ""
+	$(BIN)/pytest -n 2 -m ""
 
 lint: install
 	$(BIN)/ruff check .
