@@ -105,7 +105,9 @@ def test_a_streamed_stop_string_does_not_leak(client):
 
 
 def test_a_character_split_over_tokens_is_held_until_whole(client):
-    chunks = [c.choices[0].text for c in complete(client, "🙂" * 40, max_tokens=8, stream=True)]
+    halves = {"10813": 50, "38887": 50}  # of the character
+    stream = complete(client, "🙂" * 40, max_tokens=8, logit_bias=halves, stream=True)
+    chunks = [chunk.choices[0].text for chunk in stream]
     assert "🙂" in chunks
     assert not any("\ufffd" in chunk for chunk in chunks[:-1])
 

@@ -63,14 +63,18 @@ def test_ctrl_c_at_any_moment_leaves_the_engine_usable(tiny_llama):
     llm, params = tiny(tiny_llama), SamplingParams(seed=0, ignore_eos=True)
     expected = llm.generate([5, 6], params)[0].outputs
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    interrupted = 0
     try:
         for attempt in range(1, 40):
-            with pytest.raises(KeyboardInterrupt):  # noqa: PT012
+            try:
                 signal.setitimer(signal.ITIMER_REAL, attempt / 5000)
                 llm.generate([[7]] * 20, SamplingParams(max_tokens=None, ignore_eos=True))
+            except KeyboardInterrupt:
+                interrupted += 1
             assert llm.generate([5, 6], params)[0].outputs == expected
     finally:
         signal.signal(signal.SIGALRM, previous)
+    assert interrupted > 30  # Python drops one that lands in the collector's callbacks
     assert_no_leak(llm)
 
 
