@@ -20,7 +20,7 @@ from compare import serving
 from load import Workload, measure
 
 HERE = Path(__file__).parent
-FOLDER = HERE / "deepseek-v2-lite"
+FOLDER = HERE.parent / "tests/configs/deepseek-v2-lite"
 BITS = {"mxfp4": 4.25, "fp8": 8}
 
 

@@ -25,7 +25,19 @@ def core_commands() -> Iterable[Command]:
         "kernels",
         "core.cli.kernels:run",
         help="Show the kernel that a model gets for each op, and why the others lost",
-        settings="core.settings:EngineSettings",
+        settings="core.settings.kernels:KernelsSettings",
+    )
+    yield Command(
+        "bench kernels",
+        "core.cli.bench_kernels:run",
+        help="Time a model's kernels beside torch's and the roofline, and tune their tiles",
+        settings="core.settings.kernels:BenchKernelsSettings",
+    )
+    yield Command(
+        "doctor",
+        "core.cli.doctor:run",
+        help="Check the devices, drivers and libraries, and say how to fix each fault",
+        settings="core.settings:ReportSettings",
     )
     yield Command(
         "eval perplexity",

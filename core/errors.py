@@ -30,6 +30,11 @@ def summarize(error: BaseException) -> str:
     return text if isinstance(error, CoreError) else f"{type(error).__name__}: {text}"
 
 
+def printable(text: str) -> str:
+    """With control characters escaped, so that a terminal or a log shows them as text."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence to append that offers the nearest known name, if one is near."""
     nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.7)

@@ -5,6 +5,9 @@ from hypothesis import HealthCheck, settings
 
 from tests.support import checkpoints
 
+# Before anything imports Triton. Tests that compile start processes of their own.
+ON_GPU = os.environ.setdefault("TRITON_INTERPRET", "1") == "0"
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]
 )
@@ -16,8 +19,10 @@ def _private_environment(tmp_path_factory):
     """No setting leaks in, and trials really run: their verdicts start empty."""
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("CORE_")]:
-            if name != "CORE_CPU_ISA":
+            if name not in ("CORE_CPU_ISA", "CORE_PLATFORM"):
                 patch.delenv(name)
+        if not ON_GPU:
+            patch.setenv("CORE_PLATFORM", "cpu")  # even where there is one
         patch.setenv("CORE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         yield
 

@@ -1,8 +1,8 @@
 from typing import Annotated
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
-from core.settings import EngineSettings
+from core.settings import EngineSettings, Listed
 
 
 class ServeSettings(EngineSettings):
@@ -12,7 +12,5 @@ class ServeSettings(EngineSettings):
     port: int = Field(default=8000, ge=0, le=65535)
     """The port to listen on. 0 takes any that is free."""
 
-    served_model_name: Annotated[
-        list[str], BeforeValidator(lambda names: names if isinstance(names, list) else [names])
-    ] = []
+    served_model_name: Annotated[list[str], Listed] = []
     """The names that requests may give as their model. Unset, the model's own."""

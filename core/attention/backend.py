@@ -54,6 +54,10 @@ class CacheSpec(Struct, frozen=True):
 class AttentionBackend(ABC):
     """Owns the cache's layout. One instance serves all the layers that share a spec."""
 
+    rotates = False
+    """Whether it applies the spec's rope itself, as it writes the cache. It is then given queries
+    and keys unrotated, and the `rope` op's table as a last input."""
+
     def __init__(self, spec: Any) -> None:
         self.spec = spec
 

@@ -8,7 +8,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from core.attention.backend import AttentionBackend, Cache, CacheSpec, HostSideBackend
 from core.attention.batch import Batch
-from core.attention.trial import trial_steps
+from core.attention.trial import rotated, trial_steps
 from core.ops import Op, Samples, Spec
 
 
@@ -18,6 +18,8 @@ class AttentionSpec(Spec, frozen=True):
     head_dim: int
     scale: float
     cache: CacheSpec
+    rotary_dim: int = 0
+    interleaved: bool = False
 
 
 def _try_attention(
@@ -27,7 +29,9 @@ def _try_attention(
     for batch, cache in trial_steps(backend, samples):
         q, k, v = samples.normal(len(batch.slots), sum(heads), spec.head_dim).split(heads, dim=1)
         # Scores of a fixed spread, wide enough that a wrong scale or mask shows.
-        yield backend(batch, cache, q.mul_(2 / spec.scale / spec.head_dim**0.5), k, v)
+        q.mul_(2 / spec.scale / spec.head_dim**0.5)
+        q, k, more = rotated(backend, samples, batch, q, k, spec.rotary_dim)
+        yield backend(batch, cache, q, k, v, *more)
 
 
 def _heads_first(x: Tensor) -> Tensor:
@@ -69,6 +73,7 @@ attention = Op(
     AttentionSpec,
     _try_attention,
     path="core.attention:attention",
+    heavy=True,
     stateful=True,
     capturable=False,
 )

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from core.attention.backend import AttentionBackend, Cache, CacheSpec, HostSideBackend
 from core.attention.batch import Batch
-from core.attention.trial import trial_steps
+from core.attention.trial import rotated, trial_steps
 from core.ops import Op, Samples, Spec
 
 
@@ -24,6 +24,7 @@ class LatentSpec(Spec, frozen=True):
     scale: float
     sparse: bool
     cache: CacheSpec
+    interleaved: bool = False
 
 
 class IndexSpec(Spec, frozen=True):
@@ -49,14 +50,15 @@ def _try_mla(backend: AttentionBackend, spec: LatentSpec, samples: Samples) -> I
         if spec.sparse:
             age = batch.positions[:, None] - torch.arange(1100, device=samples.device)
             selected = _ascending((age >= 0) & (age % 3 == 0), 300)
-        kv = samples.normal(tokens, sum(widths))
-        yield backend(batch, cache, *q.split(widths, -1), *kv.split(widths, -1), selected)
+        q, q_rope = q.split(widths, -1)
+        latents, keys = samples.normal(tokens, sum(widths)).split(widths, -1)
+        q_rope, keys, more = rotated(backend, samples, batch, q_rope, keys[:, None], spec.rope_dim)
+        yield backend(batch, cache, q, q_rope, latents, keys[:, 0], selected, *more)
 
 
 class ReferenceLatentAttention(HostSideBackend):
     """Takes absorbed queries [tokens, heads, latent_dim], their rope parts [tokens, heads,
-    rope_dim],
-    the new latents and rope keys [tokens, each], and the indexer's positions or None.
+    rope_dim], the new latents and rope keys [tokens, each], and the indexer's positions or None.
 
     Returns each head's mixture of latents, [tokens, heads, latent_dim].
     """
@@ -122,6 +124,7 @@ mla = Op(
     _try_mla,
     path="core.attention:mla",
     tolerance=3e-5,
+    heavy=True,
     stateful=True,
     capturable=False,
 )
@@ -131,6 +134,7 @@ indexer = Op(
     IndexSpec,
     _try_index,
     path="core.attention:indexer",
+    heavy=True,
     stateful=True,
     capturable=False,
 )

@@ -4,14 +4,35 @@ from collections.abc import Iterator
 from itertools import accumulate
 
 import torch
+from torch import Tensor
 
 from core.attention.backend import AttentionBackend, Cache
 from core.attention.batch import Batch
-from core.ops import Samples
+from core.ops import Samples, rope
 
 # Tokens per request in each step: ragged prefills, a chunk beside decodes, decodes past 1,000
 # tokens of context, and one request alone.
 _STEPS = ((700, 1, 37), (333, 1, 2), (1, 1, 1), (1, 0, 0))
+
+
+def rotated(
+    backend: AttentionBackend,
+    samples: Samples,
+    batch: Batch,
+    q: Tensor,
+    k: Tensor,
+    width: int,
+    positions: int = 1100,
+) -> tuple[Tensor, Tensor, list[Tensor]]:
+    """q and k [tokens, heads, dim] as the backend takes them, and any inputs to add."""
+    if not width:
+        return q, k, []
+    # Halves multiply exactly, so every backend rounds the same keys into the cache.
+    table = (samples.integers(5, positions, width) - 2) / 2
+    if backend.rotates:
+        return q, k, [table]
+    q, k = rope(q, k, batch.positions, table, backend.spec.interleaved)
+    return q, k, []
 
 
 def trial_steps(backend: AttentionBackend, samples: Samples) -> Iterator[tuple[Batch, Cache]]:
@@ -26,7 +47,10 @@ def trial_steps(backend: AttentionBackend, samples: Samples) -> Iterator[tuple[B
         name: torch.full((pages.numel() + 1, *shape), 9.0, device=samples.device).to(dtype)
         for name, shape in shapes.items()
     }
-    scales = {name: 0.5**i / 16 if dtype.itemsize == 1 else 1 for i, name in enumerate(shapes)}
+    scales = {
+        name: 0.5**i / 16 if dtype.itemsize == 1 else 1.0
+        for i, (name, _, _) in enumerate(spec.tensors)
+    }
     cache = Cache(tensors, scales)
     lengths = [0, 0, 0]
     for counts in _STEPS:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from core.errors import StartupError
 from core.log import size
 from core.settings import EngineSettings
+from core.settings.base import flag
 
 log = logging.getLogger(__name__)
 
@@ -38,16 +39,17 @@ def size_cache(
         )
     wanted = settings.max_model_len or model_limit
     wanted_pages = -(-wanted // page_size)
+    cause = _cause(settings)
 
     if settings.num_gpu_blocks_override:
-        cause, pages = "--num-gpu-blocks-override", settings.num_gpu_blocks_override
+        pages = settings.num_gpu_blocks_override
     elif settings.kv_cache_memory_bytes:
-        cause, pages = "--kv-cache-memory-bytes", settings.kv_cache_memory_bytes // budget.page
+        pages = settings.kv_cache_memory_bytes // budget.page
     elif share := settings.gpu_memory_utilization:
         allowed = min(int(budget.total * share) - fixed, spare)
-        cause, pages = "--gpu-memory-utilization", max(0, allowed) // budget.page
+        pages = max(0, allowed) // budget.page
     else:
-        cause, pages = "--gpu-memory-utilization", budget.default_cache(spare) // budget.page
+        pages = budget.default_cache(spare) // budget.page
         pages = min(pages, max_num_seqs * wanted_pages)
         if settings.max_model_len:  # a length that was asked for outranks modesty
             pages = max(pages, min(wanted_pages, spare // budget.page))
@@ -69,10 +71,23 @@ def size_cache(
             f"--max-model-len {wanted} needs a cache of {size(wanted_pages * budget.page)}, but "
             f"it gets {size(pages * budget.page)}. Use --max-model-len {fits}, or {remedy}."
         )
-    if fits < wanted:
+    return pages, min(wanted, fits)
+
+
+def explain_length(settings: EngineSettings, max_len: int, model_limit: int) -> None:
+    if max_len < (settings.max_model_len or model_limit):
         log.warning(
             "--max-model-len is %d, which is what fits the cache, and not the model's %d. "
             "For more, raise %s.",
-            *(fits, wanted, cause),
+            *(max_len, model_limit, _cause(settings)),
         )
-    return pages, min(wanted, fits)
+
+
+def _cause(settings: EngineSettings) -> str:
+    """The flag that decides the size of the cache."""
+    given = (
+        name
+        for name in ("num_gpu_blocks_override", "kv_cache_memory_bytes")
+        if getattr(settings, name)
+    )
+    return flag(next(given, "gpu_memory_utilization"))

@@ -1,31 +1,41 @@
 """`core kernels`."""
 
-from msgspec.structs import replace
+from pkgutil import resolve_name
 
 from core import log
-from core.engine.start import Blueprint
-from core.loading.source import describe_model, open_repository
+from core.cli.builds import report_builds
+from core.engine.blueprint import Blueprint, open_platform
+from core.errors import StartupError
+from core.kernels.selection import choose_kernels
+from core.loading.source import describe_at_hand
+from core.parallel import Group
 from core.plugins import Registry
 from core.plugins.choice import choose_platform
-from core.settings import EngineSettings
+from core.settings.kernels import KernelsSettings
 
 
-def run(settings: EngineSettings, registry: Registry) -> int:
+def run(settings: KernelsSettings, registry: Registry) -> int:
     log.configure(settings.log_level)
-    choose_platform(registry, settings.platform)
-    repository = open_repository(settings)
-    source = describe_model(repository, settings, registry)
-    # Weights that are at hand say how they are stored. None are downloaded just for that.
-    shards = repository.shards()
-    if settings.load_format != "dummy" and shards and all(path.exists() for path in shards):
-        source = replace(source, shards=[str(path) for path in shards])
+    if settings.compile and not settings.target:
+        raise StartupError("--compile needs a GPU to compile for, such as --target gfx942.")
+    if settings.target and settings.emulate:
+        raise StartupError("--target and --emulate each name a GPU. Keep one.")
+    entry = choose_platform(registry, settings.platform, settings.target or settings.emulate)
+    source = describe_at_hand(settings, registry)
+    if settings.target:
+        platform = resolve_name(entry.load).stand_in(settings, settings.target)
+    else:
+        platform = open_platform(settings, registry)
+    blueprint = Blueprint.draw(source, platform, registry, Group(0, settings.tensor_parallel_size))
+    choices = choose_kernels(blueprint.sites, registry, platform)
 
-    blueprint = Blueprint.draw(settings, source, registry)
-    print(f"{source.name} on {blueprint.platform.name} ({blueprint.platform.target})\n")
-    for choice in sorted(blueprint.choices, key=lambda choice: choice.site.op.name):
-        print(f"{choice.site.op.name:<12}{choice.provider:<11}{choice.site.spec}")
+    untried = ", chosen without trials" if platform.absent else ""
+    print(f"{source.name} on {platform.name} ({platform.target}){untried}\n")
+    column = 2 + max(len(choice.site.op.name) for choice in choices)
+    for choice in sorted(choices, key=lambda choice: choice.site.op.name):
+        print(f"{choice.site.op.name:<{column}}{choice.provider:<11}{choice.site.spec}")
         for provider, reason in choice.losers.items():
-            print(f"{'':<14}not {provider}: {reason}")
+            print(f"{'':<{column + 2}}not {provider}: {reason}")
         if choice.kernel:
-            print(f"{'':<14}not reference: it serves only when no kernel does")
-    return 0
+            print(f"{'':<{column + 2}}not reference: it serves only when no kernel does")
+    return report_builds(blueprint, choices) if settings.compile else 0

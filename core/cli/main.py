@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pkgutil import resolve_name
 
 import core
-from core.errors import CoreError, suggest
+from core.errors import CoreError, printable, suggest
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -47,6 +47,5 @@ def _run(argv: Sequence[str] | None) -> int:
         settings = parse_settings(commands[name], options, registry)
         return resolve_name(commands[name].load)(settings, registry) or 0
     except CoreError as error:
-        printable = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(error))
-        print(f"core {name}: {printable}", file=sys.stderr)
+        print(f"core {name}: {printable(str(error))}", file=sys.stderr)
         return 1

@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from core.attention import Batch
+from core.executor import rehearsal
 from core.executor.results import Job, name_logprobs, read_result
 from core.executor.rows import Rows, upload_ints
 from core.executor.runner import Runner
 from core.executor.sampler import Sampler, SamplingSites
 from core.platforms import Platform
 from core.platforms.stream import Tensors
-from core.scheduler.messages import Admission, Plan, Sampling, Scoring, StepResult
+from core.scheduler.messages import Plan, Scoring, StepResult
 from core.speculation.drafter import Drafter, Sampled, Step
 from core.speculation.policy import Policy
 
@@ -51,16 +52,19 @@ class Executor:
 
     def warm_up(self, budget: int) -> None:
         """Run each kind of step once, on the null page, so that no request meets a fault first."""
-        sampling = Sampling(1, temperature=1, presence_penalty=1, logprobs=1)
-        new = Admission(0, [0, 0], 2, 0, [], sampling)
-        jobs = [
-            Job(Plan([self._rows.null] * size, [1] * size), {}, checked)
-            for size, checked in self._runner.shapes_to_warm(self._lookahead)
-            if size * (checked + 1) <= budget or not checked
-        ]
-        longest = 3 + self._lookahead
-        for job in [*jobs, Job(Plan([0], [2], [0], longest, [new]), {0: 1}, 0, self._lookahead)]:
-            self._stream.submit(partial(self._step, job)).result()
+        for size, checked in self._runner.shapes_to_warm(self._lookahead):
+            if size * (checked + 1) <= budget or not checked:
+                self.run(Job(Plan([self._rows.null] * size, [1] * size), {}, checked))
+        self.run(rehearsal.prompts([2], 3 + self._lookahead, self._lookahead))
+
+    def rehearse(self, budget: int) -> None:
+        """Run steps of every size that the scheduler may plan."""
+        rows = self._rows
+        for job in rehearsal.every_size(rows.null, budget, rows.max_model_len, self._lookahead):
+            self.run(job)
+
+    def run(self, job: Job) -> None:
+        self._stream.submit(partial(self._step, job)).result()
 
     def close(self) -> None:
         self._stream.close()

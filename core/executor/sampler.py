@@ -65,13 +65,13 @@ class Sampler:
         biased = [(i, *self._biases[row]) for i, row in enumerate(host_rows) if row in self._biases]
         penalized = any(self._sampling[row].penalizes for row in host_rows)
         if biased or penalized:
-            logits = logits.clone()
+            logits = logits.clone(memory_format=torch.contiguous_format)
         if biased:
             indices, *columns = zip(*biased, strict=True)
             tokens, amounts, ends = (torch.cat(column) for column in columns)
             index = upload_ints(self._stream, np.repeat(indices, [len(t) for t in columns[0]]))
             amounts = amounts.where(positions[index] < ends, 0)
-            logits.index_put_((index, tokens), amounts, accumulate=True)
+            logits.view(-1).index_add_(0, index.long() * logits.shape[1] + tokens, amounts)
         if penalized:
             strengths = self._penalties.index_select(1, rows)
             self._sites.penalize.run(

@@ -65,7 +65,7 @@ class AsyncLLM:
         chosen = EngineSettings.create(**settings, **({"model": model} if model else {}))
         log.configure(chosen.log_level)
         registry = Registry.discover()
-        choose_platform(registry, chosen.platform)  # before any download
+        choose_platform(registry, chosen.platform, chosen.emulate)  # before any download
         self._router = _Router()
         self._client = self._router.client
         self._finalizer = weakref.finalize(self, self._client.close)

@@ -28,7 +28,7 @@ class LLM:
         chosen = EngineSettings.create(**settings, **({"model": model} if model else {}))
         log.configure(chosen.log_level)
         registry = Registry.discover()
-        choose_platform(registry, chosen.platform)  # before any download
+        choose_platform(registry, chosen.platform, chosen.emulate)  # before any download
         assets = Assets.load(chosen, registry)
         engine = start_engine(chosen, assets.source, registry)
         self.max_model_len = engine.max_model_len

@@ -6,14 +6,15 @@ from typing import Any
 import torch
 
 from core.ops import Op, Samples, Spec
+from core.platforms import Platform
 
 
-def mismatch(op: Op, spec: Spec, load: str, repack: str | None, device: torch.device) -> str | None:
+def mismatch(op: Op, spec: Spec, load: str, repack: str | None, platform: Platform) -> str | None:
     """How the kernel at `load` differs from the reference on the op's samples, or None."""
 
     def results(implementation: Any, repack: Any) -> list[torch.Tensor]:
         subject = implementation(spec) if op.stateful else implementation
-        cases = op.trial(subject, spec, Samples(spec, device, repack))
+        cases = op.trial(subject, spec, Samples(spec, platform, repack))
         return [t.cpu() for case in cases for t in (case if isinstance(case, tuple) else (case,))]
 
     with torch.no_grad():
@@ -21,19 +22,24 @@ def mismatch(op: Op, spec: Spec, load: str, repack: str | None, device: torch.de
         expected = results(op.reference, None)
     if len(actual) != len(expected):
         return f"gave {len(actual)} results where the reference gave {len(expected)}"
-    for got, want in zip(actual, expected, strict=True):
-        if (got.shape, got.dtype) != (want.shape, want.dtype):
-            return f"gave {got.dtype} {list(got.shape)} for {want.dtype} {list(want.shape)}"
-        if not want.numel():
-            continue
-        allowed = 0.0
-        if want.is_floating_point():
-            share = max(op.tolerance, 2 * torch.finfo(want.dtype).eps)
-            allowed = share * want.abs().max().item()
-        error = (got.double() - want.double()).abs().max().item()
-        if not error <= allowed:  # so that NaN fails
-            return (
-                f"differs from the reference by {error:.2g}, where {allowed:.2g} is allowed, "
-                f"in a result shaped {list(want.shape)}"
-            )
+    faults = (difference(op, spec, *pair) for pair in zip(actual, expected, strict=True))
+    return next(filter(None, faults), None)
+
+
+def difference(op: Op, spec: Spec, got: torch.Tensor, want: torch.Tensor) -> str | None:
+    if (got.shape, got.dtype) != (want.shape, want.dtype):
+        return f"gave {got.dtype} {list(got.shape)} for {want.dtype} {list(want.shape)}"
+    if not want.numel():
+        return None
+    share, where = 0.0, f"in a result shaped {list(want.shape)}"
+    if want.is_floating_point():
+        share = max(op.tolerance, spec.tolerance, 2 * torch.finfo(want.dtype).eps)
+    errors, sizes = (got.double() - want.double()).abs(), want.double().abs()
+    error, allowed = errors.max().item(), share * sizes.max().item()
+    if op.outliers:
+        allowed = sizes.max().item() / 2
+        if (missed := (errors > share * sizes).double().mean().item()) > op.outliers:
+            return f"differs from the reference in {missed:.0%} of the values, {where}"
+    if not error <= allowed:  # so that NaN fails
+        return f"differs from the reference by {error:.2g}, where {allowed:.2g} is allowed, {where}"
     return None

@@ -2,11 +2,15 @@
 
 from msgspec import Struct
 
+UNIMPORTABLE = "cannot be imported"
+"""How the one fault begins after which the process is still sound."""
+
 
 class Setup(Struct, tag=True):
     platform: str
     settings: str
     """As JSON."""
+    index: int
 
 
 class Trial(Struct, tag=True):
@@ -14,9 +18,11 @@ class Trial(Struct, tag=True):
     spec: bytes
     load: str
     repack: str | None
+    timed: bool = False
 
 
 class Verdict(Struct, frozen=True):
     fault: str | None = None
     lasting: bool = True
     """False if the same trial may end otherwise tomorrow, as after running out of memory."""
+    seconds: float = 0

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pkgutil import resolve_name
 
 from core.errors import StartupError, suggest, summarize
+from core.kernels.messages import Verdict
 from core.kernels.trials import Trials
 from core.ops import Site
 from core.platforms import Capturer, Platform
@@ -59,36 +60,89 @@ def choose_kernels(sites: Sequence[Site], registry: Registry, platform: Platform
                 f"--kernel {op}={provider}: the providers of {op} are "
                 f"{', '.join(providers)}.{registry.faults()}"
             )
+    choices = []
     with closing(Trials(platform)) as trials:
-        return [_choose(site, rivals[site.op.name], platform, trials) for site in sites]
+        for site in sorted(sites, key=lambda site: not site.op.fusion):
+            if site.needed:
+                choice = _choose(site, rivals[site.op.name], platform, trials)
+                site.fused = site.op.fusion and bool(choice.kernel)
+                if choice.kernel or not site.op.fusion or _local(rivals[site.op.name], platform):
+                    choices.append(choice)
+    if _local(kernels, platform) or platform.settings.strict_kernels:
+        _flag_fallbacks(choices, rivals, platform)
+    return choices
+
+
+def _local(kernels: list[Kernel], platform: Platform) -> list[str]:
+    return [kernel.provider for kernel in kernels if platform.name in kernel.platforms]
 
 
 def _choose(site: Site, rivals: list[Kernel], platform: Platform, trials: Trials) -> Choice:
     forced = platform.settings.kernel.get(site.op.name)
-    winner, losers = None, {}
+    losers, fitting = {}, []
     for kernel in rivals:
         if forced not in (None, kernel.provider):
             losers[kernel.provider] = f"--kernel chose {forced}"
         elif misfit := _misfit(kernel, site, platform):
             losers[kernel.provider] = f"does not fit: {misfit}"
-        elif winner:
-            losers[kernel.provider] = f"lower priority than {winner.provider}"
-        elif fault := trials.fault(kernel, site):
-            losers[kernel.provider] = f"failed its trial: {fault}"
-            log.warning("Kernel %s is set aside for [%s]: %s", kernel.name, site.spec, fault)
         else:
-            winner = kernel
+            fitting.append(kernel)
+
+    timed = platform.times_rivals and len(fitting) > 1
+    passed: dict[Kernel, float] = {}
+    for kernel in fitting:
+        if passed and not timed:
+            losers[kernel.provider] = f"lower priority than {next(iter(passed)).provider}"
+            continue
+        verdict = Verdict() if platform.absent else trials.judge(kernel, site, timed)
+        if verdict.fault:
+            losers[kernel.provider] = f"failed its trial: {verdict.fault}"
+            log.warning(
+                "Kernel %s is set aside for [%s]: %s", kernel.name, site.spec, verdict.fault
+            )
+        else:
+            passed[kernel] = verdict.seconds
+    winner = min(passed, key=passed.__getitem__, default=None)
+    for kernel, seconds in passed.items():
+        if winner and kernel is not winner:
+            times = f"{seconds * 1e6:.1f} against {passed[winner] * 1e6:.1f} microseconds"
+            losers[kernel.provider] = f"slower than {winner.provider}: {times}"
 
     if forced in losers:
         raise StartupError(
             f"--kernel {site.op.name}={forced} {losers[forced]}, for [{site.spec}]. "
             "Drop the flag to let another kernel serve."
         )
-    local = [kernel.provider for kernel in rivals if platform.name in kernel.platforms]
-    if local and not winner and not forced:
-        reasons = "; ".join(f"{provider} {losers[provider]}" for provider in local)
-        log.warning("%s [%s] runs on the slow reference: %s", site.op.name, site.spec, reasons)
     return Choice(site, winner, losers)
+
+
+def _flag_fallbacks(
+    choices: list[Choice], rivals: Mapping[str, list[Kernel]], platform: Platform
+) -> None:
+    """Of the ops that the user did not put on the reference."""
+    heavy = set()
+    for choice in choices:
+        op = choice.site.op
+        if choice.kernel or op.name in platform.settings.kernel:
+            continue
+        if local := _local(rivals[op.name], platform):
+            reasons = "; ".join(f"{provider} {choice.losers[provider]}" for provider in local)
+            log.warning(
+                "%s [%s] runs on the slow reference: %s", op.name, choice.site.spec, reasons
+            )
+        if op.heavy:
+            heavy.add(op.name)
+    if not heavy:
+        return
+    problem = f"No kernel serves {', '.join(sorted(heavy))}, where most of a step's time goes."
+    if platform.settings.strict_kernels:
+        raise StartupError(
+            f"{problem} `core kernels` gives the reasons. Without --strict-kernels, the reference "
+            "serves, slowly."
+        )
+    rule = "=" * 78
+    advice = "`core kernels` gives the reasons, and --strict-kernels makes this an error."
+    log.error("\n%s\n%s\nAnswers will be right, but SLOW.\n%s\n%s", rule, problem, advice, rule)
 
 
 def _misfit(kernel: Kernel, site: Site, platform: Platform) -> str | None:

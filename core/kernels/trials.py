@@ -5,14 +5,14 @@ import signal
 import msgspec
 
 from core.errors import StartupError
-from core.kernels.messages import Setup, Trial, Verdict
+from core.kernels.messages import UNIMPORTABLE, Setup, Trial, Verdict
 from core.kernels.verdicts import VerdictCache
 from core.ops import Site
 from core.platforms import Platform
 from core.plugins import Kernel
 from core.process import Child, describe_exit
+from core.settings import EngineSettings
 
-DEADLINE = 180.0
 START_DEADLINE = 300.0
 
 
@@ -22,21 +22,22 @@ class Trials:
 
     def __init__(self, platform: Platform) -> None:
         kind = type(platform)
-        settings = platform.settings.model_dump_json()
-        self._setup = Setup(f"{kind.__module__}:{kind.__qualname__}", settings)
+        settings = platform.settings.model_dump_json(include=set(EngineSettings.model_fields))
+        self._deadline = platform.trial_deadline
+        self._setup = Setup(f"{kind.__module__}:{kind.__qualname__}", settings, platform.index)
         self._cache = VerdictCache(platform.settings.cache_dir, platform.fingerprint())
         self._child: Child[Verdict] | None = None
 
-    def fault(self, kernel: Kernel, site: Site) -> str | None:
-        """Why the kernel fails at this site, or None if it passes."""
-        trial = Trial(site.op.path, msgspec.json.encode(site.spec), kernel.load, kernel.repack)
+    def judge(self, kernel: Kernel, site: Site, timed: bool) -> Verdict:
+        spec = msgspec.json.encode(site.spec)
+        trial = Trial(site.op.path, spec, kernel.load, kernel.repack, timed)
         verdict = self._cache.get(trial)
         if verdict is None:
             verdict = self._run(trial)
             self._cache.put(trial, verdict)
-            if verdict.fault:
+            if verdict.fault and not verdict.fault.startswith(UNIMPORTABLE):
                 self.close()
-        return verdict.fault
+        return verdict
 
     def close(self) -> None:
         if self._child:
@@ -47,9 +48,9 @@ class Trials:
         child = self._child or self._start()
         try:
             child.channel.send(trial)
-            return child.channel.receive(DEADLINE)
+            return child.channel.receive(self._deadline)
         except TimeoutError:
-            return Verdict(f"did not finish in {DEADLINE:g} s", lasting=False)
+            return Verdict(f"did not finish in {self._deadline:g} s", lasting=False)
         except EOFError:
             status = child.exit_status()
             from_outside = -status in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
@@ -59,7 +60,8 @@ class Trials:
         self._child = child = Child[Verdict]("core.kernels.worker", Verdict)
         try:
             child.channel.send(self._setup)
-            child.channel.receive(START_DEADLINE)
+            if fault := child.channel.receive(START_DEADLINE).fault:
+                raise StartupError(f"The process for kernel trials cannot open the device: {fault}")
         except (EOFError, TimeoutError):
             raise StartupError(
                 f"The process for kernel trials {describe_exit(child.exit_status())} while it "

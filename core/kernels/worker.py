@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from core.errors import summarize
-from core.kernels.messages import Setup, Trial, Verdict
+from core.kernels.messages import UNIMPORTABLE, Setup, Trial, Verdict
 from core.process import connect_to_parent
 
 if TYPE_CHECKING:
@@ -15,17 +15,25 @@ if TYPE_CHECKING:
 
 
 def judge(trial: Trial, platform: "Platform") -> Verdict:
+    from core.kernels import workloads
     from core.kernels.compare import mismatch
+    from core.ops import Samples
 
     try:
         for path in filter(None, (trial.load, trial.repack)):
             resolve_name(path)
     except Exception as error:  # installing a library may mend it, and asking again is cheap
-        return Verdict(f"cannot be imported: {summarize(error)}", lasting=False)
+        return Verdict(f"{UNIMPORTABLE}: {summarize(error)}", lasting=False)
     try:
         op = resolve_name(trial.op)
         spec = msgspec.json.decode(trial.spec, type=op.spec)
-        return Verdict(mismatch(op, spec, trial.load, trial.repack, platform.device))
+        if fault := mismatch(op, spec, trial.load, trial.repack, platform):
+            return Verdict(fault)
+        if not trial.timed:
+            return Verdict()
+        samples = Samples(spec, platform, resolve_name(trial.repack) if trial.repack else None)
+        workload = workloads.build(op, spec, resolve_name(trial.load), samples, workloads.Size(32))
+        return Verdict(seconds=platform.time(workload.call) if workload else 0)
     except Exception as error:
         summary = summarize(error)
         passing = isinstance(error, ImportError | OSError) or "memory" in summary.lower()
@@ -38,7 +46,11 @@ def main() -> None:
     from core.settings import EngineSettings
 
     setup = channel.receive()
-    platform = resolve_name(setup.platform)(EngineSettings.model_validate_json(setup.settings))
+    try:
+        settings = EngineSettings.model_validate_json(setup.settings)
+        platform = resolve_name(setup.platform)(settings, setup.index)
+    except Exception as error:
+        return channel.send(Verdict(summarize(error)))
     channel.send(Verdict())
     while True:
         channel.send(judge(channel.receive(), platform))

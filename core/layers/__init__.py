@@ -10,10 +10,11 @@ from core.layers.decoder import Block, Decoder, GatedMLP
 from core.layers.experts import Experts, Router
 from core.layers.latent import LatentAttention, SparseIndex
 from core.layers.layer import Context, Layer
-from core.layers.linear import ColumnLinear, Embedding, Linear, LMHead, QKVLinear, RowLinear
+from core.layers.linear import ColumnLinear, Linear, OutputLinear, QKVLinear, QueryLinear, RowLinear
 from core.layers.model import Model, ModelConfig
 from core.layers.rotary import Rotary, yarn_magnitude
 from core.layers.rowwise import Activation, LayerNorm, RMSNorm
+from core.layers.vocabulary import Embedding, LMHead
 
 __all__ = [
     "Activation",
@@ -34,7 +35,9 @@ __all__ = [
     "Linear",
     "Model",
     "ModelConfig",
+    "OutputLinear",
     "QKVLinear",
+    "QueryLinear",
     "RMSNorm",
     "Rotary",
     "Router",

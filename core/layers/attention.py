@@ -78,15 +78,20 @@ class Attention(CachingLayer):
         self.scale = float(head_dim**-0.5 if scale is None else scale)
 
     def plan(self, context: Context, name: str) -> None:
-        shape = (self.heads, self.kv_heads, self.head_dim)
+        queries, keys = context.split_heads(self.heads, self.kv_heads)
+        shape = (queries.width, keys.width, self.head_dim)
+        rope = (self.rotary.width, self.rotary.interleaved) if self.rotary else (0, False)
         if self.rotary:
             self.rope = self.rotary.site(context, *shape)
-        tensors = [(each, self.kv_heads, self.head_dim) for each in "kv"]
+        tensors = [(each, keys.width, self.head_dim) for each in "kv"]
         cache = self.plan_cache(context, name, *tensors, window=self.window, scaled_as="kv")
-        self.site = context.site(attention, AttentionSpec(context.dtype, *shape, self.scale, cache))
+        spec = AttentionSpec(context.dtype, *shape, self.scale, cache, *rope)
+        self.site = context.site(attention, spec)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
         """Takes each as [tokens, heads, head_dim], and returns [tokens, heads * head_dim]."""
         if rotary := self.rotary:
+            if self.backend.rotates:
+                return self.site.run(batch, self.cache, q, k, v, rotary.table).flatten(1)
             q, k = self.rope.run(q, k, batch.positions, rotary.table, rotary.interleaved)
         return self.site.run(batch, self.cache, q, k, v).flatten(1)

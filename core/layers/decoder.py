@@ -5,16 +5,17 @@ from collections.abc import Iterable
 from torch import Tensor, nn
 
 from core.attention import Batch
-from core.layers.linear import ColumnLinear, Embedding, RowLinear
+from core.layers.linear import ColumnLinear, RowLinear
 from core.layers.rowwise import Activation, RMSNorm
+from core.layers.vocabulary import Embedding
 
 
 class GatedMLP(nn.Module):
     def __init__(self, hidden: int, width: int, activation: str, *, bias: bool = False) -> None:
         super().__init__()
         self.gate_up_proj = ColumnLinear(hidden, {"gate_proj": width, "up_proj": width}, bias=bias)
-        self.act = Activation(activation, width, gated=True)
         self.down_proj = RowLinear(width, hidden, bias=bias)
+        self.act = Activation(activation, width, gated=True, feeds=self.down_proj)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down_proj(self.act(self.gate_up_proj(x)))
@@ -28,9 +29,9 @@ class Block(nn.Module):
         self, hidden: int, eps: float, attention: nn.Module, mlp: nn.Module, mlp_name: str = "mlp"
     ) -> None:
         super().__init__()
-        self.input_layernorm = RMSNorm(hidden, eps)
+        self.input_layernorm = RMSNorm(hidden, eps, feeds=attention)
         self.self_attn = attention
-        self.post_attention_layernorm = RMSNorm(hidden, eps)
+        self.post_attention_layernorm = RMSNorm(hidden, eps, feeds=mlp)
         self.add_module(mlp_name, mlp)
         self.mlp_name = mlp_name
 

@@ -37,15 +37,18 @@ class LatentAttention(CachingLayer):
         self.rotary, self.scale, self.sparse, self.expansion = rotary, scale, sparse, expansion
 
     def plan(self, context: Context, name: str) -> None:
-        heads, latent, rope, dtype = self.heads, self.latent_dim, self.rotary.width, context.dtype
+        share = context.split_heads(self.heads, self.heads)[0]
+        heads, latent, rope, dtype = share.width, self.latent_dim, self.rotary.width, context.dtype
+        self.own_heads, each = heads, self.key_dim + self.value_dim
         module = f"{name.rpartition('.')[0]}.{self.expansion}"
-        part = Part(module, heads * (self.key_dim + self.value_dim), latent)
+        part = Part(module, self.heads * each, latent, row_share=share * each)
         (self.matrix,) = context.plan_matrices([part])
         # Scales run the wrong way for the transposed half, so both are held dequantised. Few bits
         # times a power of two fit bf16 exactly.
         self.packing = stored = self.matrix.packing
         if stored.scale:
-            self.packing = Packing("bfloat16" if stored.scale == "e8m0" else dtype)
+            exact = "bfloat16" if stored.scale == "e8m0" else dtype
+            self.packing = Packing(context.precision.weights or exact)
         self.absorb, self.expand = (
             context.site(ops.head_linear, ops.HeadLinearSpec(dtype, heads, *shape, self.packing))
             for shape in ((latent, self.key_dim), (self.value_dim, latent))
@@ -54,7 +57,9 @@ class LatentAttention(CachingLayer):
         cache = self.plan_cache(
             context, name, ("latent", 1, latent), ("rope", 1, rope), scaled_as="kk"
         )
-        spec = LatentSpec(dtype, heads, latent, rope, self.scale, self.sparse, cache)
+        spec = LatentSpec(
+            dtype, heads, latent, rope, self.scale, self.sparse, cache, self.rotary.interleaved
+        )
         self.site = context.site(mla, spec)
 
     def nbytes(self, context: Context) -> int:
@@ -73,8 +78,10 @@ class LatentAttention(CachingLayer):
 
         super().load(context)
         dtype = getattr(torch, self.packing.element)
-        whole = self.matrix.load(context.format).dequantize(slice(None), dtype)
-        keys, values = whole.unflatten(0, (self.heads, -1)).split([self.key_dim, self.value_dim], 1)
+        whole = context.read_matrix(self.matrix).dequantize(slice(None), dtype)
+        keys, values = whole.unflatten(0, (self.own_heads, -1)).split(
+            [self.key_dim, self.value_dim], 1
+        )
         self.key_weight = stacked(keys.mT, self.absorb)
         self.value_weight = stacked(values, self.expand)
 
@@ -87,13 +94,14 @@ class LatentAttention(CachingLayer):
         selected: Tensor | None = None,
     ) -> Tensor:
         """q is [tokens, heads * (key_dim + rope)]. Returns [tokens, heads * value_dim]."""
-        rotary = self.rotary
-        q, q_rope = q.view(len(q), self.heads, -1).split_with_sizes([self.key_dim, rotary.width], 2)
-        q_rope, k_rope = self.rope.run(
-            q_rope, k_rope[:, None], batch.positions, rotary.table, rotary.interleaved
-        )
+        rotary, widths = self.rotary, [self.key_dim, self.rotary.width]
+        q, q_rope = q.view(len(q), self.own_heads, -1).split_with_sizes(widths, 2)
+        k_rope, more = k_rope[:, None], [rotary.table] if self.backend.rotates else []
+        if not more:
+            rope = (batch.positions, rotary.table, rotary.interleaved)
+            q_rope, k_rope = self.rope.run(q_rope, k_rope, *rope)
         q = self.absorb.run(q, self.key_weight)
-        mixed = self.site.run(batch, self.cache, q, q_rope, latent, k_rope[:, 0], selected)
+        mixed = self.site.run(batch, self.cache, q, q_rope, latent, k_rope[:, 0], selected, *more)
         return self.expand.run(mixed, self.value_weight).flatten(1)
 
 

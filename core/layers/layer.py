@@ -1,12 +1,13 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import nn
 
-from core.ops import Op, Site, Spec
+from core.ops import CollectiveSpec, Op, Site, Spec, all_gather
+from core.parallel import Group, Share, shares
 from core.platforms import Platform, Precision
-from core.weights import Checkpoint, Packing, Part, WeightFormat
+from core.weights import Checkpoint, Packing, Part, Weight, WeightFormat
 from core.weights.matrix import Matrix, plan_matrices
 
 
@@ -20,6 +21,8 @@ class Context:
     format: WeightFormat
     max_model_len: int
     """An upper bound while planning, and final by the time of loading."""
+    group: Group
+    """The ranks among which each layer is cut."""
     sites: dict[tuple[str, Spec], Site] = field(default_factory=dict)
     parts: dict[Part, Packing] = field(default_factory=dict)
 
@@ -27,27 +30,70 @@ class Context:
     def dtype(self) -> str:
         return self.precision.compute
 
-    def site(self, op: Op, spec: Spec) -> Site:
-        """Declare a use of `op`. Uses with equal specs share a site, and so one trial."""
-        return self.sites.setdefault((op.name, spec), Site(op, spec))
+    def site(self, op: Op, spec: Spec, unless: Site | None = None) -> Site:
+        """Declare a use of `op`, which is dropped if a kernel serves the fusion `unless`.
 
-    def plan_matrices(self, parts: Sequence[Part]) -> list[Matrix]:
-        """Check the parts, and fuse each run of them that is packed alike."""
-        capabilities = self.platform.quantization
-        matrices = plan_matrices(parts, self.format, self.precision.weights, capabilities)
+        Uses with equal specs share a site, and so one trial.
+        """
+        site = self.sites.setdefault((op.name, spec), Site(op, spec))
+        site.unless.add(unless)
+        return site
+
+    def collective(self, op: Op, width: int) -> Callable[[torch.Tensor], torch.Tensor] | None:
+        """`op` over the group, for rows of that width. None for a rank alone."""
+        if self.group.size == 1:
+            return None
+        site = self.site(op, CollectiveSpec(self.dtype, width))
+        return lambda x: site.run(x, self.group)
+
+    def split(self, width: int) -> Share:
+        """This rank's part of an MLP's width."""
+        return shares.split(width, self.format.granule, self.group)
+
+    def split_heads(self, heads: int, kv_heads: int) -> tuple[Share, Share]:
+        return shares.split_heads(heads, kv_heads, self.group)
+
+    def plan_matrices(self, parts: Sequence[Part], dtype: str | None = None) -> list[Matrix]:
+        """Check the parts, and fuse each run of them that is packed alike.
+
+        If the platform converts unquantised weights, `dtype` replaces its choice.
+        """
+        dtype = self.precision.weights and (dtype or self.precision.weights)
+        matrices = plan_matrices(parts, self.format, dtype, self.platform.quantization)
         self.parts.update(item for matrix in matrices for item in matrix.parts)
         return matrices
 
+    def read_matrix(self, matrix: Matrix, stack: int = 1) -> Weight:
+        """On the host; or, for a platform whose device is absent, with no values."""
+        if self.platform.absent:
+            with self.platform.device:
+                return Weight.empty(matrix.packing, matrix.outputs // stack, matrix.inputs, stack)
+        return matrix.load(self.format, self._widest, stack)
+
     def read_tensor(
-        self, name: str, shape: Sequence[int], dtype: torch.dtype | None = None
+        self,
+        name: str,
+        shape: Sequence[int],
+        dtype: torch.dtype | None = None,
+        rows: Share | None = None,
     ) -> torch.Tensor:
-        """A small tensor, on the device, in the compute dtype unless another is given."""
-        tensor = torch.empty(tuple(shape), dtype=dtype or getattr(torch, self.dtype))
-        self.checkpoint.read_into(tensor, name)
+        """A small tensor, or a share of its rows, on the device. It has the compute dtype unless
+        another is given."""
+        shape = (rows.width, *shape[1:]) if rows else tuple(shape)
+        tensor = torch.zeros(shape, dtype=dtype or getattr(torch, self.dtype))
+        self.checkpoint.read_into(
+            tensor[: len(rows)] if rows else tensor, name, rows.start if rows else 0
+        )
         return tensor.to(self.platform.device)
+
+    def _widest(self, peaks: torch.Tensor) -> torch.Tensor:
+        return all_gather(peaks.to(self.platform.device), self.group).amax(0).cpu()
 
 
 class Layer(nn.Module):
+    late = False
+    """It borrows from other layers, and so is planned and loaded after them."""
+
     def plan(self, context: Context, name: str) -> None:
         """Expect tensors and declare sites. `name` is this layer's path in the model."""
 

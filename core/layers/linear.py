@@ -1,39 +1,20 @@
-"""The layers that hold a weight matrix."""
+"""Projections. Each class states how it is cut among ranks."""
 
 from collections.abc import Mapping
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from core import ops
 from core.layers.layer import Context, Layer
-from core.weights import Part, Weight
+from core.layers.rounding import Rounding
+from core.parallel.shares import Share, whole
+from core.weights import Part, Quantized, Weight
 from core.weights.formats import Role
 from core.weights.matrix import Matrix
-
-
-class Embedding(Layer):
-    def __init__(self, vocabulary: int, width: int) -> None:
-        super().__init__()
-        self.vocabulary, self.width = vocabulary, width
-        self.head: list[LMHead] = []  # a list, so that a tied head is not registered as a child
-
-    def plan(self, context: Context, name: str) -> None:
-        shared = any(head.is_tied(context) for head in self.head)
-        self.part = Part(name, self.vocabulary, self.width, "head" if shared else "embedding")
-        (self.matrix,) = context.plan_matrices([self.part])
-        self.dtype = getattr(torch, context.dtype)
-        spec = ops.EmbeddingSpec(context.dtype, self.vocabulary, self.width, self.matrix.packing)
-        self.site = context.site(ops.embedding, spec)
-
-    def nbytes(self, context: Context) -> int:
-        return self.matrix.nbytes
-
-    def load(self, context: Context) -> None:
-        self.weight = self.site.place(self.matrix.load(context.format), context.platform.device)
-
-    def forward(self, ids: Tensor) -> Tensor:
-        return self.site.run(ids, self.weight, self.dtype)
 
 
 class Linear(Layer):
@@ -58,25 +39,38 @@ class Linear(Layer):
     def dtype(self, context: Context) -> str:
         return context.dtype
 
+    def rows(self, context: Context, index: int, outputs: int) -> list[Share]:
+        """What this rank holds of the outputs of the `index`-th module."""
+        return [whole(outputs)]
+
+    def columns(self, context: Context) -> Share:
+        return whole(self.inputs)
+
     def locate(self, context: Context, name: str) -> list[Part]:
         parent, _, own = name.rpartition(".")
         widths = {own: self.outputs} if isinstance(self.outputs, int) else self.outputs
+        like = Part(
+            "", 0, self.inputs, self.role, self.transposed, None, None, self.columns(context)
+        )
         return [
-            Part(
-                f"{parent}.{sibling}".lstrip("."), outputs, self.inputs, self.role, self.transposed
-            )
-            for sibling, outputs in widths.items()
+            replace(like, module=f"{parent}.{sibling}".lstrip("."), outputs=outputs, row_share=rows)
+            for index, (sibling, outputs) in enumerate(widths.items())
+            for rows in self.rows(context, index, outputs)
         ]
 
     def plan(self, context: Context, name: str) -> None:
         # More than one only where a checkpoint stores the parts of a fusion in different formats.
-        self.matrices = context.plan_matrices(self.locate(context, name))
+        dtype = self.dtype(context)
+        wider = None if dtype == context.dtype else dtype
+        self.matrices = context.plan_matrices(self.locate(context, name), wider)
+        self.roundings = [Rounding.of(matrix, context) for matrix in self.matrices]
+        self.rounding = self.roundings[0]
         self.sites = []
         for matrix in self.matrices:
-            for bias, outputs in self._biases(matrix).items():
-                context.checkpoint.expect(bias, (outputs,))
+            for part, _ in matrix.parts if self.has_bias else ():
+                context.checkpoint.expect(f"{part.module}.bias", (part.outputs,))
             shape = (matrix.outputs, matrix.inputs)
-            spec = ops.LinearSpec(self.dtype(context), *shape, matrix.packing, self.has_bias)
+            spec = ops.LinearSpec(dtype, *shape, matrix.packing, self.has_bias)
             self.sites.append(context.site(ops.linear, spec))
 
     def nbytes(self, context: Context) -> int:
@@ -87,40 +81,66 @@ class Linear(Layer):
         return sum(matrix.nbytes for matrix in self.matrices), tokens * size
 
     def load(self, context: Context) -> None:
-        self.pieces = [
-            (
-                site,
-                self._weight(context, matrix, site),
-                self._bias(context, matrix),
-            )
-            for site, matrix in zip(self.sites, self.matrices, strict=True)
-        ]
+        self.pieces = []
+        for site, matrix, rounding in zip(self.sites, self.matrices, self.roundings, strict=True):
+            weight = self._weight(context, matrix, site)
+            bias = self._bias(context, matrix) if self.has_bias else None
+            self.pieces.append((site, weight, bias, rounding))
+            if rounding:
+                rounding.scale = weight.input_scale
 
-    def forward(self, x: Tensor) -> Tensor:
-        outputs = [site.run(x, weight, bias) for site, weight, bias in self.pieces]
+    def forward(self, x: Tensor | Quantized) -> Tensor:
+        outputs = []
+        for site, weight, bias, rounding in self.pieces:
+            if rounding and isinstance(x, Tensor):
+                outputs.append(site.run(rounding(x), weight, bias).view(*x.shape[:-1], -1))
+            else:
+                outputs.append(site.run(x, weight, bias))
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=-1)
 
     def _weight(self, context: Context, matrix: Matrix, site: ops.Site) -> Weight:
-        return site.place(matrix.load(context.format), context.platform.device)
+        return site.place(context.read_matrix(matrix), context.platform.device)
 
-    def _bias(self, context: Context, matrix: Matrix) -> Tensor | None:
-        parts = [context.read_tensor(name, (n,)) for name, n in self._biases(matrix).items()]
-        return torch.cat(parts) if parts else None
-
-    def _biases(self, matrix: Matrix) -> dict[str, int]:
-        return {f"{part.module}.bias": part.outputs for part, _ in matrix.parts if self.has_bias}
+    def _bias(self, context: Context, matrix: Matrix) -> Tensor:
+        parts = (part for part, _ in matrix.parts)
+        return torch.cat(
+            [context.read_tensor(f"{p.module}.bias", (p.outputs,), rows=p.rows) for p in parts]
+        )
 
 
 class ColumnLinear(Linear):
-    """A projection whose outputs are independent, such as the first of an MLP."""
+    """The first projection of an MLP. Each rank has some of its outputs."""
+
+    def rows(self, context: Context, index: int, outputs: int) -> list[Share]:
+        return [context.split(outputs)]
 
 
 class RowLinear(Linear):
-    """A projection that sums over the outputs of a `ColumnLinear`, such as the last of an MLP."""
+    """The last projection of an MLP. Each rank has some of its inputs, and their results are
+    summed."""
+
+    sums = True
+    """False if its owner sums over ranks in its place."""
+
+    def columns(self, context: Context) -> Share:
+        return context.split(self.inputs)
+
+    def plan(self, context: Context, name: str) -> None:
+        super().plan(context, name)
+        width = sum(matrix.outputs for matrix in self.matrices)
+        self.sum = context.collective(ops.all_reduce, width) if self.sums else None
+
+    def forward(self, x: Tensor | Quantized) -> Tensor:
+        out = super().forward(x)
+        return self.sum(out) if self.sum else out
+
+    def _bias(self, context: Context, matrix: Matrix) -> Tensor:
+        return super()._bias(context, matrix) * (context.group.rank == 0)
 
 
 class QKVLinear(Linear):
-    """The fused query, key and value projection. Returns each as [tokens, heads, head_dim]."""
+    """The fused query, key and value projection, cut by heads. Returns each as [tokens, heads,
+    head_dim]."""
 
     def __init__(
         self,
@@ -130,48 +150,48 @@ class QKVLinear(Linear):
         head_dim: int,
         *,
         parts: tuple[str, str, str] | None = ("q_proj", "k_proj", "v_proj"),
-        bias: bool = False,
-        transposed: bool = False,
+        **options: Any,
     ) -> None:
         """`parts` names the three in the checkpoint; None if it stores them fused."""
-        counts = [heads, kv_heads, kv_heads]
-        widths = [count * head_dim for count in counts]
-        outputs = dict(zip(parts, widths, strict=True)) if parts else sum(widths)
-        super().__init__(inputs, outputs, bias=bias, transposed=transposed)
-        self.counts, self.head_dim = counts, head_dim
+        self.widths = [count * head_dim for count in (heads, kv_heads, kv_heads)]
+        outputs = dict(zip(parts, self.widths, strict=True)) if parts else sum(self.widths)
+        super().__init__(inputs, outputs, **options)
+        self.heads, self.head_dim = (heads, kv_heads), head_dim
+
+    def rows(self, context: Context, index: int, outputs: int) -> list[Share]:
+        queries, keys = context.split_heads(*self.heads)
+        self.counts = [queries.width, keys.width, keys.width]
+        shares = [share * self.head_dim for share in (queries, keys, keys)]
+        if not isinstance(self.outputs, int):
+            return [shares[index]]
+        if context.group.size == 1:
+            return [whole(outputs)]
+        return [s + at for s, at in zip(shares, [0, *accumulate(self.widths)], strict=False)]
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
         fused = super().forward(x).view(len(x), -1, self.head_dim)
         return fused.split_with_sizes(self.counts, dim=1)
 
 
-class LMHead(Linear):
-    """The projection onto the vocabulary. A tied one shares the embedding's memory if it can."""
+class QueryLinear(Linear):
+    """A projection to the queries of `LatentAttention`, cut by heads."""
 
-    role: Role = "head"
+    def __init__(self, inputs: int, heads: int, head_dim: int, **options: Any) -> None:
+        super().__init__(inputs, heads * head_dim, **options)
+        self.heads, self.head_dim = heads, head_dim
 
-    def __init__(self, inputs: int, vocabulary: int, *, tied_to: Embedding | None = None) -> None:
-        super().__init__(inputs, vocabulary)
-        self.embedding = [tied_to] if tied_to else []
-        if tied_to:
-            tied_to.head.append(self)
+    def rows(self, context: Context, index: int, outputs: int) -> list[Share]:
+        return [context.split_heads(self.heads, self.heads)[0] * self.head_dim]
 
-    def is_tied(self, context: Context) -> bool:
-        """A checkpoint that has a head of its own outranks the config."""
-        own = ("lm_head.weight", "lm_head.weight_packed")
-        return bool(self.embedding) and not any(name in context.checkpoint for name in own)
 
-    def locate(self, context: Context, name: str) -> list[Part]:
-        return [self.embedding[0].part] if self.is_tied(context) else super().locate(context, name)
+class OutputLinear(RowLinear):
+    """The projection after attention, whose inputs are cut as the heads are."""
 
-    def nbytes(self, context: Context) -> int:
-        return 0 if self._twin() else super().nbytes(context)
+    def __init__(
+        self, heads: int, kv_heads: int, head_dim: int, outputs: int, **options: Any
+    ) -> None:
+        super().__init__(heads * head_dim, outputs, **options)
+        self.heads, self.head_dim = (heads, kv_heads), head_dim
 
-    def _twin(self) -> Embedding | None:
-        """The embedding, if it holds the very bytes that this layer's kernel reads."""
-        mine = (self.matrices[0], self.sites[0].repack)
-        return next((e for e in self.embedding if (e.matrix, e.site.repack) == mine), None)
-
-    def _weight(self, context: Context, matrix: Matrix, site: ops.Site) -> Weight:
-        twin = self._twin()
-        return twin.weight if twin else super()._weight(context, matrix, site)
+    def columns(self, context: Context) -> Share:
+        return context.split_heads(*self.heads)[0] * self.head_dim

@@ -5,7 +5,7 @@ import zlib
 
 import torch
 
-from core.weights import Checkpoint, Packing, Part, Weight, WeightFormat
+from core.weights import Checkpoint, Packing, Part, Weight, WeightFormat, Window
 from core.weights.noise import fill_normal, random_weight
 
 _STD = 0.02
@@ -33,7 +33,9 @@ class DummyCheckpoint(Checkpoint):
     def expect(self, name: str, *shapes: tuple[int, ...]) -> torch.dtype:
         return self._dtype
 
-    def read_into(self, out: torch.Tensor, name: str, start: int = 0) -> None:
+    def read_into(self, out: torch.Tensor, name: str, row: int = 0, column: int = 0) -> None:
+        if not out.numel():
+            return
         fill_normal(out, _STD, _generator(name))
         if name.endswith(".weight"):  # a norm's gains; matrices come from DummyFormat
             out += 1
@@ -45,9 +47,12 @@ class DummyFormat(WeightFormat):
     def __init__(self, real: WeightFormat) -> None:
         self.checkpoint = real.checkpoint
         self._real = real
+        self.granule = real.granule
 
     def plan(self, part: Part) -> Packing:
         return self._real.plan(part)
 
-    def read(self, part: Part, packing: Packing) -> Weight:
-        return random_weight(packing, part.outputs, part.inputs, _STD, _generator(part.module))
+    def read(self, part: Part, packing: Packing, window: Window) -> Weight:
+        if not all(window.shape):
+            return Weight.empty(packing, *window.shape)
+        return random_weight(packing, *window.shape, _STD, _generator(part.module))

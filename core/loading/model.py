@@ -14,10 +14,11 @@ from rich.progress import DownloadColumn, Progress
 from torch import nn
 
 from core.errors import CoreError, StartupError, summarize
-from core.layers import Context, Layer, LMHead, Model, ModelConfig
+from core.layers import Context, Layer, Model, ModelConfig
 from core.loading.dummy import DummyCheckpoint, DummyFormat
 from core.loading.shards import ShardedCheckpoint
 from core.loading.source import ModelSource
+from core.parallel import Group
 from core.platforms import Platform
 from core.platforms.resources import release_freed_memory
 from core.plugins import Registry
@@ -34,7 +35,9 @@ class PlannedModel:
     mtp: nn.Module | None
 
     @classmethod
-    def build(cls, source: ModelSource, platform: Platform, registry: Registry) -> Self:
+    def build(
+        cls, source: ModelSource, platform: Platform, registry: Registry, group: Group
+    ) -> Self:
         """Every tensor's name and shape is checked here, before any is read."""
         try:
             with torch.device("meta"):
@@ -51,7 +54,7 @@ class PlannedModel:
                 f"{summarize(error)}. --log-level debug shows where."
             ) from None
 
-        planned = cls(model, _context(source, model, platform), mtp)
+        planned = cls(model, _context(source, model, platform, group), mtp)
         checkpoint = planned.context.checkpoint
         for name, layer in planned._layers():
             layer.plan(planned.context, name)
@@ -79,7 +82,7 @@ class PlannedModel:
         context = replace(self.context, max_model_len=max_model_len)
         sizes = {layer: layer.nbytes(context) for _, layer in self._layers()}
         columns = (*Progress.get_default_columns(), DownloadColumn(binary_units=True))
-        quiet = not log.isEnabledFor(logging.INFO)
+        quiet = not log.isEnabledFor(logging.INFO) or context.platform.absent
         with Progress(*columns, console=Console(stderr=True), disable=quiet) as progress:
             bar = progress.add_task("Loading weights", total=sum(sizes.values()))
             for layer, size in sizes.items():
@@ -104,9 +107,8 @@ class PlannedModel:
             torch.utils.swap_tensors(parameter, loaded)
 
     def _layers(self) -> Iterator[tuple[str, Layer]]:
-        """Heads come last, since a tied one borrows from its embedding."""
         layers = [(n, m) for n, m in self.model.named_modules() if isinstance(m, Layer)]
-        yield from sorted(layers, key=lambda item: isinstance(item[1], LMHead))
+        yield from sorted(layers, key=lambda item: item[1].late)
 
 
 def _add_mtp(model: Model, source: ModelSource, settings: EngineSettings) -> nn.Module | None:
@@ -120,7 +122,7 @@ def _add_mtp(model: Model, source: ModelSource, settings: EngineSettings) -> nn.
     return layer
 
 
-def _context(source: ModelSource, model: Model, platform: Platform) -> Context:
+def _context(source: ModelSource, model: Model, platform: Platform, group: Group) -> Context:
     settings = platform.settings
     stored = source.config.get("dtype") or "float32"
     precision = platform.precision(stored)
@@ -142,4 +144,4 @@ def _context(source: ModelSource, model: Model, platform: Platform) -> Context:
     if checkpoint.synthetic:
         weights = DummyFormat(weights)
     max_len = settings.max_model_len or source.max_len
-    return Context(platform, precision, checkpoint, weights, max_len)
+    return Context(platform, precision, checkpoint, weights, max_len, group)

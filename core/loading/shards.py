@@ -95,18 +95,21 @@ class ShardedCheckpoint(Checkpoint):
         self._expected.add(stored.key)
         return self.describe(name)[0]
 
-    def read_into(self, out: torch.Tensor, name: str, start: int = 0) -> None:
+    def read_into(self, out: torch.Tensor, name: str, row: int = 0, column: int = 0) -> None:
         stored = self._find(name)
         if not stored.shape:
             with _open(stored.path) as file:
                 out.copy_(file.get_tensor(stored.key))
             return
+        if not out.numel():
+            return
+        columns = [slice(column, column + out.shape[1])] if out.dim() > 1 else []
         row_bytes = math.prod(stored.shape[1:]) * _DTYPES[stored.dtype].itemsize
         for piece in out.split(max(1, SLICE_BYTES // max(1, row_bytes))):
             # Opened anew each time: closing drops the mapped pages, which count as resident.
             with _open(stored.path) as file:
-                piece.copy_(file.get_slice(stored.key)[start : start + len(piece)])
-            start += len(piece)
+                piece.copy_(file.get_slice(stored.key)[row : row + len(piece), *columns])
+            row += len(piece)
 
     def unexpected(self) -> list[str]:
         return sorted(self._tensors.keys() - self._expected)

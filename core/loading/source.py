@@ -4,7 +4,7 @@ import logging
 from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from core.errors import StartupError, suggest, summarize
 from core.plugins import Registry
@@ -60,6 +60,15 @@ def describe_model(
             f"{name} knows. Lower it, or extend the model's rope scaling with --hf-overrides."
         )
     return ModelSource(name, architecture, config, max_len, *formats)
+
+
+def describe_at_hand(settings: EngineSettings, registry: Registry) -> ModelSource:
+    """Weights that are at hand say how they are stored. None are downloaded just for that."""
+    repository = open_repository(settings)
+    source, shards = describe_model(repository, settings, registry), repository.shards()
+    if settings.load_format != "dummy" and shards and all(path.exists() for path in shards):
+        return structs.replace(source, shards=[str(path) for path in shards])
+    return source
 
 
 def _warn_of_misspelt_overrides(raw: dict[str, Any], settings: EngineSettings) -> None:

@@ -4,7 +4,17 @@ An op's *spec* holds what is fixed for one layer, such as widths and dtypes. Ker
 spec, and a *site* holds the winner for the layers that share it.
 """
 
-from core.ops.experts import MixtureSpec, RouteSpec, combine, dispatch, grouped_linear, route
+from core.ops.collectives import CollectiveSpec, all_gather, all_reduce
+from core.ops.experts import (
+    ExpertsSpec,
+    MixtureSpec,
+    RouteSpec,
+    combine,
+    dispatch,
+    experts,
+    grouped_linear,
+    route,
+)
 from core.ops.linear import (
     EmbeddingSpec,
     HeadLinearSpec,
@@ -15,6 +25,13 @@ from core.ops.linear import (
 )
 from core.ops.lookup import LookupSpec, lookup
 from core.ops.op import Op, Samples, Site, Spec, op
+from core.ops.quantize import (
+    ActivationQuantizeSpec,
+    QuantizeSpec,
+    activation_quantize,
+    quantize,
+    rms_norm_quantize,
+)
 from core.ops.rowwise import (
     ActivationSpec,
     NormSpec,
@@ -27,8 +44,11 @@ from core.ops.rowwise import (
 from core.ops.sampling import LogitsSpec, logprobs, penalize, sample
 
 __all__ = [
+    "ActivationQuantizeSpec",
     "ActivationSpec",
+    "CollectiveSpec",
     "EmbeddingSpec",
+    "ExpertsSpec",
     "HeadLinearSpec",
     "LinearSpec",
     "LogitsSpec",
@@ -36,15 +56,20 @@ __all__ = [
     "MixtureSpec",
     "NormSpec",
     "Op",
+    "QuantizeSpec",
     "RopeSpec",
     "RouteSpec",
     "Samples",
     "Site",
     "Spec",
     "activation",
+    "activation_quantize",
+    "all_gather",
+    "all_reduce",
     "combine",
     "dispatch",
     "embedding",
+    "experts",
     "grouped_linear",
     "head_linear",
     "layer_norm",
@@ -53,7 +78,9 @@ __all__ = [
     "lookup",
     "op",
     "penalize",
+    "quantize",
     "rms_norm",
+    "rms_norm_quantize",
     "rope",
     "route",
     "sample",

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from core.ops.op import Samples, Spec, op
-from core.weights import Packing, Weight
-from core.weights.scaling import round_activations
+from core.weights import Packing, Quantized, Weight
 
 _PIECE = 1 << 20  # elements to dequantise at once
 
@@ -18,6 +17,10 @@ class LinearSpec(Spec, frozen=True):
     inputs: int
     packing: Packing
     bias: bool
+
+    @property
+    def tolerance(self) -> float:
+        return 2e-3 if self.packing.activations else 0  # fp8 units sum in fewer bits than fp32's
 
 
 class HeadLinearSpec(Spec, frozen=True):
@@ -35,27 +38,38 @@ class EmbeddingSpec(Spec, frozen=True):
 
 def multiply(x: Tensor, weight: Weight, index: int = 0) -> Tensor:
     """x times the transpose of one matrix of the stack, which is never widened all at once."""
-    x = round_activations(x, weight)
     first, last = index * weight.outputs, (index + 1) * weight.outputs
-    step = weight.outputs if weight.data.dtype == x.dtype else max(1, _PIECE // weight.inputs)
+    piece = _PIECE if x.is_cpu else _PIECE * 32
+    step = weight.outputs if weight.data.dtype == x.dtype else max(1, piece // weight.inputs)
     pieces = (slice(start, min(start + step, last)) for start in range(first, last, step))
     products = [x @ weight.dequantize(rows, x.dtype).T for rows in pieces]
     return products[0] if len(products) == 1 else torch.cat(products, dim=-1)
 
 
+def exact(x: Tensor | Quantized) -> Tensor:
+    """Matrix units multiply codes, and scale the sums, so nothing is rounded to 16 bits first."""
+    return x.dequantize(torch.float32) if isinstance(x, Quantized) else x
+
+
 def _try_linear(linear: Any, spec: LinearSpec, samples: Samples) -> Iterator[Tensor]:
     weight = samples.weight(spec.packing, spec.outputs, spec.inputs)
     bias = samples.normal(spec.outputs) if spec.bias else None
-    # The long batch is what costs time, so the largest matrices, the heads, get a shorter one.
-    for tokens in (1, 5, 131 if spec.outputs * spec.inputs < 1 << 24 else 19):
-        yield linear(samples.normal(tokens, spec.inputs), weight, bias)
+    if samples.platform.compiles:  # every size that may have a variant of its own
+        lengths: tuple[int, ...] = (1, 37, 259)
+    else:  # the long batch is what costs time, so the largest matrices get a shorter one
+        lengths = (1, 5, 131 if spec.outputs * spec.inputs < 1 << 24 else 19)
+    for tokens in lengths:
+        yield linear(samples.input(tokens, spec.inputs, spec.packing), weight, bias)
 
 
-@op(LinearSpec, _try_linear, tolerance=3e-5)
-def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
-    """x [..., inputs] times the weight's transpose, plus bias [outputs]."""
-    out = multiply(x, weight)
-    return out if bias is None else out + bias
+@op(LinearSpec, _try_linear, tolerance=3e-5, heavy=True)
+def linear(x: Tensor | Quantized, weight: Weight, bias: Tensor | None) -> Tensor:
+    """x [..., inputs] times the weight's transpose, plus bias [outputs].
+
+    x is quantised if, and as, the weight's packing says.
+    """
+    out = multiply(exact(x), weight)
+    return (out if bias is None else out + bias).to(x.dtype)
 
 
 def _try_head_linear(linear: Any, spec: HeadLinearSpec, samples: Samples) -> Iterator[Tensor]:
@@ -64,7 +78,7 @@ def _try_head_linear(linear: Any, spec: HeadLinearSpec, samples: Samples) -> Ite
         yield linear(samples.normal(tokens, spec.heads, spec.inputs + 8)[..., :-8], weight)
 
 
-@op(HeadLinearSpec, _try_head_linear, tolerance=3e-5)
+@op(HeadLinearSpec, _try_head_linear, tolerance=3e-5, heavy=True)
 def head_linear(x: Tensor, weight: Weight) -> Tensor:
     """Each head of x [tokens, heads, inputs] meets its own matrix of the stack."""
     matrices = weight.dequantize(slice(None), x.dtype).unflatten(0, (weight.stack, -1))

@@ -5,8 +5,11 @@ from typing import Any
 import torch
 from msgspec import Struct, structs
 
-from core.weights import Packing, Weight
+from core.parallel import Group
+from core.platforms import Platform
+from core.weights import Packing, Quantized, Weight
 from core.weights.noise import fill_normal, random_weight
+from core.weights.scaling import quantize_activations
 
 Repack = Callable[[Weight], Weight]
 
@@ -17,6 +20,11 @@ class Spec(Struct, frozen=True):
     dtype: str
     """Of the activations."""
 
+    @property
+    def tolerance(self) -> float:
+        """If rounding within the op calls for more than the op's own."""
+        return 0
+
     def __str__(self) -> str:
         fields = structs.asdict(self).items()
         shown = {k: f"{v:.4g}" if isinstance(v, float) else v for k, v in fields if v}
@@ -26,9 +34,9 @@ class Spec(Struct, frozen=True):
 class Samples:
     """Seeded inputs for a trial. Two instances give the same values in the same order."""
 
-    def __init__(self, spec: Spec, device: torch.device, repack: Repack | None = None) -> None:
+    def __init__(self, spec: Spec, platform: Platform, repack: Repack | None = None) -> None:
         self.generator = torch.Generator().manual_seed(0)
-        self.device = device
+        self.platform, self.device = platform, platform.device
         self._dtype: torch.dtype = getattr(torch, spec.dtype)
         self._repack = repack
 
@@ -48,6 +56,16 @@ class Samples:
         weight = weight.to(self.device)
         return self._repack(weight) if self._repack else weight
 
+    def input(self, tokens: int, width: int, packing: Packing) -> torch.Tensor | Quantized:
+        """Activations as a weight of that packing takes them."""
+        x = self.normal(tokens, width)
+        return quantize_activations(x, packing.activations, 0.01) if packing.activations else x
+
+    def group(self) -> Group:
+        """This process alone, over the platform's collectives."""
+        store = torch.distributed.HashStore()  # type: ignore[attr-defined]
+        return Group(backend=self.platform.connect(store, Group(), "127.0.0.1", 60))
+
 
 Trial = Callable[[Any, Any, Samples], Iterator[Any]]
 
@@ -63,6 +81,13 @@ class Op:
     """Where another process can import this op."""
     tolerance: float = 1e-5
     """In fp32, as a share of the largest expected value. Narrower results get their own due."""
+    outliers: float = 0
+    """For an op that rounds coarsely: the share of values that may miss. Each of the others is then
+    held to the tolerance by its own size."""
+    heavy: bool = False
+    """A step's time goes here, so serving it from the reference is a failure."""
+    fusion: bool = False
+    """If no kernel serves it, a layer runs smaller ops in its place."""
     stateful: bool = False
     """Implementations are classes, built once for each spec and then called."""
     capturable: bool = True
@@ -95,6 +120,14 @@ class Site:
     def __init__(self, op: Op, spec: Spec) -> None:
         self.op = op
         self.spec = spec
+        self.fused = False
+        """Whether this is a fusion that a kernel serves."""
+        self.unless: set[Site | None] = set()
+        """For each use, the fusion that would make it needless."""
+
+    @property
+    def needed(self) -> bool:
+        return not all(fusion and fusion.fused for fusion in self.unless)
 
     def place(self, weight: Weight, device: torch.device) -> Weight:
         """Move a weight to the device, in the layout that this site's kernel reads."""

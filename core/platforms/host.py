@@ -39,8 +39,8 @@ class HostPlatform(Platform):
     max_num_seqs = 128
     max_num_batched_tokens = 512  # a longer step gains no speed, and stalls the streams in it
 
-    def __init__(self, settings: EngineSettings) -> None:
-        super().__init__(settings)
+    def __init__(self, settings: EngineSettings, index: int = 0) -> None:
+        super().__init__(settings, index)
         # torch counts the machine's cores, not this container's.
         torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
 

@@ -1,9 +1,17 @@
+import timeit
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
 
 import torch
+from torch.distributed import ProcessGroupGloo
 
+from core.errors import StartupError
+from core.parallel import Group
+from core.platforms.builds import Launch
 from core.platforms.capture import Capturer
 from core.platforms.stream import Stream
 from core.settings import EngineSettings
@@ -39,9 +47,26 @@ class Platform(ABC):
     macs_per_byte: float
     """Roughly, the multiply-adds that it does in the time that it reads a byte of weights."""
     quantization = Capabilities()
+    compiles = False
+    """Whether a kernel is compiled on its first use at a size. Steps of every size are then run
+    before any request, and the cache is sized by the memory that they took."""
+    times_rivals = False
+    """Whether, of several kernels that pass, the fastest wins and not the highest priority."""
+    trial_deadline = 180.0
 
-    def __init__(self, settings: EngineSettings) -> None:
-        self.settings = settings
+    def __init__(self, settings: EngineSettings, index: int = 0) -> None:
+        """`index` is which of this host's visible devices."""
+        self.settings, self.index = settings, index
+
+    @classmethod
+    def stand_in(cls, settings: EngineSettings, target: str) -> "Platform":
+        """For one of the entry's `targets`: a platform that chooses as that device would, on the
+        meta device."""
+        raise NotImplementedError
+
+    @property
+    def absent(self) -> bool:
+        return self.device.type == "meta"
 
     def describe(self) -> str:
         return self.target
@@ -71,3 +96,32 @@ class Platform(ABC):
     def capturer(self) -> Capturer | None:
         """None if steps cannot be captured here."""
         return None
+
+    def peak_bytes(self, work: Callable[[], None]) -> int | None:
+        """Do the work, and return the most memory that it took at once, if that can be told."""
+        work()
+        return None
+
+    def connect(self, store: Any, group: Group, address: str, timeout: float) -> Any:
+        """A torch.distributed backend for the group's collectives, listening only at `address`."""
+        options = ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+        options._devices = [ProcessGroupGloo.create_device(hostname=address)]
+        options._timeout = timedelta(seconds=timeout)
+        return ProcessGroupGloo(store, group.rank, group.size, options)
+
+    def time(self, call: Callable[[], object]) -> float:
+        """The seconds that the device spends on a call."""
+        call()
+        return min(timeit.repeat(call, number=1, repeat=5))
+
+    def roofline(self, element: str) -> tuple[float, float] | None:
+        """The bytes that it can read in a second, and its multiply-adds of such elements."""
+        return None
+
+    def tune(self, cost: Callable[[], float]) -> None:
+        """Vary whatever is tunable in the kernels that `cost` runs, and keep the cheapest."""
+        raise StartupError(f"The {self.name} platform has nothing to tune. Drop --tune.")
+
+    def launches(self) -> AbstractContextManager[list[Launch]]:
+        """On a stand-in: gathers the launches of compiled kernels that are made within."""
+        return nullcontext([])

@@ -2,6 +2,7 @@
 
 from core.plugins.declarations import (
     Command,
+    Finding,
     Kernel,
     ModelEntry,
     NotApplicableError,
@@ -9,11 +10,13 @@ from core.plugins.declarations import (
     PlatformEntry,
     QuantFormatEntry,
 )
+from core.plugins.environment import package_folder, torch_build
 from core.plugins.hooks import hookimpl
 from core.plugins.registry import Registry
 
 __all__ = [
     "Command",
+    "Finding",
     "Kernel",
     "ModelEntry",
     "NotApplicableError",
@@ -22,4 +25,6 @@ __all__ = [
     "QuantFormatEntry",
     "Registry",
     "hookimpl",
+    "package_folder",
+    "torch_build",
 ]

@@ -5,7 +5,8 @@ from core.plugins.declarations import NotApplicableError, PlatformEntry
 from core.plugins.registry import Registry
 
 
-def choose_platform(registry: Registry, name: str) -> PlatformEntry:
+def choose_platform(registry: Registry, name: str, target: str | None = None) -> PlatformEntry:
+    """With a `target`, the hardware need not be here."""
     platforms = registry.platforms
     if name != "auto" and name not in platforms:
         advice = suggest(name, platforms) or f" Install its wheel, such as core-llm-{name}."
@@ -14,6 +15,8 @@ def choose_platform(registry: Registry, name: str) -> PlatformEntry:
             f"{', '.join(sorted(platforms))}.{advice}{registry.faults()}"
         )
     candidates = platforms.values() if name == "auto" else [platforms[name]]
+    if target:
+        return _for_target(registry, list(candidates), target)
     reasons = []
     for entry in sorted(candidates, key=lambda entry: -entry.priority):
         try:
@@ -22,10 +25,24 @@ def choose_platform(registry: Registry, name: str) -> PlatformEntry:
             reasons.append(f"The platform {entry.name} does not apply here: {error}.")
         except Exception as error:
             # Quietly falling back would hide a broken GPU behind a slow CPU.
+            reason = summarize(error).rstrip(".")
             raise StartupError(
-                f"The platform {entry.name} is present but unusable: {summarize(error)}. "
-                "Fix that, or name another with --platform (`core plugins` lists them)."
+                f"The platform {entry.name} is present but unusable: {reason}. "
+                "`core doctor` says more, and --platform chooses another."
             ) from None
         else:
             return entry
     raise StartupError(f"{' '.join(reasons)} `core plugins` lists the platforms that do.")
+
+
+def _for_target(registry: Registry, candidates: list[PlatformEntry], target: str) -> PlatformEntry:
+    owners = {each: entry for entry in registry.platforms.values() for each in entry.targets}
+    if target not in owners:
+        advice = f"There are {', '.join(owners)}." if owners else "Install a GPU platform's wheel."
+        raise StartupError(
+            f"No installed platform knows the target {target!r}. {advice}"
+            f"{suggest(target, owners)}{registry.faults()}"
+        )
+    if owners[target] not in candidates:
+        raise StartupError(f"{target} is a target of --platform {owners[target].name}. Use that.")
+    return owners[target]

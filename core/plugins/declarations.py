@@ -4,7 +4,7 @@ Code is named by a `"module:attribute"` path and imported only when it is needed
 module loads anywhere and a kernel can be imported in a disposable process first.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -14,6 +14,16 @@ if TYPE_CHECKING:
 
 class NotApplicableError(Exception):
     """Raised by a platform's probe when this machine does not have its hardware."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A line of `core doctor`."""
+
+    topic: str
+    detail: str
+    level: Literal["ok", "warning", "fault"] = "ok"
+    fix: str = ""
 
 
 @dataclass(frozen=True)
@@ -27,6 +37,11 @@ class PlatformEntry:
     none. Any other exception means present but unusable, which stops a start."""
     priority: int = 0
     """`--platform auto` takes the highest that applies."""
+    diagnose: Callable[[], Iterable[Finding]] | None = None
+    """For `core doctor`: all that the probe checks, and more. Raises as it does if there is no
+    hardware. Its warnings are logged at every start."""
+    targets: tuple[str, ...] = ()
+    """The devices that it can emulate and compile for, on any machine."""
 
 
 def _always_fits(spec: Any, platform: "Platform") -> None:

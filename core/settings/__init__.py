@@ -1,6 +1,14 @@
 """Settings. Each is one pydantic field; its flag, `CORE_*` variable and file key derive from it."""
 
-from core.settings.base import Settings, explain
+from core.settings.base import Listed, ReportSettings, Settings, explain
 from core.settings.engine import DEFAULT_MODEL, EngineSettings, ModelSettings
 
-__all__ = ["DEFAULT_MODEL", "EngineSettings", "ModelSettings", "Settings", "explain"]
+__all__ = [
+    "DEFAULT_MODEL",
+    "EngineSettings",
+    "Listed",
+    "ModelSettings",
+    "ReportSettings",
+    "Settings",
+    "explain",
+]

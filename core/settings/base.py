@@ -1,14 +1,18 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
-from pydantic import ValidationError
+from pydantic import BeforeValidator, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from core.errors import StartupError, suggest
 
+Listed = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
+"""For a list, which may be given as its one item."""
+
 
 def flag(field: str) -> str:
-    return "--" + field.replace("_", "-")
+    """A field that would shadow a method of pydantic's begins with `as_`."""
+    return "--" + field.removeprefix("as_").replace("_", "-")
 
 
 def explain(error: Any) -> str:
@@ -63,3 +67,8 @@ class Settings(BaseSettings):
                 key = [f"{step}" for step in error["loc"][1:]]
                 problems.append(" ".join([source, *key, explain(error)]).strip())
             raise StartupError("; ".join(problems)) from None
+
+
+class ReportSettings(Settings):
+    as_json: bool = False
+    """Print JSON."""

@@ -104,6 +104,8 @@ class ModelSettings(Settings):
 class EngineSettings(ModelSettings):
     """What `LLM`, `AsyncLLM` and every command that runs a model accept."""
 
+    short_flags: ClassVar[dict[str, str]] = {"quantization": "-q", "tensor_parallel_size": "-tp"}
+
     tokenizer: Location | None = None
     """A name or folder to take the tokenizer from, in place of the model's."""
 
@@ -119,8 +121,15 @@ class EngineSettings(ModelSettings):
     platform: str = "auto"
     """Where to run. `auto` takes the best that applies; `core plugins` lists them."""
 
+    emulate: Annotated[str | None, BeforeValidator(_lowercase)] = None
+    """Run a GPU's own kernels on the CPU, very slowly, to check them. A target, such as gfx942."""
+
+    tensor_parallel_size: int = Field(default=1, ge=1, le=1024)
+    """Cut every layer among this many devices."""
+
     dtype: Dtype = "auto"
-    """Precision. On a CPU, `auto` keeps weights as stored, computes in fp32, caches in fp16."""
+    """Precision. On a CPU, `auto` keeps weights as stored, computes in fp32, caches in fp16.
+    On a GPU it is the checkpoint's 16-bit type, or else bf16."""
 
     kv_cache_dtype: Annotated[
         Literal["auto", "fp8", "float32", "float16", "bfloat16"], BeforeValidator(_dtype)
@@ -130,11 +139,14 @@ class EngineSettings(ModelSettings):
     kernel: Annotated[dict[str, str], BeforeValidator(_assignments)] = {}
     """OP=PROVIDER: take that op's kernel from that provider. May be repeated."""
 
+    strict_kernels: bool = False
+    """Refuse to start if a multiply, attention or MoE is left on the slow reference."""
+
     enforce_eager: bool = False
     """Dispatch every step from Python, and replay no captured ones."""
 
     cache_dir: ExpandedPath = Field(default_factory=_default_cache_dir)
-    """Where the verdicts of kernel trials are kept. Unset, ~/.cache/core."""
+    """Where machine code, tuned tiles and trial verdicts are kept. Unset, ~/.cache/core."""
 
     max_model_len: Annotated[
         Annotated[Count, Field(ge=2)] | None,

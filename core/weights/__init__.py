@@ -1,10 +1,10 @@
 """Weight matrices: how they are described to kernels, and how they come from a checkpoint."""
 
 from core.weights.checkpoint import Checkpoint
-from core.weights.formats import Part, Unquantized, WeightFormat
+from core.weights.formats import Part, Unquantized, WeightFormat, Window
 from core.weights.matrix import Capabilities
 from core.weights.minifloat import Minifloat, pack_bits, unpack_bits
-from core.weights.packing import Activations, Packing, Weight
+from core.weights.packing import Activations, Packing, Quantized, Weight
 from core.weights.scaling import quantize
 
 __all__ = [
@@ -14,9 +14,11 @@ __all__ = [
     "Minifloat",
     "Packing",
     "Part",
+    "Quantized",
     "Unquantized",
     "Weight",
     "WeightFormat",
+    "Window",
     "pack_bits",
     "quantize",
     "unpack_bits",

@@ -30,12 +30,15 @@ class Checkpoint(ABC):
         """Return the tensor's dtype. Raises StartupError unless it has one of the shapes."""
 
     @abstractmethod
-    def read_into(self, out: torch.Tensor, name: str, start: int = 0) -> None:
-        """Fill `out` with the rows from `start` on, converting the dtype, a piece at a time."""
+    def read_into(self, out: torch.Tensor, name: str, row: int = 0, column: int = 0) -> None:
+        """Fill `out` from that row and column on, converting the dtype, a piece at a time."""
 
-    def read(self, name: str) -> torch.Tensor:
+    def read(self, name: str, *spans: slice) -> torch.Tensor:
+        """The tensor, or those rows and columns of it."""
         dtype, shape = self.describe(name)
-        self.read_into(out := torch.empty(shape, dtype=dtype), name)
+        ranges = [range(size)[span] for size, span in zip(shape, spans, strict=False)]
+        out = torch.empty((*map(len, ranges), *shape[len(ranges) :]), dtype=dtype)
+        self.read_into(out, name, *(each.start for each in ranges))
         return out
 
     def unexpected(self) -> list[str]:

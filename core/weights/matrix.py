@@ -2,15 +2,18 @@
 needs."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
 import torch
 from msgspec import structs
 
-from core.weights.formats import Part, WeightFormat
+from core.weights.formats import Part, WeightFormat, Window
+from core.weights.minifloat import pack_bits, unpack_bits
 from core.weights.packing import Packing, Weight
+
+Widest = Callable[[torch.Tensor], torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,8 @@ class Capabilities:
     fp8: str = "e4m3fn"
     """Its fp8 encoding, for weights, activations and the cache: `e4m3fn` or `e4m3fnuz`."""
     activations: frozenset[str] = frozenset()
-    """The elements that it quantises activations to. For any other, a format is weight-only."""
+    """The elements that its matrix units multiply. A format's activations are quantised if both
+    they and its weights are among these; otherwise it is weight-only."""
 
     def element(self, name: str) -> str:
         return self.fp8 if name == "e4m3fn" else name
@@ -34,33 +38,62 @@ class Matrix:
 
     @property
     def outputs(self) -> int:
-        return sum(part.outputs for part, _ in self.parts)
+        return sum(part.rows.width for part, _ in self.parts)
 
     @property
     def inputs(self) -> int:
-        return self.parts[0][0].inputs
+        return self.parts[0][0].columns.width
 
     @property
     def nbytes(self) -> int:
         return self.packing.nbytes(self.outputs, self.inputs)
 
-    def load(self, format: WeightFormat, stack: int = 1) -> Weight:
+    def load(self, format: WeightFormat, widest: Widest, stack: int = 1) -> Weight:
         """One part is in memory at a time, beside the result."""
-        if len(self.parts) == 1 and self.parts[0][1] == self.packing:
-            return format.read(*self.parts[0])
-        whole = Weight.empty(self.packing, self.outputs // stack, self.inputs, stack)
-        height, row, input_scales = self.packing.block[0], 0, []
+        (first, packing), shape = self.parts[0], (self.outputs // stack, self.inputs)
+        if (packing, (first.outputs, first.inputs)) == (self.packing, shape) and (
+            len(self.parts) == 1 and Window.of(first).shape == shape
+        ):
+            return format.read(first, packing, Window.of(first))
+
+        whole = Weight.empty(self.packing, *shape, stack)
+        if any(Window.of(part).shape != (part.rows.width, self.inputs) for part, _ in self.parts):
+            whole.data.zero_()
+            if whole.scales is not None:
+                whole.scales.fill_(127 if self.packing.scale == "e8m0" else 1)
+        row, input_scales = 0, []
         for part, packing in self.parts:
-            weight = format.read(part, packing)
+            wanted = Window(
+                part.rows.span, part.columns.span, widest if part.columns.grid else None
+            )
+            window = wanted.aligned(part, packing)
+            weight = format.read(part, packing, window)
             if (packing.element, self.packing.element) == ("e4m3fn", "e4m3fnuz"):
                 weight = to_fnuz(weight)
-            whole.data[row : row + part.outputs] = weight.data
-            if whole.scales is not None and weight.scales is not None:
-                tops = torch.arange(0, part.outputs, height)  # each part keeps its own scales
-                whole.scales[(row + tops) // height] = weight.scales[tops // packing.block[0]]
+            if all(wanted.shape):
+                _paste(whole, row, weight, *wanted.within(window))
             input_scales.append(weight.input_scale)
-            row += part.outputs
+            row += part.rows.width
         return replace(whole, input_scale=max(input_scales))
+
+
+def _paste(whole: Weight, row: int, weight: Weight, rows: slice, columns: slice) -> None:
+    """Copy codes and scales as they are. The blocks of `whole` divide those of `weight`."""
+    count, bits = rows.stop - rows.start, weight.packing.bits
+    if whole.scales is None or weight.scales is None:
+        data = weight.data[rows, columns]
+    else:
+        if columns.start or columns.stop < weight.inputs:
+            data = pack_bits(unpack_bits(weight.data[rows], bits, weight.inputs)[:, columns], bits)
+        else:
+            data = weight.data[rows]
+        (height, width), (old_height, old_width) = whole.packing.block, weight.packing.block
+        tops = torch.arange(0, count, height)
+        scales = weight.scales[(rows.start + tops) // old_height]
+        if width:
+            scales = scales[:, torch.arange(columns.start, columns.stop, width) // old_width]
+        whole.scales[(row + tops) // height, : scales.shape[1]] = scales
+    whole.data[row : row + count, : data.shape[1]] = data
 
 
 def to_fnuz(weight: Weight) -> Weight:
@@ -87,21 +120,22 @@ def plan_matrices(
             stored = {packing.element for _, packing in run}
             packing = Packing(dtype or (stored.pop() if len(stored) == 1 else "float32"))
         else:
-            # A block may not straddle two parts.
-            height = math.gcd(quantized.block[0], *(part.outputs for part, _ in run[:-1]))
-            packing = _adapted(
-                structs.replace(quantized, block=(height, quantized.block[1])), capabilities
-            )
+            # A block may not straddle two parts, nor two of the stored blocks.
+            height, width = quantized.block
+            height = math.gcd(height, *(part.rows.width for part, _ in run[:-1]))
+            height = math.gcd(height, *(part.rows.grid for part, _ in run))
+            width = width and math.gcd(width, run[0][0].columns.grid)
+            packing = _adapted(structs.replace(quantized, block=(height, width)), capabilities)
         matrices.append(Matrix(run, packing))
     return matrices
 
 
 def _adapted(packing: Packing, capabilities: Capabilities) -> Packing:
-    activations = None
-    if (wanted := packing.activations) and capabilities.element(
-        wanted.element
-    ) in capabilities.activations:
-        activations = structs.replace(wanted, element=capabilities.element(wanted.element))
-    return structs.replace(
-        packing, element=capabilities.element(packing.element), activations=activations
-    )
+    element, activations = capabilities.element(packing.element), packing.activations
+    if activations:
+        activations = structs.replace(
+            activations, element=capabilities.element(activations.element)
+        )
+        if not {element, activations.element} <= capabilities.activations:
+            activations = None
+    return structs.replace(packing, element=element, activations=activations)

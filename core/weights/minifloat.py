@@ -56,7 +56,7 @@ class Minifloat:
         return self.values.nan_to_num(0).max().item()
 
     def decode(self, codes: Tensor) -> Tensor:
-        return self.values.to(codes.device)[codes.int()]
+        return _table(self, codes.device)[codes.int()]
 
     def encode(self, x: Tensor) -> Tensor:
         """The int32 code nearest to each fp32 value. Ties go to the even code; excess saturates."""
@@ -70,6 +70,12 @@ class Minifloat:
         codes = size.add_(rounder.view(torch.float32)).view(torch.int32).bitwise_and_(sign_bit - 1)
         signs = (x.view(torch.int32) >> 31).bitwise_and_(sign_bit)
         return codes.bitwise_or_(signs * (codes > 0) if self.suffix == "fnuz" else signs)
+
+
+@cache
+def _table(minifloat: Minifloat, device: torch.device) -> Tensor:
+    """Kept, since a captured step cannot copy from the host."""
+    return minifloat.values.to(device)
 
 
 def _period(bits: int) -> tuple[int, int]:

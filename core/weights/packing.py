@@ -1,7 +1,7 @@
 """The descriptor that formats produce and kernels match on, so that neither imports the other."""
 
 from dataclasses import dataclass, replace
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 import torch
 from msgspec import Struct
@@ -21,6 +21,13 @@ class Activations(Struct, frozen=True):
     """How many of a token's values share a scale. 0 is all of them."""
     scale: Literal["dynamic", "static", "power_of_two", "e8m0"] = "dynamic"
     """`static` is the weight's `input_scale`; `power_of_two` rounds a dynamic one up."""
+
+    def __str__(self) -> str:
+        return f"{self.element}/{self.group or 'token'},{self.scale}"
+
+    @property
+    def packing(self) -> "Packing":
+        return Packing(self.element, "e8m0" if self.scale == "e8m0" else "float32", (1, self.group))
 
 
 class Packing(Struct, frozen=True):
@@ -60,7 +67,7 @@ class Packing(Struct, frozen=True):
 
     def scale_shape(self, outputs: int, inputs: int) -> tuple[int, int]:
         rows, columns = self.block
-        return -(-outputs // rows), -(-inputs // (columns or inputs))
+        return -(-outputs // rows), -(-inputs // columns) if columns else 1
 
     def nbytes(self, outputs: int, inputs: int) -> int:
         rows, columns = self.scale_shape(outputs, inputs) if self.scale else (0, 0)
@@ -69,7 +76,9 @@ class Packing(Struct, frozen=True):
 
 def scale_values(scales: Tensor) -> Tensor:
     """Stored scales of any type, as fp32."""
-    return (scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales).float()
+    if scales.dtype != torch.uint8:
+        return scales.float()
+    return (scales.int() << 23).clamp(min=1 << 22).view(torch.float32)  # 2^-127 is subnormal
 
 
 @dataclass(frozen=True)
@@ -116,3 +125,18 @@ class Weight:
         if width:
             scales = scales.repeat_interleave(width, dim=1)[:, : self.inputs]
         return (values * scales).to(dtype)
+
+
+class Quantized(NamedTuple):
+    """Activations [tokens, width], with codes and scales laid out as a `Weight`'s."""
+
+    codes: Tensor
+    scales: Tensor
+    packing: Packing
+    width: int
+    dtype: torch.dtype
+    """What they were made from, and so what a multiply gives."""
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        rows = Weight(self.packing, len(self.codes), self.width, self.codes, self.scales)
+        return rows.dequantize(slice(None), dtype or self.dtype)

@@ -1,12 +1,13 @@
 """From full precision to codes and scales."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from core.weights.minifloat import Minifloat, pack_bits
-from core.weights.packing import Packing, ScaleType, Weight, scale_values
+from core.weights.packing import Activations, Packing, Quantized, ScaleType, Weight, scale_values
 
 _PIECE = 1 << 18  # elements at a time, so that the temporaries stay in the processor's cache
 
@@ -39,38 +40,46 @@ def _scales(peaks: Tensor, element: Minifloat, kind: ScaleType) -> Tensor:
     )
 
 
-def quantize(values: Tensor, packing: Packing) -> Weight:
-    """A matrix of finite values, rounded to a packing whose blocks are one row high."""
+def quantize(
+    values: Tensor, packing: Packing, widest: Callable[[Tensor], Tensor] | None = None
+) -> Weight:
+    """A matrix of finite values, rounded to a packing whose blocks are one row high.
+
+    If the rows are pieces of longer ones, `widest` turns their peaks into those of the whole.
+    """
     outputs, inputs = values.shape
     weight = Weight.empty(packing, outputs, inputs)
     element, (height, group) = packing.minifloat, packing.block
     if not packing.scale or weight.scales is None or height != 1:
         raise TypeError(f"cannot quantise to {packing}")
-    step = max(1, _PIECE // inputs)
-    for start in range(0, outputs, step):
-        rows = slice(start, start + step)
-        piece = values[rows].float()
-        peaks = _peaks(piece, group)
-        if not peaks.isfinite().all():
-            raise ValueError("it holds NaN or infinity")
-        weight.scales[rows] = scales = _scales(peaks, element, packing.scale)
-        codes = element.encode(piece / _spread(scale_values(scales), group, inputs))
-        weight.data[rows] = pack_bits(codes, element.bits)
+    step = max(1, _PIECE // max(inputs, 1))
+    pieces = [slice(start, start + step) for start in range(0, outputs if inputs else 0, step)]
+    peaks = torch.zeros(weight.scales.shape)
+    for rows in pieces:
+        peaks[rows] = _peaks(values[rows], group)
+    if widest and not group:
+        peaks = widest(peaks)
+    if not peaks.isfinite().all():
+        raise ValueError("it holds NaN or infinity")
+    weight.scales.copy_(_scales(peaks, element, packing.scale))
+    for rows in pieces:
+        scales = _spread(scale_values(weight.scales[rows]), group, inputs)
+        weight.data[rows] = pack_bits(element.encode(values[rows].float() / scales), element.bits)
     return weight
 
 
-def round_activations(x: Tensor, weight: Weight) -> Tensor:
-    """`x` as a kernel that quantises its input sees it."""
-    if (scheme := weight.packing.activations) is None:
-        return x
-    element, values = Packing(scheme.element).minifloat, x.reshape(-1, x.shape[-1]).float()
-    peaks = _peaks(values, scheme.group)
+def quantize_activations(x: Tensor, scheme: Activations, static_scale: float) -> Quantized:
+    packing, values = scheme.packing, x.float()
+    element, peaks = packing.minifloat, _peaks(values, scheme.group)
     if scheme.scale == "static":
-        scales = torch.full_like(peaks, weight.input_scale)
-    elif scheme.scale == "e8m0":
-        scales = scale_values(_scales(peaks, element, "e8m0"))
+        scales = torch.full_like(peaks, static_scale)
+    elif scheme.scale == "e8m0" and element.bits < 8:
+        scales = _scales(peaks, element, "e8m0")
     else:
         scales = peaks.clamp(min=1e-4) / element.maximum
-        scales = scales.log2().ceil().exp2() if scheme.scale == "power_of_two" else scales
-    scales = _spread(scales, scheme.group, x.shape[-1])
-    return (element.decode(element.encode(values / scales)) * scales).to(x.dtype).view(x.shape)
+        if scheme.scale != "dynamic":  # up to a power of two, so that nothing is clipped
+            exponents = (scales.view(torch.int32) + (1 << 23) - 1) >> 23
+            stored = exponents.to(torch.uint8)
+            scales = stored if scheme.scale == "e8m0" else scale_values(stored)
+    codes = element.encode(values / _spread(scale_values(scales), scheme.group, x.shape[1]))
+    return Quantized(pack_bits(codes, element.bits), scales, packing, x.shape[1], x.dtype)

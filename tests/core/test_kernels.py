@@ -89,7 +89,7 @@ def test_verdicts_are_cached_until_the_source_changes(guest, tiny_llama, capsys)
 
 def test_a_hang_is_cut_short_and_not_remembered(guest, tiny_llama, capsys, monkeypatch, tmp_path):
     guest("hang")
-    monkeypatch.setattr("core.kernels.trials.DEADLINE", 0.5)
+    monkeypatch.setattr("core.platforms.Platform.trial_deadline", 0.5)
     assert "did not finish" in report(capsys, tiny_llama)
     assert not list((tmp_path / "cache").rglob("*.json"))
 

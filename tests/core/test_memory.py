@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from core.cache.sizing import Budget, size_cache
+from core.cache.sizing import Budget, explain_length, size_cache
 from core.errors import StartupError
 from core.platforms.resources import host_memory, usable_cores
 from core.settings import EngineSettings
@@ -60,6 +60,7 @@ def sized(weights=150, **settings):
 
 def test_an_unset_length_shrinks_and_says_so(caplog):
     assert sized() == (20, 320)
+    explain_length(EngineSettings(), 320, model_limit=4096)
     assert "--max-model-len is 320" in caplog.text
 
 

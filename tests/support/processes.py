@@ -13,7 +13,7 @@ CORE = [sys.executable, "-m", "core"]
 
 def run_core(*arguments, **options):
     command = [*CORE, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+    return subprocess.run(command, capture_output=True, text=True, **{"timeout": 300} | options)
 
 
 def wait_for(condition, seconds=240):

@@ -7,35 +7,19 @@ tensor operation is seen through torch's dispatcher and replays through torch, i
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from core.platforms import CaptureError, Capturer
+from core.platforms import Capturer, Tracer, repeater
 from core_cpu.launch import recording
 from core_cpu.library import native
 from core_cpu.memory import BlockPool
 
 T = TypeVar("T")
-aten = torch.ops.aten
 
 
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
-
-
-def _recompute(function: Any, args: Any, kwargs: Any, outputs: list[Tensor]) -> None:
-    for fixed, new in zip(outputs, _tensors(function(*args, **kwargs)), strict=True):
-        if new.data_ptr() != fixed.data_ptr():
-            fixed.copy_(new)
-
-
-class _Tape:
+class _Tape(Tracer):
     """One capture: native programs and Python calls, in order."""
 
     def __init__(self, pool: BlockPool) -> None:
@@ -67,58 +51,15 @@ class _Tape:
         finally:
             self.resume()
 
-    def add(self, function: Any, args: Any, kwargs: Any, result: Any) -> None:
-        """Replay `function` here, into the tensors that it has just returned."""
+    def operation(self, function: Any, args: Any, kwargs: Any) -> Any:
         with self.aside():
-            # Aliases, since the step may yet reshape any of these tensors in place.
-            args, kwargs, result = tree_map_only(Tensor, Tensor.detach, (args, kwargs, result))
-            self.calls.append(partial(_recompute, function, args, kwargs, _tensors(result)))
-
-
-class _TorchOperations(TorchDispatchMode):
-    def __init__(self, tape: _Tape) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._tape = tape
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or the first capture spends seconds importing torch's compiler
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        result = func(*args, **kwargs)
-        if self._tape.paused or torch.Tag.inplace_view in func.tags:
-            return result
-        if func is aten.lift_fresh.default:  # a literal, which the step may go on to change
-            self._tape.add(Tensor.clone, (result.clone(),), {}, result)
-            return result
-        if func.is_view:
-            return result
-        if torch.Tag.data_dependent_output in func.tags:
-            raise CaptureError("reads a tensor's value in Python")
-        if torch.Tag.dynamic_output_shape in func.tags and not _has_fixed_shape(func, args, kwargs):
-            raise CaptureError(f"calls {func.name()}, whose result's shape depends on values")
-        self._tape.add(func, args, kwargs, result)
+            result = function(*args, **kwargs)
+            self.calls.append(repeater(function, args, kwargs, result))
         return result
 
-
-def _has_fixed_shape(func: Any, args: Any, kwargs: Any) -> bool:
-    if func is aten.index.Tensor:
-        return all(index.dtype not in (torch.bool, torch.uint8) for index in _tensors(args[1]))
-    return kwargs.get("output_size") is not None
-
-
-class _HostReads(TorchFunctionMode):
-    """These reach a tensor's memory without passing the dispatcher."""
-
-    def __init__(self, tape: _Tape) -> None:
-        self._tape = tape
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        if name in ("tolist", "numpy", "__array__", "__dlpack__") and not self._tape.paused:
-            raise CaptureError(f"reads a tensor's values in Python, by {name}()")
-        return func(*args, **(kwargs or {}))
+    def literal(self, tensor: Tensor) -> None:
+        with self.aside():  # the step may go on to change it
+            self.calls.append(repeater(Tensor.clone, (tensor.clone(),), {}, tensor))
 
 
 class CallListCapturer(Capturer):
@@ -139,7 +80,7 @@ class CallListCapturer(Capturer):
         self._current.tape = tape = _Tape(self._pool)
         tape.resume()
         try:
-            with _HostReads(tape), _TorchOperations(tape):
+            with tape.watching():
                 return step(), tape
         finally:
             tape.pause()
@@ -150,9 +91,6 @@ class CallListCapturer(Capturer):
             tape: _Tape | None = getattr(self._current, "tape", None)
             if tape is None or tape.paused:
                 return function(*args, **kwargs)
-            with tape.aside():
-                result = function(*args, **kwargs)
-            tape.add(function, args, kwargs, result)
-            return result
+            return tape.operation(function, args, kwargs)
 
         return call

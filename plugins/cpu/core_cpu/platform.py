@@ -9,8 +9,8 @@ from core_cpu.library import CpuSettings, instruction_set, native
 class CpuPlatform(HostPlatform):
     name = "cpu"
 
-    def __init__(self, settings: EngineSettings) -> None:
-        super().__init__(settings)
+    def __init__(self, settings: EngineSettings, index: int = 0) -> None:
+        super().__init__(settings, index)
         self.target = instruction_set()
         native().start_threads(CpuSettings.create().cpu_threads or usable_cores())
 

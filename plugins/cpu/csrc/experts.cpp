@@ -54,9 +54,11 @@ void route(int32_t* ids, float* weights, const float* logits, const float* bias,
 
 void dispatch(float* copies, int32_t* offsets, int32_t* places, const float* x, const int32_t* ids,
               int64_t tokens, int64_t top_k, int64_t experts, int64_t width) {
-  auto expert = [&](int64_t i) { return std::clamp<int64_t>(ids[i], 0, experts - 1); };
+  auto expert = [&](int64_t i) { return std::clamp<int64_t>(ids[i], 0, experts); };
   std::fill_n(offsets, experts + 1, 0);
-  for (int64_t i = 0; i < tokens * top_k; i++) places[i] = offsets[expert(i) + 1]++;
+  int32_t elsewhere = 0;
+  for (int64_t i = 0; i < tokens * top_k; i++)
+    places[i] = expert(i) < experts ? offsets[expert(i) + 1]++ : elsewhere++;
   std::partial_sum(offsets, offsets + experts + 1, offsets);
   for_each_row(tokens * top_k, width / 2, [&](int64_t i) {
     places[i] += offsets[expert(i)];
@@ -70,7 +72,7 @@ void combine(float* out, const float* y, const int32_t* places, const float* wei
     for (int64_t d = 0, left = width; left > 0; d += LANES, left -= LANES) {
       Vec sum = shared ? load(shared + token * width + d, left) : Vec{};
       for (int64_t i = token * top_k; i < (token + 1) * top_k; i++)
-        sum = fma(splat(weights[i]), load(y + places[i] * width + d, left), sum);
+        if (weights[i]) sum = fma(splat(weights[i]), load(y + places[i] * width + d, left), sum);
       store(out + token * width + d, sum, left);
     }
   });

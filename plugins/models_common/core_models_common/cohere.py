@@ -25,7 +25,7 @@ class Cohere(Llama):
     def attention(self, depth: int) -> nn.Module:
         c = self.config
         q_norm, k_norm = (
-            LayerNorm(head_dim(c), c.layer_norm_eps, heads=heads)
+            LayerNorm(head_dim(c), c.layer_norm_eps, heads=(heads, c.num_key_value_heads))
             for heads in (c.num_attention_heads, c.num_key_value_heads)
         )
         return SelfAttention(c, self.rotary, head_norms=(q_norm, k_norm) if c.use_qk_norm else None)

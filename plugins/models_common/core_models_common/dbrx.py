@@ -11,10 +11,10 @@ from core.layers import (
     LMHead,
     Model,
     ModelConfig,
+    OutputLinear,
     QKVLinear,
     Rotary,
     Router,
-    RowLinear,
 )
 
 EPS = 1e-5
@@ -27,7 +27,7 @@ class SelfAttention(nn.Module):
         self.clip = config.attn_config.get("clip_qkv")
         self.Wqkv = QKVLinear(config.d_model, *shape, parts=None)
         self.attn = Attention(*shape, rotary=rotary)
-        self.out_proj = RowLinear(config.d_model, config.d_model)
+        self.out_proj = OutputLinear(*shape, config.d_model)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         q, k, v = (t.clamp(-self.clip, self.clip) if self.clip else t for t in self.Wqkv(x))

@@ -12,6 +12,7 @@ from core.layers import (
     LMHead,
     Model,
     ModelConfig,
+    OutputLinear,
     QKVLinear,
     RowLinear,
 )
@@ -27,7 +28,7 @@ class SelfAttention(nn.Module):
             scale /= depth + 1
         self.c_attn = QKVLinear(hidden, *shape, parts=None, bias=True, transposed=True)
         self.attn = Attention(*shape, scale=scale)
-        self.c_proj = RowLinear(hidden, hidden, bias=True, transposed=True)
+        self.c_proj = OutputLinear(*shape, hidden, bias=True, transposed=True)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         q, k, v = self.c_attn(x)

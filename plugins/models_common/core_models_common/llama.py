@@ -12,10 +12,10 @@ from core.layers import (
     LMHead,
     Model,
     ModelConfig,
+    OutputLinear,
     QKVLinear,
     RMSNorm,
     Rotary,
-    RowLinear,
 )
 
 
@@ -40,7 +40,7 @@ class SelfAttention(nn.Module):
         self.q_norm = head_norms[0] if head_norms else None
         self.k_norm = head_norms[1] if head_norms else None
         self.attn = Attention(*shape, rotary=rotary, window=window)
-        self.o_proj = RowLinear(shape[0] * shape[2], hidden, bias=bias and not qkv_bias)
+        self.o_proj = OutputLinear(*shape, hidden, bias=bias and not qkv_bias)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         q, k, v = self.qkv_proj(x)

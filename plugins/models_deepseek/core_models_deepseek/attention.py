@@ -4,14 +4,14 @@ from torch import Tensor, nn
 
 from core.layers import (
     Batch,
-    ColumnLinear,
     LatentAttention,
     LayerNorm,
     Linear,
     ModelConfig,
+    OutputLinear,
+    QueryLinear,
     RMSNorm,
     Rotary,
-    RowLinear,
     SparseIndex,
     yarn_magnitude,
 )
@@ -58,14 +58,15 @@ class SelfAttention(nn.Module):
         latent, rope, key = config.kv_lora_rank, config.qk_rope_head_dim, config.qk_nope_head_dim
         self.q_rank = config.get("q_lora_rank")
         self.widths = [latent, rope]
-        self.kv_a_proj_with_mqa = Linear(hidden, latent + rope, bias=bias)
+        down = {"kv_a_proj_with_mqa": latent + rope}
         self.kv_a_layernorm = RMSNorm(latent, INNER_EPS)
         if self.q_rank:
-            self.q_a_proj = Linear(hidden, self.q_rank, bias=bias)
-            self.q_a_layernorm = RMSNorm(self.q_rank, INNER_EPS)
-            self.q_b_proj = ColumnLinear(self.q_rank, heads * (key + rope))
+            self.widths, down = [self.q_rank, *self.widths], {"q_a_proj": self.q_rank} | down
+            self.q_b_proj = QueryLinear(self.q_rank, heads, key + rope)
+            self.q_a_layernorm = RMSNorm(self.q_rank, INNER_EPS, feeds=self.q_b_proj)
         else:
-            self.q_proj = ColumnLinear(hidden, heads * (key + rope))
+            self.q_proj = QueryLinear(hidden, heads, key + rope)
+        self.a_proj = Linear(hidden, down, bias=bias)
         self.indexer = Indexer(config, index_rotary) if index_rotary else None
         self.attn = LatentAttention(
             *(heads, latent, key, config.v_head_dim),
@@ -73,13 +74,13 @@ class SelfAttention(nn.Module):
             scale=softmax_scale(config),
             sparse=bool(self.indexer),
         )
-        self.o_proj = RowLinear(heads * config.v_head_dim, hidden, bias=bias)
+        self.o_proj = OutputLinear(heads, heads, config.v_head_dim, hidden, bias=bias)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        latent, k_rope = self.kv_a_proj_with_mqa(x).split_with_sizes(self.widths, dim=-1)
+        *q_low, latent, k_rope = self.a_proj(x).split_with_sizes(self.widths, dim=-1)
         latent, selected = self.kv_a_layernorm(latent)[0], None
         if self.q_rank:
-            q_latent = self.q_a_layernorm(self.q_a_proj(x))[0]
+            q_latent = self.q_a_layernorm(q_low[0])[0]
             q = self.q_b_proj(q_latent)
             selected = self.indexer(x, q_latent, batch) if self.indexer else None
         else:

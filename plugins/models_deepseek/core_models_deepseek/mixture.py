@@ -39,12 +39,10 @@ class Mixture(nn.Module):
         super().__init__()
         hidden, width, act = config.hidden_size, config.moe_intermediate_size, config.hidden_act
         self.gate = gate
-        self.experts = Experts(
-            hidden, width, config.n_routed_experts, config.num_experts_per_tok, activation=act
-        )
         shared = config.get("n_shared_experts", 0)
         self.shared_experts = GatedMLP(hidden, shared * width, act) if shared else None
+        choice = (config.n_routed_experts, config.num_experts_per_tok)
+        self.experts = Experts(hidden, width, *choice, activation=act, shared=self.shared_experts)
 
     def forward(self, x: Tensor) -> Tensor:
-        shared = self.shared_experts(x) if self.shared_experts else None
-        return self.experts(x, self.gate(x), shared)
+        return self.experts(x, self.gate(x))

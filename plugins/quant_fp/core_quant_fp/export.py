@@ -6,6 +6,7 @@ import signal
 import sys
 from pathlib import Path
 
+from msgspec.structs import replace
 from rich.console import Console
 from rich.progress import track
 
@@ -13,7 +14,7 @@ from core import log
 from core.errors import StartupError
 from core.inspection import Inspection, inspect_model
 from core.plugins import Registry
-from core.weights import Packing, Part
+from core.weights import Packing, Part, Window
 from core_quant_fp import layouts
 from core_quant_fp.recipes import recipe
 from core_quant_fp.settings import QuantizeSettings
@@ -36,7 +37,8 @@ def run(settings: QuantizeSettings, registry: Registry) -> int:
     check_destination(output)
     model = inspect_model(settings, registry)
     if other := next(
-        (p for p, packing in model.parts.items() if packing.scale and packing != target), None
+        (p for p, packing in model.parts.items() if packing.scale and not _is(packing, target)),
+        None,
     ):
         raise StartupError(
             f"{other.module} is already {model.parts[other]}. Serve this checkpoint as it is, or "
@@ -49,6 +51,10 @@ def run(settings: QuantizeSettings, registry: Registry) -> int:
         _write_companions(model, folder, target, settings)
     print(f"Wrote {log.size(size)} of weights. Serve them with: core serve {output}")
     return 0
+
+
+def _is(packing: Packing, target: Packing) -> bool:
+    return replace(packing, activations=target.activations) == target
 
 
 def _is_shared_head(part: Part) -> bool:
@@ -76,7 +82,8 @@ def _write_weights(model: Inspection, folder: Path) -> int:
     for item in track([*kept, *quantized], "Quantising", console=Console(stderr=True)):
         if isinstance(item, Part):
             module = "lm_head" if _is_shared_head(item) else item.module
-            writer.add(layouts.tensors(module, model.format.read(item, model.parts[item])))
+            weight = model.format.read(item, model.parts[item], Window.of(item))
+            writer.add(layouts.tensors(module, weight))
         elif isinstance(item, str):
             writer.add({item: checkpoint.read(item)})
     writer.finish()

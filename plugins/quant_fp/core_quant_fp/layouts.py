@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from core.weights import Packing, Weight
@@ -19,7 +20,7 @@ def tensors(module: str, weight: Weight) -> dict[str, Tensor]:
 
 
 def quantization_config(packing: Packing, ignore: list[str]) -> dict[str, Any]:
-    if packing not in (FP8, MXFP4):
+    if packing != FP8 and replace(packing, activations=None) != MXFP4:
         return {
             "quant_method": "core_fp",
             "format_version": FORMAT_VERSION,

@@ -4,10 +4,12 @@ The config says how a module would be quantised, but the tensors say whether it 
 are often incomplete.
 """
 
+import math
+
 import torch
 
 from core.errors import StartupError
-from core.weights import Checkpoint, Packing, Part, Unquantized, Weight, WeightFormat
+from core.weights import Checkpoint, Packing, Part, Unquantized, Weight, WeightFormat, Window
 from core_quant_fp.dialects import Config, parse
 from core_quant_fp.schemes import Scheme
 
@@ -25,6 +27,8 @@ class QuantizedCheckpoint(WeightFormat):
         self.checkpoint = checkpoint
         self._rules = parse(config)
         self._plain = Unquantized(checkpoint)
+        sides = (side for each in self._rules.schemes() for side in each.packing.block if side)
+        self.granule = math.lcm(self.granule, *sides)
 
     def plan(self, part: Part) -> Packing:
         scheme = self._rules.scheme(part)
@@ -50,24 +54,26 @@ class QuantizedCheckpoint(WeightFormat):
             self.checkpoint.expect(f"{part.module}.input_scale", (), (1,))
         return packing
 
-    def read(self, part: Part, packing: Packing) -> Weight:
+    def read(self, part: Part, packing: Packing, window: Window) -> Weight:
         if not packing.scale:
-            return self._plain.read(part, packing)
+            return self._plain.read(part, packing, window)
         codes, scales = self._find(part, "weight_packed", "weight"), self._scale_name(part)
         assert codes
         assert scales
-        stored = self.checkpoint.read(scales)
+        (height, width), rows, columns = packing.block, window.rows, window.columns
+        spans = [_blocks(rows, height), _blocks(columns, width) if width else slice(None)]
+        per_tensor = math.prod(self.checkpoint.describe(scales)[1]) == 1
+        stored = self.checkpoint.read(scales, *([] if per_tensor else spans))
         stored = stored.view(torch.uint8) if packing.scale == "e8m0" else _widened(stored)
-        rows, columns = packing.scale_shape(part.outputs, part.inputs)
+        stored = stored[:, None] if stored.dim() == 1 else stored
+        data = slice(columns.start * packing.bits // 8, -(-columns.stop * packing.bits // 8))
         static = packing.activations and packing.activations.scale == "static"
         return Weight(
             packing,
-            part.outputs,
-            part.inputs,
-            data=self.checkpoint.read(codes).view(torch.uint8),
-            scales=stored.reshape(-1, columns)
-            .expand(rows, columns)
-            .to(packing.scale_dtype)
+            *window.shape,
+            data=self.checkpoint.read(codes, rows, data).view(torch.uint8),
+            scales=stored.to(packing.scale_dtype)
+            .expand(packing.scale_shape(*window.shape))
             .contiguous(),
             input_scale=self.checkpoint.read(f"{part.module}.input_scale").item() if static else 1,
         )
@@ -93,6 +99,10 @@ class QuantizedCheckpoint(WeightFormat):
     def _find(self, part: Part, *suffixes: str) -> str | None:
         names = (f"{part.module}.{suffix}" for suffix in suffixes)
         return next((name for name in names if name in self.checkpoint), None)
+
+
+def _blocks(span: slice, size: int) -> slice:
+    return slice(span.start // size, -(-span.stop // size))
 
 
 def _widened(scales: torch.Tensor) -> torch.Tensor:

@@ -1,11 +1,15 @@
 """What each `-q` name means."""
 
+from msgspec.structs import replace
+
 from core.errors import StartupError
 from core.settings import ModelSettings
 from core.weights import Activations, Packing
 
 FP8 = Packing("e4m3fn", "float32", activations=Activations("e4m3fn"))
 MXFP4 = Packing("e2m1", "e8m0", (1, 32))
+# Matrix units for MXFP4 take no 16-bit input. Eight bits lose far less than four would.
+_MXFP4_AT_LOAD = replace(MXFP4, activations=Activations("e4m3fn", 32, "e8m0"))
 
 _EXPONENT_BITS = {2: 1, 3: 2, 4: 2, 5: 2, 6: 2, 7: 3}  # Aphrodite's defaults
 _DEEPSPEED = {4: ("e2m1", 32), 6: ("e3m2", 128), 8: ("e4m3", 128), 12: ("e7m4", 128)}
@@ -27,7 +31,7 @@ def recipe(settings: ModelSettings) -> Packing:
         element, group = _DEEPSPEED[settings.deepspeed_fp_bits]
         return Packing(element, "float32", (1, group))
     if fixed:
-        return FP8 if name == "fp8" else MXFP4
+        return FP8 if name == "fp8" else _MXFP4_AT_LOAD
     bits = int(name.removeprefix("fp"))
     exponent, most = settings.quant_exp_bits or _EXPONENT_BITS[bits], min(5, bits - 1)
     if exponent > most:

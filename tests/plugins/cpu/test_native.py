@@ -11,7 +11,9 @@ import torch
 from core import ops
 from core.attention import AttentionSpec, CacheSpec, IndexSpec, LatentSpec, attention, indexer, mla
 from core.kernels.compare import mismatch
+from core.platforms.reference import ReferencePlatform
 from core.plugins import Registry
+from core.settings import EngineSettings
 from core.weights import Packing, Weight, pack_bits
 from core.weights.noise import random_weight
 from core_cpu import abi, launch, library, linear, panels, sampling
@@ -107,7 +109,9 @@ def isa(request, monkeypatch):
 def test_a_kernel_matches_its_op(isa, op, spec):
     (kernel,) = (k for k in Registry.discover().kernels if k.name == f"{op.name}=cpu")
     assert kernel.check(spec, None) is None
-    assert mismatch(op, spec, kernel.load, kernel.repack, torch.device("cpu")) is None
+    assert (
+        mismatch(op, spec, kernel.load, kernel.repack, ReferencePlatform(EngineSettings())) is None
+    )
 
 
 @pytest.mark.parametrize("packing", QUANTIZED, ids=str)

@@ -188,7 +188,7 @@ def test_a_fnuz_platform_gets_the_same_weights(llama, tmp_path, monkeypatch, lay
     monkeypatch.setattr(ReferencePlatform, "quantization", Capabilities("e4m3fnuz"))
     quantized, dequantized = q.convert(llama, tmp_path, *LAYOUTS[layout])
     llm = tiny(quantized, platform="reference", dtype="float32")
-    _, weight, _ = llm._engine.executor._runner.model.model.layers[0].self_attn.qkv_proj.pieces[0]
+    _, weight, *_ = llm._engine.executor._runner.model.model.layers[0].self_attn.qkv_proj.pieces[0]
     assert weight.packing.element == "e4m3fnuz"
     assert errors(llm, reference_model(dequantized), PROMPT).max() < 0.002
 

@@ -1,0 +1,116 @@
+"""A model without weights, on its platform: all that is known before anything loads."""
+
+import logging
+import sys
+from dataclasses import dataclass
+from pkgutil import resolve_name
+from typing import Self
+
+from core.cache.sizing import Budget
+from core.executor.executor import SCORING_ROWS, Executor
+from core.executor.runner import Runner
+from core.executor.sampler import SamplingSites
+from core.layers import CachingLayer
+from core.loading.model import PlannedModel
+from core.loading.source import ModelSource
+from core.ops import ExpertsSpec, LinearSpec, Site
+from core.parallel import Group
+from core.platforms import Capturer, Memory, Platform
+from core.plugins import Registry
+from core.plugins.choice import choose_platform
+from core.settings import EngineSettings
+from core.speculation.drafter import Drafter
+from core.speculation.mtp import MTPDrafter
+from core.speculation.ngram import NgramDrafter
+from core.speculation.policy import Policy
+
+log = logging.getLogger(__name__)
+
+
+def open_platform(settings: EngineSettings, registry: Registry, index: int = 0) -> Platform:
+    entry = choose_platform(registry, settings.platform, settings.emulate)
+    if sys.version_info.releaselevel != "final":
+        log.warning("This Python is a pre-release, which can crash compilers. Use a final one.")
+    for finding in entry.diagnose() if entry.diagnose and not settings.emulate else ():
+        if finding.level == "warning":
+            log.warning("%s: %s. %s", finding.topic, finding.detail, finding.fix)
+    platform: Platform = resolve_name(entry.load)(settings, index)
+    log.info("Platform %s: %s", platform.name, platform.describe())
+    return platform
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    source: ModelSource
+    platform: Platform
+    planned: PlannedModel
+    sampling: SamplingSites
+    drafter: Drafter | None
+
+    @classmethod
+    def draw(
+        cls, source: ModelSource, platform: Platform, registry: Registry, group: Group
+    ) -> Self:
+        planned = PlannedModel.build(source, platform, registry, group)
+        sampling = SamplingSites.plan(planned.context, source.config["vocab_size"])
+        drafter: Drafter | None = None
+        if config := platform.settings.speculative_config:
+            if planned.mtp:
+                drafter = MTPDrafter(config.num_speculative_tokens, planned.model, planned.mtp)
+            else:
+                drafter = NgramDrafter(config, planned.context)
+        return cls(source, platform, planned, sampling, drafter)
+
+    @property
+    def sites(self) -> list[Site]:
+        return list(self.planned.context.sites.values())
+
+    @property
+    def max_seqs(self) -> int:
+        return self.platform.settings.max_num_seqs or self.platform.max_num_seqs
+
+    @property
+    def max_tokens(self) -> int:
+        return self.platform.settings.max_num_batched_tokens or self.platform.max_num_batched_tokens
+
+    @property
+    def lookahead(self) -> int:
+        return self.drafter.most if self.drafter else 0
+
+    def budget(self, memory: Memory) -> Budget:
+        """Kernels are bound, and no weights are loaded yet."""
+        rows = 4 * self.max_seqs * self.planned.context.max_model_len
+        return Budget(
+            total=memory.total,
+            available=memory.available,
+            weights=self.planned.nbytes(),
+            workspace=rows + self._temporaries(),
+            page=sum(layer.page_bytes for layer in self._caching()),
+            default_cache=self.platform.default_cache_bytes,
+        )
+
+    def executor(self, pages: int, max_len: int, capturer: Capturer | None) -> Executor:
+        """Over the loaded model, with a fresh cache."""
+        platform, model, speculation = self.platform, self.planned.model, None
+        for layer in self._caching():
+            layer.allocate(pages + 1, platform)  # and the null page
+        if drafter := self.drafter:
+            speculation = drafter, Policy(drafter, model, platform.macs_per_byte, self.max_tokens)
+        runner = Runner(model, capturer, min(self.max_seqs, self.max_tokens))
+        return Executor(platform, runner, self.sampling, self.max_seqs, max_len, speculation)
+
+    def _caching(self) -> list[CachingLayer]:
+        return [each for each in self.planned.model.modules() if isinstance(each, CachingLayer)]
+
+    def _temporaries(self) -> int:
+        """A bound for one step: a few copies of the widest activation and of the logits."""
+        vocabulary, context = self.source.config["vocab_size"], self.planned.context
+        head = context.split(vocabulary).width
+        specs = [site.spec for site in self.sites]
+        widths = [
+            s.inputs + s.outputs for s in specs if isinstance(s, LinearSpec) and s.outputs != head
+        ]
+        widths += [s.top_k * (s.width + s.inner) for s in specs if isinstance(s, ExpertsSpec)]
+        size = 4 if context.dtype == "float32" else 2
+        rows = max(min(self.max_seqs * (1 + self.lookahead), self.max_tokens), SCORING_ROWS)
+        return 4 * (size * self.max_tokens * max(widths, default=head) + 4 * rows * vocabulary)

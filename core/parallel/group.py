@@ -1,0 +1,12 @@
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Group:
+    """Ranks that take part in the same collectives."""
+
+    rank: int = 0
+    size: int = 1
+    backend: Any = field(default=None, compare=False)
+    """From `Platform.connect`. None for a rank alone, and in a model that is only planned."""

@@ -1,0 +1,29 @@
+"""What a platform that compiles its kernels can say about them without its device."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Build:
+    registers: int = 0
+    """Of each thread."""
+    spills: int = 0
+    """Bytes of each thread's values that did not fit its registers."""
+    shared: int = 0
+    """Bytes of shared memory."""
+    matrix: str = ""
+    """The matrix instruction that it uses most."""
+    load_bits: int = 0
+    """Its widest load from global memory."""
+    fault: str | None = None
+    """Why it does not compile for the target, or does not fit it."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: str
+    variant: Hashable
+    """Equal for launches that run the same machine code."""
+    grid: tuple[int, ...]
+    build: Callable[[], Build]

@@ -1,0 +1,26 @@
+from collections.abc import Iterable
+
+from core.plugins import Kernel, PlatformEntry, hookimpl
+from core_cuda.discovery import diagnose
+from core_cuda.gpus import GPUS
+from core_triton.diagnosis import collectives_fit, verdict
+from core_triton.gpu import targets
+
+
+@hookimpl
+def core_platforms() -> Iterable[PlatformEntry]:
+    yield PlatformEntry(
+        "cuda",
+        "core_cuda.platform:CudaPlatform",
+        probe=lambda: verdict(diagnose()),
+        priority=100,
+        diagnose=diagnose,
+        targets=targets(GPUS),
+    )
+
+
+@hookimpl
+def core_kernels() -> Iterable[Kernel]:
+    for op in ("all_reduce", "all_gather"):
+        load = f"core_triton.vendor:{op}"
+        yield Kernel(op, "nccl", load, platforms=("cuda",), check=collectives_fit)

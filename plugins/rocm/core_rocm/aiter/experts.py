@@ -1,0 +1,45 @@
+from dataclasses import replace
+
+import torch
+from aiter import ActivationType, QuantType
+from aiter.fused_moe import fused_moe
+from aiter.ops.shuffle import shuffle_weight
+from torch import Tensor
+
+from core.weights import Quantized, Weight
+
+
+def shuffle(weight: Weight) -> Weight:
+    """To [experts, outputs, inputs], in the order that the matrix instructions read."""
+    element, scales = weight.packing.element, weight.scales
+    data = weight.data.view(weight.stack, weight.outputs, -1)
+    if element == "e2m1":
+        from aiter.utility.fp4_utils import e8m0_shuffle
+
+        data, scales = data.view(torch.float4_e2m1fn_x2), e8m0_shuffle(scales)
+    elif scales is not None:
+        data = data.view(getattr(torch, f"float8_{element}"))
+        scales = scales.view(weight.stack, -1, scales.shape[1])
+    return replace(weight, data=shuffle_weight(data, layout=(16, 16)), scales=scales)
+
+
+def experts(
+    x: Tensor,
+    rounded: Quantized | None,
+    gate_up: Weight,
+    down: Weight,
+    ids: Tensor,
+    weights: Tensor,
+    shared: Tensor | None,
+    kind: str,
+) -> Tensor:
+    """aiter quantises x itself."""
+    scheme = "No" if not rounded else "per_1x32" if rounded.packing.bits == 4 else "per_1x128"
+    out = fused_moe(
+        *(x.contiguous(), gate_up.data, down.data, weights, ids),
+        activation=ActivationType.Silu,
+        quant_type=getattr(QuantType, scheme),
+        w1_scale=gate_up.scales,
+        w2_scale=down.scales,
+    )
+    return out if shared is None else out + shared

@@ -1,0 +1,76 @@
+"""aiter's MLA for steps in which every request decodes one token. The rest stays with Triton."""
+
+from typing import Any
+
+import torch
+import triton.language as tl
+from aiter.mla import mla_decode_fwd
+from torch import Tensor
+
+from core.attention import Batch, LatentSpec
+from core_triton.kernels import attention
+from core_triton.kernels.launch import kernel, launch
+
+
+@kernel
+def list_slots(
+    slots: tl.pi32_t,
+    starts: tl.pi32_t,
+    rows: tl.pi32_t,
+    page_table: tl.pi32_t,
+    table_width: tl.int32,
+    PAGE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    request = tl.program_id(0)
+    first = tl.load(starts + request)
+    length = tl.load(starts + request + 1) - first
+    pages = page_table + tl.load(rows + request).to(tl.int64) * table_width
+    for start in range(0, length, BLOCK):
+        at = start + tl.arange(0, BLOCK)
+        page = tl.load(pages + at // PAGE, at < length, 0)
+        tl.store(slots + first + at, page * PAGE + at % PAGE, at < length)
+
+
+class LatentAttention(attention.LatentAttention):
+    """aiter takes pages of one token, so each step lists every slot of every request."""
+
+    def __init__(self, spec: LatentSpec) -> None:
+        super().__init__(spec)
+        self._table: Tensor | None = None
+        self._scales: dict[float, Tensor] = {}
+
+    def prepare(self, batch: Batch) -> None:
+        table, count, page = batch.page_table, len(batch.rows), self.spec.cache.page_size
+        if self._table is None or self._table.shape != table.shape:
+            self._table = table
+            self._slots = table.new_zeros(table.numel() * page)
+            self._starts, self._ones = table.new_zeros(len(table) + 1), table.new_ones(len(table))
+        if len(batch.slots) == count:
+            torch.cumsum(batch.context_lens, 0, dtype=torch.int32, out=self._starts[1 : count + 1])
+            arguments = (self._slots, self._starts, batch.rows, table, table.stride(0))
+            launch(list_slots, (count,), *arguments, PAGE=page, BLOCK=2048)
+
+    def read(
+        self,
+        batch: Batch,
+        q: Tensor,
+        q_rope: Tensor,
+        stored: Tensor,
+        scale: float,
+        selected: Tensor | None,
+    ) -> Tensor:
+        options: dict[str, Any] = {"sm_scale": self.spec.scale}  # its default is wrong for MLA
+        if stored.itemsize == 1:
+            if scale not in self._scales:
+                self._scales[scale] = q.new_full((1,), scale, dtype=torch.float32)
+            options["kv_scale"] = self._scales[scale]
+        if len(q) != (count := len(batch.rows)):
+            return super().read(batch, q, q_rope, stored, scale, selected)
+        out = q.new_empty(q.shape)
+        mla_decode_fwd(
+            *(torch.cat([q, q_rope], dim=-1), stored.view(-1, 1, 1, stored.shape[-1]), out),
+            *(batch.query_starts, self._starts[: count + 1], self._slots, self._ones[:count], 1),
+            **options,
+        )
+        return out

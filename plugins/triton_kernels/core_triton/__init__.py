@@ -1,0 +1,1 @@
+"""The Triton kernels and the runtime that the ROCm and CUDA platforms share."""

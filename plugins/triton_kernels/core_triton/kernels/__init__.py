@@ -1,0 +1,1 @@
+"""The kernels. Only these modules import Triton, and only once a kernel is chosen."""

@@ -1,0 +1,141 @@
+"""Plans and launches `matmul.multiply` for a weight."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from core.weights import Packing, Quantized, Weight
+from core_triton import device
+from core_triton.kernels import matmul
+from core_triton.kernels.launch import cdiv, ceil_pow2, launch, packed
+from core_triton.kernels.numerics import Format, for_reading, format_of
+from core_triton.kernels.routing import Alignment
+from core_triton.planes import padded_inputs
+from core_triton.tiles import Tile
+
+_SCALED_TYPES = {"e2m1": "e2m1", "e4m3fn": "e4m3", "bfloat16": "bf16", "float16": "fp16"}
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A weight and its input, as a kernel's constant."""
+
+    kind: str
+    """`plain` weights; `decoded` in registers; or native `fp8` or `scaled` MXFP4."""
+    scaling: str
+    """When the weight's scales apply: `first`, to its values; at each `step`; or `last`."""
+    outputs: int
+    inputs: int
+    room: int
+    pitch: int
+    format: Format | None
+    height: int
+    group: int
+    groups: int
+    input_type: str
+    input_bits: int
+    """Of each element of its tensor, if that is bytes; and otherwise 8."""
+    input_group: int
+    input_groups: int
+
+
+@cache
+def _layout(packing: Packing, outputs: int, inputs: int, dtype: str, native_mx: bool) -> Layout:
+    scheme, (height, group), element = (
+        packing.activations,
+        packing.block,
+        format_of(packing.element),
+    )
+    mx = (packing.element, packing.scale, group) == ("e2m1", "e8m0", 32)
+    if not element:
+        kind, scaling = "plain", ""
+    elif mx and native_mx and (scheme or dtype in _SCALED_TYPES):
+        kind, scaling = "scaled", ""
+    elif not scheme and (0 < group < 128 or packing.minifloat.exponent > 4):
+        kind, scaling = "decoded", "first"  # many scales to a tile, or codes too large for fp16
+    else:
+        kind, scaling = "fp8" if scheme else "decoded", "step" if group else "last"
+    room = padded_inputs(inputs, packing.bits) if element else inputs
+    return Layout(
+        *(kind, scaling, outputs, inputs, room, packing.data_shape(1, room)[1], element),
+        *(height, group, packing.scale_shape(1, inputs)[1]),
+        _SCALED_TYPES.get(scheme.element if scheme else dtype, ""),
+        *((scheme.packing.bits, scheme.group) if scheme else (8, 0)),
+        scheme.packing.scale_shape(1, inputs)[1] if scheme else 0,
+    )
+
+
+def plan(weight: Weight, dtype: torch.dtype, size: int) -> tuple[Layout, Tile]:
+    name, shape = str(dtype).removeprefix("torch."), (weight.outputs, weight.inputs)
+    layout = _layout(weight.packing, *shape, name, "e2m1" in device.current.gpu.elements)
+    described = f"{shape[0]}x{shape[1]} {weight.packing} {name}"
+    return layout, device.current.tiles.get(layout.kind, size, described, dtype.itemsize // 2)
+
+
+def multiply(
+    x: Tensor | Quantized,
+    weight: Weight,
+    size: int,
+    bias: Tensor | None = None,
+    routed: tuple[Alignment, int] | None = None,
+) -> Tensor:
+    """x is [tokens, inputs]. `routed` has an alignment, and the rows that its blocks hold."""
+    layout, tile = plan(weight, x.dtype, size)
+    if isinstance(x, Quantized):
+        rows, x_scales = for_reading(x.codes, x.packing.element), x.scales
+    else:
+        rows, x_scales = packed(x), weight.data
+    if routed:
+        (order, blocks), block_rows = routed
+        tokens, token_blocks = len(order), len(blocks)
+    else:
+        order = blocks = rows.new_empty(1, dtype=torch.int32)
+        tokens, block_rows = len(rows), tile.rows
+        token_blocks = cdiv(tokens, block_rows)
+
+    depth = max(tile.depth, 32)
+    if layout.kind != "scaled" and layout.scaling != "first":  # a step must lie within one group
+        depth = min(depth, layout.group or depth, layout.input_group or depth)
+    programs = token_blocks * cdiv(weight.outputs, tile.columns)
+    # A few tokens of a narrow layer would leave most of the device idle, so the inputs are split.
+    splits = max(1, min(device.current.gpu.units // programs, weight.inputs // 512))
+
+    out = rows.new_empty(tokens, weight.outputs, dtype=x.dtype)
+    partial = rows.new_empty((splits, *out.shape) if splits > 1 else 1, dtype=torch.float32)
+    launch(
+        matmul.multiply,
+        (programs, splits),
+        *(out, partial, rows, x_scales, for_reading(weight.data, weight.packing.element)),
+        *(weight.data if weight.scales is None else weight.scales, bias, order, blocks),
+        *(tokens, token_blocks, tokens // len(rows), rows.stride(0)),
+        W=layout,
+        GROUPED=bool(routed),
+        SPLIT=weight.inputs >= 1024,
+        ROWS=block_rows,
+        COLUMNS=tile.columns,
+        DEPTH=depth,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    if splits > 1:
+        add_rows(out, partial, None, bias, splits)
+    return out
+
+
+def add_rows(
+    out: Tensor, x: Tensor, weights: Tensor | None, extra: Tensor | None, terms: int
+) -> None:
+    tokens, width = out.shape
+    columns = min(ceil_pow2(width), 1024)
+    rows = 2048 // columns
+    grid, shape = (cdiv(tokens, rows), cdiv(width, columns)), {"ROWS": rows, "COLUMNS": columns}
+    launch(matmul.add_rows, grid, out, x, weights, extra, tokens, terms, WIDTH=width, **shape)
+
+
+def linear(x: Tensor | Quantized, weight: Weight, bias: Tensor | None) -> Tensor:
+    rows = x if isinstance(x, Quantized) else x.reshape(-1, weight.inputs)
+    tokens = len(rows.codes if isinstance(rows, Quantized) else rows)
+    out = multiply(rows, weight, (tokens > 16) + (tokens > 256), bias)
+    return out if isinstance(x, Quantized) else out.view(*x.shape[:-1], -1)

@@ -1,0 +1,154 @@
+"""Chooses each token's experts, and sorts those choices by expert, all on the device."""
+
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from core.ops import RouteSpec
+from core_triton.kernels.launch import cdiv, ceil_pow2, kernel, launch
+
+
+@kernel
+def choose(
+    ids: tl.pi32_t,
+    weights: tl.tensor,
+    logits: tl.tensor,
+    bias: tl.tensor,
+    tokens: tl.int32,
+    SIGMOID: tl.constexpr,
+    TOP_K: tl.constexpr,
+    GROUPS: tl.constexpr,
+    SIZE: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
+    GROUP_BEST: tl.constexpr,
+    NORM: tl.constexpr,
+    SCALE: tl.constexpr,
+    ROWS: tl.constexpr,
+    PADDED_K: tl.constexpr,
+    PADDED_GROUPS: tl.constexpr,
+    PADDED_SIZE: tl.constexpr,
+) -> None:
+    token = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+    lane = tl.arange(0, PADDED_GROUPS * PADDED_SIZE)[None, :]
+    real = (lane // PADDED_SIZE < GROUPS) & (lane % PADDED_SIZE < SIZE)
+    expert = lane // PADDED_SIZE * SIZE + lane % PADDED_SIZE
+    x = tl.load(logits + tl.minimum(token, tokens - 1) * (GROUPS * SIZE) + expert, real, -1e30)
+    if SIGMOID:
+        scores = 1 / (1 + tl.exp(-x))
+    else:
+        scores = tl.exp(x - tl.max(x, 1, keep_dims=True))
+        scores /= tl.sum(scores, 1, keep_dims=True)
+    merit = scores if bias is None else scores + tl.load(bias + expert, real, 0.0)
+    # Even a row of NaN must choose experts that exist.
+    merit = tl.where(real, tl.where(merit > -1e30, merit, -1e30), float("-inf"))
+
+    if TOP_GROUPS < GROUPS:
+        grouped = tl.reshape(merit, (ROWS, PADDED_GROUPS, PADDED_SIZE))
+        member, group = tl.arange(0, PADDED_SIZE)[None, None, :], tl.arange(0, PADDED_GROUPS)
+        rest, ranks = grouped, tl.full((ROWS, PADDED_GROUPS), 0, tl.float32)
+        for _ in tl.static_range(GROUP_BEST):
+            ranks += tl.max(rest, 2)
+            rest = tl.where(member == tl.argmax(rest, 2, keep_dims=True), float("-inf"), rest)
+        theirs, own = ranks[:, None, :], ranks[:, :, None]
+        ahead = (theirs > own) | ((theirs == own) & (group[None, None, :] < group[None, :, None]))
+        allowed = tl.sum(ahead.to(tl.int32), 2, keep_dims=True) < TOP_GROUPS
+        merit = tl.reshape(tl.where(allowed, grouped, float("-inf")), merit.shape)
+
+    place = tl.arange(0, PADDED_K)[None, :]
+    chosen, gains = tl.full((ROWS, PADDED_K), 0, tl.int32), tl.full((ROWS, PADDED_K), 0, tl.float32)
+    for turn in range(TOP_K):
+        best = tl.argmax(merit, 1, keep_dims=True)
+        gain = tl.sum(tl.where(lane == best, scores, 0.0), 1, keep_dims=True)
+        chosen = tl.where(place == turn, best // PADDED_SIZE * SIZE + best % PADDED_SIZE, chosen)
+        gains = tl.where(place == turn, gain, gains)
+        merit = tl.where(lane == best, float("-inf"), merit)
+    if NORM == 1:
+        gains /= tl.sum(gains, 1, keep_dims=True) + 1e-20
+    elif NORM != 0:
+        powers = tl.where(gains > 0, tl.exp2(tl.log2(tl.maximum(gains, 1e-30)) * NORM), 0.0)
+        gains /= tl.exp2(tl.log2(tl.sum(powers, 1, keep_dims=True)) / NORM) + 1e-20
+    mask = (token < tokens) & (place < TOP_K)
+    tl.store(ids + token * TOP_K + place, chosen, mask)
+    tl.store(weights + token * TOP_K + place, gains * SCALE, mask)
+
+
+def route(logits: Tensor, bias: Tensor | None, spec: RouteSpec) -> tuple[Tensor, Tensor]:
+    tokens, groups = len(logits), spec.groups if spec.top_groups < spec.groups else 1
+    size = spec.experts // groups
+    ids = logits.new_empty(tokens, spec.top_k, dtype=torch.int32)
+    weights = logits.new_empty(tokens, spec.top_k)
+    rows = max(4, 256 // ceil_pow2(spec.experts))
+    launch(
+        choose,
+        (cdiv(tokens, rows),),
+        *(ids, weights, logits.contiguous(), bias, tokens),
+        SIGMOID=spec.scoring == "sigmoid",
+        TOP_K=spec.top_k,
+        GROUPS=groups,
+        SIZE=size,
+        TOP_GROUPS=spec.top_groups,
+        GROUP_BEST=spec.group_best,
+        NORM=float(spec.norm),
+        SCALE=float(spec.scale),
+        ROWS=rows,
+        PADDED_K=ceil_pow2(spec.top_k),
+        PADDED_GROUPS=ceil_pow2(groups),
+        PADDED_SIZE=ceil_pow2(size),
+    )
+    return ids, weights
+
+
+@kernel
+def sort_by_expert(
+    order: tl.pi32_t,
+    blocks: tl.pi32_t,
+    ids: tl.pi32_t,
+    count: tl.int32,
+    rows: tl.int32,
+    slack: tl.int32,
+    divisor: tl.int32,
+    block_count: tl.int32,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A program takes an expert. If n choices go to the experts before e, then e's blocks begin at
+    (n + e * slack) // divisor. That leaves room for any routing, so no program needs another."""
+    expert, lane = tl.program_id(0), tl.arange(0, BLOCK)
+    first = 0
+    for start in range(0, count, BLOCK):
+        earlier = tl.load(ids + start + lane, start + lane < count, expert) < expert
+        first += tl.sum(earlier.to(tl.int32), 0)
+    end = first
+    for start in range(0, count, BLOCK):
+        own = (tl.load(ids + start + lane, start + lane < count, -1) == expert).to(tl.int32)
+        tl.store(order + end + tl.cumsum(own, 0) - 1, start + lane, own > 0)
+        end += tl.sum(own, 0)
+
+    first_block = (first + expert * slack) // divisor
+    end_block = (end + (expert + 1) * slack) // divisor
+    end_block = tl.where(expert == tl.num_programs(0) - 1, block_count, end_block)
+    for start in range(first_block, end_block, BLOCK):
+        block = start + lane
+        entry, mask = blocks + 3 * block, block < end_block
+        tl.store(entry, expert, mask)
+        tl.store(entry + 1, first + (block - first_block) * rows, mask)
+        tl.store(entry + 2, end, mask)
+
+
+class Alignment(NamedTuple):
+    order: Tensor
+    """The choices, as indices of the flattened ids, by expert."""
+    blocks: Tensor
+    """For each block of rows: its expert, its start in `order`, and its expert's end there."""
+
+
+def align(ids: Tensor, experts: int, rows: int) -> Alignment:
+    count = ids.numel()
+    # With few choices, a block for each is fewer than a partial block for each expert.
+    slack, divisor = (0, 1) if count <= experts else (rows - 1, rows)
+    block_count = (count + experts * slack) // divisor
+    out = Alignment(ids.new_empty(count), ids.new_empty(block_count, 3))
+    numbers = (count, rows, slack, divisor, block_count)
+    launch(sort_by_expert, (experts,), *out, ids.contiguous(), *numbers, BLOCK=1024)
+    return out

@@ -1,0 +1,103 @@
+"""Sampling. A program takes a row, and passes over it as often as that row's filters need."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from core_triton.kernels.launch import ceil_pow2, kernel, launch, packed
+from core_triton.kernels.search import cutoff
+
+
+@triton.jit
+def _uniform(key: tl.tensor, position: tl.tensor) -> tl.tensor:
+    """As `core.ops.sampling.uniform`."""
+    z = key.to(tl.uint64, bitcast=True) + position.to(tl.uint64) * 0x9E3779B97F4A7C15
+    z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9
+    z = (z ^ (z >> 27)) * 0x94D049BB133111EB
+    return ((z ^ (z >> 31)) >> 11).to(tl.float64) * 2.0**-53
+
+
+@triton.jit
+def _weights(
+    logits: tl.tensor, start: tl.tensor, curve: tl.tuple, COUNT: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
+    low, peak, sharpness = curve
+    index = start + tl.arange(0, BLOCK)
+    x = tl.load(logits + index, index < COUNT, float("-inf"))
+    return tl.where(x >= low, tl.exp((x - peak) * sharpness), 0.0)
+
+
+@triton.jit
+def _mass(
+    logits: tl.tensor, curve: tl.tuple, COUNT: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
+    sums = tl.full((BLOCK,), 0, tl.float32)
+    for start in range(0, COUNT, BLOCK):
+        sums += _weights(logits, start, curve, COUNT, BLOCK)
+    return tl.sum(sums, 0)
+
+
+@kernel
+def draw(
+    out: tl.pi32_t,
+    logits: tl.tensor,
+    controls: tl.tensor,
+    keys: tl.tensor,
+    positions: tl.pi32_t,
+    stride: tl.int64,
+    COUNT: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, lane = tl.program_id(0), tl.arange(0, BLOCK)
+    logits += row.to(tl.int64) * stride
+    best, best_at = tl.full((BLOCK,), float("-inf"), tl.float32), tl.full((BLOCK,), 0, tl.int32)
+    for start in range(0, COUNT, BLOCK):
+        x = tl.load(logits + start + lane, start + lane < COUNT, float("-inf"))
+        best_at = tl.where(x > best, start + lane, best_at)
+        best = tl.where(x > best, x, best)
+    peak = tl.max(best, 0)
+    token = tl.min(tl.where(best == peak, best_at, COUNT - 1), 0)
+
+    temperature, top_k = tl.load(controls + 4 * row), tl.load(controls + 4 * row + 1)
+    top_p, min_p = tl.load(controls + 4 * row + 2), tl.load(controls + 4 * row + 3)
+    if temperature > 0:
+        sharpness = 1 / temperature
+        low = peak + temperature * tl.log(tl.maximum(min_p, 1e-30))
+        if top_k > 0:
+            low = cutoff(logits, COUNT, low, peak, top_k, 0.0, BLOCK)
+        if top_p < 1:
+            goal = top_p * _mass(logits, (low, peak, sharpness), COUNT, BLOCK)
+            low = cutoff(logits, COUNT, low, peak, goal, sharpness, BLOCK)
+
+        curve = (low, peak, sharpness)
+        share = _uniform(tl.load(keys + row), tl.load(positions + row))
+        left = share * _mass(logits, curve, COUNT, BLOCK).to(tl.float64)
+        first = 0
+        while (first < COUNT) & (left >= 0):  # if rounding leaves any over, the likeliest stands
+            weights = _weights(logits, first, curve, COUNT, BLOCK)
+            mass = tl.sum(weights, 0).to(tl.float64)
+            if left < mass:
+                passed = (tl.cumsum(weights, 0) > left.to(tl.float32)) & (weights > 0)
+                last = tl.max(tl.where(weights > 0, lane, 0), 0)
+                token = first + tl.min(tl.where(passed, lane, last), 0)
+            left -= mass
+            first += BLOCK
+    tl.store(out + row, token)
+
+
+def sample(
+    logits: Tensor,
+    temperature: Tensor,
+    top_k: Tensor,
+    top_p: Tensor,
+    min_p: Tensor,
+    keys: Tensor,
+    positions: Tensor,
+) -> Tensor:
+    logits, (rows, count) = packed(logits), logits.shape
+    out = logits.new_empty(rows, dtype=torch.int32)
+    controls = torch.stack([temperature, top_k, top_p, min_p], dim=1)
+    arguments = (out, logits, controls, keys.contiguous(), positions.contiguous(), logits.stride(0))
+    launch(draw, (rows,), *arguments, COUNT=count, BLOCK=min(ceil_pow2(count), 4096), num_warps=8)
+    return out

@@ -1,0 +1,40 @@
+"""Finding where a top-k or top-p cut falls, without sorting."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def cutoff(
+    values: tl.tensor,
+    count: tl.tensor,
+    low: tl.tensor,
+    peak: tl.tensor,
+    goal: tl.tensor,
+    sharpness: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """The highest bound, from `low` up, at or above which the values weigh `goal` or more.
+
+    A value weighs exp((value - peak) * sharpness), so with a sharpness of 0 the goal is a count.
+    Each pass halves the interval and then shrinks it to real values, so about ten are needed.
+    """
+    high = peak
+    while low < high:
+        pivot = low * 0.5 + high * 0.5
+        pivot = tl.where(pivot > low, pivot, high)
+        weight = tl.full((BLOCK,), 0, tl.float32)
+        above = tl.full((BLOCK,), float("inf"), tl.float32)
+        below = tl.full((BLOCK,), float("-inf"), tl.float32)
+        for start in range(0, count, BLOCK):
+            index = start + tl.arange(0, BLOCK)
+            x = tl.load(values + index, index < count, float("-inf"))
+            kept = x >= pivot
+            weight += tl.where(kept, tl.exp((tl.maximum(x, pivot) - peak) * sharpness), 0.0)
+            above = tl.where(kept, tl.minimum(above, x), above)
+            below = tl.where(x < pivot, tl.maximum(below, x), below)
+        if tl.sum(weight, 0) >= goal:
+            low = tl.minimum(tl.min(above, 0), high)
+        else:
+            high = tl.max(below, 0)
+    return low

@@ -1,0 +1,79 @@
+"""Sets Triton up for this process, and compiles for a GPU that is not here."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from packaging.version import Version
+
+from core.errors import StartupError, summarize
+from core.platforms import Build, Launch
+from core_triton.diagnosis import triton_version
+from core_triton.gpu import Gpu
+from core_triton.runtime.assembly import inspect_binary
+
+_INSTALL = "Install core-llm-triton with its `compile` extra, or `pip install triton`."
+
+
+def configure(cache_dir: Path, interpret: bool) -> None:
+    """Through the environment, so that a process whose kernels all failed never imports Triton."""
+    if interpret and Version(version := triton_version() or "0") < Version("3.8.dev0"):
+        found = f"this is {version}" if version != "0" else "there is none"
+        raise StartupError(f"--emulate needs Triton 3.8 or newer, and {found}. {_INSTALL}")
+    if "triton" in sys.modules and (os.environ.get("TRITON_INTERPRET") == "1") != interpret:
+        raise StartupError(
+            "Triton is already imported, and one process cannot both interpret and compile. Start "
+            f"Python with TRITON_INTERPRET={int(interpret)}."
+        )
+    os.environ["TRITON_INTERPRET"] = str(int(interpret))
+    os.environ["TRITON_CACHE_DIR"] = str(cache_dir / "triton")
+    # With these on, a kernel is compiled anew whenever one of its tensors crosses 2 GiB.
+    os.environ["AMDGCN_USE_BUFFER_OPS"] = "0"
+
+
+class Offline:
+    """Stands in for Triton's driver. Launches pass through Triton's own specialisation, so the
+    variants are the ones that the device would get."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self._launches: list[Launch] = []
+
+    @contextmanager
+    def gathering(self) -> Iterator[list[Launch]]:
+        if not triton_version():
+            raise StartupError(f"--compile needs Triton, and there is none. {_INSTALL}")
+        from triton.backends.compiler import GPUTarget
+        from triton.runtime import driver
+
+        gpu = self._gpu
+        chip = ("hip", gpu.target) if gpu.amd else ("cuda", int(gpu.target.removeprefix("sm_")))
+        stand_in = SimpleNamespace(
+            get_current_target=lambda: GPUTarget(*chip, gpu.wave),
+            get_current_device=lambda: gpu.target,
+            get_current_stream=lambda _: None,
+        )
+        driver.set_active(stand_in)
+        self._launches = []
+        yield self._launches
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], arguments: Any, constants: Any) -> None:
+        bind = kernel.device_caches[self._gpu.target][-1]
+        _, specialization, options = bind(*arguments, **constants)
+        variant = (kernel.__name__, tuple(specialization), str(options))
+        build = partial(self._build, kernel, grid, arguments, constants)
+        self._launches.append(Launch(kernel.__name__, variant, grid, build))
+
+    def _build(self, kernel: Any, grid: tuple[int, ...], arguments: Any, constants: Any) -> Build:
+        try:
+            compiled = kernel.warmup(*arguments, grid=grid, **constants)
+        except Exception as error:
+            while error.__cause__ and isinstance(error.__cause__, Exception):
+                error = error.__cause__
+            return Build(fault=f"does not compile: {summarize(error)[-400:]}")
+        return inspect_binary(compiled, self._gpu)

@@ -1,0 +1,110 @@
+"""The part of `torch.cuda` that the platform uses, on the CPU, with Triton's interpreter.
+
+The platform's own streams, graphs and memory accounting run on top of it unchanged.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import cache, partial
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from core.platforms import Tracer, host_memory, repeater, tensors
+
+
+def _nothing(*_: object, **__: object) -> None:
+    """Work is done by the time that it is queued, so there is nothing to order or wait for."""
+
+
+def _interpret(kernel: Any, grid: tuple[int, ...], arguments: Any, constants: Any) -> None:
+    _streamline()
+    with np.errstate(all="ignore"):  # a GPU overflows in silence
+        kernel[grid](*arguments, **constants)
+
+
+@cache
+def _streamline() -> None:
+    """Spares the interpreter two chores that take most of its time and change no result."""
+    from triton import language
+    from triton.runtime import interpreter
+
+    # It redefines the language at each launch, and again for each function that a kernel calls.
+    if callable(patch := getattr(interpreter, "_patch_lang", None)):
+        scope = SimpleNamespace(restore=_nothing)
+        patch(SimpleNamespace(__globals__={"tl": language, "core": language.core}))
+        interpreter._patch_lang = lambda function: scope
+    # It repeats integer arithmetic in 64 bits, for a check that is off.
+    object.__setattr__(interpreter.interpreter_builder.options, "sanitize_overflow", False)
+
+
+class _Graph(Tracer):
+    """As with a real graph, capturing changes no tensor, and a replay has the scalars and the
+    addresses of the capture."""
+
+    def __init__(self, emulator: "Emulator") -> None:
+        self.calls: list[Callable[[], None]] = []
+        self._emulator, self._stack = emulator, ExitStack()
+
+    def capture_begin(self, **_: object) -> None:
+        self._emulator.capturing = self
+        self._stack.enter_context(self.watching())
+
+    def capture_end(self) -> None:
+        self._emulator.capturing = None
+        self._stack.close()
+
+    def replay(self) -> None:
+        for call in self.calls:
+            call()
+
+    def operation(self, function: Any, args: Any, kwargs: Any) -> Any:
+        if "empty" in function.name():  # zeros, since an index may be read before it is written
+            return function(*args, **kwargs).zero_()
+        inputs = tensors((args, kwargs)) if function._schema.is_mutable else []
+        before = [tensor.clone() for tensor in inputs]
+        result = function(*args, **kwargs)
+        for tensor, values in zip(inputs, before, strict=True):
+            if all(tensor.stride()):
+                tensor.copy_(values)
+        self.calls.append(repeater(function, args, kwargs, result))
+        return result
+
+
+class Emulator:
+    synchronize = empty_cache = reset_peak_memory_stats = graph_pool_handle = staticmethod(_nothing)
+
+    def __init__(self) -> None:
+        self.capturing: _Graph | None = None
+        queue = SimpleNamespace(wait_stream=_nothing, record=_nothing, synchronize=_nothing)
+        self.Stream = self.Event = self.current_stream = lambda *_: queue
+        self.CUDAGraph = partial(_Graph, self)
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], arguments: Any, constants: Any) -> None:
+        with _disable_current_modes():
+            if self.capturing:
+                fixed = [each.detach() if isinstance(each, Tensor) else each for each in arguments]
+                self.capturing.calls.append(partial(_interpret, kernel, grid, fixed, constants))
+            else:
+                _interpret(kernel, grid, arguments, constants)
+
+    def stream(self, _: object) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    device = stream
+
+    def mem_get_info(self, _: object) -> tuple[int, int]:
+        total, free = host_memory()
+        return free, total
+
+    def get_device_properties(self, _: object) -> Any:
+        return SimpleNamespace(total_memory=host_memory()[0])
+
+    def memory_allocated(self, _: object) -> int:
+        """torch does not count on the CPU."""
+        return 0
+
+    max_memory_allocated = memory_reserved = memory_allocated

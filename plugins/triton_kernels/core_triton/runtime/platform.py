@@ -1,0 +1,183 @@
+import hashlib
+import logging
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any, ClassVar
+
+import torch
+from torch import distributed
+
+from core.errors import StartupError, summarize
+from core.log import size
+from core.parallel import Group
+from core.platforms import Capturer, Launch, Memory, Platform, Precision, Stream
+from core.settings import EngineSettings
+from core.weights import Capabilities
+from core_triton import device
+from core_triton.diagnosis import library_versions
+from core_triton.gpu import Gpu
+from core_triton.runtime import compiler, numa, timing
+from core_triton.runtime.emulation import Emulator
+from core_triton.runtime.graphs import GraphCapturer
+from core_triton.runtime.stream import GpuStream, ImmediateStream
+from core_triton.tiles import Tiles
+
+log = logging.getLogger("core.triton")
+
+
+def _launch(kernel: Any, grid: tuple[int, ...], arguments: Any, constants: Any) -> None:
+    kernel[grid](*arguments, **constants)
+
+
+class GpuPlatform(Platform):
+    """All that is the same on ROCm and CUDA, where torch calls either device "cuda"."""
+
+    gpus: ClassVar[tuple[Gpu, ...]]
+    """Each target's usual GPU comes before its others."""
+    max_num_seqs = 256
+    max_num_batched_tokens = 8192
+    compiles = True
+    times_rivals = True
+    trial_deadline = 900.0  # a library may build its kernels from source on first use
+
+    def __init__(self, settings: EngineSettings, index: int = 0, absent: str | None = None) -> None:
+        super().__init__(settings, index)
+        self.runtime: Any = torch.cuda
+        launch: device.Launcher = _launch
+        compiler.configure(settings.cache_dir, interpret=bool(settings.emulate))
+        if absent:
+            self.gpu, self.device = self.usual(absent), torch.device("meta")
+            self.times_rivals = False
+            self._offline = compiler.Offline(self.gpu)
+            launch = self._offline.launch
+        elif settings.emulate:
+            self.gpu, self.device = self.usual(settings.emulate), torch.device("cpu")
+            self.runtime = Emulator()
+            launch = self.runtime.launch
+            self.max_num_seqs, self.max_num_batched_tokens, self.times_rivals = 4, 128, False
+        else:
+            self.device = torch.device("cuda", index)
+            self.gpu = self._open()
+
+        gpu = self.gpu
+        self.target = gpu.target
+        self.quantization = Capabilities(gpu.fp8, gpu.elements)
+        self.macs_per_byte = gpu.teraflops[0] / 2 / gpu.terabytes_per_second
+        name = f"{gpu.target}{'-emulated' if settings.emulate else ''}.json"
+        self.tiles = Tiles(gpu.target, settings.cache_dir / "tiles" / name)
+        self._kernels = device.Device(gpu, self.tiles, launch)
+        self._activate()
+
+    @classmethod
+    def usual(cls, target: str) -> Gpu:
+        return next(gpu for gpu in cls.gpus if gpu.target == target)
+
+    @classmethod
+    def stand_in(cls, settings: EngineSettings, target: str) -> Platform:
+        return cls(settings, absent=target)
+
+    def identify(self, properties: Any) -> str:
+        """The target whose tables suit the device with these of torch's properties."""
+        raise NotImplementedError
+
+    def driver(self) -> str:
+        raise NotImplementedError
+
+    def describe(self) -> str:
+        emulated = ", EMULATED on the CPU" if self.settings.emulate else ""
+        return f"{self.gpu.name} ({self.target}){emulated}"
+
+    def fingerprint(self) -> str:
+        tiles = hashlib.sha256(repr(sorted(self.tiles.tuned.items())).encode()).hexdigest()
+        driver = self.driver() if self.device.type == "cuda" else ""
+        return f"{super().fingerprint()} {self.describe()} {driver} {library_versions()} {tiles}"
+
+    def precision(self, stored: str) -> Precision:
+        dtype: str = self.settings.dtype
+        if dtype == "auto":
+            dtype = stored if stored == "float16" else "bfloat16"
+        return Precision(compute=dtype, weights=dtype, cache=dtype)
+
+    def memory(self) -> Memory:
+        self.runtime.empty_cache()
+        try:
+            free, total = self.runtime.mem_get_info(self.device)
+        except RuntimeError as error:
+            total = self.runtime.get_device_properties(self.device).total_memory
+            free = max(0, total - self.runtime.memory_reserved(self.device) - total // 16)
+            log.warning(
+                "The query for free memory failed (%s), as it does when the host's driver is older "
+                "than the container's runtime. Taking it that no other process uses this GPU, so "
+                "that %s is free. `core doctor` checks the driver and the libraries.",
+                *(summarize(error), size(free)),
+            )
+        return Memory(total, free)
+
+    def default_cache_bytes(self, spare: int) -> int:
+        """A tenth of the device stays free, for graphs, libraries and fragmentation."""
+        if self.settings.emulate:
+            return min(spare // 4, 256 << 20)
+        return max(spare - int(self.gpu.gibibytes * 2**30) // 10, spare // 2)
+
+    def peak_bytes(self, work: Callable[[], None]) -> int:
+        self.runtime.reset_peak_memory_stats(self.device)
+        before = self.runtime.memory_allocated(self.device)
+        work()
+        return self.runtime.max_memory_allocated(self.device) - before
+
+    def stream(self) -> Stream:
+        if self.absent:
+            return ImmediateStream(self.device)
+        return GpuStream(self.runtime, self.device, self._activate)
+
+    def capturer(self) -> Capturer:
+        return GraphCapturer(self.runtime, self.device)
+
+    def connect(self, store: Any, group: Group, address: str, timeout: float) -> Any:
+        """ROCm's torch builds the same class on RCCL."""
+        if self.settings.emulate:
+            return super().connect(store, group, address, timeout)
+        if address == "127.0.0.1":
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        options = distributed.ProcessGroupNCCL.Options()
+        options._timeout = timedelta(seconds=timeout)
+        return distributed.ProcessGroupNCCL(store, group.rank, group.size, options)
+
+    def time(self, call: Callable[[], object]) -> float:
+        if self.settings.emulate:
+            return super().time(call)
+        return timing.device_seconds(self.runtime, self.capturer(), self.device, call)
+
+    def roofline(self, element: str) -> tuple[float, float]:
+        rates = self.gpu.teraflops
+        narrowness = 2 if element == "e2m1" else int(element.startswith("e4m3"))
+        return self.gpu.terabytes_per_second * 1e12, rates[min(narrowness, len(rates) - 1)] * 5e11
+
+    def tune(self, cost: Callable[[], float]) -> None:
+        timing.tune(self.tiles, cost)
+
+    def launches(self) -> AbstractContextManager[list[Launch]]:
+        return self._offline.gathering()
+
+    def _activate(self) -> None:
+        device.current = self._kernels
+
+    def _open(self) -> Gpu:
+        try:
+            if (count := self.runtime.device_count()) <= self.index:
+                raise RuntimeError(f"torch sees {count} GPUs")
+            self.runtime.set_device(self.index)
+            properties = self.runtime.get_device_properties(self.index)
+        except (RuntimeError, AssertionError) as error:
+            raise StartupError(
+                f"Cannot open GPU {self.index}: {summarize(error)}. Run `core doctor`."
+            ) from None
+        numa.pin_near(properties)
+        target, gibibytes = self.identify(properties), properties.total_memory / 2**30
+        alike = (gpu for gpu in self.gpus if gpu.target == target)
+        nearest = min(alike, key=lambda gpu: abs(gpu.gibibytes - gibibytes))
+        units = properties.multi_processor_count
+        return replace(nearest, name=properties.name, gibibytes=gibibytes, units=units)

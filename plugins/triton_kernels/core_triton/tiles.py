@@ -1,0 +1,111 @@
+"""Tile sizes, by target, kind of kernel and batch size.
+
+The tables were chosen from the compiler's reports: they fit shared memory, and decoding spills
+nothing. None has been timed. `core bench kernels --tune` measures, and its findings outrank them.
+"""
+
+import logging
+import os
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+log = logging.getLogger("core.triton")
+
+Side = Annotated[int, Meta(ge=16, le=1024)]
+
+
+class Tile(Struct, frozen=True):
+    rows: Side
+    """Tokens of a multiply, or queries of attention."""
+    columns: Side
+    """Outputs, or keys."""
+    depth: Side
+    """Inputs at a time. Attention takes a head whole."""
+    warps: Annotated[int, Meta(ge=1, le=16)]
+    stages: Annotated[int, Meta(ge=1, le=8)]
+
+    def __post_init__(self) -> None:
+        if any(n & (n - 1) for n in (self.rows, self.columns, self.depth, self.warps)):
+            raise ValueError("sides and warps are powers of two")
+
+
+def _table(**kinds: tuple[tuple[int, ...], ...]) -> dict[str, tuple[Tile, ...]]:
+    return {kind: tuple(Tile(*tile) for tile in tiles) for kind, tiles in kinds.items()}
+
+
+# A multiply has tiles for up to 16 tokens, up to 256 (64 for an expert), and more. Attention has
+# one to decode and one to prefill.
+_CDNA = _table(
+    plain=((16, 64, 128, 4, 2), (64, 64, 128, 4, 2), (128, 128, 64, 8, 2)),
+    decoded=((16, 64, 128, 4, 2), (64, 64, 128, 4, 2), (64, 128, 128, 8, 2)),
+    fp8=((16, 64, 256, 4, 2), (64, 64, 128, 4, 2), (128, 128, 128, 8, 2)),
+    attention=((16, 64, 16, 4, 1), (128, 64, 16, 4, 1)),
+    latent=((16, 32, 16, 4, 1), (64, 16, 16, 4, 1)),
+    index=((16, 128, 16, 4, 1), (16, 128, 16, 4, 1)),
+)
+_CDNA4 = _CDNA | _table(
+    scaled=((16, 64, 256, 4, 2), (64, 128, 256, 4, 2), (128, 128, 256, 8, 2)),
+    latent=((16, 64, 16, 4, 1), (64, 32, 16, 4, 1)),
+)
+_AMPERE = _table(
+    plain=((16, 64, 128, 4, 4), (64, 64, 64, 4, 4), (128, 128, 64, 8, 3)),
+    decoded=((16, 64, 128, 4, 4), (64, 64, 128, 8, 3), (64, 128, 128, 8, 3)),
+    fp8=((16, 64, 256, 4, 4), (64, 64, 128, 4, 4), (64, 128, 128, 8, 3)),
+    attention=((16, 64, 16, 4, 3), (128, 32, 16, 8, 3)),
+    latent=((16, 32, 16, 8, 2), (32, 16, 16, 8, 2)),
+    index=((16, 64, 16, 4, 3), (16, 64, 16, 4, 3)),
+)
+_HOPPER = _AMPERE | _table(
+    plain=((16, 64, 128, 4, 5), (64, 128, 64, 4, 4), (256, 128, 64, 8, 3)),
+    decoded=((16, 64, 128, 4, 4), (64, 64, 128, 4, 3), (128, 128, 128, 8, 3)),
+    fp8=((16, 64, 256, 4, 5), (64, 64, 128, 4, 4), (128, 128, 128, 8, 4)),
+    attention=((16, 64, 16, 4, 3), (128, 64, 16, 8, 3)),
+    latent=((16, 64, 16, 8, 2), (64, 32, 16, 8, 2)),
+)
+_BLACKWELL = _HOPPER | _table(fp8=((16, 64, 256, 4, 5), (64, 128, 128, 8, 4), (64, 128, 128, 8, 4)))
+_TABLES = {
+    "gfx90a": _CDNA,
+    "gfx942": _CDNA,
+    "gfx950": _CDNA4,
+    "sm_80": _AMPERE,
+    "sm_86": _AMPERE,
+    "sm_89": _AMPERE,
+    "sm_90": _HOPPER,
+    "sm_100": _BLACKWELL,
+}
+
+
+class Tiles:
+    def __init__(self, target: str, file: Path) -> None:
+        self._table, self._file = _TABLES[target], file
+        self.tuned: dict[str, Tile] = {}
+        self.last_used: dict[str, Tile] = {}
+        """For the tuner, which clears it."""
+        try:
+            self.tuned = msgspec.json.decode(file.read_bytes(), type=dict[str, Tile])
+        except FileNotFoundError:
+            pass
+        except (OSError, msgspec.MsgspecError) as error:
+            log.warning("Ignoring the tuned tiles in %s (%s). Tune again.", file, error)
+
+    def get(self, kind: str, size: int, shape: str, shrink: int = 1) -> Tile:
+        """`shrink` is how many times more memory the elements take than the table assumes."""
+        key = f"{kind} {size} {shape}"
+        if (tile := self.tuned.get(key)) is None:
+            tile = self._table[kind][size]
+            if shrink > 1:
+                rows, columns, depth, *_ = (
+                    max(16, n // shrink) for n in msgspec.structs.astuple(tile)
+                )
+                tile = Tile(rows, columns, depth, tile.warps, 1)
+        self.last_used[key] = tile
+        return tile
+
+    def save(self) -> None:
+        self._file.parent.mkdir(parents=True, exist_ok=True)
+        draft = self._file.with_suffix(f".{os.getpid()}")
+        draft.write_bytes(msgspec.json.format(msgspec.json.encode(self.tuned)))
+        draft.replace(self._file)

@@ -1,0 +1,170 @@
+"""Real machine code for each target, from real configs. Nothing here runs it."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.gpus import TARGETS
+from tests.support.processes import run_core
+
+ROOT = Path(__file__).parents[3]
+CONFIGS = ROOT / "tests/configs"
+SHALLOW = {"num_hidden_layers": 2, "first_k_dense_replace": 1}  # more layers add no variant
+FULL = pytest.mark.full
+NATIVE_FP8 = {"gfx942": "fp8_fp8", "gfx950": "f8f6f4", "sm_89": "e4m3", "sm_90": "wgmma.*e4m3"}
+
+
+def compiling(**variables):
+    unset = ("TRITON_INTERPRET", "CORE_PLATFORM")
+    return {name: value for name, value in os.environ.items() if name not in unset} | variables
+
+
+def report(model, flags, status=0, **variables):
+    """The table's rows, and the whole output."""
+    name = CONFIGS / model if (CONFIGS / model).exists() else model
+    arguments = [name, "--compile", "--hf-overrides", json.dumps(SHALLOW), *flags.split()]
+    done = run_core("kernels", *arguments, env=compiling(**variables), timeout=1200)
+    assert done.returncode == status, done.stdout[-3000:] + done.stderr[-3000:]
+    header, *lines = done.stdout.split("\n\n")[2].splitlines()
+    return [dict(zip(header.split(), line.split(), strict=True)) for line in lines], done.stdout
+
+
+def assert_sound(rows):
+    assert not [row for row in rows if row["phase"] == "decode" and row["spills"] != "0"]
+    heavy = [row for row in rows if row["kernel"] in ("attend", "multiply", "score")]
+    assert heavy
+    assert all(row["matrix"] != "-" and row["loads"] == "128" for row in heavy), heavy
+
+
+def instructions(rows, kernel):
+    return {row["matrix"] for row in rows if row["kernel"] == kernel}
+
+
+def matches(pattern, texts):
+    return texts and all(re.search(pattern, text) for text in texts)
+
+
+@pytest.mark.parametrize(
+    ("model", "flags", "instruction"),
+    [
+        ("gpt2", "--target gfx90a", None),
+        ("deepseek-v2-lite", "--target sm_89 -tp 8 --enable-prefix-caching", "mma"),
+        *(
+            pytest.param(*each, marks=FULL)
+            for each in [
+                ("deepseek-r1", "--target gfx950 --kv_cache_dtype fp8 -tp 8", "f8f6f4"),
+                (
+                    "c4ai-command-r-v01",
+                    "--target sm_86 -tp 2 -q deepspeedfp --deepspeed-fp-bits 6",
+                    "mma",
+                ),
+                ("llama-3.1-405b", "--target gfx942 -tp 8", None),
+                ("deepseek-r1", "--target gfx950 -tp 8 -q mxfp4", "v_mfma_scale"),
+            ]
+        ),
+    ],
+)
+def test_the_set_ups_that_failed_elsewhere(model, flags, instruction):
+    rows, output = report(model, flags)
+    assert_sound(rows)
+    assert not instruction or matches(instruction, instructions(rows, "multiply"))
+    assert "Launches per layer" in output
+
+
+@pytest.mark.parametrize(
+    ("target", "units"), [("gfx942", 304), pytest.param("sm_90", 132, marks=FULL)]
+)
+def test_r1(target, units):
+    rows, _ = report("deepseek-r1", f"--target {target} -tp 8 --max-model-len 32768")
+    assert_sound(rows)
+    assert matches(NATIVE_FP8[target], instructions(rows, "multiply"))
+    (decode,) = (row for row in rows if (row["kernel"], row["phase"]) == ("attend", "decode"))
+    programs = int(decode["grid"].partition("=")[2])
+    assert decode["tokens"].startswith("1-")
+    assert units / 2 <= programs <= 32768 / 128  # so that each has keys to read
+
+
+EVERY_KERNEL = [
+    ("deepseek-v3.2", "-tp 8 --kv-cache-dtype fp8"),
+    ("deepseek-v2-lite", "-q mxfp4"),
+    ("llama-3.1-8b", "-q fp7 --kv-cache-dtype fp8"),
+    ("gpt2", "-q fp8"),
+]
+
+
+@FULL
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(("model", "flags"), EVERY_KERNEL)
+def test_every_kernel_for_every_target(model, flags, target):
+    rows, _ = report(model, f"--target {target} {flags}")
+    assert_sound(rows)
+    if model == "deepseek-v3.2" and target in NATIVE_FP8:
+        assert matches(NATIVE_FP8[target], instructions(rows, "multiply"))
+
+
+@pytest.fixture(scope="module", params=["3.6.0", "3.7.1"])
+def older_triton(request, tmp_path_factory):
+    site = tmp_path_factory.mktemp("triton")
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", site]
+    subprocess.run([*pip, f"triton=={request.param}"], check=True)
+    return str(site)
+
+
+@FULL
+@pytest.mark.parametrize(
+    ("model", "flags", "target"),
+    [
+        (*EVERY_KERNEL[0], "gfx942"),
+        (*EVERY_KERNEL[0], "sm_90"),
+        (*EVERY_KERNEL[1], "gfx950"),
+        (*EVERY_KERNEL[2], "sm_86"),
+        (*EVERY_KERNEL[3], "gfx90a"),
+    ],
+)
+def test_the_tritons_that_torch_brings(older_triton, model, flags, target):
+    assert report(model, f"--target {target} {flags}", PYTHONPATH=older_triton)[0]
+
+
+def test_a_tile_that_does_not_fit_fails_the_command(tmp_path):
+    tile = {"rows": 16, "columns": 256, "depth": 16, "warps": 4, "stages": 6}
+    (tmp_path / "tiles").mkdir()
+    (tmp_path / "tiles/sm_86.json").write_text(
+        json.dumps({"attention 0 12x12x64 bfloat16 bfloat16": tile})
+    )
+    _, output = report("gpt2", f"--target sm_86 --cache-dir {tmp_path}", status=1)
+    assert re.search(r"FAILED attend .* shared memory, where there are 99 KiB", output)
+
+
+MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}}
+NGRAM = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}}
+
+
+@pytest.mark.parametrize(
+    ("target", "ranks", "model", "settings"),
+    [
+        ("gfx942", 8, "deepseek-v3.2", MTP | {"kv_cache_dtype": "fp8"}),
+        pytest.param(
+            "sm_90",
+            1,
+            "llama-3.1-8b",
+            NGRAM | {"quantization": "fp8", "quantize_head": True},
+            marks=FULL,
+        ),
+        pytest.param("sm_89", 8, "deepseek-v2-lite", {}, marks=FULL),
+    ],
+)
+def test_no_step_reads_the_device_or_needs_a_variant_that_was_not_tried_and_warmed(
+    target, ranks, model, settings
+):
+    settings = settings | {"model": str(CONFIGS / model), "hf_overrides": SHALLOW}
+    command = [sys.executable, "-m", "tests.plugins.triton_kernels.variants", target, str(ranks)]
+    output = subprocess.check_output([*command, json.dumps(settings)], env=compiling(), cwd=ROOT)
+    found = json.loads(output)
+    assert len(found["served"]) > 15
+    assert found["unwarmed"] == []
+    assert found["untried"] == []

@@ -1,0 +1,85 @@
+"""`make test-gpu`: what emulation and compiling cannot show."""
+
+import pytest
+import torch
+from msgspec import structs
+from transformers import AutoTokenizer
+
+from core import LLM, SamplingParams
+from core.engine.blueprint import open_platform
+from core.kernels.compare import mismatch
+from core.plugins import Registry
+from core.settings import EngineSettings
+from core.weights.matrix import _adapted
+from tests.plugins.triton_kernels.cases import CASES, name
+from tests.support import checkpoints
+from tests.support.families import FAMILIES
+from tests.support.gpus import triton_kernel, write_model
+from tests.support.oracle import PROSE, errors, reference_model, tiny
+
+pytestmark = pytest.mark.gpu
+SMALL = {"num_gpu_blocks_override": 256, "max_num_batched_tokens": 128, "max_num_seqs": 4}
+
+
+@pytest.fixture(scope="module")
+def platform():
+    return open_platform(EngineSettings(), Registry.discover())
+
+
+def adapted(spec, capabilities):
+    """With this GPU's fp8, and with quantised inputs only if it can multiply them."""
+
+    def own(text):
+        return text.replace("e4m3fnuz", "e4m3fn").replace("e4m3fn", capabilities.fp8)
+
+    changes = {}
+    for field in {"packing", "gate_up", "down"} & set(spec.__struct_fields__):
+        packing = getattr(spec, field)
+        scheme = packing.activations
+        scheme = scheme and structs.replace(scheme, element=own(scheme.element))
+        packing = structs.replace(packing, element=own(packing.element), activations=scheme)
+        changes[field] = _adapted(packing, capabilities)
+    if cache := getattr(spec, "cache", None):
+        changes["cache"] = structs.replace(cache, dtype=own(cache.dtype))
+    return structs.replace(spec, **changes)
+
+
+@pytest.mark.parametrize("case", CASES, ids=name)
+def test_a_kernel_matches_its_op(platform, case):
+    op, spec, kernel = case[1], adapted(case[2], platform.quantization), triton_kernel(case[1])
+    assert mismatch(op, spec, kernel.load, kernel.repack, platform) is None
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_matches_transformers(tmp_path, family):
+    folder = checkpoints.write_family(tmp_path, family)
+    llm = tiny(folder, dtype="float32", strict_kernels=True, **SMALL)
+    assert errors(llm, reference_model(folder), checkpoints.random_tokens(270), 20).max() < 0.002
+
+
+@pytest.mark.parametrize("weights", ["16-bit", "block-fp8", "mxfp4"])
+@pytest.mark.parametrize("family", ["llama", "deepseek-v3"])
+def test_as_accurate_as_the_reference_ops(tmp_path, monkeypatch, family, weights):
+    folder, dequantized, settings = write_model(tmp_path, family, weights)
+    model, prompt = reference_model(dequantized), checkpoints.random_tokens(400)
+    ours = errors(tiny(folder, strict_kernels=True, **SMALL, **settings), model, prompt, 20).mean()
+    monkeypatch.setattr(Registry, "kernels", ())
+    assert ours <= 1.5 * errors(tiny(folder, **SMALL, **settings), model, prompt, 20).mean()
+
+
+def test_a_real_model_neither_compiles_nor_waits_once_it_is_ready(monkeypatch):
+    tokens = AutoTokenizer.from_pretrained(checkpoints.SMOL)(PROSE)["input_ids"][:1001]
+    ngram = {"method": "ngram", "num_speculative_tokens": 2}
+    with LLM(
+        checkpoints.SMOL, strict_kernels=True, speculative_config=ngram, max_num_seqs=32
+    ) as llm:
+        monkeypatch.setattr(
+            "triton.runtime.JITFunction._do_compile", lambda *a: pytest.fail(str(a))
+        )
+        params = SamplingParams(top_p=0.9, presence_penalty=1, logit_bias={5: 1}, logprobs=2)
+        torch.cuda.set_sync_debug_mode("error")  # waiting for a result's event is not counted
+        try:
+            assert llm.generate([tokens[: 1 + 41 * n] for n in range(24)], params)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        assert errors(llm, reference_model(checkpoints.SMOL), tokens, decode=20).mean() < 0.06

@@ -1,0 +1,50 @@
+"""GPU platforms without a GPU."""
+
+import torch
+
+from core.engine.blueprint import open_platform
+from core.ops import Site
+from core.plugins import Registry
+from core.settings import EngineSettings
+from tests.support import checkpoints
+from tests.support import quantized as q
+from tests.support.families import FAMILIES
+
+TARGETS = ["gfx90a", "gfx942", "gfx950", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100"]
+
+
+def emulating(target):
+    return {"platform": "rocm" if target.startswith("gfx") else "cuda", "emulate": target}
+
+
+def emulated(target, **settings):
+    return open_platform(EngineSettings(**emulating(target), **settings), Registry.discover())
+
+
+def triton_kernel(op):
+    return next(k for k in Registry.discover().kernels if k.name == f"{op.name}=triton")
+
+
+def write_model(folder, family, weights):
+    """Returns the checkpoint, its dequantised twin, and the settings that go with its weights."""
+    model_type, changes = FAMILIES[family]
+    wide = {"hidden_size": 128, "intermediate_size": 256} if model_type == "llama" else {}
+    plain = checkpoints.write(folder / "plain", model_type, torch.bfloat16, **changes | wide)
+    if weights == "16-bit":
+        return plain, plain, {}
+    if weights == "block-fp8":
+        return *q.convert(plain, folder, q.BLOCK_FP8, lambda _: q.block_fp8), {
+            "kv_cache_dtype": "fp8"
+        }
+    four_bit = q.QUARK_FP4 | {"input_tensors": {"dtype": "fp4"}}
+    config = q.QUARK_MXFP4 | {"global_quant_config": four_bit}
+    return *q.convert(plain, folder, config, lambda _: q.mxfp4()), {}
+
+
+def providers(llm):
+    """The modules that serve the sites of a model's layers."""
+    modules = llm._engine.executor._runner.model.modules()
+    values = [value for module in modules for value in vars(module).values()]
+    values += [each for value in values if isinstance(value, list) for each in value]
+    bound = [each for each in values if isinstance(each, Site) and hasattr(each, "run")]
+    return {(site.op.name, site.implementation.__module__.partition(".")[0]) for site in bound}
