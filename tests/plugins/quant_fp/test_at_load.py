@@ -70,8 +70,10 @@ def test_smollm2_in_each_format(name):
     packed = sum(n * (k * bits + -(-k // (group or k)) * scale_bits) / 8 for n, k in shapes)
     implied = packed + 2 * model.lm_head.weight.numel()
 
+    # Two bits wreck the model, which then magnifies the rounding of an fp16 cache to 0.03.
+    cache = {"kv_cache_dtype": "float32"} if name == "fp2" else {}
     before = anonymous_memory()
-    with LLM(checkpoints.SMOL, skip_tokenizer_init=True, **settings_of(name)) as llm:
+    with LLM(checkpoints.SMOL, skip_tokenizer_init=True, **settings_of(name), **cache) as llm:
         # Beyond the weights, only the first huge page of each cache tensor and of a few tables.
         assert anonymous_memory() - before < implied + (170 << 20)
         tokens = AutoTokenizer.from_pretrained(checkpoints.SMOL)(PROSE)["input_ids"][:300]
