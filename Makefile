@@ -10,6 +10,8 @@ endif
 # `system` layers an environment over $(PYTHON)'s, whose torch, Triton and aiter stay as they are.
 VENV ?= .venv$(if $(filter-out cpu,$(PLATFORM)),-$(PLATFORM))
 OVERLAY ?= .venv-system
+# What pip is given to install a GPU's torch.
+TORCH ?= -r requirements/$(PLATFORM).txt
 
 ifeq ($(filter cpu rocm cuda,$(PLATFORM)),)
 $(error PLATFORM is cpu, rocm or cuda, not "$(PLATFORM)")
@@ -68,7 +70,7 @@ ifdef SYSTEM
 	$(PYTHON) requirements/overlay.py $(ENV)
 else
 	@echo "Installing the pinned dependencies, which takes a few minutes the first time."
-	$(if $(NATIVE),,$(PIP) -r requirements/$(PLATFORM).txt)
+	$(if $(NATIVE),,$(PIP) $(TORCH))
 	$(PIP) -r $<
 	$(BIN)/python requirements/overlay.py $(ENV)
 endif

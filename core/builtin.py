@@ -34,6 +34,12 @@ def core_commands() -> Iterable[Command]:
         settings="core.settings.kernels:BenchKernelsSettings",
     )
     yield Command(
+        "plan",
+        "core.cli.plan:run",
+        help="Show whether a model fits its devices, with no GPU and no weights",
+        settings="core.settings.plan:PlanSettings",
+    )
+    yield Command(
         "doctor",
         "core.cli.doctor:run",
         help="Check the devices, drivers and libraries, and say how to fix each fault",

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from core.loading.model import PlannedModel
 from core.loading.source import describe_model, open_repository
-from core.parallel import Group
+from core.parallel.layout import Groups
 from core.platforms.reference import ReferencePlatform
 from core.plugins import Registry
 from core.settings import EngineSettings, ModelSettings
@@ -28,5 +28,5 @@ def inspect_model(model: ModelSettings, registry: Registry) -> Inspection:
     repository = open_repository(settings)
     source = describe_model(repository, settings, registry)
     source = replace(source, shards=[str(path) for path in repository.download_weights()])
-    context = PlannedModel.build(source, ReferencePlatform(settings), registry, Group()).context
+    context = PlannedModel.build(source, ReferencePlatform(settings), registry, Groups()).context
     return Inspection(repository.folder, context.format, context.parts)

@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from fastapi import FastAPI, Response
+from fastapi import FastAPI, HTTPException, Response
 
 import core
 from core import AsyncLLM
@@ -32,6 +32,14 @@ def create_app(llm: AsyncLLM, names: list[str]) -> FastAPI:
     @app.get("/health")
     async def health() -> Response:
         llm.check_health()
+        return Response()
+
+    @app.head("/ready", include_in_schema=False)
+    @app.get("/ready")
+    async def ready() -> Response:
+        llm.check_health()
+        if not llm.ready:
+            raise HTTPException(503, "The engine is restarting.", {"Retry-After": "5"})
         return Response()
 
     @app.get("/v1/models")

@@ -17,6 +17,13 @@ class UnknownModelError(InvalidRequestError):
         super().__init__(f"The model {model[:200]!r} is not served here. Use {names}.", "model")
 
 
+class PoisonError(CoreError):
+    def __init__(self) -> None:
+        super().__init__(
+            "This request stopped the engine each time that it ran. The log has the cause."
+        )
+
+
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     status, message, param, code = 400, str(error), None, None
     if isinstance(error, RequestValidationError):
@@ -29,6 +36,8 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
         param = error.param
     elif isinstance(error, EngineDeadError):
         status = 503
+    elif isinstance(error, PoisonError):
+        status = 500
     else:
         status, message = 500, "The server failed on this request. Its log has the cause."
     kind = "invalid_request_error" if status < 500 else "server_error"
@@ -50,6 +59,8 @@ def error_response(error: Exception) -> Response:
     status, body = describe(error)
     # The standard encoder, which escapes even half a surrogate pair quoted from the request.
     headers = getattr(error, "headers", None)
+    if isinstance(error, PoisonError):
+        headers = {"x-should-retry": "false"}  # which the official clients would, on any 500
     return Response(json.dumps(body), status, headers, media_type="application/json")
 
 

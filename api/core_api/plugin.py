@@ -10,4 +10,5 @@ def core_commands() -> Iterable[Command]:
         "core_api.serve:run",
         help="Serve a model over an OpenAI-compatible API",
         settings="core_api.settings:ServeSettings",
+        spans_ranks=True,
     )

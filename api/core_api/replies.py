@@ -15,11 +15,12 @@ from starlette.types import Receive, Scope, Send
 
 from core import AsyncLLM, CompletionOutput, Logprob, RequestOutput
 from core.errors import EngineDeadError
-from core_api.errors import describe, error_response
+from core_api.errors import PoisonError, describe, error_response
 from core_api.requests import GenerationRequest
 
 Json = dict[str, Any]
 IMPOSSIBLE = -9999.0
+KEEP_ALIVE_SECONDS = 1.5
 
 
 def json_response(body: Json) -> Response:
@@ -108,6 +109,8 @@ class Reply(Response, ABC):
         async for output in self._outputs:
             self._prompts[output.prompt_index] = output
             for piece in output.outputs:
+                if piece.finish_reason == "error":
+                    raise PoisonError
                 self._generated += len(piece.token_ids)
                 yield output.prompt_index * self._request.n + piece.index, output, piece
 
@@ -124,7 +127,7 @@ class Reply(Response, ABC):
                     )
                     if choice.logprobs is not None:
                         choice.logprobs += piece.logprobs or ()
-        except EngineDeadError as error:
+        except (EngineDeadError, PoisonError) as error:
             return error_response(error)
         if (
             any(choice.logprobs is not None for choice in joined.values())
@@ -141,12 +144,26 @@ class Reply(Response, ABC):
         return json_response(self._envelope | {"choices": choices, "usage": self._usage()})
 
     async def _send_events(self, send: Send) -> None:
+        silent = True
+
         async def write(body: bytes, more: bool = True) -> None:
+            nonlocal silent
+            silent = False
             await send({"type": "http.response.body", "body": body, "more_body": more})
+
+        async def keep_alive() -> None:
+            """Proxies and clients give up on a silent stream, as during a restart."""
+            nonlocal silent
+            while True:
+                silent = True
+                await asyncio.sleep(KEEP_ALIVE_SECONDS)
+                if silent:
+                    await write(b": keep-alive\n\n")
 
         headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         request, begun = self._request, set()
+        bridge = asyncio.create_task(keep_alive())
         usage = {"usage": None} if request.stream_options.include_usage else {}
         try:
             async for index, prompt, piece in self._pieces():
@@ -161,8 +178,10 @@ class Reply(Response, ABC):
                     await write(_event(self._envelope | {"choices": choices} | usage))
             if usage:
                 await write(_event(self._envelope | {"choices": [], "usage": self._usage()}))
-        except EngineDeadError as error:
+        except (EngineDeadError, PoisonError) as error:
             await write(_event(describe(error)[1]))
+        finally:
+            bridge.cancel()
         await write(b"data: [DONE]\n\n", more=False)
 
     def _choice(

@@ -23,6 +23,12 @@ class Budget:
     page: int
     default_cache: Callable[[int], int]
     """The platform's share of the spare memory."""
+    graphs: int = 0
+    """How much of the workspace is for captured steps."""
+
+    @property
+    def spare(self) -> int:
+        return self.available - self.weights - self.workspace
 
 
 def size_cache(
@@ -30,12 +36,11 @@ def size_cache(
 ) -> tuple[int, int]:
     """Returns the number of pages and the longest request."""
     page_size, fixed = settings.block_size, budget.weights + budget.workspace
-    spare = budget.available - fixed
+    spare = budget.spare
     if spare < budget.page:
         raise StartupError(
-            f"The model needs {size(budget.weights)} for weights and {size(budget.workspace)} to "
-            f"work in, but {size(budget.available)} of {size(budget.total)} is available. Free "
-            "some memory, lower --max-num-batched-tokens, or choose a smaller model."
+            f"A device needs {size(budget.weights)} for weights and {size(budget.workspace)} to "
+            f"work in, but {size(budget.available)} of {size(budget.total)} is available."
         )
     wanted = settings.max_model_len or model_limit
     wanted_pages = -(-wanted // page_size)

@@ -16,7 +16,7 @@ from core.kernels.selection import Choice, choose_kernels
 from core.kernels.workloads import Size, Workload
 from core.loading.source import describe_at_hand
 from core.ops import Samples
-from core.parallel import Group
+from core.parallel.layout import Layout
 from core.platforms import Platform
 from core.plugins import Registry
 from core.plugins.choice import choose_platform
@@ -30,7 +30,7 @@ def run(settings: BenchKernelsSettings, registry: Registry) -> int:
     choose_platform(registry, settings.platform, settings.emulate)
     source = describe_at_hand(settings, registry)
     platform = open_platform(settings, registry)
-    blueprint = Blueprint.draw(source, platform, registry, Group(0, settings.tensor_parallel_size))
+    blueprint = Blueprint.draw(source, platform, registry, Layout.of(settings).groups())
     choices = [each for each in choose_kernels(blueprint.sites, registry, platform) if each.kernel]
     sizes = [Size(tokens, settings.context) for tokens in settings.decode]
     sizes += [Size(tokens, decoding=False) for tokens in settings.prefill]
@@ -70,8 +70,7 @@ def _measure(choice: Choice, platform: Platform, size: Size, tune: bool) -> dict
         "tokens": size.tokens,
         "microseconds": platform.time(ours.call) * 1e6,
         "torch_microseconds": platform.time(plain.call) * 1e6,
-        "roofline_microseconds": limits
-        and max(ours.nbytes / limits[0], ours.macs / limits[1]) * 1e6,
+        "roofline_microseconds": max(ours.nbytes / limits[0], ours.macs / limits[1]) * 1e6,
     }
 
 
@@ -92,4 +91,4 @@ def _line(row: dict[str, Any]) -> str:
     ours, floor = row["microseconds"], row["roofline_microseconds"]
     line = f"  {row['phase']:<8}{row['tokens']:>6} tokens {ours:>11.1f}"
     line += f"   torch {row['torch_microseconds']:>11.1f}"
-    return line + (f"   roofline {floor:>9.1f} ({floor / ours:.0%})" if floor else "")
+    return f"{line}   roofline {floor:>9.1f} ({floor / ours:.0%})"

@@ -1,5 +1,6 @@
 """`core kernels`."""
 
+from dataclasses import replace
 from pkgutil import resolve_name
 
 from core import log
@@ -9,6 +10,7 @@ from core.errors import StartupError
 from core.kernels.selection import choose_kernels
 from core.loading.source import describe_at_hand
 from core.parallel import Group
+from core.parallel.layout import Layout
 from core.plugins import Registry
 from core.plugins.choice import choose_platform
 from core.settings.kernels import KernelsSettings
@@ -26,7 +28,9 @@ def run(settings: KernelsSettings, registry: Registry) -> int:
         platform = resolve_name(entry.load).stand_in(settings, settings.target)
     else:
         platform = open_platform(settings, registry)
-    blueprint = Blueprint.draw(source, platform, registry, Group(0, settings.tensor_parallel_size))
+    # Every stage's kernels are among those of the whole depth.
+    groups = replace(Layout.of(settings).groups(), stages=Group())
+    blueprint = Blueprint.draw(source, platform, registry, groups)
     choices = choose_kernels(blueprint.sites, registry, platform)
 
     untried = ", chosen without trials" if platform.absent else ""

@@ -17,6 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(argv: Sequence[str] | None) -> int:
     from core.cli.flags import parse_settings  # here, where Ctrl-C is already caught
     from core.plugins import Registry
+    from core.settings import EngineSettings
 
     registry = Registry.discover()
     commands = registry.commands
@@ -45,6 +46,10 @@ def _run(argv: Sequence[str] | None) -> int:
 
     try:
         settings = parse_settings(commands[name], options, registry)
+        if commands[name].spans_ranks and isinstance(settings, EngineSettings):
+            from core.supervision.launchers import torchrun
+
+            settings = torchrun.adopt(settings) if torchrun.detected() else settings
         return resolve_name(commands[name].load)(settings, registry) or 0
     except CoreError as error:
         print(f"core {name}: {printable(str(error))}", file=sys.stderr)

@@ -14,7 +14,7 @@ from core.layers import CachingLayer
 from core.loading.model import PlannedModel
 from core.loading.source import ModelSource
 from core.ops import ExpertsSpec, LinearSpec, Site
-from core.parallel import Group
+from core.parallel.layout import ALONE, Groups, Place
 from core.platforms import Capturer, Memory, Platform
 from core.plugins import Registry
 from core.plugins.choice import choose_platform
@@ -22,19 +22,18 @@ from core.settings import EngineSettings
 from core.speculation.drafter import Drafter
 from core.speculation.mtp import MTPDrafter
 from core.speculation.ngram import NgramDrafter
-from core.speculation.policy import Policy
 
 log = logging.getLogger(__name__)
 
 
-def open_platform(settings: EngineSettings, registry: Registry, index: int = 0) -> Platform:
+def open_platform(settings: EngineSettings, registry: Registry, place: Place = ALONE) -> Platform:
     entry = choose_platform(registry, settings.platform, settings.emulate)
     if sys.version_info.releaselevel != "final":
         log.warning("This Python is a pre-release, which can crash compilers. Use a final one.")
     for finding in entry.diagnose() if entry.diagnose and not settings.emulate else ():
         if finding.level == "warning":
             log.warning("%s: %s. %s", finding.topic, finding.detail, finding.fix)
-    platform: Platform = resolve_name(entry.load)(settings, index)
+    platform: Platform = resolve_name(entry.load)(settings, place)
     log.info("Platform %s: %s", platform.name, platform.describe())
     return platform
 
@@ -49,9 +48,9 @@ class Blueprint:
 
     @classmethod
     def draw(
-        cls, source: ModelSource, platform: Platform, registry: Registry, group: Group
+        cls, source: ModelSource, platform: Platform, registry: Registry, groups: Groups
     ) -> Self:
-        planned = PlannedModel.build(source, platform, registry, group)
+        planned = PlannedModel.build(source, platform, registry, groups)
         sampling = SamplingSites.plan(planned.context, source.config["vocab_size"])
         drafter: Drafter | None = None
         if config := platform.settings.speculative_config:
@@ -78,31 +77,31 @@ class Blueprint:
         return self.drafter.most if self.drafter else 0
 
     def budget(self, memory: Memory) -> Budget:
-        """Kernels are bound, and no weights are loaded yet."""
+        """An estimate, for when kernels are chosen or presumed and no weights are loaded."""
         rows = 4 * self.max_seqs * self.planned.context.max_model_len
+        captured = self.platform.compiles and not self.platform.settings.enforce_eager
+        graphs = self._temporaries(self.max_seqs * (1 + self.lookahead)) if captured else 0
         return Budget(
             total=memory.total,
             available=memory.available,
             weights=self.planned.nbytes(),
-            workspace=rows + self._temporaries(),
+            workspace=rows + self._temporaries(self.max_tokens) + graphs,
+            graphs=graphs,
             page=sum(layer.page_bytes for layer in self._caching()),
             default_cache=self.platform.default_cache_bytes,
         )
 
     def executor(self, pages: int, max_len: int, capturer: Capturer | None) -> Executor:
         """Over the loaded model, with a fresh cache."""
-        platform, model, speculation = self.platform, self.planned.model, None
         for layer in self._caching():
-            layer.allocate(pages + 1, platform)  # and the null page
-        if drafter := self.drafter:
-            speculation = drafter, Policy(drafter, model, platform.macs_per_byte, self.max_tokens)
-        runner = Runner(model, capturer, min(self.max_seqs, self.max_tokens))
-        return Executor(platform, runner, self.sampling, self.max_seqs, max_len, speculation)
+            layer.allocate(pages + 1, self.platform)  # and the null page
+        runner = Runner(self.planned.model, capturer, min(self.max_seqs, self.max_tokens))
+        return Executor(self.platform, runner, self.sampling, self.max_seqs, max_len, self.drafter)
 
     def _caching(self) -> list[CachingLayer]:
         return [each for each in self.planned.model.modules() if isinstance(each, CachingLayer)]
 
-    def _temporaries(self) -> int:
+    def _temporaries(self, tokens: int) -> int:
         """A bound for one step: a few copies of the widest activation and of the logits."""
         vocabulary, context = self.source.config["vocab_size"], self.planned.context
         head = context.split(vocabulary).width
@@ -110,7 +109,12 @@ class Blueprint:
         widths = [
             s.inputs + s.outputs for s in specs if isinstance(s, LinearSpec) and s.outputs != head
         ]
-        widths += [s.top_k * (s.width + s.inner) for s in specs if isinstance(s, ExpertsSpec)]
+        lanes = context.groups.attention.size
+        widths += [
+            lanes * s.top_k * (s.width + s.inner) // 2 for s in specs if isinstance(s, ExpertsSpec)
+        ]
         size = 4 if context.dtype == "float32" else 2
         rows = max(min(self.max_seqs * (1 + self.lookahead), self.max_tokens), SCORING_ROWS)
-        return 4 * (size * self.max_tokens * max(widths, default=head) + 4 * rows * vocabulary)
+        return 4 * (
+            size * min(tokens, self.max_tokens) * max(widths, default=head) + 4 * rows * vocabulary
+        )

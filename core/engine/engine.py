@@ -1,34 +1,51 @@
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
-from core.executor.executor import Executor
-from core.scheduler.messages import StepResult, Update
+from core.executor.dispatch import Dispatcher
+from core.scheduler.messages import NewRequest, StepResult, Update
 from core.scheduler.scheduler import Scheduler
 from core.speculation.tally import Tally
 
 
 class Engine:
-    """Token ids in, token ids out. Requests enter and leave through `scheduler`."""
+    """Token ids in, token ids out."""
 
     def __init__(
-        self, scheduler: Scheduler, executor: Executor, max_model_len: int, depth: int
+        self, scheduler: Scheduler, dispatcher: Dispatcher, max_model_len: int, depth: int
     ) -> None:
         """`depth` is how many steps may be launched beyond the one that is waited for."""
         self.scheduler = scheduler
-        self.executor = executor
+        self.executor = dispatcher.executor
         self.max_model_len = max_model_len
+        self._dispatcher = dispatcher
         self._depth = depth
         self._tally = Tally()
-        self._in_flight: deque[Callable[[], StepResult]] = deque()
+        self._in_flight: deque[Callable[[], StepResult | None]] = deque()
+
+    @property
+    def busy(self) -> bool:
+        return self.scheduler.busy or bool(self._in_flight) or self._dispatcher.awaited
+
+    def add(self, requests: Iterable[NewRequest]) -> None:
+        self._dispatcher.wake()
+        for request in requests:
+            self.scheduler.add(request)
+
+    def abort(self, ids: Iterable[int]) -> None:
+        for request_id in ids:
+            self.scheduler.abort(request_id)
 
     def step(self) -> list[Update]:
         plan = self.scheduler.plan()
-        if plan:
-            self._in_flight.append(self.executor.launch(plan))
-        if len(self._in_flight) <= (self._depth if plan else 0):
+        if launched := self._dispatcher.launch(plan, self.scheduler.busy):
+            self._in_flight.append(launched)
+        if len(self._in_flight) <= (self._depth if launched else 0):
             return []
         result = self._in_flight[0]()  # a step that failed stays in place, and fails again
         self._in_flight.popleft()
-        updates = self.scheduler.commit(result)
+        updates = self.scheduler.commit(result) if result else []
         self._tally.add(updates)
         return updates
+
+    def close(self) -> None:
+        self.executor.close()

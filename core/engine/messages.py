@@ -1,27 +1,55 @@
-"""What the front end and an engine in another process say to each other."""
+"""What a supervisor and its ranks say to each other, in the order in which they first say it."""
 
 from msgspec import Struct
 
 from core.loading.source import ModelSource
+from core.parallel.layout import Place
 from core.scheduler.messages import NewRequest, Update
+
+
+class Hello(Struct, tag=True):
+    plugins: list[str]
 
 
 class Start(Struct, tag=True):
     settings: str
     """As JSON."""
     source: ModelSource
+    rank: int
+    """Within its replica."""
+    place: Place
+    address: str
+    """Where the other ranks can reach this one."""
+    secret: str
+    quiet: bool
+    """Whether another rank logs all that this one would."""
+
+
+class Store(Struct, tag=True):
+    """Where a replica's ranks meet. The first tells the supervisor, which tells the others."""
+
+    address: str
+    port: int
+
+
+class Beat(Struct, tag=True):
+    ticks: int
+
+
+class Ready(Struct, tag=True):
+    max_model_len: int
+    max_num_seqs: int
+    pages: int
 
 
 class Add(Struct, tag=True):
+    """Every lane of a replica gets one whenever any does, so that all of them wake."""
+
     requests: list[NewRequest]
 
 
 class Abort(Struct, tag=True):
     ids: list[int]
-
-
-class Ready(Struct, tag=True):
-    max_model_len: int
 
 
 class Updates(Struct, tag=True):
@@ -30,7 +58,9 @@ class Updates(Struct, tag=True):
 
 class Failed(Struct, tag=True):
     reason: str
+    traceback: str
+    """Empty if the reason is the whole story."""
 
 
-ToEngine = Start | Add | Abort
-FromEngine = Ready | Updates | Failed
+ToEngine = Start | Store | Add | Abort
+FromEngine = Hello | Store | Beat | Ready | Updates | Failed

@@ -1,69 +1,130 @@
-"""The engine as a child process."""
+"""A rank's process. A leader runs a scheduler; a follower runs what its leader plans."""
 
 import contextlib
 import gc
-import logging
 import queue
 import threading
+import time
+import traceback
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from core import log
-from core.engine.messages import Abort, Add, Failed, Ready, Start, ToEngine, Updates
+from core import log, pulse
+from core.channels import Channel
+from core.engine.messages import (
+    Abort,
+    Add,
+    Beat,
+    Failed,
+    Hello,
+    Ready,
+    Start,
+    Store,
+    ToEngine,
+    Updates,
+)
 from core.errors import CoreError, summarize
+from core.parallel.layout import Layout
 from core.plugins import Registry
-from core.process import Channel, connect_to_parent
+from core.process import connect_to_parent
 from core.settings import EngineSettings
+
+if TYPE_CHECKING:
+    from core.engine.engine import Engine
+    from core.executor.executor import Executor
+
+BEAT_SECONDS = 0.5
 
 
 def serve(channel: Channel[ToEngine]) -> None:
+    _in_background(channel, lambda: _beat(channel))
+    registry = Registry.discover()
+    channel.send(Hello(registry.inventory()))
     # torch loads now, while the front end is busy with the config and the tokenizer.
-    from core.engine.start import start_engine
+    from core.engine.start import start_rank
+    from core.executor.results import Job
+    from core.parallel.meeting import Meeting, open_store
 
     start = channel.receive()
     assert isinstance(start, Start)
     settings = EngineSettings.model_validate_json(start.settings)
-    log.configure(settings.log_level)
-    engine = start_engine(settings, start.source, Registry.discover())
-    gc.freeze()  # or every full collection walks all of torch, in the middle of a step
-    channel.send(Ready(engine.max_model_len))
+    layout, store = Layout.of(settings), None
+    quiet = start.quiet and settings.log_level != "debug"
+    log.configure("error" if quiet else settings.log_level)
+    if layout.size > 1 and start.rank == 0:
+        store = open_store(start.address)
+        channel.send(Store(start.address, store.port))
+    elif layout.size > 1:
+        where = channel.receive()
+        assert isinstance(where, Store)
+        store = open_store(where.address, where.port)
 
-    # A thread keeps reading, so that the front end never blocks on a long step.
-    inbox: queue.SimpleQueue[ToEngine | Exception] = queue.SimpleQueue()
-    threading.Thread(target=_forward, args=(channel, inbox), daemon=True).start()
+    meeting = Meeting(layout, start.rank, store, start.address, start.secret)
+    rank = start_rank(settings, start.source, registry, meeting, start.place)
+    groups = rank.blueprint.planned.context.groups
+    engine, leader = (rank.lead(), None) if groups.leads else (None, meeting.leader(Job))
+    gc.freeze()  # or every full collection walks all of torch, in the middle of a step
+    channel.send(Ready(rank.max_len, rank.blueprint.max_seqs, rank.pages))
+    if engine:
+        _lead(channel, engine)
+    elif leader:
+        reports = groups.stages.size > 1 and start.rank == layout.size - 1
+        _follow(channel, leader, rank.executor, reports)
+
+
+def _lead(channel: Channel[ToEngine], engine: "Engine") -> NoReturn:
+    inbox: queue.SimpleQueue[ToEngine] = queue.SimpleQueue()
+    _in_background(channel, lambda: inbox.put(channel.receive()))
     while True:
-        while not (engine.scheduler.busy and inbox.empty()):
+        while not (engine.busy and inbox.empty()):
             match inbox.get():
                 case Add(requests):
-                    for request in requests:
-                        engine.scheduler.add(request)
+                    engine.add(requests)
                 case Abort(ids):
-                    for request_id in ids:
-                        engine.scheduler.abort(request_id)
-                case Exception() as error:
-                    raise error
+                    engine.abort(ids)
         if updates := engine.step():
             channel.send(Updates(updates))
 
 
-def _forward(channel: Channel[ToEngine], inbox: queue.SimpleQueue[ToEngine | Exception]) -> None:
-    try:
+def _follow(
+    channel: Channel[ToEngine], leader: Channel[Any], executor: "Executor", reports: bool
+) -> NoReturn:
+    launched: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+
+    def finish() -> None:
+        outcome = launched.get()()
+        if reports:
+            leader.send(outcome)
+
+    _in_background(channel, finish)
+    while True:
+        launched.put(executor.submit(leader.receive()))
+
+
+def _beat(channel: Channel[ToEngine]) -> None:
+    channel.send(Beat(pulse.read()))
+    time.sleep(BEAT_SECONDS)
+
+
+def _in_background(channel: Channel[ToEngine], chore: Callable[[], None]) -> None:
+    def repeat(_: object) -> None:
         while True:
-            inbox.put(channel.receive())
+            chore()
+
+    threading.Thread(target=run, args=(channel, repeat), daemon=True).start()
+
+
+def run(channel: Channel[ToEngine], work: Callable[[Channel[ToEngine]], None] = serve) -> None:
+    """After a failure it reports and waits to be stopped. Exiting would make its peers fail too,
+    and their errors could hide the first."""
+    try:
+        work(channel)
     except Exception as error:
-        inbox.put(error)
-
-
-def main() -> None:
-    channel = connect_to_parent(ToEngine)
-    with contextlib.suppress(EOFError):
-        try:
-            serve(channel)
-        except EOFError:
-            raise
-        except Exception as error:
-            if not isinstance(error, CoreError):
-                logging.getLogger("core.engine").exception("The engine failed")
-            channel.send(Failed(summarize(error)))
+        details = "" if isinstance(error, CoreError) else traceback.format_exc()
+        with contextlib.suppress(EOFError):
+            channel.send(Failed(summarize(error), details))
+        threading.Event().wait()
 
 
 if __name__ == "__main__":
-    main()
+    run(connect_to_parent(ToEngine))

@@ -5,17 +5,17 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from core import pulse
 from core.attention import Batch
 from core.executor import rehearsal
-from core.executor.results import Job, name_logprobs, read_result
+from core.executor.results import Common, Job, Outcome, name_logprobs
 from core.executor.rows import Rows, upload_ints
 from core.executor.runner import Runner
 from core.executor.sampler import Sampler, SamplingSites
 from core.platforms import Platform
 from core.platforms.stream import Tensors
-from core.scheduler.messages import Plan, Scoring, StepResult
+from core.scheduler.messages import Plan, Scoring
 from core.speculation.drafter import Drafter, Sampled, Step
-from core.speculation.policy import Policy
 
 SCORING_ROWS = 128
 """Prompt logprobs are computed this many positions at a time, to bound the logits' memory."""
@@ -29,26 +29,27 @@ class Executor:
         sites: SamplingSites,
         rows: int,
         max_len: int,
-        speculation: tuple[Drafter, Policy] | None,
+        drafter: Drafter | None,
     ) -> None:
+        self.samples = runner.last_stage
         self._runner = runner
         self._logprobs = sites.logprobs
-        self._drafter = speculation[0] if speculation else None
-        self._policy = speculation[1] if speculation else None
-        self._lookahead = self._drafter.most if self._drafter else 0
+        self._drafter = drafter
+        self._lookahead = drafter.most if drafter else 0
         self._stream = platform.stream()
         self._rows = Rows(platform, self._stream, rows, max_len, self._lookahead)
-        self._sampler = Sampler(sites, platform, self._stream, rows)
-        self._wanted: dict[int, int | None] = {}  # by row, how many alternatives to report
+        self._sampler = Sampler(sites, platform, self._stream, rows + 1)
 
-    def launch(self, plan: Plan) -> Callable[[], StepResult]:
+    def submit(self, job: Job) -> Callable[[], Outcome]:
         """Queue a step. The function returned waits for it."""
-        self._wanted.update((new.row, new.sampling.logprobs) for new in plan.admissions)
-        wanted = ((i, self._wanted[plan.rows[entry]]) for i, entry in enumerate(plan.sampled))
-        tops = {i: top for i, top in wanted if top is not None}
-        job = Job(plan, tops, *(self._policy.choose(plan) if self._policy else ()))
-        pending = self._stream.submit(lambda: self._step(job))
-        return lambda: self._finish(job, pending.result())
+        pending = self._stream.submit(partial(self._step, job))
+
+        def wait() -> Outcome:
+            tensors = pending.result()
+            pulse.tick()
+            return {name: tensor.tolist() for name, tensor in tensors.items()}
+
+        return wait
 
     def warm_up(self, budget: int) -> None:
         """Run each kind of step once, on the null page, so that no request meets a fault first."""
@@ -65,6 +66,7 @@ class Executor:
 
     def run(self, job: Job) -> None:
         self._stream.submit(partial(self._step, job)).result()
+        pulse.tick()
 
     def close(self) -> None:
         self._stream.close()
@@ -72,17 +74,20 @@ class Executor:
     @torch.no_grad()
     def _step(self, job: Job) -> Tensors:
         plan = job.plan
+        if job.news and not self.samples:
+            self._rows.learn(job.news)
         self._rows.update(plan)
         for new in plan.admissions:
             self._sampler.admit(new)
 
-        padding = self._runner.padding(plan.counts)
-        rows = plan.rows + [self._rows.null] * (padding or 0)
-        counts = [count + job.checked for count in plan.counts + [1] * (padding or 0)]
-        batch = self._rows.advance(rows, counts)
-        hidden, logits = (self._runner.run if padding is None else self._runner.replay)(batch)
+        padding, captured = self._padding(job)
+        counts = [count + job.checked for count in plan.counts + padding]
+        batch = self._rows.advance(plan.rows + [self._rows.null] * len(padding), counts)
+        hidden, logits = self._runner.forward(batch, captured)
 
         results: Tensors = {}
+        if not self.samples:
+            return results
         history, sampled = self._rows.tokens[:, : plan.longest], None
         if plan.sampled:
             sampled = self._sample(job, batch, hidden, logits, history, results)
@@ -91,9 +96,34 @@ class Executor:
             scores = self._score(scoring, plan.rows[scoring.entry], starts, batch, hidden)
             results |= name_logprobs(f"prompt {scoring.entry}", scores)
         if self._drafter:
+            if job.common and job.common.sampled and self._drafter.modules:
+                sampled = self._padded(sampled, job.common.sampled)
             step = Step(batch, hidden, history, sampled, self._rows, self._runner, self._sampler)
             self._drafter.propose(step, job.proposed)
+        if self._runner.pipelined and plan.sampled:
+            rows = upload_ints(self._stream, [plan.rows[entry] for entry in plan.sampled])
+            results["news"] = self._rows.news(rows, self._lookahead)
         return results
+
+    def _padding(self, job: Job) -> tuple[list[int], bool]:
+        """The lengths of the empty requests to add, and whether the step is then a captured one."""
+        tokens, requests = sum(job.plan.counts), len(job.plan.counts)
+        size = job.common or Common(tokens, tokens == requests, 0)
+        if size.decoding:
+            captured = self._runner.captured_size(size.tokens)
+            return [1] * ((captured or size.tokens) - tokens), bool(captured)
+        longest = min(64, self._rows.max_model_len)
+        whole, rest = divmod(size.tokens - tokens, longest)
+        return [longest] * whole + [rest] * bool(rest), False
+
+    def _padded(self, sampled: Sampled | None, size: int) -> Sampled:
+        """With null rows, since a drafter's own passes also meet the other lanes'."""
+        rows = [self._rows.null] * (size - (len(sampled.host_rows) if sampled else 0))
+        columns = upload_ints(self._stream, [rows, [1] * len(rows), [0] * len(rows)]).unbind()
+        if not sampled:
+            return Sampled(rows, *columns)
+        own = (sampled.rows, sampled.newest, sampled.source)
+        return Sampled(sampled.host_rows + rows, *map(torch.cat, zip(own, columns, strict=True)))
 
     def _sample(
         self,
@@ -121,7 +151,7 @@ class Executor:
             each_row, positions = rows.repeat_interleave(width), batch.positions[sources] + 1
 
         tokens = self._sampler.sample(logits, each_host_row, each_row, positions, history)
-        results["tokens"], sampled = tokens, None
+        results["tokens"], sampled = tokens.view(count, width), None
         if job.tops:
             asking = [i * width + j for i in job.tops for j in range(width)]
             index = upload_ints(self._stream, asking)
@@ -150,12 +180,3 @@ class Executor:
             for states, tokens in chunks
         ]
         return [torch.cat(column) for column in zip(*scores, strict=True)]
-
-    def _finish(self, job: Job, tensors: Tensors) -> StepResult:
-        plan = job.plan
-        if self._policy and plan.sampled:
-            streaks, offers = tensors["streaks"].tolist(), tensors["offered"].tolist()
-            for entry, streak, offered in zip(plan.sampled, streaks, offers, strict=True):
-                if plan.counts[entry] == 1:  # a prefill had no drafts to be judged by
-                    self._policy.record(plan.rows[entry], streak, job.width, offered)
-        return read_result(job, tensors)

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from core.executor.results import Job
 from core.scheduler.messages import Admission, Plan, Sampling, Scoring
 
@@ -31,6 +33,8 @@ def every_size(rows: int, budget: int, max_len: int, lookahead: int) -> Iterator
         lengths = _spread(tokens, -(-tokens // max_len))
         yield prompts(lengths, longest, lookahead, scored=min(lengths[0], 256))
     yield prompts(_spread(budget, rows), longest, lookahead)
+    if lookahead and (count := min(rows, budget // (lookahead + 1))):
+        yield replace(prompts([1] * count, longest, lookahead), checked=lookahead)
 
 
 def _doubling(most: int) -> list[int]:

@@ -1,8 +1,9 @@
 """A step's results: named tensors on the device, and then lists on the host."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import Any
 
+from msgspec import Struct
 from torch import Tensor
 
 from core.platforms.stream import Tensors
@@ -11,9 +12,20 @@ from core.scheduler.messages import Plan, StepResult, TokenLogprobs
 _FIELDS = TokenLogprobs.__struct_fields__
 
 
-@dataclass(frozen=True)
-class Job:
-    """A plan, with what the executor decided about it on the host."""
+Outcome = dict[str, list[Any]]
+"""A step's tensors, as lists."""
+
+
+class Common(Struct, frozen=True):
+    """The size that the lanes have agreed on for a step."""
+
+    tokens: int
+    decoding: bool
+    sampled: int
+
+
+class Job(Struct, frozen=True):
+    """A plan, with what its leader decided about it."""
 
     plan: Plan
     tops: dict[int, int]
@@ -21,6 +33,9 @@ class Job:
     checked: int = 0
     proposed: int = 0
     """How many drafts of each request it runs, and how many it makes for the next step."""
+    news: list[list[int]] = []
+    """For the stages before the last, from `Rows.news`."""
+    common: Common | None = None
 
     @property
     def width(self) -> int:
@@ -32,30 +47,30 @@ def name_logprobs(prefix: str, scores: Sequence[Tensor]) -> Tensors:
     return {f"{prefix} {field}": tensor for field, tensor in zip(_FIELDS, scores, strict=True)}
 
 
-def _logprobs(prefix: str, tensors: Tensors, tops: Sequence[int]) -> list[TokenLogprobs]:
-    columns = (tensors[f"{prefix} {field}"].tolist() for field in _FIELDS)
+def _logprobs(prefix: str, outcome: Outcome, tops: Sequence[int]) -> list[TokenLogprobs]:
+    columns = (outcome[f"{prefix} {field}"] for field in _FIELDS)
     return [
         TokenLogprobs(logprob, rank, ids[:top], values[:top])
         for logprob, rank, ids, values, top in zip(*columns, tops, strict=True)
     ]
 
 
-def read_result(job: Job, tensors: Tensors) -> StepResult:
+def read_result(job: Job, outcome: Outcome) -> StepResult:
     plan, width = job.plan, job.width
-    tokens = tensors["tokens"].view(-1, width).tolist() if plan.sampled else []
+    tokens = outcome["tokens"] if plan.sampled else []
     result = StepResult(dict(zip(plan.sampled, tokens, strict=True)))
-    if job.checked:
-        streaks, offers = tensors["streaks"].tolist(), tensors["offered"].tolist()
+    if job.checked and plan.sampled:
+        streaks, offers = outcome["streaks"], outcome["offered"]
         for entry, streak, offered in zip(plan.sampled, streaks, offers, strict=True):
             del result.tokens[entry][streak + 1 :]  # what follows a wrong draft is worthless
             result.drafted[entry] = min(offered, job.checked)
     if job.tops:
         scores = _logprobs(
-            "sampled", tensors, [top for top in job.tops.values() for _ in range(width)]
+            "sampled", outcome, [top for top in job.tops.values() for _ in range(width)]
         )
         for n, i in enumerate(job.tops):
             result.logprobs[plan.sampled[i]] = scores[n * width : (n + 1) * width]
     for each in plan.scorings:
         prefix = f"prompt {each.entry}"
-        result.prompt_logprobs[each.entry] = _logprobs(prefix, tensors, [each.top] * each.count)
+        result.prompt_logprobs[each.entry] = _logprobs(prefix, outcome, [each.top] * each.count)
     return result

@@ -60,6 +60,19 @@ class Rows:
         self.computed[self.null].zero_()
         return self._batch(row, start, context_lens, token_row, positions)
 
+    def news(self, rows: Tensor, lookahead: int) -> Tensor:
+        """For each row: itself, its computed length, and the tokens from there on."""
+        ahead = torch.arange(lookahead + 1, dtype=torch.int32, device=rows.device)
+        rows, computed = rows[:, None], self.computed[rows][:, None]
+        return torch.cat([rows, computed, self.tokens[rows, computed + ahead]], dim=1)
+
+    def learn(self, news: list[list[int]]) -> None:
+        """On a stage that does not sample, catch up with the one that does."""
+        table = upload_ints(self._stream, news)
+        self.computed[table[:, 0]] = table[:, 1]
+        ahead = torch.arange(table.shape[1] - 2, dtype=torch.int32, device=table.device)
+        self.tokens[table[:, :1], table[:, 1:2] + ahead] = table[:, 2:]
+
     def single_tokens(self, rows: Tensor, positions: Tensor) -> Batch:
         """A batch of one token from each row. Nothing counts as computed."""
         starts = upload_ints(self._stream, np.arange(len(rows) + 1))

@@ -9,7 +9,7 @@ from itertools import product
 from torch import Tensor
 
 from core.attention import Batch
-from core.layers import CachingLayer, Model
+from core.layers import CachingLayer, Model, Stack
 from core.platforms import CaptureError, Capturer
 
 log = logging.getLogger(__name__)
@@ -33,6 +33,10 @@ class Runner:
         self._captures: dict[tuple[int, int], _Capture] = {}  # by requests, tokens per request
         layers = (layer for layer in model.modules() if isinstance(layer, CachingLayer))
         self._backends = list(dict.fromkeys(layer.backend for layer in layers))
+        stacks = (each for each in model.modules() if isinstance(each, Stack))
+        self._stack = next((each for each in stacks if each.stages.size > 1), None)
+        self.pipelined = self._stack is not None
+        self.last_stage = self._stack is None or self._stack.stages.last
 
     def shapes_to_warm(self, lookahead: int) -> list[tuple[int, int]]:
         """Requests, and drafts for each. Largest first, so that the rest fit in its memory."""
@@ -40,18 +44,24 @@ class Runner:
             return [(1, 0)]
         return list(product(self._sizes, range(lookahead + 1)))[::-1]
 
-    def padding(self, counts: list[int]) -> int | None:
-        """How many requests to add to reach a captured size, or None if the step runs eagerly."""
-        index = bisect.bisect_left(self._sizes, len(counts))
-        if index == len(self._sizes) or sum(counts) != len(counts):
-            return None
-        return self._sizes[index] - len(counts)
+    def captured_size(self, requests: int) -> int | None:
+        """What to pad so many decodes to, or None if they run eagerly."""
+        index = bisect.bisect_left(self._sizes, requests)
+        return self._sizes[index] if index < len(self._sizes) else None
 
-    def run(self, batch: Batch) -> Outputs:
+    def forward(self, batch: Batch, captured: bool) -> Outputs:
+        if self._stack is not None:
+            self._stack.receive(len(batch.slots))
+        outputs = self._replay(batch) if captured else self._run(batch)
+        if self._stack is not None:
+            self._stack.send(len(batch.slots))
+        return outputs
+
+    def _run(self, batch: Batch) -> Outputs:
         self.prepare(batch)
         return self.model(batch), None
 
-    def replay(self, batch: Batch) -> Outputs:
+    def _replay(self, batch: Batch) -> Outputs:
         key = (len(batch.rows), len(batch.slots) // len(batch.rows))
         capture = self._captures.get(key)
         if capture is None:
@@ -69,7 +79,7 @@ class Runner:
 
         def step() -> Outputs:
             hidden = self.model(batch)
-            return hidden, self.model.logits(hidden).float()
+            return hidden, self.model.logits(hidden).float() if self.last_stage else None
 
         assert self._capturer
         self.prepare(batch)
@@ -78,7 +88,7 @@ class Runner:
         except CaptureError as error:
             log.warning("Steps cannot be captured, and will run slower: the model %s.", error)
             self._sizes = []
-            return self.run(batch)  # a forward pass can be repeated: it writes the same slots
+            return self._run(batch)  # a forward pass can be repeated: it writes the same slots
         self._captures[key] = _Capture(batch, outputs, replay)
         return outputs
 

@@ -31,9 +31,10 @@ class Sampler:
     def __init__(self, sites: SamplingSites, platform: Platform, stream: Stream, rows: int) -> None:
         self._sites = sites
         self._stream = stream
-        self._sampling: dict[int, Sampling] = {}
+        self._sampling = dict.fromkeys(range(rows), Sampling(0))
         self._controls = platform.zeros((4, rows), torch.float32)
         self._penalties = platform.zeros((3, rows), torch.float32)
+        self._penalties[0].fill_(1)  # for the null row, which is never admitted
         self._prompt_lens = platform.zeros((rows,), torch.int32)
         self._keys = platform.zeros((rows,), torch.int64)
         # Per row: tokens, what to add to their logits, and the position at which that ends.

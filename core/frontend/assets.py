@@ -49,8 +49,9 @@ class Assets:
             )
         eos_ids = frozenset(token for token in eos_ids if 0 <= token < source.config["vocab_size"])
 
-        if settings.load_format != "dummy":  # last, since all of the above fails faster
-            source = replace(source, shards=[str(path) for path in repository.download_weights()])
+        if settings.load_format != "dummy":
+            shards = [str(path) for path in repository.weights()]
+            source = replace(source, shards=shards, commit=repository.commit)
         return cls(source, tokenizer, template, defaults, eos_ids)
 
 

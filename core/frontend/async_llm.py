@@ -2,21 +2,21 @@ import asyncio
 import os
 import weakref
 from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, Self
 
 from core import log
-from core.engine.client import EngineClient
-from core.engine.messages import Abort, Add
 from core.errors import EngineDeadError
 from core.frontend.assets import Assets
 from core.frontend.generation import Generation
 from core.frontend.intake import Conversations, Intake, Params, PromptDict, Prompts
 from core.frontend.outputs import RequestOutput
-from core.plugins import Registry
+from core.plugins import PlatformEntry, Registry
 from core.plugins.choice import choose_platform
 from core.scheduler.messages import Update
 from core.settings import EngineSettings
+from core.supervision.fleet import Fleet
 
 Stream = AsyncGenerator[RequestOutput, None]
 
@@ -29,13 +29,25 @@ class _Reader:
     ready: dict[Generation, None] = field(default_factory=dict)
 
 
-class _Router:
+class _Switchboard:
     """Hands each of the engine's updates to the call that waits for it."""
 
-    def __init__(self) -> None:
+    def __init__(
+        self, settings: EngineSettings, registry: Registry, platform: PlatformEntry
+    ) -> None:
         self.routes: dict[int, tuple[Generation, _Reader]] = {}
         self.readers: set[_Reader] = set()
-        self.client = EngineClient(self._deliver, self._wake_all)
+        self.loop: asyncio.AbstractEventLoop | None = None
+        self.fleet = Fleet(settings, registry, platform, self._hand_over)
+
+    def listen(self) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.fleet.check()
+
+    def _hand_over(self, updates: list[Update]) -> None:
+        if self.loop:
+            with suppress(RuntimeError):  # the loop has closed, and its readers with it
+                self.loop.call_soon_threadsafe(self._deliver, updates)
 
     def _deliver(self, updates: list[Update]) -> None:
         stopped = []
@@ -47,16 +59,14 @@ class _Router:
                 if generation.has_news:
                     reader.ready[generation] = None
                     reader.wake.set()
-        if stopped:
-            self.client.send(Abort(stopped))
-
-    def _wake_all(self) -> None:
-        for reader in self.readers:
-            reader.wake.set()
+        self.fleet.abort(stopped)
+        if self.fleet.failure:
+            for reader in self.readers:
+                reader.wake.set()
 
 
 class AsyncLLM:
-    """The streaming twin of `LLM`, whose engine runs in a child process.
+    """The streaming twin of `LLM`, whose engine runs apart and is restarted if it fails.
 
     The constructor blocks until the model is ready. Use the rest from one event loop at a time.
     """
@@ -65,13 +75,13 @@ class AsyncLLM:
         chosen = EngineSettings.create(**settings, **({"model": model} if model else {}))
         log.configure(chosen.log_level)
         registry = Registry.discover()
-        choose_platform(registry, chosen.platform, chosen.emulate)  # before any download
-        self._router = _Router()
-        self._client = self._router.client
-        self._finalizer = weakref.finalize(self, self._client.close)
+        platform = choose_platform(registry, chosen.platform, chosen.emulate)  # before any download
+        self._router = _Switchboard(chosen, registry, platform)
+        self._fleet = self._router.fleet
+        self._finalizer = weakref.finalize(self, self._fleet.close)
         try:
             assets = Assets.load(chosen, registry)
-            self.max_model_len = self._client.start(chosen, assets.source)
+            self.max_model_len = self._fleet.start(assets.source)
         except BaseException:
             self.close()
             raise
@@ -118,20 +128,24 @@ class AsyncLLM:
         """The token ids of a prompt. May be called from any thread."""
         return self._intake.encode(text, add_special_tokens)
 
+    @property
+    def ready(self) -> bool:
+        """False while the engine restarts. Requests are still taken, and wait."""
+        return self._fleet.ready
+
     def check_health(self) -> None:
-        """Raises EngineDeadError if the engine has stopped."""
-        if self._client.failure:
-            raise EngineDeadError(self._client.failure)
+        """Raises EngineDeadError if the engine has stopped for good."""
+        self._fleet.check()
 
     async def watch(self) -> NoReturn:
         """Wait until the engine stops, and then raise EngineDeadError with the cause."""
-        self._client.listen()
+        self._router.listen()
         self._router.readers.add(reader := _Reader())
         try:
             await reader.wake.wait()
         finally:
             self._router.readers.discard(reader)
-        raise EngineDeadError(self._client.failure)
+        raise EngineDeadError(self._fleet.failure)
 
     def close(self) -> None:
         """Stop the engine. Open streams raise EngineDeadError."""
@@ -144,13 +158,13 @@ class AsyncLLM:
         self.close()
 
     async def _stream(self, generations: list[Generation]) -> Stream:
-        self._client.listen()
+        self._router.listen()
         router, reader = self._router, _Reader()
         routes = {r.id: (each, reader) for each in generations for r in each.requests}
         router.routes |= routes
         router.readers.add(reader)
         try:
-            self._client.send(Add([request for each in generations for request in each.requests]))
+            self._fleet.add(request for each in generations for request in each.requests)
             remaining = len(generations)
             while remaining:
                 while not reader.ready:
@@ -166,5 +180,4 @@ class AsyncLLM:
             router.readers.discard(reader)
             for request_id in routes:
                 del router.routes[request_id]
-            if unfinished := [i for each in generations for i in each.unfinished]:
-                self._client.send(Abort(unfinished))
+            self._fleet.abort(i for each in generations for i in each.unfinished)

@@ -103,13 +103,15 @@ class Generation:
         )
         self._cached_tokens = self._drafted = self._accepted = 0
         self._changed: set[int] = set()
+        self._failed = False
         self.unfinished = set(self._choices)
 
     @property
     def has_news(self) -> bool:
         """Nothing is reported until the prompt's logprobs, which every output carries, are in."""
         scores = self._prompt_logprobs
-        return bool(self._changed) and (scores is None or len(scores) == len(self._prompt))
+        complete = scores is None or len(scores) == len(self._prompt) or self._failed
+        return bool(self._changed) and complete
 
     def apply(self, update: Update) -> bool:
         """Returns True if a stop string ended the choice, and the engine should be told."""
@@ -117,6 +119,7 @@ class Generation:
             return False
         if update.id == self.requests[0].id:
             self._cached_tokens = update.cached_tokens
+        self._failed |= update.finish_reason == "error"
         self._drafted += update.drafted
         self._accepted += update.accepted
         if update.prompt_logprobs and (scored := self._prompt_logprobs):

@@ -1,6 +1,7 @@
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
@@ -10,31 +11,47 @@ from rich.progress import Progress
 
 from core import log
 from core.engine.engine import Engine
-from core.engine.start import start_engine
+from core.engine.start import start_rank
 from core.errors import EngineDeadError
 from core.frontend.assets import Assets
 from core.frontend.generation import Generation
 from core.frontend.intake import Conversations, Intake, Params, Prompts
 from core.frontend.outputs import RequestOutput
+from core.frontend.remote import RemoteEngine
+from core.parallel.layout import ALONE, Layout
+from core.parallel.meeting import Meeting
 from core.plugins import Registry
 from core.plugins.choice import choose_platform
 from core.settings import EngineSettings
 
 
 class LLM:
-    """A model that runs in this process. Takes `core serve`'s engine flags as keywords."""
+    """A model that runs in this process, or with several ranks in others. Takes `core serve`'s
+    engine flags as keywords."""
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
         chosen = EngineSettings.create(**settings, **({"model": model} if model else {}))
         log.configure(chosen.log_level)
         registry = Registry.discover()
-        choose_platform(registry, chosen.platform, chosen.emulate)  # before any download
-        assets = Assets.load(chosen, registry)
-        engine = start_engine(chosen, assets.source, registry)
-        self.max_model_len = engine.max_model_len
-        self._engine: Engine | None = engine
+        platform = choose_platform(registry, chosen.platform, chosen.emulate)  # before any download
+        self._engine: Engine | RemoteEngine | None
+        if (layout := Layout.of(chosen)).world == 1 and not chosen.distributed_executor_backend:
+            assets = Assets.load(chosen, registry)
+            self._engine = start_rank(
+                chosen, assets.source, registry, Meeting(layout), ALONE
+            ).lead()
+            self.max_model_len = self._engine.max_model_len
+        else:
+            self._engine = remote = RemoteEngine(chosen, registry, platform)
+            close = weakref.finalize(self, remote.close)
+            try:
+                assets = Assets.load(chosen, registry)
+                self.max_model_len = remote.start(assets.source)
+            except BaseException:
+                close()
+                raise
         self._tokenizer = assets.tokenizer
-        self._intake = Intake(assets, chosen, engine.max_model_len)
+        self._intake = Intake(assets, chosen, self.max_model_len)
         # The loop has a thread of its own, where no Ctrl-C can land between two halves of a step.
         self._thread = ThreadPoolExecutor(1, "core-engine")
 
@@ -83,7 +100,7 @@ class LLM:
         """Free the weights and the cache."""
         engine, self._engine = self._engine, None
         if engine:
-            self._thread.submit(engine.executor.close).result()
+            self._thread.submit(engine.close).result()
 
     def __enter__(self) -> Self:
         return self
@@ -102,18 +119,15 @@ class LLM:
         try:
             if show_progress:
                 progress.start()
-            for generation in generations:
-                for request in generation.requests:
-                    engine.scheduler.add(request)
-            while engine.scheduler.busy and not given_up.is_set():
+            engine.add([request for each in generations for request in each.requests])
+            while engine.busy and not given_up.is_set():
                 for update in engine.step():
                     stopped = owners[update.id].apply(update)
                     if stopped:
-                        engine.scheduler.abort(update.id)
+                        engine.abort([update.id])
                     if stopped or update.finish_reason:
                         progress.advance(bar)
         finally:  # so that an interrupted call leaves nothing behind for the next
-            for request_id in owners:
-                engine.scheduler.abort(request_id)
+            engine.abort(owners)
             if show_progress:
                 progress.stop()

@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+from core.parallel import Place
+
 UNIMPORTABLE = "cannot be imported"
 """How the one fault begins after which the process is still sound."""
 
@@ -10,7 +12,7 @@ class Setup(Struct, tag=True):
     platform: str
     settings: str
     """As JSON."""
-    index: int
+    place: Place
 
 
 class Trial(Struct, tag=True):

@@ -65,12 +65,47 @@ def choose_kernels(sites: Sequence[Site], registry: Registry, platform: Platform
         for site in sorted(sites, key=lambda site: not site.op.fusion):
             if site.needed:
                 choice = _choose(site, rivals[site.op.name], platform, trials)
-                site.fused = site.op.fusion and bool(choice.kernel)
+                _assign(site, choice.kernel)
                 if choice.kernel or not site.op.fusion or _local(rivals[site.op.name], platform):
                     choices.append(choice)
     if _local(kernels, platform) or platform.settings.strict_kernels:
         _flag_fallbacks(choices, rivals, platform)
     return choices
+
+
+def presume_kernels(sites: Sequence[Site], registry: Registry, platform: Platform) -> None:
+    """Take each site's likeliest kernel, with no trial, for the sake of planning memory."""
+    kernels = sorted(registry.kernels, key=lambda kernel: -kernel.priority)
+    for site in sites:
+        forced = platform.settings.kernel.get(site.op.name)
+        rivals = (k for k in kernels if k.op == site.op.name and forced in (None, k.provider))
+        _assign(site, next((k for k in rivals if not _misfit(k, site, platform)), None))
+
+
+def adopt_kernels(
+    sites: Sequence[Site], registry: Registry, platform: Platform, decided: Mapping[str, str]
+) -> list[Choice]:
+    """Take the providers that another rank chose, by the names of the sites."""
+    kernels, choices = {kernel.name: kernel for kernel in registry.kernels}, []
+    for site in sorted(sites, key=lambda site: not site.op.fusion):
+        provider, kernel, misfit = decided.get(site.name), None, None
+        if provider is None:
+            misfit = "that rank has no such layer" if site.needed and not site.op.fusion else None
+        elif provider != REFERENCE:
+            kernel = kernels.get(f"{site.op.name}={provider}")
+            misfit = _misfit(kernel, site, platform) if kernel else "it is not installed"
+        if misfit:
+            raise StartupError(
+                f"The ranks differ: the first chose {provider} for {site.name}, but on another "
+                f"{misfit}. Install the same on every host, or choose with --kernel."
+            )
+        _assign(site, kernel)
+        choices += [Choice(site, kernel, {})] if provider else []
+    return choices
+
+
+def _assign(site: Site, kernel: Kernel | None) -> None:
+    site.fused, site.layout = site.op.fusion and bool(kernel), kernel.repack if kernel else None
 
 
 def _local(kernels: list[Kernel], platform: Platform) -> list[str]:

@@ -4,6 +4,7 @@ import signal
 
 import msgspec
 
+from core import pulse
 from core.errors import StartupError
 from core.kernels.messages import UNIMPORTABLE, Setup, Trial, Verdict
 from core.kernels.verdicts import VerdictCache
@@ -24,19 +25,20 @@ class Trials:
         kind = type(platform)
         settings = platform.settings.model_dump_json(include=set(EngineSettings.model_fields))
         self._deadline = platform.trial_deadline
-        self._setup = Setup(f"{kind.__module__}:{kind.__qualname__}", settings, platform.index)
+        self._setup = Setup(f"{kind.__module__}:{kind.__qualname__}", settings, platform.place)
         self._cache = VerdictCache(platform.settings.cache_dir, platform.fingerprint())
         self._child: Child[Verdict] | None = None
 
     def judge(self, kernel: Kernel, site: Site, timed: bool) -> Verdict:
         spec = msgspec.json.encode(site.spec)
         trial = Trial(site.op.path, spec, kernel.load, kernel.repack, timed)
-        verdict = self._cache.get(trial)
-        if verdict is None:
+        with pulse.excused(), self._cache.turn():
+            if verdict := self._cache.get(trial):
+                return verdict
             verdict = self._run(trial)
             self._cache.put(trial, verdict)
-            if verdict.fault and not verdict.fault.startswith(UNIMPORTABLE):
-                self.close()
+        if verdict.fault and not verdict.fault.startswith(UNIMPORTABLE):
+            self.close()
         return verdict
 
     def close(self) -> None:

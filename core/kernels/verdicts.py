@@ -1,8 +1,10 @@
 """Verdicts on disk, so that a warm start runs no trial."""
 
 import contextlib
+import fcntl
 import hashlib
 import os
+from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -21,6 +23,15 @@ class VerdictCache:
         self._folder = folder / "verdicts"
         self._fingerprint = fingerprint
         self._digests: dict[str, str] = {}
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        """Replicas that start together take turns, so that one tries a kernel and all agree."""
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError):
+                self._folder.mkdir(parents=True, exist_ok=True)
+                fcntl.flock(stack.enter_context((self._folder / "lock").open("w")), fcntl.LOCK_EX)
+            yield
 
     def get(self, trial: Trial) -> Verdict | None:
         try:

@@ -34,10 +34,8 @@ def judge(trial: Trial, platform: "Platform") -> Verdict:
         samples = Samples(spec, platform, resolve_name(trial.repack) if trial.repack else None)
         workload = workloads.build(op, spec, resolve_name(trial.load), samples, workloads.Size(32))
         return Verdict(seconds=platform.time(workload.call) if workload else 0)
-    except Exception as error:
-        summary = summarize(error)
-        passing = isinstance(error, ImportError | OSError) or "memory" in summary.lower()
-        return Verdict(f"raised {summary}", lasting=not passing)
+    except Exception as error:  # as for want of memory, or of a compiler that may yet be installed
+        return Verdict(f"raised {summarize(error)}", lasting=False)
 
 
 def main() -> None:
@@ -48,7 +46,7 @@ def main() -> None:
     setup = channel.receive()
     try:
         settings = EngineSettings.model_validate_json(setup.settings)
-        platform = resolve_name(setup.platform)(settings, setup.index)
+        platform = resolve_name(setup.platform)(settings, setup.place)
     except Exception as error:
         return channel.send(Verdict(summarize(error)))
     channel.send(Verdict())

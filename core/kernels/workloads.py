@@ -12,9 +12,6 @@ from core.attention import AttentionBackend, Batch, Cache
 from core.attention.trial import rotated
 from core.ops import Op, Samples, Spec
 
-MOST_EXPERTS = 16
-"""Made-up experts cost memory and time, so fewer stand in. Each gets the same rows as it would."""
-
 
 @dataclass(frozen=True)
 class Size:
@@ -58,8 +55,8 @@ def _linear(linear: Any, spec: ops.LinearSpec, samples: Samples, size: Size) -> 
 
 
 def _experts(experts: Any, spec: ops.ExpertsSpec, samples: Samples, size: Size) -> Workload:
-    count = max(spec.top_k, min(spec.experts, MOST_EXPERTS))
-    tokens = max(1, size.tokens * count // spec.experts)
+    count = spec.stand_ins(samples, 16)
+    tokens = max(1, size.tokens * count // spec.experts)  # so that each gets its usual rows
     shapes = [(spec.gate_up, 2 * spec.inner, spec.width), (spec.down, spec.width, spec.inner)]
     x, scheme = samples.normal(tokens, spec.width), spec.gate_up.activations
     weights, ids = samples.normal(tokens, count, dtype="float32").softmax(-1).topk(spec.top_k)

@@ -14,6 +14,7 @@ from core.layers.linear import ColumnLinear, Linear, OutputLinear, QKVLinear, Qu
 from core.layers.model import Model, ModelConfig
 from core.layers.rotary import Rotary, yarn_magnitude
 from core.layers.rowwise import Activation, LayerNorm, RMSNorm
+from core.layers.stack import Stack
 from core.layers.vocabulary import Embedding, LMHead
 
 __all__ = [
@@ -43,5 +44,6 @@ __all__ = [
     "Router",
     "RowLinear",
     "SparseIndex",
+    "Stack",
     "yarn_magnitude",
 ]

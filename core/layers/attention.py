@@ -47,8 +47,12 @@ class CachingLayer(Layer):
 
     @property
     def page_bytes(self) -> int:
-        elements = sum(math.prod(shape) for shape in self.backend.page_shapes().values())
-        return elements * getattr(torch, self.backend.spec.cache.dtype).itemsize
+        """By the spec until a backend is bound, which may pad it."""
+        spec: CacheSpec = self.site.spec.cache  # type: ignore[attr-defined]
+        elements = sum(spec.page_size * heads * width for _, heads, width in spec.tensors)
+        if hasattr(self.site, "implementation"):
+            elements = sum(math.prod(shape) for shape in self.backend.page_shapes().values())
+        return elements * getattr(torch, spec.dtype).itemsize
 
     def allocate(self, pages: int, platform: Platform) -> None:
         dtype = getattr(torch, self.backend.spec.cache.dtype)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from core.attention import Batch
 from core.layers.linear import ColumnLinear, RowLinear
 from core.layers.rowwise import Activation, RMSNorm
+from core.layers.stack import Stack
 from core.layers.vocabulary import Embedding
 
 
@@ -45,12 +46,8 @@ class Decoder(nn.Module):
     def __init__(self, embedding: Embedding, blocks: Iterable[nn.Module], norm: nn.Module) -> None:
         super().__init__()
         self.embed_tokens = embedding
-        self.layers = nn.ModuleList(blocks)
-        self.depth = len(self.layers)  # a layer appended later, for drafting, is not run here
+        self.layers = Stack(blocks, embedding.width)
         self.norm = norm
 
     def forward(self, batch: Batch) -> Tensor:
-        x, residual = self.embed_tokens(batch.token_ids), None
-        for block in list(self.layers)[: self.depth]:
-            x, residual = block(x, residual, batch)
-        return self.norm(x, residual)[0]
+        return self.norm(*self.layers(self.embed_tokens(batch.token_ids), None, batch))[0]

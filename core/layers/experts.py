@@ -14,6 +14,7 @@ from core.layers.layer import Context, Layer
 from core.layers.linear import Linear
 from core.layers.rounding import Rounding
 from core.layers.rowwise import activation_kind
+from core.parallel.shares import Share, split, whole
 from core.weights import Part
 from core.weights.formats import Role
 from core.weights.matrix import Matrix
@@ -88,7 +89,11 @@ class Experts(Layer):
             shared.down_proj.sums = False  # one sum over ranks serves both
 
     def plan(self, context: Context, name: str) -> None:
-        dtype, inner = context.dtype, context.split(self.width)
+        dtype, self.group = context.dtype, context.groups.experts
+        self.own, inner = whole(self.count), split(self.width, context.format.granule, self.group)
+        if context.platform.settings.enable_expert_parallel:
+            self.own, inner = split(self.count, 1, self.group), whole(self.width)
+        held = self.own.width
         *first, last = self.parts
         gate_up = Part("", self.width, self.hidden, row_share=inner)
         down = Part("", self.hidden, self.width, transposed=self.joined, column_share=inner)
@@ -98,35 +103,44 @@ class Experts(Layer):
         ]
         packings = (self.matrices[0].packing, self.matrices[1].packing)
         spec = ops.ExpertsSpec(
-            dtype, self.hidden, inner.width, self.count, self.top_k, self.kind, *packings
+            dtype,
+            self.hidden,
+            inner.width,
+            held,
+            self.top_k,
+            self.kind,
+            *packings,
+            held < self.count,
         )
         self.fusion = context.site(ops.experts, spec)
         self.roundings = [Rounding.of(matrix, context) for matrix in self.matrices]
         self.rounding = self.roundings[0]
-        self.sum = context.collective(ops.all_reduce, self.hidden)
+        self.sum = context.collective(ops.all_reduce, self.hidden, self.group)
+        self.lanes = context.groups.attention
+        self.gather = context.collective(ops.all_gather, self.hidden, self.lanes)
 
         site = partial(context.site, unless=self.fusion)
-        mixture = ops.MixtureSpec(dtype, self.hidden, self.count, self.top_k)
+        mixture = ops.MixtureSpec(dtype, self.hidden, held, self.top_k)
         self.dispatch, self.combine = site(ops.dispatch, mixture), site(ops.combine, mixture)
         self.act = site(ops.activation, ops.ActivationSpec(dtype, self.kind, inner.width, True))
         self.sites = [
             site(
                 ops.grouped_linear,
-                ops.LinearSpec(dtype, m.outputs // self.count, m.inputs, m.packing, False),
+                ops.LinearSpec(dtype, m.outputs // held, m.inputs, m.packing, False),
             )
             for m in self.matrices
         ]
 
     def _stack(self, context: Context, name: str, names: list[str], like: Part) -> Matrix:
-        parts = [
-            replace(
-                like,
-                module=f"{name}.{expert}.{each}",
-                slab=(f"{name}.{each}", expert, self.count) if self.joined else None,
-            )
-            for expert in range(self.count)
-            for each in names
-        ]
+        parts = []
+        for slot in range(self.own.start, self.own.start + self.own.width):
+            expert = min(slot, self.count - 1)  # a slot past the last expert is all padding
+            rows = like.row_share if slot < self.own.stop else Share(0, 0, like.outputs)
+            for each in names:
+                slab = (f"{name}.{each}", expert, self.count) if self.joined else None
+                parts.append(
+                    replace(like, module=f"{name}.{expert}.{each}", slab=slab, row_share=rows)
+                )
         matrix, *others = context.plan_matrices(parts)
         if others:
             raise StartupError(
@@ -147,7 +161,9 @@ class Experts(Layer):
     def load(self, context: Context) -> None:
         sites = [self.fusion] * 2 if self.fusion.fused else self.sites
         self.weights = [
-            site.place(context.read_matrix(matrix, self.count), context.platform.device)
+            site.place(
+                context.read_matrix(matrix, self.own.width, self.group), context.platform.device
+            )
             for site, matrix in zip(sites, self.matrices, strict=True)
         ]
         for rounding, weight in zip(self.roundings, self.weights, strict=True):
@@ -155,16 +171,31 @@ class Experts(Layer):
                 rounding.scale = weight.input_scale
 
     def forward(self, x: Tensor, routing: Routing) -> Tensor:
-        ids, weights = routing
         shared = self.shared[0](x) if self.shared[0] else None
+        if not (self.gather and self.sum):
+            out = self._mix(x, *routing, shared)
+            return self.sum(out) if self.sum else out
+        # Every lane's tokens visit every rank's experts. The weights ride with the ids, as bits.
+        choices = torch.cat([routing[0], routing[1].view(torch.int32)], dim=1)
+        ids, weights = (
+            each.contiguous() for each in self.gather(choices).flatten(0, 1).chunk(2, 1)
+        )
+        out = self.sum(
+            self._mix(self.gather(x).flatten(0, 1), ids, weights.view(torch.float32), None)
+        )
+        own = out.chunk(self.lanes.size)[self.lanes.rank]
+        return own if shared is None else own + shared
+
+    def _mix(self, x: Tensor, ids: Tensor, weights: Tensor, shared: Tensor | None) -> Tensor:
+        if (held := self.own.width) < self.count:
+            here = (ids >= self.own.start) & (ids < self.own.stop)
+            ids, weights = (ids - self.own.start).masked_fill(~here, held), weights * here
         if self.fusion.fused:
             rounded = self.rounding(x) if self.rounding else None
-            out = self.fusion.run(x, rounded, *self.weights, ids, weights, shared, self.kind)
-        else:
-            copies, offsets, places = self.dispatch.run(x, ids, self.count)
-            inner = self.act.run(self._project(0, copies, offsets), self.kind, True)
-            out = self.combine.run(self._project(1, inner, offsets), places, weights, shared)
-        return self.sum(out) if self.sum else out
+            return self.fusion.run(x, rounded, *self.weights, ids, weights, shared, self.kind)
+        copies, offsets, places = self.dispatch.run(x, ids, held)
+        inner = self.act.run(self._project(0, copies, offsets), self.kind, True)
+        return self.combine.run(self._project(1, inner, offsets), places, weights, shared)
 
     def _project(self, which: int, x: Tensor, offsets: Tensor) -> Tensor:
         rounding = self.roundings[which]

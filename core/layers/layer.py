@@ -1,11 +1,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import nn
 
 from core.ops import CollectiveSpec, Op, Site, Spec, all_gather
 from core.parallel import Group, Share, shares
+from core.parallel.layout import Groups
 from core.platforms import Platform, Precision
 from core.weights import Checkpoint, Packing, Part, Weight, WeightFormat
 from core.weights.matrix import Matrix, plan_matrices
@@ -21,14 +23,26 @@ class Context:
     format: WeightFormat
     max_model_len: int
     """An upper bound while planning, and final by the time of loading."""
-    group: Group
-    """The ranks among which each layer is cut."""
+    groups: Groups
     sites: dict[tuple[str, Spec], Site] = field(default_factory=dict)
     parts: dict[Part, Packing] = field(default_factory=dict)
 
     @property
     def dtype(self) -> str:
         return self.precision.compute
+
+    @property
+    def group(self) -> Group:
+        """The ranks among which each layer is cut."""
+        return self.groups.tensor
+
+    @property
+    def max_tokens(self) -> int:
+        """In a step, with its padding and drafts."""
+        settings, speculation = self.platform.settings, self.platform.settings.speculative_config
+        drafts = speculation.num_speculative_tokens if speculation else 0
+        budget = settings.max_num_batched_tokens or self.platform.max_num_batched_tokens
+        return max(2, budget, (settings.max_num_seqs or self.platform.max_num_seqs) * (1 + drafts))
 
     def site(self, op: Op, spec: Spec, unless: Site | None = None) -> Site:
         """Declare a use of `op`, which is dropped if a kernel serves the fusion `unless`.
@@ -39,12 +53,15 @@ class Context:
         site.unless.add(unless)
         return site
 
-    def collective(self, op: Op, width: int) -> Callable[[torch.Tensor], torch.Tensor] | None:
+    def collective(
+        self, op: Op, width: int, group: Group | None = None
+    ) -> Callable[[torch.Tensor], torch.Tensor] | None:
         """`op` over the group, for rows of that width. None for a rank alone."""
-        if self.group.size == 1:
+        among = group or self.group
+        if among.size == 1:
             return None
         site = self.site(op, CollectiveSpec(self.dtype, width))
-        return lambda x: site.run(x, self.group)
+        return lambda x: site.run(x, among)
 
     def split(self, width: int) -> Share:
         """This rank's part of an MLP's width."""
@@ -63,12 +80,12 @@ class Context:
         self.parts.update(item for matrix in matrices for item in matrix.parts)
         return matrices
 
-    def read_matrix(self, matrix: Matrix, stack: int = 1) -> Weight:
+    def read_matrix(self, matrix: Matrix, stack: int = 1, group: Group | None = None) -> Weight:
         """On the host; or, for a platform whose device is absent, with no values."""
         if self.platform.absent:
             with self.platform.device:
                 return Weight.empty(matrix.packing, matrix.outputs // stack, matrix.inputs, stack)
-        return matrix.load(self.format, self._widest, stack)
+        return matrix.load(self.format, partial(self._widest, group or self.group), stack)
 
     def read_tensor(
         self,
@@ -86,8 +103,8 @@ class Context:
         )
         return tensor.to(self.platform.device)
 
-    def _widest(self, peaks: torch.Tensor) -> torch.Tensor:
-        return all_gather(peaks.to(self.platform.device), self.group).amax(0).cpu()
+    def _widest(self, group: Group, peaks: torch.Tensor) -> torch.Tensor:
+        return all_gather(peaks.to(self.platform.device), group).amax(0).cpu()
 
 
 class Layer(nn.Module):

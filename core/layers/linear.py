@@ -65,7 +65,7 @@ class Linear(Layer):
         self.matrices = context.plan_matrices(self.locate(context, name), wider)
         self.roundings = [Rounding.of(matrix, context) for matrix in self.matrices]
         self.rounding = self.roundings[0]
-        self.sites = []
+        self.sites: list[ops.Site] = []
         for matrix in self.matrices:
             for part, _ in matrix.parts if self.has_bias else ():
                 context.checkpoint.expect(f"{part.module}.bias", (part.outputs,))

@@ -24,21 +24,28 @@ class Embedding(Layer):
         return Part(name, self.vocabulary, self.width, role, row_share=rows)
 
     def plan(self, context: Context, name: str) -> None:
-        self.part = self.locate(context, name)
+        self.part, self.dtype = self.locate(context, name), getattr(torch, context.dtype)
+        stages, drafting = context.groups.stages, context.platform.settings.speculative_config
+        borrowed = self.part.role == "head" or (drafting and drafting.method == "mtp")
+        self.held = not stages.rank or bool(stages.last and borrowed)
+        if not self.held:
+            return
         (self.matrix,) = context.plan_matrices([self.part])
-        self.dtype = getattr(torch, context.dtype)
         shape = (self.matrix.outputs, self.width)
         spec = ops.EmbeddingSpec(context.dtype, *shape, self.matrix.packing)
         self.site = context.site(ops.embedding, spec)
         self.sum = context.collective(ops.all_reduce, self.width)
 
     def nbytes(self, context: Context) -> int:
-        return self.matrix.nbytes
+        return self.matrix.nbytes if self.held else 0
 
     def load(self, context: Context) -> None:
-        self.weight = self.site.place(context.read_matrix(self.matrix), context.platform.device)
+        if self.held:
+            self.weight = self.site.place(context.read_matrix(self.matrix), context.platform.device)
 
     def forward(self, ids: Tensor) -> Tensor:
+        if not self.held:  # a later stage, whose stack takes its input from the one before
+            return ids.new_zeros(*ids.shape, self.width, dtype=self.dtype)
         if not self.sum:
             return self.site.run(ids, self.weight, self.dtype)
         ids = ids - self.part.rows.start
@@ -71,11 +78,13 @@ class LMHead(Linear):
         return [self.embedding[0].part] if self.is_tied(context) else super().locate(context, name)
 
     def plan(self, context: Context, name: str) -> None:
-        super().plan(context, name)
-        self.gather = context.collective(ops.all_gather, self.matrices[0].outputs)
+        self.matrices, self.sites, self.roundings = [], [], []
+        if context.groups.stages.last:
+            super().plan(context, name)
+            self.gather = context.collective(ops.all_gather, self.matrices[0].outputs)
 
     def nbytes(self, context: Context) -> int:
-        return 0 if self._twin() else super().nbytes(context)
+        return 0 if not self.matrices or self._twin() else super().nbytes(context)
 
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
         logits = super().forward(x)
@@ -85,8 +94,8 @@ class LMHead(Linear):
 
     def _twin(self) -> Embedding | None:
         """The embedding, if it holds the very bytes that this layer's kernel reads."""
-        mine = (self.matrices[0], self.sites[0].repack)
-        return next((e for e in self.embedding if (e.matrix, e.site.repack) == mine), None)
+        mine, held = (self.matrices[0], self.sites[0].layout), (e for e in self.embedding if e.held)
+        return next((e for e in held if (e.matrix, e.site.layout) == mine), None)
 
     def _weight(self, context: Context, matrix: Matrix, site: ops.Site) -> Weight:
         twin = self._twin()

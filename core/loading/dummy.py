@@ -5,6 +5,7 @@ import zlib
 
 import torch
 
+from core import pulse
 from core.weights import Checkpoint, Packing, Part, Weight, WeightFormat, Window
 from core.weights.noise import fill_normal, random_weight
 
@@ -20,17 +21,19 @@ class DummyCheckpoint(Checkpoint):
 
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype = dtype
+        self._shapes: dict[str, tuple[int, ...]] = {}
 
     def names(self) -> list[str]:
-        return []
+        return list(self._shapes)
 
     def stored_name(self, name: str) -> None:
         return None
 
     def describe(self, name: str) -> tuple[torch.dtype, tuple[int, ...]]:
-        raise KeyError(name)
+        return self._dtype, self._shapes[name]
 
     def expect(self, name: str, *shapes: tuple[int, ...]) -> torch.dtype:
+        self._shapes[name] = shapes[0]
         return self._dtype
 
     def read_into(self, out: torch.Tensor, name: str, row: int = 0, column: int = 0) -> None:
@@ -53,6 +56,7 @@ class DummyFormat(WeightFormat):
         return self._real.plan(part)
 
     def read(self, part: Part, packing: Packing, window: Window) -> Weight:
+        pulse.tick()
         if not all(window.shape):
             return Weight.empty(packing, *window.shape)
         return random_weight(packing, *window.shape, _STD, _generator(part.module))

@@ -1,7 +1,9 @@
 """Builds a model without memory, plans it against its checkpoint, and later fills it."""
 
 import logging
+import time
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from pathlib import Path
@@ -13,12 +15,15 @@ from rich.console import Console
 from rich.progress import DownloadColumn, Progress
 from torch import nn
 
+from core import pulse
 from core.errors import CoreError, StartupError, summarize
-from core.layers import Context, Layer, Model, ModelConfig
+from core.layers import Context, Experts, Layer, Model, ModelConfig, Stack
 from core.loading.dummy import DummyCheckpoint, DummyFormat
+from core.loading.read_ahead import ReadAhead
 from core.loading.shards import ShardedCheckpoint
 from core.loading.source import ModelSource
-from core.parallel import Group
+from core.log import size as log_size
+from core.parallel.layout import Groups
 from core.platforms import Platform
 from core.platforms.resources import release_freed_memory
 from core.plugins import Registry
@@ -36,7 +41,7 @@ class PlannedModel:
 
     @classmethod
     def build(
-        cls, source: ModelSource, platform: Platform, registry: Registry, group: Group
+        cls, source: ModelSource, platform: Platform, registry: Registry, groups: Groups
     ) -> Self:
         """Every tensor's name and shape is checked here, before any is read."""
         try:
@@ -54,7 +59,8 @@ class PlannedModel:
                 f"{summarize(error)}. --log-level debug shows where."
             ) from None
 
-        planned = cls(model, _context(source, model, platform, group), mtp)
+        _cut(model, source, groups)
+        planned = cls(model, _context(source, model, platform, groups), mtp)
         checkpoint = planned.context.checkpoint
         for name, layer in planned._layers():
             layer.plan(planned.context, name)
@@ -65,7 +71,7 @@ class PlannedModel:
             for name in checkpoint.unexpected()
             if not any(fnmatch(name, pattern) for pattern in model.unused_tensors)
         ]
-        if strays:
+        if strays and groups.stages.size == 1 and not platform.settings.enable_expert_parallel:
             log.warning(
                 "The model has no use for %d of the checkpoint's tensors, such as %r. If that is "
                 "not intended, config.json does not match the weights.",
@@ -83,14 +89,22 @@ class PlannedModel:
         sizes = {layer: layer.nbytes(context) for _, layer in self._layers()}
         columns = (*Progress.get_default_columns(), DownloadColumn(binary_units=True))
         quiet = not log.isEnabledFor(logging.INFO) or context.platform.absent
-        with Progress(*columns, console=Console(stderr=True), disable=quiet) as progress:
+        ahead, began = ReadAhead(context.checkpoint, context.parts), time.monotonic()
+        progress = Progress(*columns, console=Console(stderr=True), disable=quiet)
+        with progress, closing(ahead):
             bar = progress.add_task("Loading weights", total=sum(sizes.values()))
             for layer, size in sizes.items():
+                ahead.advance(size)
                 layer.load(context)
+                pulse.tick()
                 if size:
                     release_freed_memory()
                 progress.advance(bar, size)
         self._load_plain_parameters()
+        seconds, read = time.monotonic() - began, context.checkpoint.bytes_read
+        speed = f", read at {read / seconds / 1e9:.2f} GB/s" if read else ""
+        if not quiet:
+            log.info("Weights: %s, in %.1f s%s", log_size(sum(sizes.values())), seconds, speed)
         self.model.after_load()
         for name, buffer in self.model.named_buffers():
             if buffer.is_meta:
@@ -111,6 +125,22 @@ class PlannedModel:
         yield from sorted(layers, key=lambda item: item[1].late)
 
 
+def _cut(model: Model, source: ModelSource, groups: Groups) -> None:
+    """Keep this stage's blocks, if the model can be spread as it is asked to."""
+    stacks = [module for module in model.modules() if isinstance(module, Stack)]
+    if groups.attention.size > 1 and not any(isinstance(m, Experts) for m in model.modules()):
+        raise StartupError(
+            f"{source.name} has no experts for --enable-dp-attention to share. Use -dp without it."
+        )
+    if groups.stages.size > 1 and len(stacks) != 1:
+        raise StartupError(
+            f"-pp needs a model's blocks in one core.layers.Stack, and {source.architecture} has "
+            f"{len(stacks)}. Use -tp."
+        )
+    for stack in stacks:
+        stack.keep(groups.stages)
+
+
 def _add_mtp(model: Model, source: ModelSource, settings: EngineSettings) -> nn.Module | None:
     if not settings.speculative_config or settings.speculative_config.method != "mtp":
         return None
@@ -122,7 +152,7 @@ def _add_mtp(model: Model, source: ModelSource, settings: EngineSettings) -> nn.
     return layer
 
 
-def _context(source: ModelSource, model: Model, platform: Platform, group: Group) -> Context:
+def _context(source: ModelSource, model: Model, platform: Platform, groups: Groups) -> Context:
     settings = platform.settings
     stored = source.config.get("dtype") or "float32"
     precision = platform.precision(stored)
@@ -144,4 +174,4 @@ def _context(source: ModelSource, model: Model, platform: Platform, group: Group
     if checkpoint.synthetic:
         weights = DummyFormat(weights)
     max_len = settings.max_model_len or source.max_len
-    return Context(platform, precision, checkpoint, weights, max_len, group)
+    return Context(platform, precision, checkpoint, weights, max_len, groups)

@@ -29,7 +29,10 @@ class _Silent(tqdm):
 class Repository:
     """`folder` holds the config and the tokenizer. Weights are fetched only when asked for."""
 
-    def __init__(self, name: str, revision: str | None, download_dir: Path | None) -> None:
+    def __init__(
+        self, name: str, revision: str | None, download_dir: Path | None, commit: str | None = None
+    ) -> None:
+        """With a `commit`, the files are those that another process found for the revision."""
         self.name = name
         self._revision = revision
         self._download_dir = download_dir
@@ -45,7 +48,7 @@ class Repository:
             raise StartupError(f"There is no folder {name!r}. Check the path.")
         else:
             self._ask_hub()
-            self.folder = self._fetch(_SMALL_FILES, revision)
+            self.folder = self._fetch(_SMALL_FILES, commit or revision)
             if self._unreachable:
                 log.warning("Using the cached copy of %s: %s", name, self._unreachable)
 
@@ -73,7 +76,13 @@ class Repository:
             names = names & {"model.safetensors"} or names
         return [self.folder / name for name in sorted(names)]
 
-    def download_weights(self) -> list[Path]:
+    @property
+    def commit(self) -> str | None:
+        """Of a model on the hub."""
+        return None if self._local else self.folder.name
+
+    def weights(self) -> list[Path]:
+        """The shards, of which there must be some."""
         shards = self.shards()
         if not shards:
             if self._unreachable:
@@ -84,10 +93,14 @@ class Repository:
                 f"{self.name} has no .safetensors files, the only weights that Core reads. Convert "
                 "others with transformers' save_pretrained, or try --load-format dummy."
             )
+        return shards
+
+    def download_weights(self) -> list[Path]:
+        shards = self.weights()
         missing = [str(path.relative_to(self.folder)) for path in shards if not path.exists()]
         if missing and not self._local:
             log.info("Downloading the weights of %s", self.name)
-            self._fetch(missing, revision=self.folder.name)  # the commit that the config came from
+            self._fetch(missing, revision=self.commit)  # the commit that the config came from
         return shards
 
     def _ask_hub(self) -> None:

@@ -1,19 +1,24 @@
 """Checkpoints in safetensors files."""
 
+import json
 import math
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 
+from core import pulse
 from core.errors import StartupError, summarize
 from core.weights import Checkpoint
 
 SLICE_BYTES = 32 << 20
+_HINT = 1 << 20  # the kernel cuts a longer one short
 
 _DTYPES = {
     "F64": torch.float64,
@@ -54,12 +59,22 @@ def _open(path: Path) -> Iterator[Any]:
         ) from None
 
 
+def _offsets(path: Path) -> dict[str, list[int]]:
+    """Where each tensor begins and ends in the file, which safetensors does not tell."""
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(length))
+    header.pop("__metadata__", None)
+    return {key: [8 + length + at for at in item["data_offsets"]] for key, item in header.items()}
+
+
 class ShardedCheckpoint(Checkpoint):
     def __init__(self, paths: Sequence[Path], optional_prefix: str) -> None:
         """Reads every header, and no data."""
         self._prefix = optional_prefix
         self._tensors: dict[str, _Stored] = {}
         self._expected: set[str] = set()
+        self._offsets = cache(_offsets)
         for path in paths:
             with _open(path) as file:
                 for key in file.keys():  # noqa: SIM118
@@ -103,6 +118,7 @@ class ShardedCheckpoint(Checkpoint):
             return
         if not out.numel():
             return
+        self.bytes_read += out.numel() * _DTYPES[stored.dtype].itemsize
         columns = [slice(column, column + out.shape[1])] if out.dim() > 1 else []
         row_bytes = math.prod(stored.shape[1:]) * _DTYPES[stored.dtype].itemsize
         for piece in out.split(max(1, SLICE_BYTES // max(1, row_bytes))):
@@ -110,6 +126,16 @@ class ShardedCheckpoint(Checkpoint):
             with _open(stored.path) as file:
                 piece.copy_(file.get_slice(stored.key)[row : row + len(piece), *columns])
             row += len(piece)
+            pulse.tick()
+
+    def will_read(self, name: str, start: float, stop: float) -> None:
+        if (key := self.stored_name(name)) and start < stop and hasattr(os, "posix_fadvise"):
+            path = self._tensors[key].path
+            first, end = self._offsets(path)[key]
+            span = (first + int(share * (end - first)) for share in (start, stop))
+            with path.open("rb") as file:
+                for at in range(next(span), next(span), _HINT):
+                    os.posix_fadvise(file.fileno(), at, _HINT, os.POSIX_FADV_WILLNEED)
 
     def unexpected(self) -> list[str]:
         return sorted(self._tensors.keys() - self._expected)

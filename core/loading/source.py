@@ -28,6 +28,8 @@ class ModelSource(Struct, frozen=True):
     """The weight formats that read a quantised checkpoint, and that quantise at load."""
     shards: list[str] | None = None
     """None for dummy weights."""
+    commit: str | None = None
+    """If they come from the hub. A rank that lacks them downloads them, once it knows they fit."""
 
 
 def open_repository(settings: EngineSettings) -> "Repository":
@@ -60,6 +62,20 @@ def describe_model(
             f"{name} knows. Lower it, or extend the model's rope scaling with --hf-overrides."
         )
     return ModelSource(name, architecture, config, max_len, *formats)
+
+
+def download_weights(source: ModelSource, settings: EngineSettings) -> ModelSource:
+    from core.loading.repository import Repository
+
+    repository = Repository(source.name, settings.revision, settings.download_dir, source.commit)
+    return structs.replace(source, shards=[str(path) for path in repository.download_weights()])
+
+
+def with_formats(source: ModelSource, settings: EngineSettings, registry: Registry) -> ModelSource:
+    """As it would be under other settings."""
+    config = source.config.get("quantization_config")
+    reader, quantizer = _formats(source.name, config, settings, registry)
+    return structs.replace(source, reader=reader, quantizer=quantizer)
 
 
 def describe_at_hand(settings: EngineSettings, registry: Registry) -> ModelSource:

@@ -51,6 +51,13 @@ class ExpertsSpec(Spec, frozen=True):
     partial: bool = False
     """Whether other ranks hold some of the experts."""
 
+    def stand_ins(self, samples: Samples, few: int) -> int:
+        """How many experts to make up. A library may choose its kernels by their number, so where
+        libraries compete it is the real one, if that is not too large."""
+        each = self.gate_up.nbytes(3 * self.inner, self.width)
+        real = samples.platform.times_rivals and self.experts * each < 4 << 30
+        return max(self.top_k, self.experts if real else min(self.experts, few))
+
     @property
     def tolerance(self) -> float:
         """A slight difference in the first multiply can move an input of the next by a code."""
@@ -144,7 +151,7 @@ def combine(y: Tensor, places: Tensor, weights: Tensor, shared: Tensor | None) -
 
 
 def _try_experts(experts: Any, spec: ExpertsSpec, samples: Samples) -> Iterator[Tensor]:
-    count = max(4, spec.top_k)
+    count = spec.stand_ins(samples, 4)
     gate_up = samples.weight(spec.gate_up, 2 * spec.inner, spec.width, count)
     down = samples.weight(spec.down, spec.width, spec.inner, count)
     gate_up, down = (replace(weight, input_scale=0.02) for weight in (gate_up, down))

@@ -122,8 +122,14 @@ class Site:
         self.spec = spec
         self.fused = False
         """Whether this is a fusion that a kernel serves."""
+        self.layout: str | None = None
+        """Equal for sites whose kernels read a weight in the same layout."""
         self.unless: set[Site | None] = set()
         """For each use, the fusion that would make it needless."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.op.name} [{self.spec}]"
 
     @property
     def needed(self) -> bool:

@@ -10,3 +10,7 @@ class Group:
     size: int = 1
     backend: Any = field(default=None, compare=False)
     """From `Platform.connect`. None for a rank alone, and in a model that is only planned."""
+
+    @property
+    def last(self) -> bool:
+        return self.rank == self.size - 1

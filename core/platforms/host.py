@@ -5,10 +5,12 @@ import math
 import mmap
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 
 import numpy as np
 import torch
 
+from core.parallel import ALONE, Place
 from core.platforms.platform import Memory, Platform, Precision
 from core.platforms.resources import host_memory, usable_cores
 from core.platforms.stream import Pending, Stream, Tensors
@@ -39,10 +41,11 @@ class HostPlatform(Platform):
     max_num_seqs = 128
     max_num_batched_tokens = 512  # a longer step gains no speed, and stalls the streams in it
 
-    def __init__(self, settings: EngineSettings, index: int = 0) -> None:
-        super().__init__(settings, index)
+    def __init__(self, settings: EngineSettings, place: Place = ALONE) -> None:
+        super().__init__(settings, place)
+        self.cores = max(1, usable_cores() // place.count)
         # torch counts the machine's cores, not this container's.
-        torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
+        torch.set_num_threads(min(torch.get_num_threads(), self.cores))
 
     def precision(self, stored: str) -> Precision:
         dtype = self.settings.dtype
@@ -52,7 +55,16 @@ class HostPlatform(Platform):
         return Precision(dtype, weights=None if dtype == "float32" else dtype, cache=dtype)
 
     def memory(self) -> Memory:
-        return Memory(*host_memory())
+        """This rank's share."""
+        return Memory(*(amount // self.place.count for amount in host_memory()))
+
+    def roofline(self, element: str) -> tuple[float, float]:
+        return self._bandwidth, self._bandwidth * self.macs_per_byte
+
+    @cached_property
+    def _bandwidth(self) -> float:
+        values = self.zeros((64 << 20,), torch.float32).fill_(1)
+        return values.nbytes / self.time(values.sum)
 
     def default_cache_bytes(self, spare: int) -> int:
         """The rest of the machine needs memory too."""

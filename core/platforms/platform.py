@@ -10,7 +10,7 @@ import torch
 from torch.distributed import ProcessGroupGloo
 
 from core.errors import StartupError
-from core.parallel import Group
+from core.parallel import ALONE, Group, Place
 from core.platforms.builds import Launch
 from core.platforms.capture import Capturer
 from core.platforms.stream import Stream
@@ -54,14 +54,14 @@ class Platform(ABC):
     """Whether, of several kernels that pass, the fastest wins and not the highest priority."""
     trial_deadline = 180.0
 
-    def __init__(self, settings: EngineSettings, index: int = 0) -> None:
-        """`index` is which of this host's visible devices."""
-        self.settings, self.index = settings, index
+    def __init__(self, settings: EngineSettings, place: Place = ALONE) -> None:
+        """The place's index is which of this host's visible devices to take."""
+        self.settings, self.place = settings, place
 
     @classmethod
     def stand_in(cls, settings: EngineSettings, target: str) -> "Platform":
-        """For one of the entry's `targets`: a platform that chooses as that device would, on the
-        meta device."""
+        """For one of the entry's `targets` or `devices`: a platform that chooses as that device
+        would, on the meta device."""
         raise NotImplementedError
 
     @property
@@ -114,9 +114,9 @@ class Platform(ABC):
         call()
         return min(timeit.repeat(call, number=1, repeat=5))
 
-    def roofline(self, element: str) -> tuple[float, float] | None:
+    @abstractmethod
+    def roofline(self, element: str) -> tuple[float, float]:
         """The bytes that it can read in a second, and its multiply-adds of such elements."""
-        return None
 
     def tune(self, cost: Callable[[], float]) -> None:
         """Vary whatever is tunable in the kernels that `cost` runs, and keep the cheapest."""

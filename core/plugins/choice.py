@@ -36,11 +36,15 @@ def choose_platform(registry: Registry, name: str, target: str | None = None) ->
 
 
 def _for_target(registry: Registry, candidates: list[PlatformEntry], target: str) -> PlatformEntry:
-    owners = {each: entry for entry in registry.platforms.values() for each in entry.targets}
+    owners = {
+        each: entry
+        for entry in registry.platforms.values()
+        for each in (*entry.targets, *entry.devices)
+    }
     if target not in owners:
         advice = f"There are {', '.join(owners)}." if owners else "Install a GPU platform's wheel."
         raise StartupError(
-            f"No installed platform knows the target {target!r}. {advice}"
+            f"No installed platform knows the GPU {target!r}. {advice}"
             f"{suggest(target, owners)}{registry.faults()}"
         )
     if owners[target] not in candidates:

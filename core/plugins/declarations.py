@@ -42,6 +42,12 @@ class PlatformEntry:
     hardware. Its warnings are logged at every start."""
     targets: tuple[str, ...] = ()
     """The devices that it can emulate and compile for, on any machine."""
+    devices: tuple[str, ...] = ()
+    """The products that `core plan --gpu` can plan for, in lower case."""
+    count: Callable[[], int] | None = None
+    """How many devices are visible. None if ranks share the host's processor."""
+    visibility: tuple[str, ...] = ()
+    """The variables that choose among a host's devices, the one that counts last first."""
 
 
 def _always_fits(spec: Any, platform: "Platform") -> None:
@@ -106,3 +112,5 @@ class Command:
     help: str
     settings: str = "core.settings:Settings"
     """A subclass of `core.settings.Settings`, from whose fields the flags are made."""
+    spans_ranks: bool = False
+    """Under torchrun, it runs in the first process only, and the others become its ranks."""

@@ -68,6 +68,10 @@ class Registry:
     def commands(self) -> Mapping[str, Command]:
         return self._named("commands")
 
+    def inventory(self) -> list[str]:
+        """Equal wherever the same plugins are at work."""
+        return [f"{p.name} ({p.distribution}{', broken' * bool(p.fault)})" for p in self.plugins]
+
     def faults(self) -> str:
         """Sentences to append to a "not found" error, since a broken plugin may be its cause."""
         return "".join(

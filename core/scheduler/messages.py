@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "error"]
 
 
 class Sampling(Struct, frozen=True):
@@ -31,6 +31,15 @@ class Sampling(Struct, frozen=True):
         return bool(self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty)
 
 
+class Progress(Struct, frozen=True):
+    """What an engine that has since stopped gave a request."""
+
+    output: list[int] = []
+    scored: int = 0
+    """How many of the prompt's logprobs."""
+    cached_tokens: int = -1
+
+
 class NewRequest(Struct, frozen=True):
     """One choice of one prompt."""
 
@@ -40,6 +49,7 @@ class NewRequest(Struct, frozen=True):
     priority: int = 0
     """Lower is more urgent."""
     salt: bytes = b""
+    progress: Progress = Progress()
 
 
 class TokenLogprobs(Struct, frozen=True, array_like=True):

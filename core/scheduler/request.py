@@ -20,16 +20,17 @@ class Request:
         self.priority = new.priority
         self.rank = (new.priority, arrival)
         self.prompt_len = len(new.prompt)
-        self.sequence = Sequence(list(new.prompt), new.salt)
+        self.sequence = Sequence([*new.prompt, *new.progress.output], new.salt)
         self.state = State.WAITING
         self.row = -1
-        self.cached_tokens = -1  # the prefix hit at its first admission
+        self.cached_tokens = new.progress.cached_tokens  # the prefix hit at its first admission
         self.prefill_len = 0  # how many tokens it had when last admitted
         self.planned = 0  # tokens that are cached, or surely will be by the steps in flight
         self.drawing = 0  # steps in flight that sample for it, each at least one token
         self.steps_in_flight = 0
         # The first position whose logits are still needed, to score the prompt token after it.
-        self.unscored = 0 if new.sampling.prompt_logprobs is not None else self.prompt_len - 1
+        scores = new.sampling.prompt_logprobs is not None
+        self.unscored = new.progress.scored if scores else self.prompt_len - 1
 
     def __lt__(self, other: "Request") -> bool:
         return self.rank < other.rank

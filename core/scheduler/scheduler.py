@@ -30,9 +30,10 @@ class Scheduler:
         max_num_seqs: int,
         max_num_batched_tokens: int,
         lookahead: int = 0,
+        stages: int = 1,
     ) -> None:
         """`lookahead` is the most tokens beyond one that a step may give a request."""
-        self._lookahead = lookahead
+        self._lookahead, self._stages = lookahead, stages
         self.cache = cache
         self.preemptions = 0
         self._budget = max_num_batched_tokens
@@ -60,9 +61,12 @@ class Scheduler:
         """Decodes first, so that streams keep flowing; then prefills, with what budget is left."""
         step = _Step(self._budget)
         starved = False
+        share = -(-len(self._running) // self._stages)  # so that every stage has a batch
         for request in list(self._running):
             decoding = request.state is State.RUNNING and request.planned >= request.prefill_len
-            if step.budget and decoding and request.unplanned:
+            # In a pipeline, the first stage learns a token only once its step has returned.
+            blocked = self._stages > 1 and (request.drawing or len(step.entries) >= share)
+            if step.budget and decoding and request.unplanned and not blocked:
                 if self._grow(request, step):
                     self._schedule(request, step)
                 else:

@@ -2,9 +2,9 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
 from core.settings.base import Settings
 from core.settings.files import expand
@@ -54,6 +54,7 @@ def _default_cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "core")
 
 
+Ranks = Annotated[int, Field(ge=1, le=1024)]
 Count = Annotated[int, BeforeValidator(_count), Field(gt=0)]
 ExpandedPath = Annotated[Path, AfterValidator(expand)]
 Location = Annotated[str, BeforeValidator(lambda v: os.fspath(v) if isinstance(v, Path) else v)]
@@ -104,7 +105,12 @@ class ModelSettings(Settings):
 class EngineSettings(ModelSettings):
     """What `LLM`, `AsyncLLM` and every command that runs a model accept."""
 
-    short_flags: ClassVar[dict[str, str]] = {"quantization": "-q", "tensor_parallel_size": "-tp"}
+    short_flags: ClassVar[dict[str, str]] = {
+        "quantization": "-q",
+        "tensor_parallel_size": "-tp",
+        "pipeline_parallel_size": "-pp",
+        "data_parallel_size": "-dp",
+    }
 
     tokenizer: Location | None = None
     """A name or folder to take the tokenizer from, in place of the model's."""
@@ -124,8 +130,32 @@ class EngineSettings(ModelSettings):
     emulate: Annotated[str | None, BeforeValidator(_lowercase)] = None
     """Run a GPU's own kernels on the CPU, very slowly, to check them. A target, such as gfx942."""
 
-    tensor_parallel_size: int = Field(default=1, ge=1, le=1024)
-    """Cut every layer among this many devices."""
+    tensor_parallel_size: Ranks = 1
+    """Cut every layer among this many devices. Under torchrun, unset is all that are left."""
+
+    pipeline_parallel_size: Ranks = 1
+    """Give runs of layers to this many groups of devices."""
+
+    data_parallel_size: Ranks = 1
+    """Serve this many copies of the model behind one port."""
+
+    enable_expert_parallel: bool = False
+    """Give each rank whole experts, in place of a slice of every one."""
+
+    enable_dp_attention: bool = False
+    """Give each of the -tp times -dp ranks its own requests and cache. They share the experts."""
+
+    distributed_executor_backend: Literal["mp", "ray", "torchrun"] | None = None
+    """What starts the ranks. Unset, torchrun if it started this command, and otherwise `mp`."""
+
+    step_timeout: float = Field(default=60, ge=2)
+    """Restart ranks that have work and make no progress for this many seconds."""
+
+    load_timeout: float = Field(default=600, ge=2)
+    """Give up on a start that makes no progress for this many seconds."""
+
+    max_restarts: int = Field(default=5, ge=0)
+    """Stop for good after this many restarts with no request served between them."""
 
     dtype: Dtype = "auto"
     """Precision. On a CPU, `auto` keeps weights as stored, computes in fp32, caches in fp16.
@@ -190,3 +220,9 @@ class EngineSettings(ModelSettings):
 
     max_logprobs: int = Field(default=20, ge=-1)
     """The most alternatives per token that a request may ask for. -1 is all."""
+
+    @model_validator(mode="after")
+    def _check_parallelism(self) -> Self:
+        if self.enable_dp_attention and self.pipeline_parallel_size > 1:
+            raise ValueError("--enable-dp-attention does not combine with -pp. Drop one of them.")
+        return self

@@ -29,7 +29,7 @@ class Policy:
         self, drafter: Drafter, model: nn.Module, macs_per_byte: float, budget: int
     ) -> None:
         self._drafter, self._macs_per_byte, self._budget = drafter, macs_per_byte, budget
-        self._drafting = _layers(drafter.modules)
+        self._drafting = _layers(drafter.modules) & _layers([model])  # of this stage
         self._target = _layers([model]) - _layers(drafter.modules[:1])
         self._records: dict[int, tuple[float, float]] = {}  # by row: fading hits and trials
         self._proposed = 0

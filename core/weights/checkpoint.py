@@ -7,7 +7,9 @@ class Checkpoint(ABC):
     """Named tensors. Layers first `expect` theirs, so that any fault shows before one is read."""
 
     synthetic = False
-    """True for dummy weights: it lists nothing, and makes up whatever is expected of it."""
+    """True for dummy weights: it holds nothing, and makes up whatever is expected of it."""
+
+    bytes_read = 0
 
     @abstractmethod
     def names(self) -> list[str]:
@@ -40,6 +42,9 @@ class Checkpoint(ABC):
         out = torch.empty((*map(len, ranges), *shape[len(ranges) :]), dtype=dtype)
         self.read_into(out, name, *(each.start for each in ranges))
         return out
+
+    def will_read(self, name: str, start: float, stop: float) -> None:  # noqa: B027
+        """A hint, from any thread, about that fraction of a tensor, which need not exist."""
 
     def unexpected(self) -> list[str]:
         """The tensors that no layer asked for."""

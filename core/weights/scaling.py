@@ -76,7 +76,8 @@ def quantize_activations(x: Tensor, scheme: Activations, static_scale: float) ->
     elif scheme.scale == "e8m0" and element.bits < 8:
         scales = _scales(peaks, element, "e8m0")
     else:
-        scales = peaks.clamp(min=1e-4) / element.maximum
+        # By a tensor, since on a GPU torch would multiply by a number's inexact reciprocal.
+        scales = peaks.clamp(min=1e-4) / torch.full_like(peaks, element.maximum)
         if scheme.scale != "dynamic":  # up to a power of two, so that nothing is clipped
             exponents = (scales.view(torch.int32) + (1 << 23) - 1) >> 23
             stored = exponents.to(torch.uint8)

@@ -37,9 +37,11 @@ def test_the_engine_ends_with_the_server(tiny_llama, tmp_path, how, ready):
         assert "Traceback" not in server.log.read_text()
 
 
-def test_the_engines_death_is_told_to_clients_and_ends_the_server(tiny_llama, tmp_path):
+def test_with_no_restarts_left_clients_are_told_and_the_server_ends(tiny_llama, tmp_path):
     body = {"prompt": [5], "max_tokens": 500, "n": 200, "ignore_eos": True, "stream": True}
-    with serve(tmp_path, tiny_llama, "--skip-tokenizer-init", "--max-num-seqs=2") as server:
+    with serve(
+        tmp_path, tiny_llama, "--skip-tokenizer-init", "--max-num-seqs=2", "--max-restarts=0"
+    ) as server:
         with httpx.stream("POST", f"{server.url}/v1/completions", json=body) as reply:
             lines = reply.iter_lines()
             next(lines)

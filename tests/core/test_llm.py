@@ -14,7 +14,7 @@ from core.errors import EngineDeadError, InvalidRequestError, StartupError
 from tests.core.test_detokenizer import write_sentencepiece_style
 from tests.support import checkpoints
 from tests.support.oracle import assert_no_leak, reference_model, tiny
-from tests.support.processes import is_gone
+from tests.support.processes import children, is_gone
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
@@ -91,7 +91,7 @@ async def test_the_async_twin(tiny_llama):
         for choice in output.outputs
     }
     endless = SamplingParams(max_tokens=None, ignore_eos=True, n=64)
-    async with AsyncLLM(tiny_llama, skip_tokenizer_init=True, max_num_seqs=4) as llm:
+    async with AsyncLLM(tiny_llama, max_restarts=0, skip_tokenizer_init=True, max_num_seqs=4) as llm:
         with pytest.raises(InvalidRequestError):
             llm.generate([999])
 
@@ -106,7 +106,7 @@ async def test_the_async_twin(tiny_llama):
                 streamed.setdefault((output.prompt_index, piece.index), []).extend(piece.token_ids)
         assert streamed == expected
 
-        doomed, engine = llm.generate([9], endless), llm._client._child._process.pid
+        doomed, engine = llm.generate([9], endless), children(os.getpid())[-1]
         await anext(doomed)
         os.kill(engine, signal.SIGKILL)
         with pytest.raises(EngineDeadError, match="killed by SIGKILL"):

@@ -34,8 +34,10 @@ def slot_of(pages, at):
 
 
 class Rig:
-    def __init__(self, pages=64, seqs=8, budget=64, depth=0, caching=True, lookahead=0):
-        self.scheduler = Scheduler(CacheManager(pages, PAGE, caching), seqs, budget, lookahead)
+    def __init__(self, pages=64, seqs=8, budget=64, depth=0, caching=True, lookahead=0, stages=1):
+        self.scheduler = Scheduler(
+            CacheManager(pages, PAGE, caching), seqs, budget, lookahead, stages
+        )
         self.lookahead, self.luck = lookahead, random.Random(0)
         self.depth, self.budget, self.seqs = depth, budget, seqs
         self.memory, self.rows, self.queue = {}, {}, deque()

@@ -29,6 +29,10 @@ def children(pid):
     return [int(child) for task in tasks for child in task.read_text().split()]
 
 
+def descendants(pid):
+    return [each for child in children(pid) for each in (child, *descendants(child))]
+
+
 def _stat(pid):
     return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
 
@@ -59,11 +63,14 @@ class Server:
 
 
 @contextmanager
-def serve(folder, *arguments, wait=True, command=CORE):
+def serve(folder, *arguments, wait=True, command=CORE, **options):
     log = folder / "server.log"
     with log.open("w") as sink:
         process = subprocess.Popen(
-            [*command, "serve", "--port", "0", *map(str, arguments)], stderr=sink, cwd=folder
+            [*command, "serve", "--port", "0", *map(str, arguments)],
+            stderr=sink,
+            cwd=folder,
+            **options,
         )
     server = Server(process, log)
 

@@ -1,6 +1,7 @@
 from dataclasses import replace
 
-from core.platforms import Capturer, HostPlatform, Precision, usable_cores
+from core.parallel import ALONE, Place
+from core.platforms import Capturer, HostPlatform, Precision
 from core.settings import EngineSettings
 from core_cpu.capture import CallListCapturer
 from core_cpu.library import CpuSettings, instruction_set, native
@@ -9,10 +10,10 @@ from core_cpu.library import CpuSettings, instruction_set, native
 class CpuPlatform(HostPlatform):
     name = "cpu"
 
-    def __init__(self, settings: EngineSettings, index: int = 0) -> None:
-        super().__init__(settings, index)
+    def __init__(self, settings: EngineSettings, place: Place = ALONE) -> None:
+        super().__init__(settings, place)
         self.target = instruction_set()
-        native().start_threads(CpuSettings.create().cpu_threads or usable_cores())
+        native().start_threads(CpuSettings.create().cpu_threads or self.cores)
 
     def describe(self) -> str:
         return f"{self.target} kernels on {native().thread_count()} threads"

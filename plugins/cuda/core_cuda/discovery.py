@@ -1,8 +1,10 @@
 """Finds NVIDIA GPUs through NVML, which creates no context, and says what would stop them."""
 
+import ctypes
 import os
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,6 +24,7 @@ class Device:
     uuid: str
     capability: tuple[int, int]
     memory: int | None
+    exclusive: bool
 
 
 def survey() -> tuple[str, list[Device]]:
@@ -34,8 +37,13 @@ def survey() -> tuple[str, list[Device]]:
             memory = nvml.nvmlDeviceGetMemoryInfo(handle).total
         except nvml.NVMLError:  # as on a chip that shares the host's
             memory = None
+        exclusive = False
+        with suppress(nvml.NVMLError):
+            exclusive = nvml.nvmlDeviceGetComputeMode(handle) != nvml.NVML_COMPUTEMODE_DEFAULT
         names = (nvml.nvmlDeviceGetName(handle), nvml.nvmlDeviceGetUUID(handle))
-        return Device(*names, tuple(nvml.nvmlDeviceGetCudaComputeCapability(handle)), memory)
+        return Device(
+            *names, tuple(nvml.nvmlDeviceGetCudaComputeCapability(handle)), memory, exclusive
+        )
 
     try:
         nvml.nvmlInit()
@@ -62,6 +70,10 @@ def visible(devices: list[Device]) -> list[Device]:
     return [devices[i] for i in diagnosis.select("CUDA_VISIBLE_DEVICES", [d.uuid for d in devices])]
 
 
+def count() -> int:
+    return len(visible(survey()[1]))
+
+
 def diagnose() -> Iterator[Finding]:
     driver, present = survey()
     if not present:
@@ -77,6 +89,9 @@ def diagnose() -> Iterator[Finding]:
         else:
             fix = "Hide it with CUDA_VISIBLE_DEVICES, or use --platform cpu."
             yield Finding("devices", f"{detail} is older than sm_80", "fault", fix)
+    if any(device.exclusive for device in devices):
+        detail = "a GPU admits only one process, so kernels cannot be tried in a second"
+        yield Finding("access", detail, "warning", "Run `nvidia-smi -c DEFAULT`, or start MPS.")
     if len({d.name for d in present}) > 1 and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
         detail = "the GPUs differ, so CUDA may number them otherwise than nvidia-smi does"
         yield Finding("order", detail, "warning", "Set CUDA_DEVICE_ORDER=PCI_BUS_ID.")
@@ -86,17 +101,23 @@ def diagnose() -> Iterator[Finding]:
     yield from diagnosis.check_triton()
 
 
+def _library_major() -> int:
+    """The CUDA that libcuda offers, which a compatibility package makes newer than the driver."""
+    version = ctypes.c_int()
+    with suppress(OSError):
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return version.value // 1000
+
+
 def _check_driver(driver: str) -> Finding:
     build = torch_build()
     toolkit = build.toolkits.get("cuda", "0") if build else "0"
-    least = _LEAST_DRIVER.get(int(toolkit.split(".")[0]), 0)
-    if int(driver.split(".")[0]) >= least:
+    least = _LEAST_DRIVER.get(major := int(toolkit.split(".")[0]), 0)
+    if int(driver.split(".")[0]) >= least or _library_major() >= major:
         return Finding("driver", driver)
-    # NVIDIA's compatibility package lets a data-centre GPU run a newer toolkit.
-    compatible = "compat" in os.environ.get("LD_LIBRARY_PATH", "")
     return Finding(
         "driver",
         f"the driver is {driver}, and torch's CUDA {toolkit} needs {least} or newer",
-        "warning" if compatible else "fault",
-        "Upgrade the driver, or install a torch that was built for an older CUDA.",
+        "fault",
+        "Upgrade the driver, or have make install a torch for an older CUDA with TORCH=.",
     )

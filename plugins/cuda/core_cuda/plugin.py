@@ -1,7 +1,7 @@
 from collections.abc import Iterable
 
 from core.plugins import Kernel, PlatformEntry, hookimpl
-from core_cuda.discovery import diagnose
+from core_cuda.discovery import count, diagnose
 from core_cuda.gpus import GPUS
 from core_triton.diagnosis import collectives_fit, verdict
 from core_triton.gpu import targets
@@ -16,6 +16,9 @@ def core_platforms() -> Iterable[PlatformEntry]:
         priority=100,
         diagnose=diagnose,
         targets=targets(GPUS),
+        devices=tuple(gpu.name.lower() for gpu in GPUS),
+        count=count,
+        visibility=("CUDA_VISIBLE_DEVICES",),
     )
 
 

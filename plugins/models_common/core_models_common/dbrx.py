@@ -15,6 +15,7 @@ from core.layers import (
     QKVLinear,
     Rotary,
     Router,
+    Stack,
 )
 
 EPS = 1e-5
@@ -85,14 +86,11 @@ class Transformer(nn.Module):
             config.d_model // config.n_heads, config.rope_parameters | {"rope_theta": base}
         )
         self.wte = Embedding(config.vocab_size, config.d_model)
-        self.blocks = nn.ModuleList(Block(config, rotary) for _ in range(config.n_layers))
+        self.blocks = Stack((Block(config, rotary) for _ in range(config.n_layers)), config.d_model)
         self.norm_f = LayerNorm(config.d_model, EPS)
 
     def forward(self, batch: Batch) -> Tensor:
-        x, residual = self.wte(batch.token_ids), None
-        for block in self.blocks:
-            x, residual = block(x, residual, batch)
-        return self.norm_f(x, residual)[0]
+        return self.norm_f(*self.blocks(self.wte(batch.token_ids), None, batch))[0]
 
 
 class Dbrx(Model):

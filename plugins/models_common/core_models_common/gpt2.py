@@ -15,6 +15,7 @@ from core.layers import (
     OutputLinear,
     QKVLinear,
     RowLinear,
+    Stack,
 )
 
 
@@ -66,14 +67,12 @@ class Decoder(nn.Module):
         super().__init__()
         self.wte = Embedding(config.vocab_size, config.n_embd)
         self.wpe = Embedding(config.n_positions, config.n_embd)
-        self.h = nn.ModuleList(Block(config, depth) for depth in range(config.n_layer))
+        self.h = Stack((Block(config, depth) for depth in range(config.n_layer)), config.n_embd)
         self.ln_f = LayerNorm(config.n_embd, config.layer_norm_epsilon, bias=True)
 
     def forward(self, batch: Batch) -> Tensor:
         x, residual = self.wte(batch.token_ids), self.wpe(batch.positions)  # the first norm adds
-        for block in self.h:
-            x, residual = block(x, residual, batch)
-        return self.ln_f(x, residual)[0]
+        return self.ln_f(*self.h(x, residual, batch))[0]
 
 
 class GPT2(Model):

@@ -43,7 +43,7 @@ class DeepseekV2(Model):
     def add_mtp(self) -> nn.Module | None:
         if not self.config.get("num_nextn_predict_layers"):
             return None
-        mlp = self._mlp(self.model.depth)
+        mlp = self._mlp(self.model.layers.depth)
         layer = MTPLayer(self.config, self._attention(), mlp, self.model.embed_tokens)
         self.model.layers.append(layer)
         return layer

@@ -77,6 +77,10 @@ def visible(devices: list[Device]) -> list[Device]:
     return devices
 
 
+def count() -> int:
+    return len(visible([device for device in present() if device.accessible]))
+
+
 def driver_version() -> str:
     try:
         return (ROOT / "sys/module/amdgpu/version").read_text().strip()

@@ -2,7 +2,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from core.plugins import Kernel, PlatformEntry, hookimpl, package_folder
-from core_rocm.discovery import diagnose
+from core_rocm.discovery import count, diagnose
 from core_rocm.gpus import GPUS
 from core_triton.diagnosis import collectives_fit, verdict
 from core_triton.gpu import targets
@@ -65,6 +65,9 @@ def core_platforms() -> Iterable[PlatformEntry]:
         priority=100,
         diagnose=diagnose,
         targets=targets(GPUS),
+        devices=tuple(gpu.name.lower() for gpu in GPUS),
+        count=count,
+        visibility=("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
     )
 
 

@@ -3,8 +3,10 @@
 import os
 import re
 import shutil
+import sysconfig
 from collections.abc import Iterable, Iterator
 from importlib.metadata import distributions
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from core.errors import StartupError
@@ -89,6 +91,9 @@ def check_triton() -> Iterator[Finding]:
             "warning",
             "Install gcc, or name one with CC.",
         )
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        detail = f"has no Python.h to build its launcher, {slow}"
+        yield Finding("triton", detail, "warning", "Install Python's headers, such as python3-dev.")
 
 
 def verdict(findings: Iterable[Finding]) -> str:

@@ -46,6 +46,8 @@ _CDNA = _table(
     latent=((16, 32, 16, 4, 1), (64, 16, 16, 4, 1)),
     index=((16, 128, 16, 4, 1), (16, 128, 16, 4, 1)),
 )
+# With no fp8 conversions, decoding an fp8 cache takes many more registers.
+_CDNA2 = _CDNA | _table(latent=((16, 16, 16, 4, 1), (32, 16, 16, 4, 1)))
 _CDNA4 = _CDNA | _table(
     scaled=((16, 64, 256, 4, 2), (64, 128, 256, 4, 2), (128, 128, 256, 8, 2)),
     latent=((16, 64, 16, 4, 1), (64, 32, 16, 4, 1)),
@@ -67,7 +69,7 @@ _HOPPER = _AMPERE | _table(
 )
 _BLACKWELL = _HOPPER | _table(fp8=((16, 64, 256, 4, 5), (64, 128, 128, 8, 4), (64, 128, 128, 8, 4)))
 _TABLES = {
-    "gfx90a": _CDNA,
+    "gfx90a": _CDNA2,
     "gfx942": _CDNA,
     "gfx950": _CDNA4,
     "sm_80": _AMPERE,

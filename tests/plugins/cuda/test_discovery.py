@@ -44,7 +44,7 @@ def _machine(tmp_path, monkeypatch, torch_build):
         "CUDA_VISIBLE_DEVICES": "GPU-a2,0",
     }.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.delenv("LD_LIBRARY_PATH", raising=False)
+    monkeypatch.setattr(discovery, "_library_major", lambda: 0)
     torch_build("2.13.0+cu130", cuda="13.0")
 
 

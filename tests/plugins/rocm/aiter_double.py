@@ -103,7 +103,8 @@ import torch
 
 def mla_decode_fwd(q, kv_buffer, o, qo_indptr, kv_indptr, kv_indices, kv_last_page_lens,
                    max_seqlen_q, page_size=1, nhead_kv=1, sm_scale=None, logit_cap=0.0,
-                   num_kv_splits=None, q_scale=None, kv_scale=None):
+                   num_kv_splits=None, num_kv_splits_indptr=None, q_scale=None, kv_scale=None):
+    assert num_kv_splits_indptr is None or num_kv_splits_indptr.shape == qo_indptr.shape
     assert kv_buffer.shape[1:] == (1, 1, q.shape[2]) and q.shape[1] >= 16 and max_seqlen_q == 1
     assert {t.dtype for t in (qo_indptr, kv_indptr, kv_indices, kv_last_page_lens)} == {torch.int32}
     assert len(qo_indptr) == len(kv_indptr) == len(kv_last_page_lens) + 1

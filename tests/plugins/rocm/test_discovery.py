@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from core.errors import StartupError
+from core.parallel import Place
 from core.plugins import Registry
 from core.plugins.choice import choose_platform
 from core.settings import EngineSettings
@@ -133,11 +134,11 @@ def test_a_real_device_is_known_by_its_architecture_and_not_its_capability(monke
     monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
     monkeypatch.setattr("torch.cuda.set_device", lambda _: None)
     monkeypatch.setattr("torch.cuda.get_device_properties", lambda _: properties)
-    platform = RocmPlatform(EngineSettings(), 1)
+    platform = RocmPlatform(EngineSettings(), Place(1))
     assert (platform.target, platform.gpu.units, str(platform.device)) == ("gfx90a", 104, "cuda:1")
     assert not platform.quantization.activations
     with pytest.raises(StartupError, match=r"Cannot open GPU 2: .* torch sees 2 GPUs"):
-        RocmPlatform(EngineSettings(), 2)
+        RocmPlatform(EngineSettings(), Place(2))
 
 
 @pytest.mark.skipif(bool(discovery.present()), reason="this machine has an AMD GPU")

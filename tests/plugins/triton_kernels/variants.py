@@ -17,6 +17,7 @@ from core.kernels.selection import choose_kernels
 from core.loading.source import describe_at_hand
 from core.ops import Samples
 from core.parallel import Group
+from core.parallel.layout import Groups
 from core.platforms import Tracer
 from core.plugins import Registry
 from core.plugins.choice import choose_platform
@@ -48,7 +49,7 @@ def main(target, ranks, settings):
         settings, target
     )
     source = describe_at_hand(settings, registry)
-    blueprint = Blueprint.draw(source, platform, registry, Group(0, int(ranks)))
+    blueprint = Blueprint.draw(source, platform, registry, Groups(Group(0, int(ranks))))
     choices, max_len = choose_kernels(blueprint.sites, registry, platform), source.max_len
     with platform.launches() as launches:
 
@@ -73,7 +74,6 @@ def main(target, ranks, settings):
         warmed = keys()
 
         executor, generator = blueprint.executor(40000, max_len, None), random.Random(0)
-        executor._sampler._sampling |= dict.fromkeys(range(blueprint.max_seqs), Sampling(9))
         for _ in range(40):
             with Tracer().watching():
                 executor.run(random_job(generator, blueprint, max_len))

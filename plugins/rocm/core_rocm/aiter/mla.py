@@ -8,8 +8,11 @@ from aiter.mla import mla_decode_fwd
 from torch import Tensor
 
 from core.attention import Batch, LatentSpec
+from core_triton import device
 from core_triton.kernels import attention
 from core_triton.kernels.launch import kernel, launch
+
+_MOST_SPLITS = 16
 
 
 @kernel
@@ -46,6 +49,8 @@ class LatentAttention(attention.LatentAttention):
             self._table = table
             self._slots = table.new_zeros(table.numel() * page)
             self._starts, self._ones = table.new_zeros(len(table) + 1), table.new_ones(len(table))
+            ramps = (torch.arange(n + 1, device=table.device) for n in (_MOST_SPLITS, len(table)))
+            self._splits = torch.outer(*ramps).int()
         if len(batch.slots) == count:
             torch.cumsum(batch.context_lens, 0, dtype=torch.int32, out=self._starts[1 : count + 1])
             arguments = (self._slots, self._starts, batch.rows, table, table.stride(0))
@@ -65,8 +70,15 @@ class LatentAttention(attention.LatentAttention):
             if scale not in self._scales:
                 self._scales[scale] = q.new_full((1,), scale, dtype=torch.float32)
             options["kv_scale"] = self._scales[scale]
-        if len(q) != (count := len(batch.rows)):
+        count = len(batch.rows)
+        if len(q) != count or stored.nbytes >= 1 << 32:  # where its offsets wrap, without a word
             return super().read(batch, q, q_rope, stored, scale, selected)
+        # Left to itself it keeps this list in a cache, and may free one that a graph still reads.
+        splits = max(1, min(_MOST_SPLITS, device.current.gpu.units // count))
+        options |= {
+            "num_kv_splits": splits,
+            "num_kv_splits_indptr": self._splits[splits, : count + 1],
+        }
         out = q.new_empty(q.shape)
         mla_decode_fwd(
             *(torch.cat([q, q_rope], dim=-1), stored.view(-1, 1, 1, stored.shape[-1]), out),

@@ -46,6 +46,7 @@ def attend(
     KEYS: tl.constexpr,
 ) -> None:
     dtype: tl.constexpr = out.dtype.element_ty
+    FORMAT: tl.constexpr = S.format
     block = tl.num_programs(0) - 1 - tl.program_id(0)  # a prompt's longest rows start first
     kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     request, first, count, top = find_request(
@@ -100,14 +101,14 @@ def attend(
         page = tl.load(pages + at // S.page).to(tl.int64)
         slot = (((page * S.kv_heads + kv_head) * S.page + at % S.page) * (S.dim + S.rope))[:, None]
 
-        k = widen(tl.load(keys + slot + dim, within, 0.0), S.format, dtype)
+        k = widen(tl.load(keys + slot + dim, within, 0.0), FORMAT, dtype)
         scores = dot(queries, tl.trans(k), tl.full((ROWS, KEYS), 0, tl.float32))
         if S.rope:
             k_rope = tl.load(keys + slot + S.dim + rope_dim, rope_dim < S.rope, 0.0)
-            scores = dot(rope_queries, tl.trans(widen(k_rope, S.format, dtype)), scores)
+            scores = dot(rope_queries, tl.trans(widen(k_rope, FORMAT, dtype)), scores)
             v = k
         else:
-            v = widen(tl.load(values + slot + dim, within, 0.0), S.format, dtype)
+            v = widen(tl.load(values + slot + dim, within, 0.0), FORMAT, dtype)
 
         scores = tl.where(visible, scores * score_scale, float("-inf"))  # in powers of two
         new_peak = tl.maximum(peak, tl.max(scores, 1))

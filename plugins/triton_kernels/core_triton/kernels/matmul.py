@@ -59,6 +59,7 @@ def _codes(rows: tl.tensor, step: tl.tensor, W: tl.constexpr, DEPTH: tl.constexp
 def _step(
     sums: tl.tensor, sources: tl.tuple, step: tl.tensor, W: tl.constexpr, DEPTH: tl.constexpr
 ) -> tl.tensor:
+    FORMAT: tl.constexpr = W.format  # Triton 3.6 cannot pass an attribute on directly
     x_rows, x_scales, rows, scales = sources
     x = tl.trans(_load(x_rows, step, DEPTH * W.input_bits // 8, (W.inputs * W.input_bits + 7) // 8))
     if W.kind == "plain":
@@ -66,11 +67,12 @@ def _step(
     elif W.kind == "scaled":
         codes = _load(rows, step, DEPTH // 2, W.room // 2)
         exponents = _load(scales, step, DEPTH // 32, W.groups)
+        INPUT: tl.constexpr = W.input_type
         if W.input_group:
             x_exponents = _load(x_scales, step, DEPTH // 32, W.groups)
-            sums = tl.dot_scaled(codes, exponents, "e2m1", x, x_exponents, W.input_type, sums)
+            sums = tl.dot_scaled(codes, exponents, "e2m1", x, x_exponents, INPUT, sums)
         else:
-            sums = tl.dot_scaled(codes, exponents, "e2m1", x, None, W.input_type, sums)
+            sums = tl.dot_scaled(codes, exponents, "e2m1", x, None, INPUT, sums)
     elif W.scaling == "first":
         if W.group and W.group < DEPTH:
             own = scale_value(_load(scales, step, DEPTH // W.group, W.groups))[:, :, None]
@@ -79,11 +81,11 @@ def _step(
                 :, None, None
             ]
         codes = _codes(rows, step, W, DEPTH)
-        values = decode(codes, W.format) if codes.dtype.is_int() else codes.to(tl.float32)
+        values = decode(codes, FORMAT) if codes.dtype.is_int() else codes.to(tl.float32)
         values = tl.reshape(values, (own.shape[0], own.shape[1], DEPTH // own.shape[1])) * own
         sums = dot(narrow(tl.reshape(values, codes.shape), x.dtype), x, sums)
     else:
-        weights = widen(_codes(rows, step, W, DEPTH), W.format, x.dtype)
+        weights = widen(_codes(rows, step, W, DEPTH), FORMAT, x.dtype)
         if W.group or W.input_group:
             product = dot(weights, x, tl.full(sums.shape, 0, tl.float32))
             if W.group:

@@ -68,8 +68,9 @@ def _move(
         place += slot % SHAPE.page
     else:
         place = row.to(tl.int64)
-    if SHAPE.format is not None:
-        stored = encode(tl.div_rn(values, scale), SHAPE.format).to(tl.uint8)
+    FORMAT: tl.constexpr = SHAPE.format
+    if FORMAT is not None:
+        stored = encode(tl.div_rn(values, scale), FORMAT).to(tl.uint8)
     elif to.dtype.element_ty == tl.float16:
         stored = narrow(tl.minimum(tl.maximum(values, -65504.0), 65504.0), tl.float16)
     else:

@@ -85,7 +85,8 @@ def store_rounded(
 
     PER_BYTE: tl.constexpr = 8 // SCHEME.format.bits
     BYTES: tl.constexpr = (WIDTH + PER_BYTE - 1) // PER_BYTE
-    out = encode(scaled, SCHEME.format)
+    FORMAT: tl.constexpr = SCHEME.format
+    out = encode(scaled, FORMAT)
     if PER_BYTE == 2:
         low, high = tl.split(tl.reshape(out, (ROWS, COLUMNS // 2, 2)))
         out = low | (high << 4)

@@ -75,5 +75,6 @@ class Offline:
         except Exception as error:
             while error.__cause__ and isinstance(error.__cause__, Exception):
                 error = error.__cause__
-            return Build(fault=f"does not compile: {summarize(error)[-400:]}")
+            reason = getattr(error, "error_message", None) or summarize(error)  # less the source
+            return Build(fault=f"does not compile: {reason}")
         return inspect_binary(compiled, self._gpu)

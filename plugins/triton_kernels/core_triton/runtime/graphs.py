@@ -89,6 +89,7 @@ class GraphCapturer(Capturer):
                 with check.watching():
                     self._shared(step())
                 runtime.synchronize(self._device)
+                runtime.empty_cache()  # which cannot be done during a capture that needs the room
                 self._current = recording
                 try:
                     recording.begin()

@@ -12,7 +12,7 @@ from torch import distributed
 
 from core.errors import StartupError, summarize
 from core.log import size
-from core.parallel import Group
+from core.parallel import ALONE, Group, Place
 from core.platforms import Capturer, Launch, Memory, Platform, Precision, Stream
 from core.settings import EngineSettings
 from core.weights import Capabilities
@@ -26,6 +26,8 @@ from core_triton.runtime.stream import GpuStream, ImmediateStream
 from core_triton.tiles import Tiles
 
 log = logging.getLogger("core.triton")
+
+_RUNTIME_BYTES = 3 << 29  # about what a context, its libraries and its collectives take
 
 
 def _launch(kernel: Any, grid: tuple[int, ...], arguments: Any, constants: Any) -> None:
@@ -43,11 +45,15 @@ class GpuPlatform(Platform):
     times_rivals = True
     trial_deadline = 900.0  # a library may build its kernels from source on first use
 
-    def __init__(self, settings: EngineSettings, index: int = 0, absent: str | None = None) -> None:
-        super().__init__(settings, index)
+    def __init__(
+        self, settings: EngineSettings, place: Place = ALONE, absent: str | None = None
+    ) -> None:
+        super().__init__(settings, place)
+        self.index = place.index
         self.runtime: Any = torch.cuda
         launch: device.Launcher = _launch
-        compiler.configure(settings.cache_dir, interpret=bool(settings.emulate))
+        if not absent:
+            compiler.configure(settings.cache_dir, interpret=bool(settings.emulate))
         if absent:
             self.gpu, self.device = self.usual(absent), torch.device("meta")
             self.times_rivals = False
@@ -59,7 +65,7 @@ class GpuPlatform(Platform):
             launch = self.runtime.launch
             self.max_num_seqs, self.max_num_batched_tokens, self.times_rivals = 4, 128, False
         else:
-            self.device = torch.device("cuda", index)
+            self.device = torch.device("cuda", self.index)
             self.gpu = self._open()
 
         gpu = self.gpu
@@ -73,7 +79,7 @@ class GpuPlatform(Platform):
 
     @classmethod
     def usual(cls, target: str) -> Gpu:
-        return next(gpu for gpu in cls.gpus if gpu.target == target)
+        return next(gpu for gpu in cls.gpus if target in (gpu.target, gpu.name.lower()))
 
     @classmethod
     def stand_in(cls, settings: EngineSettings, target: str) -> Platform:
@@ -102,6 +108,9 @@ class GpuPlatform(Platform):
         return Precision(compute=dtype, weights=dtype, cache=dtype)
 
     def memory(self) -> Memory:
+        if self.absent:
+            total = int(self.gpu.gibibytes * 2**30)
+            return Memory(total, total - _RUNTIME_BYTES)
         self.runtime.empty_cache()
         try:
             free, total = self.runtime.mem_get_info(self.device)
@@ -160,6 +169,7 @@ class GpuPlatform(Platform):
         timing.tune(self.tiles, cost)
 
     def launches(self) -> AbstractContextManager[list[Launch]]:
+        compiler.configure(self.settings.cache_dir, interpret=False)
         return self._offline.gathering()
 
     def _activate(self) -> None:
@@ -175,6 +185,7 @@ class GpuPlatform(Platform):
             raise StartupError(
                 f"Cannot open GPU {self.index}: {summarize(error)}. Run `core doctor`."
             ) from None
+        torch.backends.cuda.matmul.allow_tf32 = False  # which some containers turn on
         numa.pin_near(properties)
         target, gibibytes = self.identify(properties), properties.total_memory / 2**30
         alike = (gpu for gpu in self.gpus if gpu.target == target)

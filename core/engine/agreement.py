@@ -1,0 +1,48 @@
+"""What the ranks of a replica settle together as they start."""
+
+import torch
+
+from core import ops
+from core.engine.blueprint import Blueprint
+from core.errors import StartupError
+from core.kernels.selection import Choice, adopt_kernels, choose_kernels
+from core.parallel.meeting import Meeting
+from core.platforms import Platform
+from core.plugins import Registry
+
+
+def check_alike(meeting: Meeting, platform: Platform) -> None:
+    """Ranks compute some things side by side, such as samples, and must get the same bits."""
+    version = torch.__version__
+    first, *others = meeting.gather("device", f"{platform.name} {platform.target}, torch {version}")
+    for rank, other in enumerate(others, 1):
+        if other != first:
+            raise StartupError(
+                f"Rank {rank} has {other}, but rank 0 has {first}. Give them the same."
+            )
+
+
+def agree_on_kernels(meeting: Meeting, blueprint: Blueprint, registry: Registry) -> list[Choice]:
+    """The first rank of each stage runs the trials, and decides for the others."""
+    groups, platform = blueprint.planned.context.groups, blueprint.platform
+    topic = f"kernels {groups.stages.rank}"
+    if groups.tensor.rank or groups.attention.rank:
+        decided = meeting.hear(topic, dict[str, str])
+        return adopt_kernels(blueprint.sites, registry, platform, decided)
+    choices = choose_kernels(blueprint.sites, registry, platform)
+    meeting.tell(topic, {choice.site.name: choice.provider for choice in choices})
+    return choices
+
+
+def check_sums(blueprint: Blueprint) -> None:
+    """A trial has one process, so this is the first time that the chosen collectives cross."""
+    group = blueprint.planned.context.groups.experts
+    for site in blueprint.sites:
+        if site.op is ops.all_reduce:
+            dtype, device = getattr(torch, site.spec.dtype), blueprint.platform.device
+            own = (torch.arange(1024, device=device) % group.size == group.rank).to(dtype)
+            if not (site.run(own[None], group) == 1).all():
+                raise StartupError(
+                    "A sum over the ranks came out wrong, so the links between the devices corrupt "
+                    "data. Check the IOMMU and PCIe ACS settings, and `core doctor`."
+                )

@@ -1,0 +1,86 @@
+"""Whether a model fits its devices, and if not, which flags would make it."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from copy import copy
+from typing import Any
+
+from core.cache.sizing import Budget, size_cache
+from core.engine.blueprint import Blueprint
+from core.errors import StartupError
+from core.kernels.selection import presume_kernels
+from core.loading.source import ModelSource, with_formats
+from core.parallel.layout import Layout
+from core.platforms import Memory, Platform
+from core.plugins import Registry
+
+_FLAGS = {"tensor_parallel_size": "-tp", "pipeline_parallel_size": "-pp", "quantization": "-q"}
+
+
+def draw_stages(source: ModelSource, platform: Platform, registry: Registry) -> list[Blueprint]:
+    """One rank of each stage, whose others take as much memory. No kernel is tried."""
+    layout, blueprints = Layout.of(platform.settings), []
+    for stage in range(layout.stages):
+        blueprint = Blueprint.draw(source, platform, registry, layout.groups(stage * layout.tensor))
+        presume_kernels(blueprint.sites, registry, platform)
+        blueprints.append(blueprint)
+    return blueprints
+
+
+def size_for(blueprint: Blueprint, budget: Budget) -> tuple[int, int]:
+    """The pages and the longest request. Raises StartupError if there is no room."""
+    settings = blueprint.platform.settings
+    return size_cache(settings, budget, blueprint.source.max_len, blueprint.max_seqs)
+
+
+def check_fit(blueprint: Blueprint, registry: Registry, memory: Memory) -> tuple[int, int]:
+    """As `size_for`, with advice if the model itself is too large."""
+    budget = blueprint.budget(memory)
+    try:
+        return size_for(blueprint, budget)
+    except StartupError as error:
+        if budget.spare >= budget.page:
+            raise
+        advice = "; or ".join(remedies(blueprint, registry, memory))
+        fallback = "Free some memory, lower --max-num-batched-tokens, or choose a smaller model."
+        raise StartupError(f"{error} {f'It fits with {advice}.' if advice else fallback}") from None
+
+
+def remedies(blueprint: Blueprint, registry: Registry, memory: Memory) -> list[str]:
+    """The fewest devices that would do, and the finest format that would do on these."""
+
+    def fits(changes: dict[str, Any]) -> bool:
+        platform = copy(blueprint.platform)
+        platform.settings = platform.settings.model_copy(update=changes)
+        with suppress(StartupError):
+            source = with_formats(blueprint.source, platform.settings, registry)
+            stages = draw_stages(source, platform, registry)
+            return all(size_for(each, each.budget(memory)) for each in stages)
+        return False
+
+    platform, settings = blueprint.platform, blueprint.platform.settings
+    weights = blueprint.budget(memory).weights
+    formats = ({"quantization": name} for name in ("fp8", "mxfp4") if name != settings.quantization)
+    searches: list[Iterator[dict[str, Any]]] = (
+        [formats]
+        if platform.device.type == "cpu"
+        else [_more_ranks(platform, weights, memory), formats]
+    )
+    found = (next((c for c in candidates if fits(c)), None) for candidates in searches)
+    return [" ".join(f"{_FLAGS[k]} {v}" for k, v in each.items()) for each in found if each]
+
+
+def _more_ranks(platform: Platform, weights: int, memory: Memory) -> Iterator[dict[str, int]]:
+    """Up to eight, which share a host's fast links, cut every layer. Further ones add stages."""
+    settings = platform.settings
+    tensor, stages = settings.tensor_parallel_size, settings.pipeline_parallel_size
+    total = weights * tensor * stages
+    while tensor * stages < 128:
+        if tensor < 8 or settings.enable_dp_attention:
+            tensor = 1 << tensor.bit_length()
+        else:
+            stages += 1
+        if total / (tensor * stages) < memory.available:
+            yield {"tensor_parallel_size": tensor} | (
+                {"pipeline_parallel_size": stages} if stages > 1 else {}
+            )

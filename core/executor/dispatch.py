@@ -1,0 +1,65 @@
+"""A leader's half of a step: it makes a job of the plan, and hands it to every rank."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from core.channels import Channel
+from core.executor.executor import Executor
+from core.executor.lockstep import Lockstep
+from core.executor.results import Job, Outcome, read_result
+from core.scheduler.messages import Plan, StepResult
+from core.speculation.policy import Policy
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        executor: Executor,
+        policy: Policy | None,
+        followers: Sequence[Channel[Outcome]] = (),
+        lockstep: Lockstep | None = None,
+    ) -> None:
+        self.executor = executor
+        self._policy, self._followers, self._lockstep = policy, followers, lockstep
+        self._wanted: dict[int, int | None] = {}  # by row, how many alternatives to report
+        self._news: list[list[int]] = []
+
+    @property
+    def awaited(self) -> bool:
+        """Whether other lanes need this one to step, even if it has no requests."""
+        return bool(self._lockstep and self._lockstep.active)
+
+    def wake(self) -> None:
+        if self._lockstep:
+            self._lockstep.wake()
+
+    def launch(self, plan: Plan | None, busy: bool) -> Callable[[], StepResult | None] | None:
+        """Queue a step, if there is one. The function returned waits for it."""
+        job = self._job(plan) if plan else None
+        if self._lockstep and self._lockstep.active:
+            job = self._lockstep.agree(job, busy)
+        if not job:
+            return None
+        for follower in self._followers:
+            follower.send(job)
+        return partial(self._finish, job, self.executor.submit(job))
+
+    def _job(self, plan: Plan) -> Job:
+        self._wanted.update((new.row, new.sampling.logprobs) for new in plan.admissions)
+        wanted = ((i, self._wanted[plan.rows[entry]]) for i, entry in enumerate(plan.sampled))
+        tops = {i: top for i, top in wanted if top is not None}
+        checked, proposed = self._policy.choose(plan) if self._policy else (0, 0)
+        news, self._news = self._news, []
+        return Job(plan, tops, checked, proposed, news)
+
+    def _finish(self, job: Job, wait: Callable[[], Outcome]) -> StepResult | None:
+        plan, outcome = job.plan, wait()
+        if not self.executor.samples:
+            outcome = self._followers[-1].receive()
+            self._news += outcome.get("news", [])
+        if self._policy and plan.sampled:
+            records = zip(plan.sampled, outcome["streaks"], outcome["offered"], strict=True)
+            for entry, streak, offered in records:
+                if plan.counts[entry] == 1:  # a prefill had no drafts to be judged by
+                    self._policy.record(plan.rows[entry], streak, job.width, offered)
+        return read_result(job, outcome) if plan.rows else None

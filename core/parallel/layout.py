@@ -1,0 +1,74 @@
+"""What the parallelism flags mean for each rank."""
+
+from dataclasses import dataclass, field
+from typing import Self
+
+from core.parallel.group import Group
+from core.settings import EngineSettings
+
+
+@dataclass(frozen=True)
+class Place:
+    """A rank among those on its host."""
+
+    index: int = 0
+    count: int = 1
+
+
+ALONE = Place()
+
+
+@dataclass(frozen=True)
+class Groups:
+    """The groups that one rank belongs to."""
+
+    tensor: Group = field(default_factory=Group)
+    """Among which each layer is cut. They see the same tokens."""
+    stages: Group = field(default_factory=Group)
+    attention: Group = field(default_factory=Group)
+    """With DP attention: ranks that each have requests of their own, and share the experts."""
+
+    @property
+    def experts(self) -> Group:
+        return self.attention if self.attention.size > 1 else self.tensor
+
+    @property
+    def leads(self) -> bool:
+        """Whether it has a scheduler."""
+        return self.tensor.rank == self.stages.rank == 0
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A replica is the ranks that hold one copy of the model, and so start and fail together. Its
+    ranks are numbered stage after stage."""
+
+    replicas: int
+    tensor: int
+    stages: int
+    lanes: int
+    """Schedulers in a replica. With more than one, every rank has its own."""
+
+    @classmethod
+    def of(cls, settings: EngineSettings) -> Self:
+        data, tensor = settings.data_parallel_size, settings.tensor_parallel_size
+        if settings.enable_dp_attention:
+            return cls(1, 1, 1, data * tensor)
+        return cls(data, tensor, settings.pipeline_parallel_size, 1)
+
+    @property
+    def size(self) -> int:
+        """Of a replica."""
+        return self.tensor * self.stages * self.lanes
+
+    @property
+    def world(self) -> int:
+        return self.replicas * self.size
+
+    def groups(self, rank: int = 0) -> Groups:
+        """With no means to communicate yet."""
+        return Groups(
+            Group(rank % self.tensor, self.tensor),
+            Group(rank // self.tensor % self.stages, self.stages),
+            Group(rank % self.lanes, self.lanes),
+        )
