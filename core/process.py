@@ -10,13 +10,21 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from core.channels import Channel
 
 T = TypeVar("T")
 _PR_SET_PDEATHSIG = 1
+_JANITOR = """
+import contextlib, signal, sys
+sys.stdin.read()
+for descriptor in sys.argv[1:]:
+    with contextlib.suppress(OSError):
+        signal.pidfd_send_signal(int(descriptor), signal.SIGKILL)
+"""
 
 
 def spawn(
@@ -62,6 +70,29 @@ class Child(Generic[T]):
             self._process.wait(timeout=5)
         self.kill()
         return self._process.wait()
+
+
+def descendants(pid: int) -> set[int]:
+    found: set[int] = set()
+    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
+        with contextlib.suppress(OSError):
+            for child in map(int, listing.read_text().split()):
+                found |= {child, *descendants(child)}
+    return found
+
+
+def kill_on_exit(pids: Iterable[int]) -> Callable[[], object]:
+    """For processes that a library started: kill them when this one ends, however it does, or when
+    the function returned is called. They are held by descriptor, so no reused pid is hit."""
+    held = []
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            held.append(os.pidfd_open(pid))
+    command = [sys.executable, "-I", "-c", _JANITOR, *map(str, held)]
+    janitor = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=held, process_group=0)
+    for descriptor in held:
+        os.close(descriptor)
+    return janitor.communicate
 
 
 def describe_exit(status: int) -> str:

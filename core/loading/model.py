@@ -102,7 +102,7 @@ class PlannedModel:
                 progress.advance(bar, size)
         self._load_plain_parameters()
         seconds, read = time.monotonic() - began, context.checkpoint.bytes_read
-        speed = f", read at {read / seconds / 1e9:.2f} GB/s" if read else ""
+        speed = f", read at {read / seconds / 1e9:.2g} GB/s" if read else ""
         if not quiet:
             log.info("Weights: %s, in %.1f s%s", log_size(sum(sizes.values())), seconds, speed)
         self.model.after_load()

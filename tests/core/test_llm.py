@@ -91,7 +91,9 @@ async def test_the_async_twin(tiny_llama):
         for choice in output.outputs
     }
     endless = SamplingParams(max_tokens=None, ignore_eos=True, n=64)
-    async with AsyncLLM(tiny_llama, max_restarts=0, skip_tokenizer_init=True, max_num_seqs=4) as llm:
+    async with AsyncLLM(
+        tiny_llama, max_restarts=0, skip_tokenizer_init=True, max_num_seqs=4
+    ) as llm:
         with pytest.raises(InvalidRequestError):
             llm.generate([999])
 

@@ -4,9 +4,9 @@ namespace of its own."""
 
 import json
 import os
+import secrets
 import signal
 import socket
-import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,6 +22,7 @@ QUIET = {
     "RAY_USAGE_STATS_REPORT_URL": "off",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "GLOO_SOCKET_IFNAME": "lo",
+    "RAY_worker_niceness": "0",
 }
 
 
@@ -33,23 +34,16 @@ def free_port():
 @contextmanager
 def two_nodes(home):
     (home / "ray_bootstrap_config.yaml").write_text("{}")
-    address, nodes = f"127.0.0.1:{free_port()}", []
-    start = [Path(sys.executable).with_name("ray"), "start", "--block", "--num-cpus=1"]
-    start += ["--node-ip-address=127.0.0.1", "--object-store-memory=100000000"]
-    head = ["--head", f"--port={address.partition(':')[2]}", "--include-dashboard=false"]
+    os.environ |= QUIET | {"HOME": str(home), "RAY_AUTH_TOKEN": secrets.token_hex(16)}
+    from ray.cluster_utils import Cluster
+
+    cluster, options = Cluster(), {"node_ip_address": "127.0.0.1", "include_dashboard": False}
     try:
-        for index, role in enumerate((head, [f"--address={address}"])):
-            with (log := home / f"node{index}.log").open("w") as sink:
-                environment = os.environ | QUIET | {"HOME": str(home), "PYTHONUNBUFFERED": "1"}
-                nodes.append(
-                    subprocess.Popen([*start, *role], env=environment, stdout=sink, stderr=sink)
-                )
-            wait_for(lambda log=log: "Ray runtime started" in log.read_text(), 120)
-        os.environ["RAY_ADDRESS"] = address
-        yield [node.pid for node in nodes]
+        nodes = [cluster.add_node(num_cpus=1, **options) for _ in range(2)]
+        os.environ["RAY_ADDRESS"] = cluster.address
+        yield [node.all_processes["raylet"][0].process.pid for node in nodes]
     finally:
-        for pid in [each for node in nodes for each in (*descendants(node.pid), node.pid)]:
-            os.kill(pid, signal.SIGKILL)
+        cluster.shutdown()
 
 
 def workers(root):

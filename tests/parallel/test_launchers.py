@@ -49,7 +49,7 @@ def play(scene, folder, model, flags, **settings):
         command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=900
     )
     assert done.returncode == 0, done.stderr
-    seen = json.loads(done.stdout)
+    seen = json.loads(done.stdout.splitlines()[-1])
     params = SamplingParams(
         temperature=0, max_tokens=6, ignore_eos=True, logprobs=0, prompt_logprobs=0
     )

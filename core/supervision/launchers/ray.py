@@ -8,7 +8,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from core.channels import Listener, dial
 from core.engine.messages import FromEngine
 from core.errors import StartupError, summarize
 from core.parallel.layout import Place
-from core.process import describe_exit, spawn
+from core.process import descendants, describe_exit, kill_on_exit, spawn
 from core.supervision.launchers.base import LOOPBACK, WORKER, Launcher, Peer
 
 _PLACEMENT_SECONDS = 60
@@ -43,6 +43,8 @@ class _Minder:
     def run(
         self, contact: tuple[str, int, str], rank: int, place: Place, environment: dict[str, str]
     ) -> int:
+        with suppress(PermissionError):  # Ray makes its workers yield to everything else
+            os.setpriority(os.PRIO_PROCESS, 0, 0)
         return spawn(WORKER, dial(*contact, rank, place), environment).wait()
 
 
@@ -64,7 +66,10 @@ class RayLauncher(Launcher):
         self._address = os.environ.get("RAY_ADDRESS")
         self._environment = {} if self._address else dict(os.environ)
         self._home = tempfile.TemporaryDirectory(prefix="core-ray-")
+        before = descendants(os.getpid())
         self._ray = ray = self._connect()
+        # Some of a local Ray's agents would linger for a minute after this process was killed.
+        self._release = kill_on_exit(descendants(os.getpid()) - before)
 
         resource = "GPU" if visibility else "CPU"
         if (there := ray.cluster_resources().get(resource, 0)) < world:
@@ -93,7 +98,7 @@ class RayLauncher(Launcher):
         if not self._address:
             # With this file in its home, Ray takes itself for configured and probes nothing.
             Path(self._home.name, "ray_bootstrap_config.yaml").write_text("{}")
-            variables |= {"HOME": self._home.name}
+            variables |= {"HOME": self._home.name, "RAY_worker_niceness": "0"}
             options = {"address": "local", "include_dashboard": False, "num_cpus": self._world}
             options |= {"_node_ip_address": LOOPBACK, "object_store_memory": 100 << 20}
         handler = signal.getsignal(signal.SIGTERM)
@@ -136,6 +141,7 @@ class RayLauncher(Launcher):
             self._ray.util.remove_placement_group(self._group)
         if self._owns:
             self._ray.shutdown()
+        self._release()
         self._home.cleanup()
 
     def _actor(self, rank: int) -> Any:

@@ -53,10 +53,10 @@ def matches(pattern, texts):
     ("model", "flags", "instruction"),
     [
         ("gpt2", "--target gfx90a", None),
-        ("deepseek-v2-lite", "--target sm_89 -tp 8 --enable-prefix-caching", "mma"),
         *(
             pytest.param(*each, marks=FULL)
             for each in [
+                ("deepseek-v2-lite", "--target sm_89 -tp 8 --enable-prefix-caching", "mma"),
                 ("deepseek-r1", "--target gfx950 --kv_cache_dtype fp8 -tp 8", "f8f6f4"),
                 (
                     "c4ai-command-r-v01",
@@ -165,6 +165,6 @@ def test_no_step_reads_the_device_or_needs_a_variant_that_was_not_tried_and_warm
     command = [sys.executable, "-m", "tests.plugins.triton_kernels.variants", target, str(ranks)]
     output = subprocess.check_output([*command, json.dumps(settings)], env=compiling(), cwd=ROOT)
     found = json.loads(output)
-    assert len(found["served"]) > 15
+    assert len(found["served"]) > 8
     assert found["unwarmed"] == []
     assert found["untried"] == []

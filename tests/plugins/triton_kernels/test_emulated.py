@@ -57,7 +57,9 @@ def test_in_fp32_a_family_matches_transformers(tmp_path, family):
     assert errors(llm, reference_model(folder), random_tokens(140), decode=4).max() < 0.002
 
 
-@pytest.mark.parametrize("kernel", [{}, {"attention": "reference"}])
+@pytest.mark.parametrize(
+    "kernel", [pytest.param({}, marks=pytest.mark.full), {"attention": "reference"}]
+)
 def test_a_replayed_step_equals_an_eager_one(tiny_llama, monkeypatch, kernel):
     monkeypatch.setattr("core.kernels.trials.Trials.judge", lambda *_: Verdict())
     prompts = [random_tokens(length, seed=length) for length in (3, 15, 40)]

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from core import ops
-from core.attention import Batch, Cache, attention
+from core.attention import Batch, Cache, IndexSpec, LatentSpec, attention
 from core.kernels.compare import mismatch
 from core.weights import Packing
 from tests.plugins.triton_kernels.cases import BF16, CASES, grouped, name
@@ -23,14 +23,14 @@ def _poison_fresh_memory():
     torch.use_deterministic_algorithms(False)
 
 
-def by_token(spec):
-    """These run a program for each token, which takes the interpreter a minute over a trial."""
-    return getattr(spec, "sparse", False) or (hasattr(spec, "top_k") and hasattr(spec, "cache"))
+def is_slow(spec):
+    """The interpreter takes up to a minute over these trials. The emulated model has MLA's."""
+    return isinstance(spec, LatentSpec | IndexSpec)
 
 
 @pytest.mark.parametrize(
     ("target", "op", "spec"),
-    [pytest.param(*c, id=name(c), marks=[pytest.mark.full] * by_token(c[2])) for c in CASES],
+    [pytest.param(*c, id=name(c), marks=[pytest.mark.full] * is_slow(c[2])) for c in CASES],
 )
 def test_a_kernel_matches_its_op(target, op, spec):
     kernel, platform = triton_kernel(op), emulated(target)
@@ -38,8 +38,8 @@ def test_a_kernel_matches_its_op(target, op, spec):
     assert mismatch(op, spec, kernel.load, kernel.repack, platform) is None
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if by_token(case[2])], ids=name)
-def test_a_sparse_kernel_on_a_shorter_context(monkeypatch, case):
+@pytest.mark.parametrize("case", [case for case in CASES if is_slow(case[2])], ids=name)
+def test_a_slow_kernel_on_a_shorter_context(monkeypatch, case):
     monkeypatch.setattr("core.attention.trial._STEPS", ((130, 1, 3), (2, 1, 0), (1, 1, 1)))
     test_a_kernel_matches_its_op(*case)
 

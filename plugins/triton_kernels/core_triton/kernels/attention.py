@@ -51,6 +51,12 @@ class _Flash(AttentionBackend):
         self._shrink = max(1, self._shape.padded_dim * itemsize // (usual * 2))
         self._name = f"{spec.heads}x{kv_heads}x{dim} {spec.dtype} {spec.cache.dtype}"
 
+    def _options(self, warps: int) -> dict[str, int]:
+        if not device.current.gpu.amd:  # or the assembler may spill to fit one more block
+            return {"maxnreg": min(255, 2048 // warps)}
+        # A wave then takes 16 rows, so that a tile of MLA's wide rows spreads over four.
+        return {"matrix_instr_nonkdim": 16} if self._shape.rope else {}
+
     def _attend(
         self,
         batch: Batch,
@@ -95,8 +101,7 @@ class _Flash(AttentionBackend):
             KEYS=tile.columns,
             num_warps=tile.warps,
             num_stages=tile.stages,
-            # A wave then takes 16 rows, so that a tile of MLA's wide rows spreads over four.
-            **({"matrix_instr_nonkdim": 16} if shape.rope and device.current.gpu.amd else {}),
+            **self._options(tile.warps),
         )
         if splits > 1:
             columns = min(shape.padded_dim, 128)
