@@ -38,6 +38,7 @@ def core_commands() -> Iterable[Command]:
         "core.cli.plan:run",
         help="Show whether a model fits its devices, with no GPU and no weights",
         settings="core.settings.plan:PlanSettings",
+        also_takes="serve",
     )
     yield Command(
         "doctor",

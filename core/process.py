@@ -69,7 +69,7 @@ class Child(Generic[T]):
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(timeout=5)
         self.kill()
-        return self._process.wait()
+        return self._process.wait(timeout=120)  # a device's memory takes a while to free
 
 
 def descendants(pid: int) -> set[int]:

@@ -22,6 +22,8 @@ from core.settings.files import expand, read_settings
 
 def parse_settings(command: Command, argv: Sequence[str], registry: Registry) -> Settings:
     kind: type[Settings] = resolve_name(command.settings)
+    if other := registry.commands.get(command.also_takes or ""):
+        kind = type(kind.__name__, (kind, resolve_name(other.settings)), {})
     arguments, unknown = _parser(command, kind).parse_known_args([*map(_hyphenate, argv)])
     values = vars(arguments)
     for word in unknown:

@@ -11,10 +11,13 @@ from core.platforms import Platform
 from core.plugins import Registry
 
 
+def describe_device(platform: Platform) -> str:
+    return f"{platform.name} {platform.target}, torch {torch.__version__}"
+
+
 def check_alike(meeting: Meeting, platform: Platform) -> None:
     """Ranks compute some things side by side, such as samples, and must get the same bits."""
-    version = torch.__version__
-    first, *others = meeting.gather("device", f"{platform.name} {platform.target}, torch {version}")
+    first, *others = meeting.gather("device", describe_device(platform))
     for rank, other in enumerate(others, 1):
         if other != first:
             raise StartupError(

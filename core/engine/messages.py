@@ -40,6 +40,9 @@ class Ready(Struct, tag=True):
     max_model_len: int
     max_num_seqs: int
     pages: int
+    device: str
+    kernels: dict[str, str]
+    """Each site's provider."""
 
 
 class Add(Struct, tag=True):

@@ -41,6 +41,7 @@ class Rank:
     executor: Executor
     pages: int
     max_len: int
+    kernels: dict[str, str]
 
     def lead(self) -> Engine:
         """Put a scheduler in front of this rank and its followers."""
@@ -106,7 +107,8 @@ def start_rank(
     executor = blueprint.executor(pages, max_len, capturer)
     executor.warm_up(blueprint.max_tokens)
     log.info("Warm-up: %.1f s", time.monotonic() - loaded)
-    return Rank(blueprint, meeting, executor, pages, max_len)
+    kernels = {choice.site.name: choice.provider for choice in choices}
+    return Rank(blueprint, meeting, executor, pages, max_len, kernels)
 
 
 def _draw(source: ModelSource, platform: Platform, registry: Registry, groups: Groups) -> Blueprint:

@@ -41,6 +41,7 @@ def serve(channel: Channel[ToEngine]) -> None:
     registry = Registry.discover()
     channel.send(Hello(registry.inventory()))
     # torch loads now, while the front end is busy with the config and the tokenizer.
+    from core.engine.agreement import describe_device
     from core.engine.start import start_rank
     from core.executor.results import Job
     from core.parallel.meeting import Meeting, open_store
@@ -64,7 +65,9 @@ def serve(channel: Channel[ToEngine]) -> None:
     groups = rank.blueprint.planned.context.groups
     engine, leader = (rank.lead(), None) if groups.leads else (None, meeting.leader(Job))
     gc.freeze()  # or every full collection walks all of torch, in the middle of a step
-    channel.send(Ready(rank.max_len, rank.blueprint.max_seqs, rank.pages))
+    channel.send(Beat(pulse.read()))
+    device = describe_device(rank.blueprint.platform)
+    channel.send(Ready(rank.max_len, rank.blueprint.max_seqs, rank.pages, device, rank.kernels))
     if engine:
         _lead(channel, engine)
     elif leader:

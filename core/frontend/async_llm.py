@@ -13,7 +13,7 @@ from core.frontend.generation import Generation
 from core.frontend.intake import Conversations, Intake, Params, PromptDict, Prompts
 from core.frontend.outputs import RequestOutput
 from core.plugins import PlatformEntry, Registry
-from core.plugins.choice import choose_platform
+from core.plugins.choice import platform_of_ranks
 from core.scheduler.messages import Update
 from core.settings import EngineSettings
 from core.supervision.fleet import Fleet
@@ -75,7 +75,7 @@ class AsyncLLM:
         chosen = EngineSettings.create(**settings, **({"model": model} if model else {}))
         log.configure(chosen.log_level)
         registry = Registry.discover()
-        platform = choose_platform(registry, chosen.platform, chosen.emulate)  # before any download
+        platform = platform_of_ranks(registry, chosen)  # before any download
         self._router = _Switchboard(chosen, registry, platform)
         self._fleet = self._router.fleet
         self._finalizer = weakref.finalize(self, self._fleet.close)

@@ -21,7 +21,7 @@ from core.frontend.remote import RemoteEngine
 from core.parallel.layout import ALONE, Layout
 from core.parallel.meeting import Meeting
 from core.plugins import Registry
-from core.plugins.choice import choose_platform
+from core.plugins.choice import platform_of_ranks
 from core.settings import EngineSettings
 
 
@@ -33,7 +33,7 @@ class LLM:
         chosen = EngineSettings.create(**settings, **({"model": model} if model else {}))
         log.configure(chosen.log_level)
         registry = Registry.discover()
-        platform = choose_platform(registry, chosen.platform, chosen.emulate)  # before any download
+        platform = platform_of_ranks(registry, chosen)  # before any download
         self._engine: Engine | RemoteEngine | None
         if (layout := Layout.of(chosen)).world == 1 and not chosen.distributed_executor_backend:
             assets = Assets.load(chosen, registry)

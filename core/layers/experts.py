@@ -166,9 +166,12 @@ class Experts(Layer):
             )
             for site, matrix in zip(sites, self.matrices, strict=True)
         ]
-        for rounding, weight in zip(self.roundings, self.weights, strict=True):
-            if rounding:
-                rounding.scale = weight.input_scale
+        for index, rounding in enumerate(self.roundings):
+            if rounding and rounding.scheme.scale == "static":  # one scale, over every rank's
+                own = torch.tensor([self.weights[index].input_scale])
+                spread = self.own.width < self.count and not context.platform.absent
+                rounding.scale = (context.widest(self.group, own) if spread else own).item()
+                self.weights[index] = replace(self.weights[index], input_scale=rounding.scale)
 
     def forward(self, x: Tensor, routing: Routing) -> Tensor:
         shared = self.shared[0](x) if self.shared[0] else None

@@ -85,7 +85,7 @@ class Context:
         if self.platform.absent:
             with self.platform.device:
                 return Weight.empty(matrix.packing, matrix.outputs // stack, matrix.inputs, stack)
-        return matrix.load(self.format, partial(self._widest, group or self.group), stack)
+        return matrix.load(self.format, partial(self.widest, group or self.group), stack)
 
     def read_tensor(
         self,
@@ -103,7 +103,8 @@ class Context:
         )
         return tensor.to(self.platform.device)
 
-    def _widest(self, group: Group, peaks: torch.Tensor) -> torch.Tensor:
+    def widest(self, group: Group, peaks: torch.Tensor) -> torch.Tensor:
+        """While loading: the maximum over the group's ranks."""
         return all_gather(peaks.to(self.platform.device), group).amax(0).cpu()
 
 

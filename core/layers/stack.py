@@ -36,6 +36,10 @@ class Stack(nn.ModuleList, Layer):
             if not (first <= index < end or index >= end == self.depth):
                 self[index] = nn.Identity()
 
+    def nbytes(self, context: Context) -> int:
+        each = 2 * context.max_tokens * self.width * getattr(torch, context.dtype).itemsize
+        return 2 * each * (self.stages.size > 1)
+
     def load(self, context: Context) -> None:
         if self.stages.size > 1:
             # Fixed, so that a captured step can read and write them, and transfers stay outside.

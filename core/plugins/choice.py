@@ -1,8 +1,11 @@
 """Which platform to run on. Decided from the probes alone, so a wrong one fails in a moment."""
 
+import os
+
 from core.errors import StartupError, suggest, summarize
 from core.plugins.declarations import NotApplicableError, PlatformEntry
 from core.plugins.registry import Registry
+from core.settings import EngineSettings
 
 
 def choose_platform(registry: Registry, name: str, target: str | None = None) -> PlatformEntry:
@@ -33,6 +36,14 @@ def choose_platform(registry: Registry, name: str, target: str | None = None) ->
         else:
             return entry
     raise StartupError(f"{' '.join(reasons)} `core plugins` lists the platforms that do.")
+
+
+def platform_of_ranks(registry: Registry, settings: EngineSettings) -> PlatformEntry:
+    """For a front end, whose own host needs no device if a cluster runs the ranks."""
+    elsewhere = settings.distributed_executor_backend == "ray" and os.environ.get("RAY_ADDRESS")
+    if elsewhere and settings.platform in registry.platforms:
+        return registry.platforms[settings.platform]
+    return choose_platform(registry, settings.platform, settings.emulate)
 
 
 def _for_target(registry: Registry, candidates: list[PlatformEntry], target: str) -> PlatformEntry:

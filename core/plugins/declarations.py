@@ -112,5 +112,7 @@ class Command:
     help: str
     settings: str = "core.settings:Settings"
     """A subclass of `core.settings.Settings`, from whose fields the flags are made."""
+    also_takes: str | None = None
+    """Another command, whose flags it accepts so that a command line can be reused."""
     spans_ranks: bool = False
     """Under torchrun, it runs in the first process only, and the others become its ranks."""

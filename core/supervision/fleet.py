@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_EXCEPTION, wait
 
-from core.errors import EngineDeadError
+from core.errors import EngineDeadError, StartupError
 from core.loading.source import ModelSource
 from core.parallel.layout import Layout
 from core.plugins import PlatformEntry, Registry
@@ -50,6 +50,13 @@ class Fleet:
         for future in wait(futures, return_when=FIRST_EXCEPTION).done:
             future.result()
         facts, settings = [future.result() for future in futures], self._settings
+        for replica, other in enumerate(facts):
+            first, its = ({"the device": each.device} | each.kernels for each in (facts[0], other))
+            for key in (key for key in first if its.get(key) != first[key]):
+                raise StartupError(
+                    f"For {key}, copy {replica} of the model has {its.get(key)}, and copy 0 has "
+                    f"{first[key]}. Make the hosts alike, or choose with --kernel."
+                )
         pages = [each.pages for each in facts for _ in range(self._lanes)]
         self._router = Router(pages, settings.block_size, settings.enable_prefix_caching)
         return min(each.max_model_len for each in facts)

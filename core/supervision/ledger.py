@@ -1,7 +1,7 @@
 """What a replica's live requests have been given so far, which is all it takes to resume them.
 
 After a crash, each request that may have been running is a suspect, and runs alone for a few steps
-before the rest go on. One that the engine dies with, alone, twice, is failed.
+before the rest go on. One that the engine dies with, alone, twice running, is failed.
 """
 
 import itertools
@@ -14,6 +14,7 @@ from core.scheduler.messages import NewRequest, Progress, Update
 
 _PROBATION = 3  # steps, which is more than can have been in flight
 _STRIKES = 2
+_CRASHES = 4  # for one that gets a little further each time
 
 
 @dataclass(eq=False)
@@ -27,6 +28,7 @@ class _Entry:
     """Its id in the engine, new for each submission, so that no stale update is taken for its."""
     probation: int = 0
     strikes: int = 0
+    crashes: int = 0
 
 
 class Ledger:
@@ -98,7 +100,8 @@ class Ledger:
         if len(running) == 1:
             (entry,) = running
             entry.strikes += 1
-            if entry.strikes == _STRIKES:
+            entry.crashes += 1
+            if entry.strikes == _STRIKES or entry.crashes == _CRASHES:
                 self._forget(entry)
                 return [Update(entry.request.id, [], max(entry.cached_tokens, 0), "error")]
 

@@ -4,8 +4,10 @@ import logging
 import select
 import time
 from collections.abc import Iterator
+from subprocess import TimeoutExpired
 
 from core.engine.messages import Beat, Failed, FromEngine
+from core.errors import CoreError
 from core.supervision.launchers import Peer
 
 log = logging.getLogger(__name__)
@@ -28,7 +30,11 @@ class Ranks:
         self.peers, self._names = peers, names
         self._clock, self._last_poll = 0.0, time.monotonic()
         self._heard, self._ticks = [0.0] * len(peers), [0] * len(peers)
-        self._progressed = 0.0
+        self._progressed, self._base = 0.0, [0] * len(peers)
+
+    def start_counting(self) -> None:
+        """Ranks do different work as they start, and the same from then on."""
+        self._base = list(self._ticks)
 
     def poll(self, wake: int) -> Iterator[tuple[int, FromEngine]]:
         """Wait a moment for messages, or for the descriptor `wake`."""
@@ -67,16 +73,24 @@ class Ranks:
         if max(silences) <= deadline and self._clock - self._progressed <= deadline:
             return
         if max(silences) > min(silences) + deadline / 2 or min(silences) > deadline / 2:
-            stuck, symptom = silences.index(max(silences)), "has not answered"
+            stuck, symptom = self._names[silences.index(max(silences))], "has not answered"
         else:  # the others went on to the next collective, and wait there
-            stuck, symptom = self._ticks.index(min(self._ticks)), "has made no progress"
-        raise RankError(f"{self._names[stuck]} {symptom} within {flag}, {deadline:g} s")
+            done = [ticks - base for ticks, base in zip(self._ticks, self._base, strict=True)]
+            behind = (name for name, n in zip(self._names, done, strict=True) if n == min(done))
+            stuck, symptom = " or ".join(behind), "has made no progress"
+        raise RankError(f"{stuck} {symptom} within {flag}, {deadline:g} s")
 
     def stop(self) -> None:
         for peer in self.peers:
             peer.kill()
-        for peer in self.peers:
-            peer.fate()  # by which time its device is free
+        for peer, name in zip(self.peers, self._names, strict=True):
+            try:
+                peer.fate()  # by which time its device is free
+            except TimeoutExpired:
+                raise CoreError(
+                    f"The engine stopped: {name} cannot be killed, as when its driver has hung. "
+                    "Reset the device, or reboot."
+                ) from None
             peer.channel.close()
 
     def _receive(self, rank: int) -> list[FromEngine]:
@@ -89,7 +103,7 @@ class Ranks:
         """A death breaks the others' collectives, and their errors may get here first."""
         deadline = time.monotonic() + _GRACE_SECONDS * (len(self.peers) > 1)
         while time.monotonic() < deadline:
-            for other in range(len(self.peers)):
+            for other in set(range(len(self.peers))) - {rank}:  # which may abort now, as well
                 self._receive(other)
             time.sleep(0.02)
         if failure.traceback:

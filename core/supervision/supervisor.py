@@ -12,6 +12,8 @@ from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 
+from msgspec.structs import replace
+
 from core.engine.messages import Abort, Add, FromEngine, Hello, Ready, Start, Store, Updates
 from core.errors import CoreError, StartupError, printable, summarize
 from core.loading.source import ModelSource
@@ -128,6 +130,7 @@ class Supervisor:
                     update={"max_model_len": facts.max_model_len}
                 )
                 self.started.set_result(facts)
+            ranks.start_counting()
             self._serve(ranks)
         finally:
             self.ready = False
@@ -162,7 +165,7 @@ class Supervisor:
                     )
                     where = (rank, peer.place, peer.address, secret, quiet)
                     peer.channel.post(Start(self._settings.model_dump_json(), self._source, *where))
-        return ready[0]
+        return replace(ready[0], kernels={k: v for each in ready for k, v in each.kernels.items()})
 
     def _compare(self, name: str, plugins: list[str]) -> None:
         lacks, adds = (
@@ -213,5 +216,7 @@ class Supervisor:
         self.restarts += 1
         log.error("Restarting the engine: %s.", printable(cause))
         if given_up := self._ledger.crashed(self.started.result().max_num_seqs):
-            log.error("A request stopped the engine twice while it ran alone, and is failed.")
+            log.error("A request stopped the engine again while it ran alone, and is failed.")
+            # It counts once, since an engine that every request kills must still be given up on.
+            del self._causes[max(1, len(self._causes) - 1) :]
             self._on_updates(given_up)

@@ -124,7 +124,9 @@ def plan_matrices(
             height, width = quantized.block
             height = math.gcd(height, *(part.rows.width for part, _ in run[:-1]))
             height = math.gcd(height, *(part.rows.grid for part, _ in run))
-            width = width and math.gcd(width, run[0][0].columns.grid)
+            columns = run[0][0].columns
+            if width and not columns.width <= math.gcd(width, columns.grid):  # or one holds it all
+                width = math.gcd(width, columns.grid)
             packing = _adapted(structs.replace(quantized, block=(height, width)), capabilities)
         matrices.append(Matrix(run, packing))
     return matrices

@@ -43,7 +43,7 @@ def test_parameter_counts(plan, model, parameters):
 
 
 def test_r1_fits_eight_mi300x(plan):
-    report = plan("deepseek-r1", "--gpu MI300X -tp 8 --kv-cache-dtype fp8")
+    report = plan("deepseek-r1", "--gpu MI300X -tp 8 --kv-cache-dtype fp8 --port 8001")
     assert (report["fits"], report["parameters"]) == (True, 671_026_419_200)
     assert report["kv_bytes_per_token_per_device"] == 61 * 576
     assert report["kv_tokens"] > 2_000_000

@@ -20,9 +20,8 @@ def open_launcher(settings: EngineSettings, platform: PlatformEntry) -> Launcher
     if backend == "ray":
         from core.supervision.launchers.ray import RayLauncher
 
-        return RayLauncher(
-            world, platform.visibility if uses_devices else (), settings.load_timeout
-        )
+        visibility = platform.visibility if uses_devices else ()
+        return RayLauncher(world, visibility, settings.load_timeout, settings.platform == "auto")
     if platform.count and uses_devices and (count := platform.count()) < world:
         raise StartupError(
             f"-tp, -pp and -dp ask for {world} devices, and this host has {count}. Lower them, or "

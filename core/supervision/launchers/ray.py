@@ -60,8 +60,10 @@ def _setting(variables: Mapping[str, str]) -> Iterator[None]:
 
 
 class RayLauncher(Launcher):
-    def __init__(self, world: int, visibility: tuple[str, ...], timeout: float) -> None:
-        """`visibility` is empty if ranks need no device."""
+    def __init__(
+        self, world: int, visibility: tuple[str, ...], timeout: float, guessed: bool
+    ) -> None:
+        """`visibility` is empty if ranks need no device, which may only be `guessed` from here."""
         self._world, self._visibility, self._timeout = world, visibility, timeout
         self._address = os.environ.get("RAY_ADDRESS")
         self._environment = {} if self._address else dict(os.environ)
@@ -71,6 +73,11 @@ class RayLauncher(Launcher):
         # Some of a local Ray's agents would linger for a minute after this process was killed.
         self._release = kill_on_exit(descendants(os.getpid()) - before)
 
+        if guessed and not visibility and ray.cluster_resources().get("GPU"):
+            self.close()
+            raise StartupError(
+                "The Ray cluster has GPUs, and this host has none. Name the --platform."
+            )
         resource = "GPU" if visibility else "CPU"
         if (there := ray.cluster_resources().get(resource, 0)) < world:
             self.close()
@@ -195,12 +202,15 @@ class RayLauncher(Launcher):
                     wait()
                     continue
                 rank, where = greeting.rank, channel.socket.getpeername()[0]
-                ends = partial(ray.kill, actors[rank]), partial(self._fate, runs[rank])
-                peers[rank] = Peer(channel, greeting.place, where, *ends)
+                fate = partial(self._fate, actors[rank], runs[rank])
+                peers[rank] = Peer(channel, greeting.place, where, channel.close, fate)
         return [peers[rank] for rank in actors]
 
-    def _fate(self, run: Any) -> str:
+    def _fate(self, actor: Any, run: Any) -> str:
+        """A rank that was hung up on exits, and its actor reaps it. A stuck one dies with that."""
         try:
-            return describe_exit(self._ray.get(run, timeout=5))
+            return describe_exit(self._ray.get(run, timeout=10))
         except self._ray.exceptions.RayError:
             return "was lost with its Ray actor or node"
+        finally:
+            self._ray.kill(actor)

@@ -2,10 +2,12 @@
 
 import os
 import secrets
+import signal
 import socket
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, NoReturn, TypeVar
 
@@ -22,6 +24,7 @@ from core.supervision.launchers.local import child_peer
 
 S = TypeVar("S", bound=EngineSettings)
 Contact = tuple[str, int, str]
+_KEY = "core front end"
 
 
 def detected() -> bool:
@@ -56,23 +59,36 @@ def adopt(settings: S) -> S:
     return settings
 
 
-def _store(timeout: float) -> tuple[Any, str]:
-    """torchrun's own, and our key in it."""
+def _store(timeout: float) -> Any:
+    """torchrun's own."""
     from torch import distributed
 
     where = (os.environ["MASTER_ADDR"], _number("MASTER_PORT"))
     hosts = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True" and not _number("RANK")
-    store = distributed.TCPStore(*where, None, hosts, timedelta(seconds=timeout), False)  # type: ignore[attr-defined]
-    return store, f"core {os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
+    return distributed.TCPStore(*where, None, hosts, timedelta(seconds=timeout), False)  # type: ignore[attr-defined]
 
 
 def _serve_as_rank(timeout: float) -> NoReturn:
     from core.engine import worker
 
-    store, key = _store(timeout)
-    contact = msgspec.json.decode(store.get(key), type=Contact)
-    # If the front end has failed, torchrun hears that from it, with the cause.
-    worker.run(bind_to(dial(*contact, _number("RANK"), _place()), ToEngine, status=0))
+    store, deadline, contact = _store(timeout), time.monotonic() + timeout, None
+    while time.monotonic() < deadline:
+        # After a restart of the job, the store still holds the contact of the front end before.
+        if store.check([_KEY]):
+            contact = msgspec.json.decode(store.get(_KEY), type=Contact)
+            with suppress(OSError):
+                connection = dial(*contact, _number("RANK"), _place())
+                break
+        time.sleep(0.2)
+    else:
+        raise StartupError(
+            f"Cannot reach the first process{f' at {contact[0]}' if contact else ''}. Give "
+            "torchrun's --master-addr as an IP address that every host can reach."
+        )
+    for each in (signal.SIGTERM, signal.SIGINT):  # the front end drains, and then hangs up
+        signal.signal(each, signal.SIG_IGN)
+    # The front end's status speaks for its own host. Another's must not think the job done.
+    worker.run(bind_to(connection, ToEngine, status=int(_number("GROUP_RANK") > 0)))
     raise SystemExit(1)
 
 
@@ -81,10 +97,16 @@ def _own_address() -> str:
     if _number("WORLD_SIZE") == _number("LOCAL_WORLD_SIZE"):
         return LOOPBACK
     master = (os.environ["MASTER_ADDR"], _number("MASTER_PORT"))
-    family, kind, _, _, address = socket.getaddrinfo(*master, type=socket.SOCK_DGRAM)[0]
+    family, kind, _, _, target = socket.getaddrinfo(*master, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, kind) as probe:
-        probe.connect(address)
-        return probe.getsockname()[0]
+        probe.connect(target)
+        address = probe.getsockname()[0]
+    if address.startswith("127.") or address == "::1":
+        raise StartupError(
+            f"On this host, --master-addr {master[0]} means loopback, which the other hosts cannot "
+            "reach. Give torchrun this host's IP address."
+        )
+    return address
 
 
 class TorchrunLauncher(Launcher):
@@ -132,6 +154,6 @@ class TorchrunLauncher(Launcher):
 
 if __name__ == "__main__":
     parent = connect_to_parent(Contact)
-    torchruns, name = _store(300)
-    torchruns.set(name, msgspec.json.encode(parent.receive()))
+    torchruns = _store(300)
+    torchruns.set(_KEY, msgspec.json.encode(parent.receive()))
     threading.Event().wait()
