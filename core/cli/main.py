@@ -47,9 +47,9 @@ def _run(argv: Sequence[str] | None) -> int:
     try:
         settings = parse_settings(commands[name], options, registry)
         if commands[name].spans_ranks and isinstance(settings, EngineSettings):
-            from core.supervision.launchers import torchrun
+            from core.supervision.launchers import torchrun, torchrun_rank
 
-            settings = torchrun.adopt(settings) if torchrun.detected() else settings
+            settings = torchrun_rank.adopt(settings) if torchrun.detected() else settings
         return resolve_name(commands[name].load)(settings, registry) or 0
     except CoreError as error:
         print(f"core {name}: {printable(str(error))}", file=sys.stderr)

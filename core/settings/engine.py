@@ -124,7 +124,7 @@ class EngineSettings(ModelSettings):
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"
     """`dummy` makes random weights from the config alone, for benchmarks."""
 
-    platform: str = "auto"
+    platform: Annotated[str, BeforeValidator(_lowercase)] = "auto"
     """Where to run. `auto` takes the best that applies; `core plugins` lists them."""
 
     emulate: Annotated[str | None, BeforeValidator(_lowercase)] = None

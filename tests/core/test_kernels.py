@@ -17,6 +17,7 @@ def segfault(*args): ctypes.string_at(0)
 def hang(*args): time.sleep(600)
 def wrong(*args): return ops.activation(*args) * 1.001
 def nan(*args): return ops.activation(*args) * float("nan")
+def slow(*args): time.sleep(0.3); return ops.activation(*args)
 def raises(*args): raise RuntimeError("no such tile")
 def good(*args):
     with pathlib.Path(__file__).with_name("calls").open("a") as calls: calls.write(".")
@@ -92,6 +93,15 @@ def test_a_hang_is_cut_short_and_not_remembered(guest, tiny_llama, capsys, monke
     monkeypatch.setattr("core.platforms.Platform.trial_deadline", 0.5)
     assert "did not finish" in report(capsys, tiny_llama)
     assert not list((tmp_path / "cache").rglob("*.json"))
+
+
+def test_where_rivals_are_timed_the_faster_wins(guest, tiny_llama, capsys, monkeypatch):
+    guest("slow", "good", "wrong")
+    monkeypatch.setattr("core.platforms.Platform.times_rivals", True)
+    listing = report(capsys, tiny_llama)
+    assert "activation  good" in listing
+    assert "not slow: slower than good" in listing
+    assert "not wrong: failed its trial" in listing
 
 
 def test_an_override_wins(guest, tiny_llama, capsys):

@@ -110,11 +110,13 @@ class Rig:
     depth=st.integers(0, 2),
     caching=st.booleans(),
     lookahead=st.sampled_from([0, 0, 3]),
+    pipelined=st.booleans(),
 )
 def test_every_request_gets_what_it_gets_alone(
-    seed, pages, seqs, budget, depth, caching, lookahead
+    seed, pages, seqs, budget, depth, caching, lookahead, pipelined
 ):
-    rng, rig = random.Random(seed), Rig(pages, seqs, budget, depth, caching, lookahead)
+    stages = depth + 1 if pipelined else 1
+    rng, rig = random.Random(seed), Rig(pages, seqs, budget, depth, caching, lookahead, stages)
     stems = [[rng.randrange(1, 23) for _ in range(20)] for _ in range(3)]
     requests, aborted = [], set()
     for _ in range(80):
@@ -202,3 +204,13 @@ def test_an_urgent_request_takes_the_place_of_a_running_one(depth):
     assert rig.finished == [urgent.id, slow.id, queued.id]
     assert rig.scheduler.preemptions == 1
     assert rig.outputs[slow.id] == alone(slow)
+
+
+def test_a_pipeline_keeps_a_disjoint_batch_in_each_stage():
+    rig = Rig(depth=2, stages=3)
+    for index in range(6):
+        rig.add([index + 1], max_tokens=9)
+    rig.drain()
+    steady = [set(plan.rows) for plan in rig.plans[1:19]]
+    assert all(len(set.union(*steady[at : at + 3])) == 6 for at in range(16))
+    assert {len(rows) for rows in steady} == {2}
