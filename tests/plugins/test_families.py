@@ -31,7 +31,7 @@ def test_sixteen_bit_dtypes(tmp_path, platform, dtype, limit):
     assert 0 < differences.mean() < limit
 
 
-@pytest.mark.parametrize("name", [checkpoints.SMOL, "gpt2"])
+@pytest.mark.parametrize("name", [checkpoints.SMOL, pytest.param("gpt2", marks=pytest.mark.full)])
 def test_real_models_over_a_thousand_tokens(name):
     model = reference_model(name)
     tokens = AutoTokenizer.from_pretrained(name)(PROSE)["input_ids"][:1001]

@@ -59,10 +59,8 @@ def anonymous_memory():
     return 1024 * int(re.search(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(n, marks=[] if n == "mxfp4" else pytest.mark.full) for n in FORMATS],
-)
+@pytest.mark.full
+@pytest.mark.parametrize("name", FORMATS)
 def test_smollm2_in_each_format(name):
     model = dequantized(reference_model(checkpoints.SMOL), settings_of(name))
     _, bits, scale_bits, group = FORMATS[name]

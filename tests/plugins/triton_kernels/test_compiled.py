@@ -49,24 +49,16 @@ def matches(pattern, texts):
     return texts and all(re.search(pattern, text) for text in texts)
 
 
+@FULL
 @pytest.mark.parametrize(
     ("model", "flags", "instruction"),
     [
+        ("deepseek-r1", "--target gfx950 --kv_cache_dtype fp8 -tp 8", "f8f6f4"),
+        ("deepseek-r1", "--target gfx950 -tp 8 -q mxfp4", "v_mfma_scale"),
+        ("deepseek-v2-lite", "--target sm_89 -tp 8 --enable-prefix-caching", "mma"),
         ("gpt2", "--target gfx90a", None),
-        *(
-            pytest.param(*each, marks=FULL)
-            for each in [
-                ("deepseek-v2-lite", "--target sm_89 -tp 8 --enable-prefix-caching", "mma"),
-                ("deepseek-r1", "--target gfx950 --kv_cache_dtype fp8 -tp 8", "f8f6f4"),
-                (
-                    "c4ai-command-r-v01",
-                    "--target sm_86 -tp 2 -q deepspeedfp --deepspeed-fp-bits 6",
-                    "mma",
-                ),
-                ("llama-3.1-405b", "--target gfx942 -tp 8", None),
-                ("deepseek-r1", "--target gfx950 -tp 8 -q mxfp4", "v_mfma_scale"),
-            ]
-        ),
+        ("c4ai-command-r-v01", "--target sm_86 -tp 2 -q deepspeedfp --deepspeed-fp-bits 6", "mma"),
+        ("llama-3.1-405b", "--target gfx942 -tp 8", None),
     ],
 )
 def test_the_set_ups_that_failed_elsewhere(model, flags, instruction):

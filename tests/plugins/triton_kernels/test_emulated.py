@@ -11,7 +11,6 @@ from tests.support.checkpoints import random_tokens
 from tests.support.gpus import emulating, providers, write_model
 from tests.support.oracle import errors, reference_model, tiny
 
-QUICK = [("gfx942", "deepseek-v3", "block-fp8")]
 MATRIX = product(
     ["gfx90a", "gfx942", "gfx950", "sm_86", "sm_90"],
     ["llama", "deepseek-v3"],
@@ -20,10 +19,8 @@ MATRIX = product(
 SMALL = {"max_num_seqs": 2, "max_num_batched_tokens": 128}
 
 
-@pytest.mark.parametrize(
-    ("target", "family", "weights"),
-    [pytest.param(*case, marks=[pytest.mark.full] * (case not in QUICK)) for case in MATRIX],
-)
+@pytest.mark.full
+@pytest.mark.parametrize(("target", "family", "weights"), list(MATRIX))
 def test_as_accurate_as_the_reference_ops(tmp_path, monkeypatch, caplog, target, family, weights):
     folder, dequantized, settings = write_model(tmp_path, family, weights)
     settings |= emulating(target) | SMALL

@@ -24,7 +24,7 @@ def _poison_fresh_memory():
 
 
 def is_slow(spec):
-    """The interpreter takes up to a minute over these trials. The emulated model has MLA's."""
+    """The interpreter takes up to a minute over these trials."""
     return isinstance(spec, LatentSpec | IndexSpec)
 
 
