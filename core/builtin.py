@@ -4,6 +4,8 @@ from collections.abc import Iterable
 
 from core.plugins import Command, PlatformEntry, hookimpl
 
+CORE_API = 1
+
 
 @hookimpl
 def core_platforms() -> Iterable[PlatformEntry]:

@@ -1,6 +1,9 @@
 from collections.abc import Iterable
 
 from core.plugins import Command, hookimpl
+from core_api.clients import COMMANDS
+
+CORE_API = 1
 
 
 @hookimpl
@@ -12,3 +15,4 @@ def core_commands() -> Iterable[Command]:
         settings="core_api.settings:ServeSettings",
         spans_ranks=True,
     )
+    yield from COMMANDS

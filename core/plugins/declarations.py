@@ -4,7 +4,7 @@ Code is named by a `"module:attribute"` path and imported only when it is needed
 module loads anywhere and a kernel can be imported in a disposable process first.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -98,9 +98,20 @@ class QuantFormatEntry:
 
 @dataclass(frozen=True)
 class OutputParserEntry:
-    name: str
-    load: str
     kind: Literal["reasoning", "tool_call"]
+    syntax: str
+    """As --reasoning-parser or --tool-call-parser names it."""
+    load: str
+    """An instance of `core.parsers.ReasoningSyntax` or `core.parsers.ToolSyntax`."""
+    _: KW_ONLY
+    recognizes: Callable[[str, Mapping[str, Any]], bool] | None = None
+    """Given the chat template, which may be empty, and config.json: whether the model writes it."""
+    priority: int = 0
+    """With no flag, the highest that recognizes the model is taken."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.kind}={self.syntax}"
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from core.plugins.declarations import (
     Command,
     Kernel,
     ModelEntry,
+    OutputParserEntry,
     PlatformEntry,
     QuantFormatEntry,
 )
@@ -63,6 +64,10 @@ class Registry:
     @property
     def models(self) -> Mapping[str, ModelEntry]:
         return self._named("models")
+
+    @property
+    def output_parsers(self) -> tuple[OutputParserEntry, ...]:
+        return tuple(self._named("output_parsers").values())
 
     @property
     def commands(self) -> Mapping[str, Command]:

@@ -4,6 +4,8 @@ from typing import Any
 from core.plugins import Kernel, PlatformEntry, hookimpl
 from core_cpu import abi
 
+CORE_API = 1
+
 
 def _probe() -> str:
     from core_cpu.library import instruction_set

@@ -6,6 +6,8 @@ from core_cuda.gpus import GPUS
 from core_triton.diagnosis import collectives_fit, verdict
 from core_triton.gpu import targets
 
+CORE_API = 1
+
 
 @hookimpl
 def core_platforms() -> Iterable[PlatformEntry]:

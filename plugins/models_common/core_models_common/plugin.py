@@ -1,6 +1,9 @@
 from collections.abc import Iterable
 
-from core.plugins import ModelEntry, hookimpl
+from core.plugins import ModelEntry, OutputParserEntry, hookimpl
+from core_models_common.parsers import ENTRIES
+
+CORE_API = 1
 
 _MODELS = {
     "CohereForCausalLM": "cohere:Cohere",
@@ -18,3 +21,8 @@ _MODELS = {
 @hookimpl
 def core_models() -> Iterable[ModelEntry]:
     return [ModelEntry(name, f"core_models_common.{path}") for name, path in _MODELS.items()]
+
+
+@hookimpl
+def core_output_parsers() -> Iterable[OutputParserEntry]:
+    return ENTRIES

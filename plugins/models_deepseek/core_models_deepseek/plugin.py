@@ -1,6 +1,9 @@
 from collections.abc import Iterable
 
-from core.plugins import ModelEntry, hookimpl
+from core.plugins import ModelEntry, OutputParserEntry, hookimpl
+from core_models_deepseek.parsers import ENTRIES
+
+CORE_API = 1
 
 
 @hookimpl
@@ -9,3 +12,8 @@ def core_models() -> Iterable[ModelEntry]:
         yield ModelEntry(
             f"Deepseek{version}ForCausalLM", f"core_models_deepseek.model:Deepseek{version}"
         )
+
+
+@hookimpl
+def core_output_parsers() -> Iterable[OutputParserEntry]:
+    return ENTRIES

@@ -2,6 +2,8 @@ from collections.abc import Iterable
 
 from core.plugins import Command, QuantFormatEntry, hookimpl
 
+CORE_API = 1
+
 _READER = "core_quant_fp.reader:QuantizedCheckpoint"
 _MAKER = "core_quant_fp.quantizer:Quantizer"
 

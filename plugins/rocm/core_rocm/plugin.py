@@ -7,6 +7,8 @@ from core_rocm.gpus import GPUS
 from core_triton.diagnosis import collectives_fit, verdict
 from core_triton.gpu import targets
 
+CORE_API = 1
+
 
 def _is_block_fp8(packing: Any) -> bool:
     scheme = packing.activations

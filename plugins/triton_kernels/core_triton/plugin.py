@@ -3,6 +3,8 @@ from typing import Any
 
 from core.plugins import Kernel, hookimpl
 
+CORE_API = 1
+
 PLATFORMS = ("rocm", "cuda")
 
 

@@ -1,0 +1,3 @@
+from core.plugins import Command
+
+COMMANDS: list[Command] = []

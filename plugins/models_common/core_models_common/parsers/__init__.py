@@ -1,0 +1,3 @@
+from core.plugins import OutputParserEntry
+
+ENTRIES: list[OutputParserEntry] = []
