@@ -1,0 +1,129 @@
+"""What a tool syntax reads with, and reports its calls to."""
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from core.parsers.events import CallArguments, CallStart, Event
+from core.parsers.json_text import as_json, copy_value, read_string, read_value
+from core.parsers.reader import MismatchError, Reader, Reading
+
+_NAME = re.compile(r"[\w.:/-]*")
+
+
+class CallReader(Reader):
+    """`start`, `write` and `drop` claim all that has been read. What a syntax leaves unclaimed
+    becomes content, so giving up at any point loses nothing."""
+
+    def __init__(
+        self, schemas: Mapping[str, Mapping[str, Any]], emit: Callable[[Event], None]
+    ) -> None:
+        super().__init__()
+        self.schemas = schemas
+        self._emit = emit
+
+    def start(self, name: str) -> None:
+        """Begins a call."""
+        self.claim()
+        self._emit(CallStart(name))
+
+    def write(self, text: str) -> None:
+        """Adds JSON text to the latest call's arguments."""
+        self.claim()
+        self._emit(CallArguments(text))
+
+    def write_value(self, text: str) -> None:
+        """Adds one value to the arguments: the text if it is JSON, or else the text as a string."""
+        self.write(as_json(text) or json.dumps(text, ensure_ascii=False))
+
+    def drop(self, *markers: str) -> Reading[bool]:
+        """Discards whitespace and a closing marker, if one comes."""
+        yield from self.spaces()
+        if found := (yield from self.take(*markers)):
+            self.claim()
+        return bool(found)
+
+    def name(self, *ends: str) -> Reading[str]:
+        """Reads a tool's name, written bare, up to one of the ends."""
+        # An offered name may hold any character, even an end.
+        offered = {name + end: name for name in self.schemas for end in ends}
+        if found := (yield from self.peek(*sorted(offered, key=len, reverse=True))):
+            return (yield from self.take(offered[found]))
+        yield from self.spaces()
+        if name := (yield from self.span(_NAME)):
+            return name
+        raise MismatchError
+
+    def arguments(self, name: str) -> Reading[None]:
+        """Reads a JSON object as the arguments of a new call."""
+        yield from self.spaces()
+        if not (yield from self.peek("{")):
+            raise MismatchError
+        self.start(name)
+        yield from copy_value(self, self.write)
+
+    def json_call(self, offered_only: bool = False) -> Reading[None]:
+        """Reads `{"name": ..., "arguments": {...}}`, in either order.
+
+        `offered_only` is for a call that no marker tells from an answer in JSON.
+        """
+        name = arguments = ""
+        yield from self.expect("{")
+        while not (name and arguments):
+            key = yield from self._key()
+            if key == "name" and not name:
+                name = yield from read_string(self)
+                plausible = not offered_only and name.isprintable()
+                if not name or not (plausible or name in self.schemas):
+                    raise MismatchError
+            elif key in ("arguments", "parameters") and not arguments:
+                if name and (yield from self.peek("{")):
+                    yield from self.arguments(name)
+                    break
+                arguments = _as_object((yield from read_value(self)))
+            elif key in ("id", "type"):
+                yield from read_value(self)
+            else:
+                raise MismatchError
+            yield from self.spaces()
+            if name and not arguments and (yield from self.peek("}")):
+                arguments = "{}"
+            elif not (name and arguments):
+                yield from self.expect(",")
+        else:
+            self.start(name)
+            self.write(arguments)
+        yield from self._end_json_call()
+
+    def json_calls(self) -> Reading[None]:
+        """Reads an array of what `json_call` reads."""
+        yield from self.expect("[")
+        yield from self.json_call()
+        while not (yield from self.drop("]")):
+            yield from self.expect(",")
+            yield from self.json_call()
+
+    def _key(self) -> Reading[str]:
+        key = yield from read_string(self)
+        yield from self.expect(":")
+        yield from self.spaces()
+        return key
+
+    def _end_json_call(self) -> Reading[None]:
+        """The call is whole already, so a forgotten brace is forgiven."""
+        while not (yield from self.drop("}")) and (yield from self.take(",")):
+            if (yield from self._key()) not in ("id", "type"):
+                raise MismatchError
+            yield from read_value(self)
+
+
+def _as_object(value: str) -> str:
+    """Some models write null for no arguments, or quote them as OpenAI's protocol does."""
+    if value.startswith('"'):
+        value = as_json(json.loads(value) or "{}") or ""
+    if value == "null":
+        return "{}"
+    if not value.startswith("{"):
+        raise MismatchError
+    return value

@@ -1,0 +1,75 @@
+"""Which syntaxes a model writes."""
+
+import logging
+import pkgutil
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from core.errors import StartupError, suggest, summarize
+from core.parsers.syntax import ReasoningSyntax, ToolSyntax
+from core.plugins import OutputParserEntry, Registry
+
+logger = logging.getLogger("core.parsers")
+
+S = TypeVar("S")
+
+
+def choose_syntaxes(
+    registry: Registry, reasoning: str, tool_call: str, template: str, config: Mapping[str, Any]
+) -> tuple[ReasoningSyntax | None, ToolSyntax | None]:
+    """Each name is "auto", "none" or a syntax."""
+    thinks = _choose(registry, "reasoning", reasoning, template, config)
+    calls = _choose(registry, "tool_call", tool_call, template, config)
+    syntaxes = _load(thinks, ReasoningSyntax), _load(calls, ToolSyntax)  # type: ignore[type-abstract]
+    logger.info(
+        "Reasoning parser: %s. Tool-call parser: %s.",
+        *(entry.syntax if entry else "none" for entry in (thinks, calls)),
+    )
+    return syntaxes
+
+
+def _choose(
+    registry: Registry, kind: str, name: str, template: str, config: Mapping[str, Any]
+) -> OutputParserEntry | None:
+    entries = {entry.syntax: entry for entry in registry.output_parsers if entry.kind == kind}
+    flag = f"--{kind.replace('_', '-')}-parser"
+    if name == "auto":
+        for entry in sorted(entries.values(), key=lambda entry: -entry.priority):
+            try:
+                if entry.recognizes and entry.recognizes(template, config):
+                    return entry
+            except Exception as error:
+                raise StartupError(
+                    f"The parser {entry.name} failed to examine the model: {summarize(error)}. "
+                    f"Name a parser with {flag}, or pass {flag} none."
+                ) from None
+    if name in ("auto", "none"):
+        return None
+    if name not in entries:
+        known = ["auto", "none", *sorted(entries)]
+        advice = suggest(name, known)
+        if name.startswith("deepseek") and not any(each.startswith("deepseek") for each in known):
+            advice = " DeepSeek's come with its plugin: pip install core-llm-deepseek."
+        raise StartupError(
+            f"No installed plugin provides {flag} {name!r}; there are {', '.join(known)}."
+            f"{advice}{registry.faults()}"
+        )
+    return entries[name]
+
+
+def _load(entry: OutputParserEntry | None, kind: type[S]) -> S | None:
+    if entry is None:
+        return None
+    try:
+        syntax = pkgutil.resolve_name(entry.load)
+    except Exception as error:
+        raise StartupError(
+            f"The parser {entry.name} does not load from {entry.load}: {summarize(error)}. "
+            "Reinstall its plugin, or choose another."
+        ) from None
+    if not isinstance(syntax, kind):
+        raise StartupError(
+            f"The parser {entry.name} names {entry.load}, which must be an instance of "
+            f"core.parsers.{kind.__name__}."
+        )
+    return syntax
