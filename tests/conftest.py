@@ -42,6 +42,8 @@ def install_plugin(tmp_path, monkeypatch):
         info.mkdir(parents=True)
         (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n")
         (info / "entry_points.txt").write_text(f"[core.plugins]\n{name} = {name}\n")
+        if "CORE_API" not in source:
+            source += "\nCORE_API = 1\n"
         for module, text in {name: source, **modules}.items():
             (site / f"{module}.py").write_text(text)
         monkeypatch.syspath_prepend(site)

@@ -11,6 +11,7 @@ from core.errors import printable, summarize
 from core.log import size
 from core.plugins import Finding, NotApplicableError, PlatformEntry, Registry
 from core.plugins.environment import torch_build
+from core.plugins.faults import FAILURES
 from core.settings.base import ReportSettings
 
 SHARED_MEMORY = "/dev/shm"
@@ -58,11 +59,14 @@ def _host() -> Iterator[Finding]:
 
 def _plugins(registry: Registry) -> Iterator[Finding]:
     for plugin in registry.plugins:
-        if plugin.fault:
-            detail = f"{plugin.distribution} is broken: {plugin.fault}"
-            yield Finding(f"plugin {plugin.name}", detail, "fault", "Upgrade it, or uninstall it.")
-        else:
-            yield Finding(f"plugin {plugin.name}", plugin.distribution)
+        topic, faults = f"plugin {plugin.name}", plugin.audit()
+        for fault in faults:
+            detail = f"{plugin.distribution} is broken: {fault.problem}"
+            yield Finding(topic, detail, "fault", fault.fix)
+        if plugin.disabled:
+            yield Finding(topic, f"{plugin.distribution}, left out by {plugin.disabled}")
+        elif not faults:
+            yield Finding(topic, plugin.distribution)
 
 
 def _platform(entry: PlatformEntry) -> list[Finding]:
@@ -71,6 +75,6 @@ def _platform(entry: PlatformEntry) -> list[Finding]:
         found = list(entry.diagnose()) if entry.diagnose else [Finding("", entry.probe())]
     except NotApplicableError as error:
         return [Finding(topic, f"does not apply here: {error}")]
-    except Exception as error:
+    except FAILURES as error:
         return [Finding(topic, summarize(error), "fault", "Fix that, or use another platform.")]
     return [replace(finding, topic=f"{topic} {finding.topic}".strip()) for finding in found]

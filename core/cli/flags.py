@@ -6,31 +6,62 @@ A flag outranks a `CORE_*` variable, which outranks the `--config` file.
 import argparse
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from difflib import get_close_matches
-from pkgutil import resolve_name
 from typing import Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
 from core.errors import StartupError, suggest
 from core.plugins import Command, Registry
-from core.settings import Settings
+from core.plugins.configuration import create, plugin_fields, select
+from core.plugins.faults import Fault
+from core.plugins.plugin import settings_class
+from core.settings import ModelSettings, Settings
 from core.settings.base import flag
 from core.settings.files import expand, read_settings
+from core.settings.plugins import Selection
+
+Fields = Mapping[str, FieldInfo]
+_EXACT: dict[str, Any] = {"argument_default": argparse.SUPPRESS, "allow_abbrev": False}
+"""A flag that is not given sets nothing, and none may be shortened."""
+
+
+def select_plugins(argv: Sequence[str]) -> Registry:
+    """Plugins bring the commands and flags, so the options that select them are read first."""
+    parser = argparse.ArgumentParser("core", "core COMMAND [options]", **_EXACT, add_help=False)
+    parser.add_argument("--config")
+    add_flags(parser, Selection.model_fields)
+    values = vars(parser.parse_known_args([*map(hyphenate, argv)])[0])
+    path = values.pop("config", None)
+    read = read_settings(expand(path), Selection.model_fields, lambda _: True) if path else {}
+    return select(values, _merge(values, read, path))
 
 
 def parse_settings(command: Command, argv: Sequence[str], registry: Registry) -> Settings:
-    kind: type[Settings] = resolve_name(command.settings)
+    kind = _settings_of(command, registry)
     if other := registry.commands.get(command.also_takes or ""):
-        kind = type(kind.__name__, (kind, resolve_name(other.settings)), {})
-    arguments, unknown = _parser(command, kind).parse_known_args([*map(_hyphenate, argv)])
+        with suppress(StartupError):
+            kind = type(kind.__name__, (kind, _settings_of(other, registry)), {})
+    groups = {"choosing plugins": Selection.model_fields}
+    for plugin in registry.plugins if issubclass(kind, ModelSettings) else ():
+        groups[f"options of the plugin {plugin}"] = {
+            name: field
+            for each in plugin.settings()
+            for name, field in each.model_fields.items()
+            if name not in kind.model_fields
+        }
+    names = {*kind.model_fields, *(name for fields in groups.values() for name in fields)}
+
+    parser = _parser(command, kind, groups)
+    arguments, unknown = parser.parse_known_args([*map(hyphenate, argv)])
     values = vars(arguments)
     for word in unknown:
         name = word.partition("=")[0]
         if name.startswith("-"):
-            advice = suggest(name, map(flag, kind.model_fields)) or " --help lists them."
-            raise StartupError(f"There is no flag {name}.{advice}")
+            advice = suggest(name, map(flag, names)) or " --help lists them."
+            raise StartupError(f"There is no flag {name}.{advice}{registry.faults()}")
     if unknown:
         raise StartupError(f"Unexpected argument {unknown[0]!r}. --help shows the usage.")
     positional, name = values.pop("positional", None), kind.positional or ""
@@ -40,16 +71,44 @@ def parse_settings(command: Command, argv: Sequence[str], registry: Registry) ->
         )
 
     # One file or environment may serve several commands, so each passes over the others' keys.
-    kinds = (resolve_name(each.settings) for each in registry.commands.values())
-    known = {name for each in kinds for name in each.model_fields}
+    known, origins = _all_names(registry), {}
     _warn_of_misspelt_variables(known)
-    origins = {}
     if path := values.pop("config", None):
-        for name, value in read_settings(expand(path), known).items():
-            given = name in values or os.environ.get(f"CORE_{name.upper()}")
-            if name in kind.model_fields and not given:
-                values[name], origins[name] = value, f"{path}: {flag(name)[2:]}"
-    return kind.create(origins, **values)
+        absent = tuple(f"{p.name}_".replace("-", "_") for p in registry.plugins if p.disabled)
+        read = read_settings(
+            expand(path),
+            known,
+            lambda name: name.removeprefix("no_").startswith(absent),
+            registry.faults(),
+        )
+        origins = _merge(values, {k: v for k, v in read.items() if k in names}, path)
+    for name in Selection.model_fields.keys() - kind.model_fields.keys():
+        values.pop(name, None)
+    return create(kind, values, registry, origins)
+
+
+def _settings_of(command: Command, registry: Registry) -> type[Settings]:
+    try:
+        return settings_class(command.settings, Settings)
+    except Fault as fault:
+        raise StartupError(registry.blame(command.load, fault)) from None
+
+
+def _all_names(registry: Registry) -> set[str]:
+    names = {*Selection.model_fields, *plugin_fields(registry)}
+    for command in registry.commands.values():
+        with suppress(StartupError):
+            names |= _settings_of(command, registry).model_fields.keys()
+    return names
+
+
+def _merge(values: dict[str, Any], read: Mapping[str, Any], path: str) -> dict[str, str]:
+    """Add what only the file sets, and say where each of those came from."""
+    origins = {}
+    for name, value in read.items():
+        if name not in values and not os.environ.get(f"CORE_{name.upper()}"):
+            values[name], origins[name] = value, f"{path}: {flag(name)[2:]}"
+    return origins
 
 
 def _warn_of_misspelt_variables(known: set[str]) -> None:
@@ -59,31 +118,38 @@ def _warn_of_misspelt_variables(known: set[str]) -> None:
             print(f"{name!a} is not a setting. Did you mean {near[0]}?", file=sys.stderr)
 
 
-def _hyphenate(word: str) -> str:
+def hyphenate(word: str) -> str:
     name, equals, value = word.partition("=")
     return name.replace("_", "-") + equals + value if word.startswith("--") else word
 
 
-def _parser(command: Command, kind: type[Settings]) -> argparse.ArgumentParser:
+def _parser(
+    command: Command, kind: type[Settings], groups: Mapping[str, Fields]
+) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog=f"core {command.name}",
         usage=f"%(prog)s {f'[{kind.positional.upper()}] ' if kind.positional else ''}[options]",
         description=f"{command.help}.",
-        argument_default=argparse.SUPPRESS,
-        allow_abbrev=False,
+        epilog="Each option is also a variable: --max-model-len is CORE_MAX_MODEL_LEN.",
+        **_EXACT,
     )
     if kind.positional:
         name = kind.positional
         parser.add_argument(
             "positional", nargs="?", metavar=name.upper(), help=f"The same as {flag(name)}."
         )
-    if kind.model_fields:
-        parser.add_argument("--config", metavar="FILE", help="Options in a YAML or TOML file.")
-        parser.epilog = "Each option is also a variable: --max-model-len is CORE_MAX_MODEL_LEN."
-    for name, field in kind.model_fields.items():
-        short = [kind.short_flags[name]] if name in kind.short_flags else []
-        parser.add_argument(*short, flag(name), dest=name, help=_help(field), **_shape(field))
+    parser.add_argument("--config", metavar="FILE", help="Options in a YAML or TOML file.")
+    own = {k: v for k, v in kind.model_fields.items() if k not in Selection.model_fields}
+    add_flags(parser, own, kind.short_flags)
+    for title, fields in groups.items():
+        add_flags(parser.add_argument_group(title), fields)
     return parser
+
+
+def add_flags(parser: Any, fields: Fields, short_flags: Mapping[str, str] = {}) -> None:
+    for name, field in fields.items():
+        short = [short_flags[name]] if name in short_flags else []
+        parser.add_argument(*short, flag(name), dest=name, help=_help(field), **_shape(field))
 
 
 def _help(field: FieldInfo) -> str:
@@ -98,9 +164,11 @@ def _shape(field: FieldInfo) -> dict[str, Any]:
     if annotation is bool:
         return {"action": argparse.BooleanOptionalAction}
     if get_origin(annotation) is Literal:
-        return {"metavar": "|".join(get_args(annotation))}
+        return {"metavar": "|".join(map(str, get_args(annotation)))}
     if get_origin(annotation) is list:
         return {"metavar": "VALUE", "nargs": "+", "action": "extend"}
+    if field in Selection.model_fields.values():  # one word, lest it swallow the model's name
+        return {"metavar": "NAME[,NAME]", "action": "append"}
     if annotation == dict[str, str]:
         return {"metavar": "KEY=VALUE", "action": "append"}
     return {"metavar": "VALUE"}

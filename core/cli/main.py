@@ -1,25 +1,74 @@
 import argparse
+import os
+import select
+import signal
 import sys
 from collections.abc import Sequence
-from pkgutil import resolve_name
+from typing import TYPE_CHECKING
 
 import core
 from core.errors import CoreError, printable, suggest
 
+if TYPE_CHECKING:
+    from core.plugins import Registry
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     try:
-        return _run(argv)
+        try:
+            return _run(sys.argv[1:] if argv is None else argv)
+        finally:
+            if sys.stdout:
+                sys.stdout.flush()
     except KeyboardInterrupt:
-        return 130
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        if not _silence_closed_pipes():
+            raise
+        return 128 + signal.SIGPIPE
 
 
-def _run(argv: Sequence[str] | None) -> int:
-    from core.cli.flags import parse_settings  # here, where Ctrl-C is already caught
-    from core.plugins import Registry
-    from core.settings import EngineSettings
+def _silence_closed_pipes() -> bool:
+    """Whether a reader such as `head` has gone. Python would try it again on its way out."""
+    poller = select.poll()
+    for descriptor in (1, 2):
+        poller.register(descriptor, 0)
+    closed = poller.poll(0)
+    for descriptor, _ in closed:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+    return bool(closed)
 
-    registry = Registry.discover()
+
+def _run(argv: Sequence[str]) -> int:
+    from core.cli.flags import parse_settings, select_plugins  # where Ctrl-C is already caught
+    from core.plugins.configuration import announce
+    from core.settings import EngineSettings, ModelSettings
+
+    program = "core"
+    try:
+        registry = select_plugins(argv)
+        if not (called := _find_command(argv, registry)):
+            return 2
+        command, program = registry.commands[called[0]], f"core {called[0]}"
+        settings = parse_settings(command, called[1], registry)
+        if command.spans_ranks and isinstance(settings, EngineSettings):
+            from core.supervision.launchers import torchrun, torchrun_rank
+
+            settings = torchrun_rank.adopt(settings) if torchrun.detected() else settings
+        if isinstance(settings, ModelSettings):
+            announce(settings, registry)
+        return registry.load(command.load)(settings, registry) or 0
+    except CoreError as error:
+        print(f"{program}: {printable(str(error))}", file=sys.stderr)
+        return 1
+
+
+def _find_command(argv: Sequence[str], registry: "Registry") -> tuple[str, list[str]] | None:
+    """Its name and its options. With none, the help is printed."""
+    from core.cli.flags import add_flags, hyphenate
+    from core.settings.base import flag
+    from core.settings.plugins import Selection
+
     commands = registry.commands
     listing = "\n".join(f"  {name:<17}{commands[name].help}" for name in sorted(commands))
     parser = argparse.ArgumentParser(
@@ -28,14 +77,16 @@ def _run(argv: Sequence[str] | None) -> int:
         description=f"An LLM inference and serving engine.\n\ncommands:\n{listing}",
         epilog="`core COMMAND --help` lists a command's options.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"core {core.__version__}")
+    add_flags(parser, Selection.model_fields)
     parser.add_argument("command", nargs="?", help=argparse.SUPPRESS)
     parser.add_argument("options", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
-    arguments = parser.parse_args(argv)
+    arguments = parser.parse_args([*map(hyphenate, argv)])
     if (name := arguments.command) is None:
         parser.print_help()
-        return 2
+        return None
     options = arguments.options
     if options and f"{name} {options[0]}" in commands:
         name = f"{name} {options.pop(0)}"
@@ -43,14 +94,9 @@ def _run(argv: Sequence[str] | None) -> int:
         family = [each for each in commands if each.startswith(f"{name} ")]
         advice = f" Try: {', '.join(family)}." if family else suggest(name, commands)
         parser.error(f"there is no command {name!r}.{advice}{registry.faults()}")
-
-    try:
-        settings = parse_settings(commands[name], options, registry)
-        if commands[name].spans_ranks and isinstance(settings, EngineSettings):
-            from core.supervision.launchers import torchrun, torchrun_rank
-
-            settings = torchrun_rank.adopt(settings) if torchrun.detected() else settings
-        return resolve_name(commands[name].load)(settings, registry) or 0
-    except CoreError as error:
-        print(f"core {name}: {printable(str(error))}", file=sys.stderr)
-        return 1
+    early = [
+        f"{flag(key)}={value}"
+        for key in Selection.model_fields
+        for value in getattr(arguments, key) or ()
+    ]
+    return name, early + options

@@ -1,21 +1,47 @@
 """`core plugins`."""
 
-from core.errors import summarize
+from collections.abc import Iterator
+
+from core.errors import printable, summarize
 from core.plugins import NotApplicableError, PlatformEntry, Registry
-from core.plugins.registry import Plugin
+from core.plugins.faults import FAILURES
+from core.plugins.plugin import Plugin
 from core.settings import Settings
+from core.settings.base import flag
 
 
 def run(settings: Settings, registry: Registry) -> int:
     for plugin in registry.plugins:
-        states = {p.name: _probe(p) for p in plugin.declarations.get("platforms", ())}
-        print(f"{plugin.name} ({plugin.distribution}): {_state(plugin, states)}")
-        for name, (state, detail) in states.items():
-            print(f"  platform {name}: {state}: {detail}")
-        for kind, items in plugin.declarations.items():
-            if kind != "platforms":
-                print(f"  {kind.replace('_', ' ')}: {', '.join(item.name for item in items)}")
+        for line in _describe(plugin, registry):
+            print(printable(line))
     return 0
+
+
+def _describe(plugin: Plugin, registry: Registry) -> Iterator[str]:
+    if plugin.disabled:
+        yield f"{plugin}: left out by {plugin.disabled}"
+        return
+    if plugin.fault:
+        yield f"{plugin}: broken: {plugin.fault.problem}"
+        yield f"  fix: {plugin.fault.fix}"
+        return
+    flaws, platforms = plugin.audit(), {p.name: _probe(p) for p in plugin.records("platforms")}
+    states = {state for state, _ in platforms.values()}
+    state = "broken" if "broken" in states else states.pop() if len(states) == 1 else "ready"
+    yield f"{plugin}: {'partly broken' if flaws else state}"
+    for flaw in flaws:
+        yield f"  fault: {flaw.problem}"
+        yield f"  fix: {flaw.fix}"
+    for name, (state, detail) in platforms.items():
+        yield f"  platform {name}: {state}: {detail}"
+    for kind in plugin.declarations:
+        names = [record.name for record in plugin.records(kind)]
+        if kind == "settings":
+            names = [flag(name) for each in plugin.settings() for name in each.model_fields]
+        if names and kind != "platforms":
+            yield f"  {kind.replace('_', ' ')}: {', '.join(names)}"
+    for name, loser in registry.overrides(plugin):
+        yield f"  overrides {name} of {loser}"
 
 
 def _probe(platform: PlatformEntry) -> tuple[str, str]:
@@ -23,12 +49,5 @@ def _probe(platform: PlatformEntry) -> tuple[str, str]:
         return "ready", platform.probe()
     except NotApplicableError as error:
         return "does not apply here", str(error)
-    except Exception as error:
+    except FAILURES as error:
         return "broken", summarize(error)
-
-
-def _state(plugin: Plugin, platforms: dict[str, tuple[str, str]]) -> str:
-    if plugin.fault:
-        return f"broken: {plugin.fault}"
-    states = {state for state, _ in platforms.values()}
-    return "broken" if "broken" in states else states.pop() if len(states) == 1 else "ready"

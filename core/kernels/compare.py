@@ -7,6 +7,7 @@ import torch
 
 from core.ops import Op, Samples, Spec
 from core.platforms import Platform
+from core.plugins.paths import configured
 
 
 def mismatch(op: Op, spec: Spec, load: str, repack: str | None, platform: Platform) -> str | None:
@@ -18,7 +19,9 @@ def mismatch(op: Op, spec: Spec, load: str, repack: str | None, platform: Platfo
         return [t.cpu() for case in cases for t in (case if isinstance(case, tuple) else (case,))]
 
     with torch.no_grad():
-        actual = results(resolve_name(load), resolve_name(repack) if repack else None)
+        actual = results(
+            configured(load, platform.settings), resolve_name(repack) if repack else None
+        )
         expected = results(op.reference, None)
     if len(actual) != len(expected):
         return f"gave {len(actual)} results where the reference gave {len(expected)}"

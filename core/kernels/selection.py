@@ -13,6 +13,9 @@ from core.kernels.trials import Trials
 from core.ops import Site
 from core.platforms import Capturer, Platform
 from core.plugins import Kernel, Registry
+from core.plugins.faults import FAILURES
+from core.plugins.paths import configured
+from core.settings import EngineSettings
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +29,10 @@ class Choice:
     """None for the reference."""
     losers: Mapping[str, str]
     """Why each other provider lost."""
+    fell_back: bool = False
+    """Whether a kernel failed its trial, or none of the platform's own fits."""
+    settings: EngineSettings | None = None
+    """For a kernel that reads its plugin's."""
 
     @property
     def provider(self) -> str:
@@ -34,7 +41,7 @@ class Choice:
     def bind(self, capturer: Capturer | None) -> None:
         site, kernel = self.site, self.kernel
         if kernel:
-            implementation, capturable = resolve_name(kernel.load), kernel.capturable
+            implementation, capturable = configured(kernel.load, self.settings), kernel.capturable
         else:
             implementation = site.op.reference
             capturable = site.op.capturable and bool(capturer and capturer.captures_references)
@@ -64,7 +71,7 @@ def choose_kernels(sites: Sequence[Site], registry: Registry, platform: Platform
     with closing(Trials(platform)) as trials:
         for site in sorted(sites, key=lambda site: not site.op.fusion):
             if site.needed:
-                choice = _choose(site, rivals[site.op.name], platform, trials)
+                choice = _choose(site, rivals[site.op.name], registry, platform, trials)
                 _assign(site, choice.kernel)
                 if choice.kernel or not site.op.fusion or _local(rivals[site.op.name], platform):
                     choices.append(choice)
@@ -100,7 +107,7 @@ def adopt_kernels(
                 f"{misfit}. Install the same on every host, or choose with --kernel."
             )
         _assign(site, kernel)
-        choices += [Choice(site, kernel, {})] if provider else []
+        choices += [Choice(site, kernel, {}, settings=platform.settings)] if provider else []
     return choices
 
 
@@ -112,7 +119,9 @@ def _local(kernels: list[Kernel], platform: Platform) -> list[str]:
     return [kernel.provider for kernel in kernels if platform.name in kernel.platforms]
 
 
-def _choose(site: Site, rivals: list[Kernel], platform: Platform, trials: Trials) -> Choice:
+def _choose(
+    site: Site, rivals: list[Kernel], registry: Registry, platform: Platform, trials: Trials
+) -> Choice:
     forced = platform.settings.kernel.get(site.op.name)
     losers, fitting = {}, []
     for kernel in rivals:
@@ -133,7 +142,8 @@ def _choose(site: Site, rivals: list[Kernel], platform: Platform, trials: Trials
         if verdict.fault:
             losers[kernel.provider] = f"failed its trial: {verdict.fault}"
             log.warning(
-                "Kernel %s is set aside for [%s]: %s", kernel.name, site.spec, verdict.fault
+                "Kernel %s is set aside for [%s]: %s. It is from the plugin %s.",
+                *(kernel.name, site.spec, verdict.fault, registry.owner(kernel.load)),
             )
         else:
             passed[kernel] = verdict.seconds
@@ -148,7 +158,9 @@ def _choose(site: Site, rivals: list[Kernel], platform: Platform, trials: Trials
             f"--kernel {site.op.name}={forced} {losers[forced]}, for [{site.spec}]. "
             "Drop the flag to let another kernel serve."
         )
-    return Choice(site, winner, losers)
+    failed = any(reason.startswith("failed") for reason in losers.values())
+    unserved = not (winner or forced or site.op.fusion) and bool(_local(rivals, platform))
+    return Choice(site, winner, losers, failed or unserved, platform.settings)
 
 
 def _flag_fallbacks(
@@ -185,5 +197,5 @@ def _misfit(kernel: Kernel, site: Site, platform: Platform) -> str | None:
         return f"it is for the {' or '.join(kernel.platforms)} platform"
     try:
         return kernel.check(site.spec, platform)
-    except Exception as error:
+    except FAILURES as error:
         return f"its check raised {summarize(error)}"

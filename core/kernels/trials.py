@@ -26,7 +26,8 @@ class Trials:
         settings = platform.settings.model_dump_json(include=set(EngineSettings.model_fields))
         self._deadline = platform.trial_deadline
         self._setup = Setup(f"{kind.__module__}:{kind.__qualname__}", settings, platform.place)
-        self._cache = VerdictCache(platform.settings.cache_dir, platform.fingerprint())
+        tuning = platform.settings.plugin_settings or ""  # which kernels may read
+        self._cache = VerdictCache(platform.settings.cache_dir, f"{platform.fingerprint()}{tuning}")
         self._child: Child[Verdict] | None = None
 
     def judge(self, kernel: Kernel, site: Site, timed: bool) -> Verdict:

@@ -8,7 +8,11 @@ import msgspec
 
 from core.errors import summarize
 from core.kernels.messages import UNIMPORTABLE, Setup, Trial, Verdict
+from core.plugins import Registry
+from core.plugins.faults import FAILURES
+from core.plugins.paths import configured
 from core.process import connect_to_parent
+from core.settings import EngineSettings
 
 if TYPE_CHECKING:
     from core.platforms import Platform
@@ -22,7 +26,7 @@ def judge(trial: Trial, platform: "Platform") -> Verdict:
     try:
         for path in filter(None, (trial.load, trial.repack)):
             resolve_name(path)
-    except Exception as error:  # installing a library may mend it, and asking again is cheap
+    except FAILURES as error:  # installing a library may mend it, and asking again is cheap
         return Verdict(f"{UNIMPORTABLE}: {summarize(error)}", lasting=False)
     try:
         op = resolve_name(trial.op)
@@ -32,7 +36,8 @@ def judge(trial: Trial, platform: "Platform") -> Verdict:
         if not trial.timed:
             return Verdict()
         samples = Samples(spec, platform, resolve_name(trial.repack) if trial.repack else None)
-        workload = workloads.build(op, spec, resolve_name(trial.load), samples, workloads.Size(32))
+        kernel = configured(trial.load, platform.settings)
+        workload = workloads.build(op, spec, kernel, samples, workloads.Size(32))
         return Verdict(seconds=platform.time(workload.call) if workload else 0)
     except Exception as error:  # as for want of memory, or of a compiler that may yet be installed
         return Verdict(f"raised {summarize(error)}", lasting=False)
@@ -41,12 +46,10 @@ def judge(trial: Trial, platform: "Platform") -> Verdict:
 def main() -> None:
     channel = connect_to_parent(Setup | Trial)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # crashes are expected here
-    from core.settings import EngineSettings
-
     setup = channel.receive()
     try:
         settings = EngineSettings.model_validate_json(setup.settings)
-        platform = resolve_name(setup.platform)(settings, setup.place)
+        platform = Registry.discover(settings).load(setup.platform)(settings, setup.place)
     except Exception as error:
         return channel.send(Verdict(summarize(error)))
     channel.send(Verdict())

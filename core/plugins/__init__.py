@@ -9,6 +9,7 @@ from core.plugins.declarations import (
     OutputParserEntry,
     PlatformEntry,
     QuantFormatEntry,
+    SettingsEntry,
 )
 from core.plugins.environment import package_folder, torch_build
 from core.plugins.hooks import hookimpl
@@ -24,6 +25,7 @@ __all__ = [
     "PlatformEntry",
     "QuantFormatEntry",
     "Registry",
+    "SettingsEntry",
     "hookimpl",
     "package_folder",
     "torch_build",

@@ -4,6 +4,7 @@ import os
 
 from core.errors import StartupError, suggest, summarize
 from core.plugins.declarations import NotApplicableError, PlatformEntry
+from core.plugins.faults import FAILURES
 from core.plugins.registry import Registry
 from core.settings import EngineSettings
 
@@ -19,22 +20,23 @@ def choose_platform(registry: Registry, name: str, target: str | None = None) ->
         )
     candidates = platforms.values() if name == "auto" else [platforms[name]]
     if target:
-        return _for_target(registry, list(candidates), target)
+        return _intact(registry, _for_target(registry, list(candidates), target))
     reasons = []
     for entry in sorted(candidates, key=lambda entry: -entry.priority):
         try:
             entry.probe()
         except NotApplicableError as error:
             reasons.append(f"The platform {entry.name} does not apply here: {error}.")
-        except Exception as error:
+        except FAILURES as error:
             # Quietly falling back would hide a broken GPU behind a slow CPU.
             reason = summarize(error).rstrip(".")
             raise StartupError(
                 f"The platform {entry.name} is present but unusable: {reason}. "
-                "`core doctor` says more, and --platform chooses another."
+                f"`core doctor` says more about {registry.owner(entry.load)}, and --platform "
+                "chooses another."
             ) from None
         else:
-            return entry
+            return _intact(registry, entry)
     raise StartupError(f"{' '.join(reasons)} `core plugins` lists the platforms that do.")
 
 
@@ -44,6 +46,13 @@ def platform_of_ranks(registry: Registry, settings: EngineSettings) -> PlatformE
     if elsewhere and settings.platform in registry.platforms:
         return registry.platforms[settings.platform]
     return choose_platform(registry, settings.platform, settings.emulate)
+
+
+def _intact(registry: Registry, entry: PlatformEntry) -> PlatformEntry:
+    plugin = registry.owner(entry.load)
+    if plugin and (flaw := plugin.flaws.get(entry.load)):
+        raise StartupError(f"{plugin.blame(flaw)} --platform chooses another than {entry.name}.")
+    return entry
 
 
 def _for_target(registry: Registry, candidates: list[PlatformEntry], target: str) -> PlatformEntry:

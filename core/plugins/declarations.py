@@ -26,8 +26,16 @@ class Finding:
     fix: str = ""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Declaration:
+    override: bool = False
+    """Replace another plugin's record of this name. Without it, a taken name is a fault."""
+
+
 @dataclass(frozen=True)
-class PlatformEntry:
+class PlatformEntry(Declaration):
+    """A kind of device."""
+
     name: str
     load: str
     """A subclass of `core.platforms.Platform`."""
@@ -55,13 +63,14 @@ def _always_fits(spec: Any, platform: "Platform") -> None:
 
 
 @dataclass(frozen=True)
-class Kernel:
+class Kernel(Declaration):
     """An implementation of an op, or an attention backend."""
 
     op: str
     provider: str
     load: str
-    """A function with the op's signature; for attention, an `AttentionBackend` subclass."""
+    """A function with the op's signature; for attention, an `AttentionBackend` subclass. A
+    keyword parameter `settings`, annotated with a `PluginSettings` class, is given an instance."""
     _: KW_ONLY
     platforms: tuple[str, ...]
     priority: int = 0
@@ -78,7 +87,9 @@ class Kernel:
 
 
 @dataclass(frozen=True)
-class ModelEntry:
+class ModelEntry(Declaration):
+    """A model class, for one architecture."""
+
     name: str
     """The architecture, as config.json gives it."""
     load: str
@@ -86,7 +97,9 @@ class ModelEntry:
 
 
 @dataclass(frozen=True)
-class QuantFormatEntry:
+class QuantFormatEntry(Declaration):
+    """A way to store weights."""
+
     name: str
     _: KW_ONLY
     reads: str | None = None
@@ -97,7 +110,9 @@ class QuantFormatEntry:
 
 
 @dataclass(frozen=True)
-class OutputParserEntry:
+class OutputParserEntry(Declaration):
+    """A syntax in which models write reasoning or tool calls."""
+
     kind: Literal["reasoning", "tool_call"]
     syntax: str
     """As --reasoning-parser or --tool-call-parser names it."""
@@ -115,7 +130,9 @@ class OutputParserEntry:
 
 
 @dataclass(frozen=True)
-class Command:
+class Command(Declaration):
+    """A subcommand of `core`."""
+
     name: str
     load: str
     """A function of the settings and the registry, which returns the exit status."""
@@ -127,3 +144,16 @@ class Command:
     """Another command, whose flags it accepts so that a command line can be reused."""
     spans_ranks: bool = False
     """Under torchrun, it runs in the first process only, and the others become its ranks."""
+
+
+@dataclass(frozen=True)
+class SettingsEntry:
+    """Settings of a plugin's own."""
+
+    load: str
+    """A subclass of `core.settings.PluginSettings`. It is imported wherever the plugin is, so its
+    module must not import torch."""
+
+    @property
+    def name(self) -> str:
+        return self.load

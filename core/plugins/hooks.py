@@ -1,7 +1,8 @@
 """The hooks. Each runs once at start-up, takes nothing, and returns or yields declarations.
 
-A plugin is a module named in the `core.plugins` entry-point group. If one of its hooks raises,
-the whole plugin is set aside as broken and the others go on.
+A plugin is a module named in the `core.plugins` entry-point group, which sets `CORE_API` to the
+version that it was written for. If one of its hooks raises, the whole plugin is set aside as broken
+and the others go on.
 """
 
 from collections.abc import Iterable
@@ -16,10 +17,15 @@ from core.plugins.declarations import (
     OutputParserEntry,
     PlatformEntry,
     QuantFormatEntry,
+    SettingsEntry,
 )
+
+API_VERSION = 1
+"""Of all that docs/api.md lists. It goes up by one with each release that adds to that page."""
 
 hookspec = pluggy.HookspecMarker("core")
 hookimpl = pluggy.HookimplMarker("core")
+"""Marks a function of the entry module as a hook."""
 
 
 class Hooks(Protocol):
@@ -51,6 +57,10 @@ class Hooks(Protocol):
     def core_commands(self) -> Iterable[Command]:
         """Subcommands of `core`."""
 
+    @hookspec
+    def core_settings(self) -> Iterable[SettingsEntry]:
+        """Settings of the plugin's own, which every command that takes a model accepts."""
+
 
 DECLARES: dict[str, type] = {
     "platforms": PlatformEntry,
@@ -60,5 +70,6 @@ DECLARES: dict[str, type] = {
     "models": ModelEntry,
     "output_parsers": OutputParserEntry,
     "commands": Command,
+    "settings": SettingsEntry,
 }
 """The record that each hook, less its `core_` prefix, returns."""

@@ -1,14 +1,12 @@
 """Finds the installed plugins and gathers what they declare."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from importlib.metadata import EntryPoint, entry_points
-from types import MappingProxyType
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from importlib.metadata import entry_points
 from typing import Any, Self
 
-import pluggy
-
-from core.errors import CoreError, suggest, summarize
+from core.errors import StartupError
+from core.plugins.claims import check_claims
 from core.plugins.declarations import (
     Command,
     Kernel,
@@ -17,36 +15,39 @@ from core.plugins.declarations import (
     PlatformEntry,
     QuantFormatEntry,
 )
-from core.plugins.hooks import DECLARES, Hooks
+from core.plugins.entry import paths_in
+from core.plugins.faults import FAILURES, Fault
+from core.plugins.paths import configured
+from core.plugins.plugin import KERNELS, ROOT_WHEEL, Plugin
+from core.settings import ModelSettings
+from core.settings.plugins import Selection
 
 GROUP = "core.plugins"
-
-
-@dataclass(frozen=True)
-class Plugin:
-    name: str
-    distribution: str
-    declarations: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
-    fault: str | None = None
-    """Why it is broken. A broken plugin declares nothing."""
+ESSENTIAL = "builtin"
 
 
 @dataclass(frozen=True)
 class Registry:
+    """What the installed plugins declare. A command is given one."""
+
     plugins: tuple[Plugin, ...]
 
     @classmethod
-    def discover(cls, points: Iterable[EntryPoint] | None = None) -> Self:
-        points = entry_points(group=GROUP) if points is None else points
+    def discover(cls, selection: Selection | None = None) -> Self:
+        """Import the plugins that the engine's settings select, or else the `CORE_*` variables."""
+        selection = selection or Selection.create()
+        found = [(Plugin.at(point), point) for point in entry_points(group=GROUP)]
         plugins: list[Plugin] = []
-        # Core's own come first, so a newcomer is the one refused for taking a name.
-        for point in sorted(points, key=lambda p: (not _origin(p).startswith("core-llm"), p.name)):
+        for plugin, point in sorted(found, key=lambda pair: _seniority(pair[0])):
+            if option := _excluding(plugin, selection):
+                plugins.append(replace(plugin, disabled=option))
+                continue
+            plugin = plugin.loaded(point)
             try:
-                declarations = _call_hooks(point.load())
-                _check_names(declarations, plugins)
-                plugins.append(Plugin(point.name, _origin(point), MappingProxyType(declarations)))
-            except Exception as error:
-                plugins.append(Plugin(point.name, _origin(point), fault=summarize(error)))
+                check_claims(plugin, plugins)
+            except Fault as fault:
+                plugin = plugin.broken(fault)
+            plugins.append(plugin)
         return cls(tuple(plugins))
 
     @property
@@ -55,7 +56,7 @@ class Registry:
 
     @property
     def kernels(self) -> tuple[Kernel, ...]:
-        return (*self._named("kernels").values(), *self._named("attention_backends").values())
+        return tuple(self._named(*KERNELS).values())
 
     @property
     def quant_formats(self) -> Mapping[str, QuantFormatEntry]:
@@ -73,50 +74,62 @@ class Registry:
     def commands(self) -> Mapping[str, Command]:
         return self._named("commands")
 
+    def load(self, path: str, settings: ModelSettings | None = None) -> Any:
+        """Import the code that a record names. A failure is put down to the record's plugin."""
+        try:
+            return configured(path, settings)
+        except FAILURES as error:
+            raise StartupError(self.blame(path, Fault.of(f"importing {path}", error))) from None
+
+    def owner(self, path: str) -> Plugin | None:
+        """The plugin that declares a record with this path."""
+        for plugin in self.plugins:
+            records = (record for each in plugin.declarations.values() for record in each)
+            if any(path in paths_in(record) for record in records):
+                return plugin
+        return None
+
+    def blame(self, path: str, fault: Fault) -> str:
+        plugin = self.owner(path)
+        return plugin.blame(plugin.flaws.get(path, fault)) if plugin else str(fault)
+
+    def overrides(self, plugin: Plugin) -> Iterator[tuple[str, Plugin]]:
+        """The names that it takes over, each with the plugin that loses it."""
+        for kind in plugin.declarations.keys() - {"settings"}:
+            names = {record.name for record in plugin.records(kind) if record.override}
+            for other in self.plugins:
+                theirs = (record for record in other.records(kind) if not record.override)
+                yield from ((record.name, other) for record in theirs if record.name in names)
+
     def inventory(self) -> list[str]:
         """Equal wherever the same plugins are at work."""
-        return [f"{p.name} ({p.distribution}{', broken' * bool(p.fault)})" for p in self.plugins]
+        selected = (plugin for plugin in self.plugins if not plugin.disabled)
+        return [f"{p.name} ({p.distribution}{', broken' * bool(p.fault)})" for p in selected]
 
     def faults(self) -> str:
-        """Sentences to append to a "not found" error, since a broken plugin may be its cause."""
-        return "".join(
-            f" The plugin {plugin.name} ({plugin.distribution}) is broken: {plugin.fault}."
-            for plugin in self.plugins
-            if plugin.fault
-        )
+        """Sentences to append to a "not found" error, since a plugin's absence may be its cause."""
+        faults = "".join(f" {p.blame(fault)}" for p in self.plugins for fault in p.faults())
+        for option in ("--plugins", "--disable-plugin"):
+            if absent := [str(plugin) for plugin in self.plugins if plugin.disabled == option]:
+                faults += f" {option} leaves out {', '.join(absent)}."
+        return faults
 
-    def _named(self, kind: str) -> dict[str, Any]:
-        return {item.name: item for p in self.plugins for item in p.declarations.get(kind, ())}
-
-
-def _origin(point: EntryPoint) -> str:
-    return f"{point.dist.name} {point.dist.version}" if point.dist else point.value
+    def _named(self, *kinds: str) -> dict[str, Any]:
+        records = (r for kind in kinds for plugin in self.plugins for r in plugin.records(kind))
+        return {r.name: r for r in sorted(records, key=lambda record: record.override)}
 
 
-def _call_hooks(module: object) -> dict[str, tuple[Any, ...]]:
-    # A manager per plugin, so that each declaration and each failure has a known owner.
-    manager = pluggy.PluginManager("core")
-    manager.add_hookspecs(Hooks)
-    manager.register(module)
-    known = [f"core_{kind}" for kind in DECLARES]
-    for caller in manager.get_hookcallers(module) or ():
-        if caller.name not in known:
-            raise CoreError(f"there is no hook {caller.name}.{suggest(caller.name, known)}")
-
-    declarations = {}
-    for kind, record in DECLARES.items():
-        results = getattr(manager.hook, f"core_{kind}")()
-        items = tuple(item for result in results for item in result)
-        if not all(isinstance(item, record) for item in items):
-            raise CoreError(f"core_{kind} must return {record.__name__} records")
-        if items:
-            declarations[kind] = items
-    return declarations
+def _seniority(plugin: Plugin) -> tuple[bool, bool, str, str]:
+    """Core's own come first, so a newcomer is the one refused for taking a name."""
+    wheel = plugin.wheel
+    return wheel != ROOT_WHEEL, not wheel.startswith(ROOT_WHEEL), plugin.name, wheel
 
 
-def _check_names(declarations: Mapping[str, tuple[Any, ...]], earlier: list[Plugin]) -> None:
-    for plugin in earlier:
-        for kind, items in declarations.items():
-            theirs = {item.name for item in plugin.declarations.get(kind, ())}
-            for name in theirs & {item.name for item in items}:
-                raise CoreError(f"{name} is already among the {kind} of {plugin.distribution}")
+def _excluding(plugin: Plugin, selection: Selection) -> str | None:
+    if (plugin.name, plugin.wheel) == (ESSENTIAL, ROOT_WHEEL):
+        return None
+    if any(map(plugin.answers_to, selection.disable_plugin)):
+        return "--disable-plugin"
+    if selection.plugins is None or plugin.wheel == ROOT_WHEEL:
+        return None
+    return None if any(map(plugin.answers_to, selection.plugins)) else "--plugins"

@@ -2,12 +2,14 @@
 
 from core.settings.base import Listed, ReportSettings, Settings, explain
 from core.settings.engine import DEFAULT_MODEL, EngineSettings, ModelSettings
+from core.settings.plugins import PluginSettings
 
 __all__ = [
     "DEFAULT_MODEL",
     "EngineSettings",
     "Listed",
     "ModelSettings",
+    "PluginSettings",
     "ReportSettings",
     "Settings",
     "explain",

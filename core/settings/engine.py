@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_va
 
 from core.settings.base import Settings
 from core.settings.files import expand
+from core.settings.plugins import Selection
 from core.settings.speculation import SpeculativeConfig
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -101,8 +102,11 @@ class ModelSettings(Settings):
     ] = "info"
     """The least severe messages to log."""
 
+    plugin_settings: JsonObject = {}
+    """The settings that plugins bring, as one JSON object. Each is also an option by itself."""
 
-class EngineSettings(ModelSettings):
+
+class EngineSettings(Selection, ModelSettings):
     """What `LLM`, `AsyncLLM` and every command that runs a model accept."""
 
     short_flags: ClassVar[dict[str, str]] = {
@@ -121,8 +125,20 @@ class EngineSettings(ModelSettings):
     chat_template: Location | None = None
     """A Jinja chat template, or a file that holds one, in place of the tokenizer's."""
 
+    reasoning_parser: Annotated[str, BeforeValidator(_lowercase)] = "auto"
+    """The syntax of the model's reasoning, or `none`. `auto` goes by the chat template."""
+
+    tool_call_parser: Annotated[str, BeforeValidator(_lowercase)] = "auto"
+    """The syntax of the model's tool calls, or `none`. `auto` goes by the chat template."""
+
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"
     """`dummy` makes random weights from the config alone, for benchmarks."""
+
+    model_impl: Annotated[
+        Literal["auto", "native", "transformers", "vllm"], BeforeValidator(_lowercase)
+    ] = "auto"
+    """`auto` runs an architecture that no plugin provides through transformers' code.
+    `transformers` always does so, and `native`, or vLLM's `vllm`, never."""
 
     platform: Annotated[str, BeforeValidator(_lowercase)] = "auto"
     """Where to run. `auto` takes the best that applies; `core plugins` lists them."""

@@ -3,7 +3,7 @@
 import codecs
 import os
 import tomllib
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -49,8 +49,16 @@ def read_text(path: Path) -> str:
         raise StartupError(f"{path} is not UTF-8 ({error}). Save it as UTF-8.") from None
 
 
-def read_settings(path: Path, known: Collection[str]) -> dict[str, Any]:
-    """The file's values by field name. Keys may have hyphens or underscores; null means unset."""
+def read_settings(
+    path: Path,
+    known: Collection[str],
+    excused: Callable[[str], bool] = lambda name: False,
+    advice: str = "",
+) -> dict[str, Any]:
+    """The file's values by field name. Keys may have hyphens or underscores; null means unset.
+
+    A key that is neither known nor excused is an error, which ends with the advice.
+    """
     suffix = path.suffix.lower()
     if suffix not in (".yaml", ".yml", ".toml"):
         raise StartupError(f"--config takes a .yaml, .yml or .toml file, not {path}.")
@@ -68,7 +76,11 @@ def read_settings(path: Path, known: Collection[str]) -> dict[str, Any]:
         if name not in known and name.removeprefix("no_") in known and isinstance(value, bool):
             name, value = name.removeprefix("no_"), not value
         if name not in known:
-            raise StartupError(f"{path}: there is no setting {key!r}.{suggest(name, known)}")
+            if excused(name):
+                continue
+            raise StartupError(
+                f"{path}: there is no setting {key!r}.{suggest(name, known)}{advice}"
+            )
         if name in values:
             raise StartupError(f"{path} sets {key!r} twice. Keep one.")
         values[name] = value

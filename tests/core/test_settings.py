@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from importlib import import_module
 
 import pytest
 
@@ -7,6 +8,8 @@ from core.cli import main
 from core.cli.flags import parse_settings
 from core.errors import StartupError
 from core.plugins import Registry
+from core.plugins.configuration import configure
+from core.settings import EngineSettings
 from core_api.settings import ServeSettings
 
 
@@ -21,7 +24,9 @@ def test_vllm_flags_in_either_spelling():
         *("--no-enable_prefix_caching", "--enforce-eager", "--served-model-name", "a", "b"),
         *("--kernel", "linear=reference", "--kernel=rms_norm=cpu", "--hf-overrides", '{"a_b": 1}'),
     )
-    assert settings.model_dump(exclude_unset=True, exclude={"cache_dir", "platform"}) == {
+    assert settings.model_dump(
+        exclude_unset=True, exclude={"cache_dir", "platform", "plugin_settings"}
+    ) == {
         "model": "some_model",
         "max_model_len": 2048,
         "max_num_seqs": 3,
@@ -101,6 +106,66 @@ def test_a_file_means_what_it_says(tmp_path, monkeypatch, capsys):
     assert (settings.served_model_name, settings.enable_prefix_caching) == (["1.10"], False)
     assert (settings.max_model_len, settings.gpu_memory_utilization) == (None, 0.5)
     assert "Did you mean CORE_MAX_MODEL_LEN" in capsys.readouterr().err
+
+
+PLUGIN = """
+from pathlib import Path
+from typing import Literal
+from pydantic import Field, SecretStr
+from core.plugins import SettingsEntry, hookimpl
+from core.settings import PluginSettings
+
+class Acme(PluginSettings):
+    acme_tile: int = Field(default=8, gt=0)
+    '''Rows in a tile.'''
+    acme_fast: bool = True
+    acme_folder: Path | None = None
+    acme_bits: Literal[4, 8] = 8
+    acme_key: SecretStr | None = None
+
+@hookimpl
+def core_settings():
+    yield SettingsEntry("acme:Acme")
+"""
+
+
+@pytest.fixture
+def acme(install_plugin):
+    install_plugin("acme", PLUGIN)
+    yield import_module("acme").Acme
+    del sys.modules["acme"]
+
+
+def test_a_plugins_setting_is_a_flag_a_variable_a_key_and_a_keyword(acme, tmp_path, monkeypatch):
+    (path := tmp_path / "a.yml").write_text("acme-tile: 1\nno-acme-fast: true\nacme_folder: file")
+    monkeypatch.setenv("CORE_ACME_TILE", "2")
+    monkeypatch.setenv("CORE_ACME_FOLDER", "variable")
+    settings = parse("--config", path, "--acme_tile", 3, "--acme-bits", 8)
+    expected = acme(acme_tile=3, acme_fast=False, acme_folder="variable")
+    assert acme.of(settings) == expected
+    assert acme.of(configure(acme_tile=3, acme_fast=False)[0]) == expected
+    parse("--config", path, command="doctor")  # which passes over them
+
+    # As `core serve` hands them to AsyncLLM, and that to a rank with an environment of its own.
+    handed, _ = configure(**settings.model_dump(include=set(EngineSettings.model_fields)))
+    monkeypatch.setenv("CORE_ACME_FOLDER", "elsewhere")
+    monkeypatch.setenv("CORE_ACME_BITS", "4")
+    assert acme.of(EngineSettings.model_validate_json(handed.model_dump_json())) == expected
+
+
+def test_a_plugins_settings_are_shown_and_checked(acme, capsys):
+    with pytest.raises(SystemExit):
+        main(["serve", "--help"])
+    shown = capsys.readouterr().out.partition("options of the plugin acme (acme 1.0):")[2]
+    assert "Rows in a tile. Default: 8." in shown
+    for argv, message in [
+        ("--acme-tile=0", "--acme-tile should be greater than 0"),
+        ("--acme-tiles=1", "Did you mean --acme-tile"),
+        ('--plugin-settings={"acme_til": 1}', "Did you mean acme_tile"),
+        ("--acme-key=x", r"acme 1.0.*acme_key changes on its way"),
+    ]:
+        with pytest.raises(StartupError, match=message):
+            parse(argv)
 
 
 def test_a_bad_variable_is_named(monkeypatch):

@@ -7,6 +7,7 @@ import torch
 
 from core.errors import StartupError
 from core.plugins import Registry
+from core.testing import check_model
 from core.weights import quantize
 from core_models_deepseek.attention import softmax_scale
 from core_quant_fp.recipes import MXFP4
@@ -18,6 +19,7 @@ from tests.support.families import YARN
 from tests.support.oracle import errors, reference_model, tiny
 
 PROMPT = checkpoints.random_tokens(150)
+ONE_STEP = {"prompt_tokens": 150, "max_num_batched_tokens": 256}
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +72,7 @@ def test_the_hubs_own_config_keys(v3, tmp_path):
     config |= {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
     folder = q.rewrite(v3, tmp_path, q.read_tensors(v3))
     (folder / "config.json").write_text(json.dumps(config))
-    assert errors(tiny(folder, dtype="float32"), reference_model(v3), PROMPT).max() < 0.002
+    check_model(folder, reference=v3, new_tokens=0, **ONE_STEP)
 
 
 @pytest.mark.parametrize("platform", ["cpu", "reference"])
@@ -84,8 +86,7 @@ def test_the_hubs_own_config_keys(v3, tmp_path):
 )
 def test_quantised_checkpoints(v3, tmp_path, caplog, platform, config, encoder):
     quantized, dequantized = q.convert(v3, tmp_path, config, lambda _: encoder)
-    llm = tiny(quantized, platform=platform, dtype="float32")
-    assert errors(llm, reference_model(dequantized), PROMPT, decode=10).max() < 0.002
+    check_model(quantized, reference=dequantized, new_tokens=10, platform=platform, **ONE_STEP)
     assert not [record for record in caplog.records if record.name.startswith("core")]
 
 
@@ -94,8 +95,7 @@ def test_quantising_at_load_covers_the_experts_and_spares_the_router(v3, tmp_pat
         return {}, quantize(weight, MXFP4).dequantize(slice(None), torch.float32)
 
     _, dequantized = q.convert(v3, tmp_path, None, lambda _: encode)
-    llm = tiny(v3, dtype="float32", quantization="mxfp4")
-    assert errors(llm, reference_model(dequantized), PROMPT).max() < 0.002
+    check_model(v3, reference=dequantized, new_tokens=0, quantization="mxfp4", **ONE_STEP)
 
 
 def test_experts_in_two_formats_are_refused(v3, tmp_path):
@@ -145,6 +145,6 @@ def test_replay_with_an_op_on_the_reference(v32, op):
 
 def test_without_the_wheel_it_is_named(v3, monkeypatch):
     others = Registry(tuple(p for p in Registry.discover().plugins if p.name != "deepseek"))
-    monkeypatch.setattr(Registry, "discover", lambda: others)
+    monkeypatch.setattr(Registry, "discover", lambda selection: others)
     with pytest.raises(StartupError, match="Install the core-llm-deepseek wheel"):
         tiny(v3)
