@@ -30,7 +30,7 @@ endif
 CORE := $(ENV)/.core-$(PLATFORM)
 export PATH := $(PATH):$(BIN)
 
-.PHONY: serve install test test-full test-gpu lint wheels clean
+.PHONY: serve install test test-full test-gpu lint docs wheels clean
 
 serve: $(CORE)
 	CORE_PLATFORM=$(PLATFORM) $(BIN)/core serve $(MODEL) $(ARGS)
@@ -52,6 +52,10 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+docs: install
+	$(BIN)/python -m tests.support.api
+	$(BIN)/python -m tests.test_docs
 
 wheels: $(ENV)/.run
 	for project in . $(ALL); do \

@@ -11,7 +11,7 @@ from core.plugins.declarations import (
     QuantFormatEntry,
     SettingsEntry,
 )
-from core.plugins.environment import package_folder, torch_build
+from core.plugins.environment import TorchBuild, package_folder, torch_build
 from core.plugins.hooks import hookimpl
 from core.plugins.registry import Registry
 
@@ -26,6 +26,7 @@ __all__ = [
     "QuantFormatEntry",
     "Registry",
     "SettingsEntry",
+    "TorchBuild",
     "hookimpl",
     "package_folder",
     "torch_build",

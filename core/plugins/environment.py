@@ -8,6 +8,8 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class TorchBuild:
+    """The installed torch."""
+
     version: str
     toolkits: dict[str, str]
     """The versions that `torch.version` gives for accelerators, by its names for them."""
@@ -24,6 +26,7 @@ def package_folder(name: str) -> Path | None:
 
 
 def torch_build() -> TorchBuild | None:
+    """Read without importing torch. None if it is not installed."""
     if not (folder := package_folder("torch")):
         return None
     facts = runpy.run_path(str(folder / "version.py"))

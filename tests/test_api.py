@@ -1,0 +1,60 @@
+"""The public API: its page against the code, and the contract that holds plugins to it."""
+
+import re
+import subprocess
+import sys
+from importlib import import_module
+
+import pytest
+
+from tests.support import api
+from tests.support.contracts import trespasses
+
+
+def test_the_page_is_current():
+    assert api.PAGE.read_text() == api.render(), "run `make docs`"
+
+
+def test_the_page_lists_what_python_finds():
+    """It is written from the source, so here the running modules are the oracle."""
+    sections = re.findall(r"## `(.+)`\n(?s:.*?)```text\n((?s:.*?))```", api.PAGE.read_text())
+    assert [name for name, _ in sections] == [*api.MODULES]
+    for name, text in sections:
+        module = import_module(name)
+        shown = re.findall(r"^(?:@\S+ )*(?:class |(?:async )?def )?(\w+)", text, re.M)
+        assert all(hasattr(module, each) for each in shown)
+        assert set(getattr(module, "__all__", ())) <= set(shown)
+
+
+@pytest.mark.parametrize(
+    ("source", "found"),
+    [
+        ("from core.layers import Linear\nimport core.ops as o, core_cpu.abi\no.rope.spec", []),
+        ("from core import log, LLM\nlog.size(1)\n'core.settings:Settings'", []),
+        ("from core.layers.linear import Linear", ["core.layers.linear.Linear"]),
+        ("def f():\n from core.errors import difflib", ["core.errors.difflib"]),
+        ("from core import pulse", ["core.pulse"]),
+        ("import core.engine.start", ["core.engine.start"]),
+        ("from core import log as l\nl.logging", ["core.log.logging"]),
+        ("import core\ncore.layers.layer", ["core.layers.layer"]),
+        ("load = 'core.cli.plan:run'", ["core.cli.plan.run"]),
+    ],
+)
+def test_the_contract_goes_by_name(source, found):
+    assert [name for _, name in trespasses(source)] == found
+
+
+@pytest.mark.full
+def test_import_linter_fails_on_a_private_name(tmp_path):
+    (tmp_path / "acme").mkdir()
+    (tmp_path / "acme/__init__.py").write_text("from core.plugins.hooks import Hooks")
+    (tmp_path / "pyproject.toml").write_text(
+        '[tool.importlinter]\nroot_package = "acme"\n'
+        'contract_types = ["public: tests.support.contracts.PublicApi"]\n'
+        'contracts = [{name = "API", type = "public", folders = ["acme"]}]'
+    )
+    linter = f"{sys.prefix}/bin/lint-imports"
+    variables = {"PYTHONPATH": str(api.ROOT), "COLUMNS": "200"}
+    done = subprocess.run([linter], cwd=tmp_path, env=variables, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "acme/__init__.py:1: core.plugins.hooks.Hooks is not in docs/api.md" in done.stdout
