@@ -1,0 +1,18 @@
+# Core for AMD Instinct GPUs. This file has never been built; docs/development.md says what was tested.
+#   docker build -f docker/rocm.Dockerfile -t core:rocm .
+# Any base will do whose python3 is 3.11 or newer, with pip and a ROCm build of torch 2.11 or newer.
+ARG BASE=rocm/pytorch:rocm7.14.1_ubuntu24.04_py3.12_pytorch_release_2.11.0
+FROM ${BASE}
+
+# Triton compiles its launcher when it first runs.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends gcc libc6-dev python3-dev \
+    && rm -rf /var/lib/apt/lists/*
+
+RUN --mount=type=bind,target=/source,rw cd /source && sh docker/install.sh rocm /opt/core
+
+# Naming the platform makes a container that was given no GPU say so, and not serve on its CPU.
+ENV PATH=/opt/core/bin:${PATH} CORE_PLATFORM=rocm CORE_HOST=0.0.0.0
+EXPOSE 8000
+ENTRYPOINT ["core"]
+CMD ["serve"]
