@@ -1,0 +1,1 @@
+"""`core bench throughput` and `core bench serve`."""

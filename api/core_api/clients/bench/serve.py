@@ -1,0 +1,158 @@
+"""`core bench serve`: load any OpenAI-compatible server, at each point of a sweep."""
+
+import asyncio
+import itertools
+import json
+import math
+import resource
+import sys
+import time
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing, suppress
+from functools import partial
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from core.errors import CoreError, printable
+from core.plugins import Registry
+from core_api.clients.bench import plot, summary
+from core_api.clients.bench.datasets import (
+    FileDataset,
+    RandomDataset,
+    Sample,
+    fresh_words,
+    shortened,
+)
+from core_api.clients.bench.results import Result, check_writable, save
+from core_api.clients.bench.settings import ServeBenchSettings
+from core_api.clients.bench.traffic import Load, TextSample, Trace, Traffic
+from core_api.clients.connection import Connection, UnreachableError
+
+Source = Callable[[int], list[TextSample]]
+
+_PROBE_WORDS = 8
+
+
+def run(settings: ServeBenchSettings, registry: Registry) -> int:
+    file = FileDataset(settings, settings.is_chat) if settings.dataset_path else None
+    if settings.plot:
+        plot.check_plot(settings.plot)
+    for path in filter(None, (saved := _result_path(settings), settings.plot)):
+        check_writable(path, settings.dataset_path)
+    _allow_many_connections()
+    points: dict[Load, Result] = {}
+
+    async def record() -> None:
+        async with aclosing(_sweep(settings, file)) as sweep:
+            async for load, result in sweep:
+                points[load] = result
+                text = "\n" + summary.describe(result, load, settings)
+                print(json.dumps(result) if settings.as_json else text, flush=True)
+                if saved:
+                    save(saved, [*points.values()])
+                if not result["completed"]:
+                    raise CoreError(f"Every request failed. {next(iter(result['failures']))}")
+
+    try:
+        asyncio.run(record())
+    finally:  # a sweep that is cut short keeps its points
+        if len(points) > 1 and not settings.as_json:
+            print("\n" + summary.overview(points, settings), flush=True)
+        if points and settings.plot:
+            plot.draw(settings.plot, points, settings)
+        for path in filter(None, (saved, settings.plot) if points else ()):
+            _say(f"Wrote {path}")
+    return 0
+
+
+async def _sweep(
+    settings: ServeBenchSettings, file: FileDataset | None
+) -> AsyncGenerator[tuple[Load, Result], None]:
+    headers = dict(header.split("=", 1) for header in settings.header)
+    async with aclosing(Connection(settings.url, settings, headers)) as connection:
+        try:
+            model = await connection.find_model(settings.served_model_name or settings.model)
+        except UnreachableError as error:
+            raise CoreError(f"{error} Start the server, or name it with --base-url.") from None
+        traffic = Traffic(connection, model.id, settings)
+        _say(f"Measuring {model.id} at {traffic.url}")
+        source = file.samples if file else await _random(traffic, settings, model.max_model_len)
+        if settings.num_warmups:
+            slots = max(settings.max_concurrency, default=None)
+            await _try_out(traffic, shortened(source(settings.num_warmups)), slots)
+
+        limits: list[int | None] = [*settings.max_concurrency] or [None]
+        grid = itertools.product(limits, settings.request_rate)
+        for load in dict.fromkeys(Load(rate, concurrency) for concurrency, rate in grid):
+            count = settings.num_prompts or (len(file.entries) if file else _enough_for(load))
+            result = await _measure(traffic, source(count), load, settings)
+            facts = {"date": time.strftime("%Y%m%d-%H%M%S"), "url": traffic.url}
+            yield load, facts | {"model_id": model.id} | result
+
+
+async def _random(traffic: Traffic, settings: ServeBenchSettings, context: int | None) -> Source:
+    """Words stand in for tokens. One request shows how many the server adds, as in a template."""
+    dataset = RandomDataset(settings, settings.seed)
+    dataset.check_fit(context)
+    (probe,) = await _try_out(traffic, [Sample("".join(fresh_words(_PROBE_WORDS)), 1)])
+    added = max(0, probe.input_tokens - _PROBE_WORDS)
+    if added >= dataset.input_len:
+        _say(f"The server adds {added} tokens to each prompt, which is beyond --input-len.")
+    return lambda count: [
+        Sample("".join(each.prompt), each.output_len)
+        for each in dataset.samples(count, fresh_words, added)
+    ]
+
+
+async def _try_out(
+    traffic: Traffic, samples: list[TextSample], concurrency: int | None = None
+) -> list[Trace]:
+    traces = await traffic.run(samples, Load(concurrency=concurrency))
+    if all(trace.failure for trace in traces):
+        raise CoreError(f"A first request to {traffic.url} failed. {traces[0].failure}")
+    return traces
+
+
+async def _measure(
+    traffic: Traffic, samples: list[TextSample], load: Load, settings: ServeBenchSettings
+) -> Result:
+    progress = Progress(
+        *Progress.get_default_columns()[:2],
+        MofNCompleteColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        refresh_per_second=2,
+        disable=settings.disable_tqdm or not sys.stderr.isatty(),
+    )
+    bar, began = progress.add_task(str(load), total=len(samples)), time.thread_time()
+    with progress:
+        traces = await traffic.run(samples, load, partial(progress.advance, bar))
+    busy = time.thread_time() - began
+    result = summary.summarize(traces, load, settings)
+    if busy > max(1, 0.9 * result["duration"]):
+        result["notes"].append("This client filled a core, so it may be what was measured.")
+    return result
+
+
+def _enough_for(load: Load) -> int:
+    count = min(10 * (load.concurrency or math.inf), 60 * load.rate)
+    return max(10, round(count)) if count < math.inf else 100
+
+
+def _result_path(settings: ServeBenchSettings) -> Path | None:
+    if not (settings.save_result or settings.result_dir or settings.result_filename):
+        return None
+    name = settings.result_filename or time.strftime("bench-%Y%m%d-%H%M%S.json")
+    return (settings.result_dir or Path()) / name
+
+
+def _allow_many_connections() -> None:
+    with suppress(ValueError, OSError):
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def _say(text: str) -> None:
+    print(printable(text), file=sys.stderr)

@@ -1,0 +1,196 @@
+import math
+import re
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from core.settings import EngineSettings, Listed, ReportSettings
+from core.settings.base import flag
+from core.settings.engine import Count, ExpandedPath, JsonObject
+from core_api.clients.settings import ClientSettings, First, Url
+
+Metric = Literal["ttft", "tpot", "itl", "e2el"]
+
+
+def _words(value: Any) -> list[str]:
+    """A list may be written with spaces or commas."""
+    items = value if isinstance(value, list | tuple) else [value]
+    return [word for item in items for word in str(item).replace(",", " ").split()]
+
+
+def _objective(text: str) -> str:
+    if not re.fullmatch(r"(ttft|tpot|e2el):\d+(\.\d*)?", text):
+        raise ValueError(f"takes ttft, tpot or e2el and milliseconds, as ttft:500, not {text!r}")
+    return text
+
+
+def _header(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_.-]+=[ -~]*", text):
+        raise ValueError("takes NAME=VALUE, in ASCII")
+    return text
+
+
+Words = BeforeValidator(_words)
+Rate = Annotated[float, Field(gt=0, allow_inf_nan=True)]
+Share = Annotated[float, Field(ge=0, le=100)]
+
+
+class DatasetSettings(ReportSettings):
+    dataset_name: Literal["random", "custom"] | None = None
+    """`custom` reads --dataset-path. Unset, `custom` if there is a path."""
+
+    dataset_path: ExpandedPath | None = None
+    """A file of prompts: one on each line, as plain text or as JSON with a "prompt"."""
+
+    input_len: Count | None = None
+    """The tokens in a random prompt. Unset, 1024."""
+
+    output_len: Count | None = None
+    """The tokens to generate for each prompt. Unset, the file's "output_tokens", or 128."""
+
+    random_input_len: Count | None = None
+    """The same as --input-len."""
+
+    random_output_len: Count | None = None
+    """The same as --output-len."""
+
+    random_range_ratio: float = Field(default=0, ge=0, lt=1)
+    """Vary random prompts' lengths and their outputs' by up to this share, either way."""
+
+    random_prefix_len: int = Field(default=0, ge=0)
+    """Put this many more tokens, the same for all, before random prompts."""
+
+    disable_tqdm: bool = False
+    """Show no progress bar."""
+
+    @model_validator(mode="after")
+    def _check_dataset(self) -> Self:
+        if self.dataset_name == "custom" and not self.dataset_path:
+            raise ValueError("--dataset-name custom needs --dataset-path FILE.")
+        for name in ("input_len", "output_len"):
+            if len({getattr(self, name), getattr(self, f"random_{name}")} - {None}) > 1:
+                raise ValueError(f"{flag(name)} and {flag(f'random_{name}')} differ. Keep one.")
+        shaping = ("input_len", "random_input_len", "random_range_ratio", "random_prefix_len")
+        clashes = [flag(name) for name in shaping if getattr(self, name)]
+        clashes += ["--dataset-name random"] * (self.dataset_name == "random")
+        if self.dataset_path and clashes:
+            raise ValueError(f"{clashes[0]} is for random prompts. Drop it or --dataset-path.")
+        return self
+
+
+class ThroughputSettings(DatasetSettings, EngineSettings):
+    num_prompts: Count | None = None
+    """How many prompts. Unset, all of a file's, or else 1000 on a GPU and 32 on a CPU."""
+
+    n: int = Field(default=1, ge=1, le=1024)
+    """How many choices to generate for each prompt."""
+
+    num_warmups: int = Field(default=4, ge=0)
+    """How many short requests run first, untimed."""
+
+    output_json: ExpandedPath | None = None
+    """Write the result to this file too."""
+
+
+class ServeBenchSettings(DatasetSettings, ClientSettings):
+    positional: ClassVar[str | None] = "base_url"
+
+    base_url: Url | None = None
+    """The server, with or without /v1, in place of --host and --port."""
+
+    host: str = "127.0.0.1"
+    """The server's address."""
+
+    port: int = Field(default=8000, ge=1, le=65535)
+    """The server's port."""
+
+    backend: Literal["openai", "vllm", "openai-chat"] = "openai"
+    """`openai-chat` sends chat requests. The others send completions."""
+
+    endpoint: Annotated[str, Field(pattern="^/.*completions$")] | None = None
+    """The route, such as /v1/chat/completions. Unset, the backend's usual one."""
+
+    header: Annotated[list[Annotated[str, AfterValidator(_header)]], Listed] = []
+    """NAME=VALUE: a header for every request."""
+
+    model: str | None = None
+    """The model to ask for. Unset, the first that the server lists."""
+
+    served_model_name: Annotated[str | None, First] = None
+    """Outranks --model."""
+
+    request_rate: Annotated[list[Rate], Words, Field(min_length=1)] = [math.inf]
+    """Requests per second, at random times. inf sends all at once. Several make a sweep."""
+
+    burstiness: float = Field(default=1, ge=0.01)
+    """1 is a Poisson process. Lower is burstier, and higher more even."""
+
+    max_concurrency: Annotated[list[Count], Words] = []
+    """The most requests open at once. Several make a sweep."""
+
+    num_prompts: Count | None = None
+    """Requests at each point of a sweep. Unset, all of a file's, or else ten for each of
+    --max-concurrency, a minute's worth of --request-rate, or 100."""
+
+    num_warmups: int = Field(default=1, ge=0)
+    """How many short requests run first, untimed."""
+
+    seed: int = 0
+    """Decides lengths and arrival times. The words of the prompts are new on every run."""
+
+    ignore_eos: bool = False
+    """Generate past the end of text. Unset, on for random prompts only."""
+
+    extra_body: JsonObject = {}
+    """A JSON object of fields to add to each request. A null removes one."""
+
+    request_timeout: float = Field(default=3600, gt=0)
+    """A request that takes more than this many seconds fails."""
+
+    percentile_metrics: Annotated[list[Metric], Words] = ["ttft", "tpot", "itl", "e2el"]
+    """The latencies to print. JSON has all."""
+
+    metric_percentiles: Annotated[list[Share], Words] = [90, 99]
+    """The percentiles to report, beside the mean and the median."""
+
+    goodput: Annotated[list[Annotated[str, AfterValidator(_objective)]], Words] = []
+    """Also count the requests that meet these limits in milliseconds, as ttft:500 tpot:50."""
+
+    save_result: bool = False
+    """Write the results to a file too, as a line of JSON for each point."""
+
+    result_dir: ExpandedPath | None = None
+    """The folder of that file. Implies --save-result."""
+
+    result_filename: ExpandedPath | None = None
+    """The name of that file. Implies --save-result. Unset, it is made from the time."""
+
+    plot: ExpandedPath | None = None
+    """Draw latency against throughput in this .png, .svg or .pdf file. Needs matplotlib."""
+
+    tokenizer: str | None = None
+    """Accepted for compatibility. Tokens are counted by the server."""
+
+    trust_remote_code: bool = False
+    """Accepted for compatibility."""
+
+    @property
+    def url(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return self.base_url or f"http://{host}:{self.port}"
+
+    @property
+    def is_chat(self) -> bool:
+        return self.backend == "openai-chat" or (self.endpoint or "").endswith("/chat/completions")
+
+    @property
+    def ignores_eos(self) -> bool:
+        return self.ignore_eos if "ignore_eos" in self.model_fields_set else not self.dataset_path
+
+    @model_validator(mode="after")
+    def _check_address(self) -> Self:
+        if not re.fullmatch(r"[\w.-]+|[0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:.]*", self.host):
+            raise ValueError(
+                f"--host takes a name or an address, not {self.host!r}. Use --base-url."
+            )
+        return self

@@ -1,0 +1,129 @@
+"""`core chat`: read a message or a command, and stream the answer."""
+
+import asyncio
+import os
+import re
+import sys
+
+from core.errors import CoreError, EngineDeadError, StartupError, suggest
+from core.plugins import Registry
+from core.settings import EngineSettings
+from core.settings.base import flag
+from core_api.clients.chat.conversation import Conversation
+from core_api.clients.chat.partners import LocalModel, Partner, Server
+from core_api.clients.chat.settings import ChatSampling, ChatSettings
+from core_api.clients.chat.terminal import Terminal
+
+HELP = '''\
+/clear              Forget the conversation
+/retry              Answer the last message again
+/undo               Take the last message back
+/system [TEXT]      Replace the system prompt, or show it
+/set [NAME [VALUE]] Show the sampling options, or set one, or unset it
+/exit               Leave, as Ctrl-D does
+Ctrl-C stops an answer. Between """ and """, a message may have several lines.'''
+
+_COMMAND = re.compile(r"(/[a-z?]+)(?:\s+(.*))?", re.DOTALL)
+
+
+def run(settings: ChatSettings, registry: Registry) -> int:
+    terminal = Terminal()
+    if settings.quick in registry.quant_formats and not settings.server:
+        raise StartupError(f"Here -q is --quick. Type --quantization {settings.quick}.")
+    # The loop runs only while an answer does, and turns a Ctrl-C into that answer's cancellation.
+    with asyncio.Runner() as runner:
+        partner: Partner
+        if settings.server:
+            if unused := _engine_flags(settings):
+                terminal.note(f"With a server, these have no effect: {', '.join(unused)}.")
+            partner = runner.run(Server.connect(settings.server, settings))
+        else:
+            partner = LocalModel(settings)
+        sampling = settings.model_dump(include=set(ChatSampling.model_fields), exclude_none=True)
+        conversation = Conversation(partner, terminal, settings.system_prompt, sampling)
+        try:
+            if settings.quick is not None:
+                runner.run(conversation.ask(_quick_message(settings.quick)))
+            else:
+                if terminal.interactive:
+                    terminal.note(f"Chatting with {partner.title}. /help lists the commands.")
+                _converse(runner, conversation, terminal)
+        except BrokenPipeError:  # as into `head`; and Python's last flush must not fail too
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        finally:
+            runner.run(partner.aclose())
+    return 0
+
+
+def _engine_flags(settings: ChatSettings) -> list[str]:
+    given = settings.model_fields_set & EngineSettings.model_fields.keys() - {"model", "seed"}
+    return sorted(flag(name) for name in given if not os.getenv(f"CORE_{name.upper()}"))
+
+
+def _quick_message(quick: str) -> str:
+    message = sys.stdin.read().removeprefix("\ufeff").strip() if quick == "-" else quick
+    if not message.strip():
+        raise StartupError("--quick has no message to send.")
+    return message
+
+
+def _converse(runner: asyncio.Runner, conversation: Conversation, terminal: Terminal) -> None:
+    """A person is told of a failure and goes on. A script is stopped by it."""
+    while True:
+        answering = False
+        try:
+            text, fenced = terminal.read()
+            answering = True
+            if not fenced and (command := _COMMAND.fullmatch(text.rstrip())):
+                if command[1] in ("/exit", "/quit", "/bye"):
+                    return
+                runner.run(_obey(command[1], command[2] or "", conversation, terminal))
+            elif text.strip():
+                runner.run(conversation.ask(text))
+        except EOFError:
+            if terminal.interactive:
+                terminal.note("")
+            return
+        except KeyboardInterrupt:
+            if not terminal.interactive:
+                raise
+            terminal.note("Stopped." if answering else "\nCtrl-D or /exit leaves.")
+        except CoreError as error:
+            if not terminal.interactive or isinstance(error, EngineDeadError):
+                raise
+            terminal.note(str(error))
+
+
+async def _obey(name: str, argument: str, conversation: Conversation, terminal: Terminal) -> None:
+    match name:
+        case "/help" | "/?":
+            terminal.note(HELP)
+        case "/clear":
+            conversation.clear()
+            terminal.note("The conversation is forgotten.")
+        case "/retry":
+            await conversation.retry()
+        case "/undo":
+            terminal.note(f"Took back: {conversation.undo():.70}")
+        case "/system":
+            conversation.system = argument or conversation.system
+            terminal.note(f"System prompt: {conversation.system or 'none'}")
+        case "/set":
+            if argument:
+                _set(conversation, *argument.replace("=", " ").split(maxsplit=1))
+            values = (
+                f"{name} {conversation.sampling.get(name, 'unset')}"
+                for name in ChatSampling.model_fields
+            )
+            terminal.note(", ".join(values))
+        case _:
+            advice = suggest(name, re.findall(r"^/\w+", HELP, re.MULTILINE)) or " /help lists them."
+            raise CoreError(f"There is no command {name}.{advice} A space before it sends it.")
+
+
+def _set(conversation: Conversation, name: str = "", value: str | None = None) -> None:
+    name = name.lstrip("-").replace("-", "_")
+    if (parsed := getattr(ChatSampling.create({name: name}, **{name: value}), name)) is None:
+        conversation.sampling.pop(name, None)
+    else:
+        conversation.sampling[name] = parsed
