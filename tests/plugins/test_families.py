@@ -5,6 +5,7 @@ import torch
 from transformers import AutoTokenizer
 
 from core import LLM
+from core.testing import check_model
 from tests.support import checkpoints
 from tests.support.families import FAMILIES
 from tests.support.oracle import PROSE, errors, reference_model, tiny
@@ -14,11 +15,7 @@ from tests.support.oracle import PROSE, errors, reference_model, tiny
 @pytest.mark.parametrize("family", FAMILIES)
 def test_small_checkpoints(tmp_path, caplog, family, platform):
     folder = checkpoints.write_family(tmp_path, family)
-    llm = tiny(folder, platform=platform, dtype="float32", max_num_batched_tokens=100)
-    prompt = checkpoints.random_tokens(270)
-    error = errors(llm, reference_model(folder), prompt, decode=20).max()
-    print(f"{family}: {error:.1e}")
-    assert error < 0.002
+    print(f"{family}: {check_model(folder, platform=platform):.1e}")
     assert not [record for record in caplog.records if record.name.startswith("core")]
 
 

@@ -10,10 +10,8 @@ import torch
 
 from core import ops
 from core.attention import AttentionSpec, CacheSpec, IndexSpec, LatentSpec, attention, indexer, mla
-from core.kernels.compare import mismatch
-from core.platforms.reference import ReferencePlatform
 from core.plugins import Registry
-from core.settings import EngineSettings
+from core.testing import check_kernel, check_platform
 from core.weights import Packing, Weight, pack_bits
 from core.weights.noise import random_weight
 from core_cpu import abi, launch, library, linear, panels, sampling
@@ -107,11 +105,11 @@ def isa(request, monkeypatch):
 
 @pytest.mark.parametrize(("op", "spec"), CASES, ids=lambda each: getattr(each, "name", str(each)))
 def test_a_kernel_matches_its_op(isa, op, spec):
-    (kernel,) = (k for k in Registry.discover().kernels if k.name == f"{op.name}=cpu")
-    assert kernel.check(spec, None) is None
-    assert (
-        mismatch(op, spec, kernel.load, kernel.repack, ReferencePlatform(EngineSettings())) is None
-    )
+    check_kernel(op, spec, "cpu", platform="reference")  # which leaves the build's threads alone
+
+
+def test_the_platform_conforms():
+    check_platform("cpu", strict_kernels=True)
 
 
 @pytest.mark.parametrize("packing", QUANTIZED, ids=str)

@@ -13,6 +13,7 @@ from core.cli import main
 from core.errors import StartupError
 from core.platforms.resources import release_freed_memory
 from core.settings import ModelSettings
+from core.testing import check_format, check_model
 from core.weights import quantize
 from core_quant_fp.recipes import recipe
 from tests.support import checkpoints
@@ -84,11 +85,19 @@ def test_smollm2_in_each_format(name):
 @pytest.mark.parametrize("name", FORMATS)
 def test_each_format_with_ragged_rows_and_a_tied_head(tmp_path, name):
     folder = checkpoints.write(tmp_path, "llama", tie_word_embeddings=True)
-    llm = tiny(
-        folder, platform="reference", dtype="float32", quantize_head=True, **settings_of(name)
-    )
     model = dequantized(reference_model(folder), settings_of(name), head=True)
-    assert errors(llm, model, PROMPT).max() < 0.002
+    settings = {"platform": "reference", "quantize_head": True, **settings_of(name)}
+    check_model(folder, reference=model, prompt_tokens=60, new_tokens=0, **settings)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(each, marks=[pytest.mark.full] * (each != "fp8")) for each in FORMATS]
+)
+def test_each_format_loses_what_its_mantissa_implies_on_one_rank_and_on_several(llama, name):
+    half_a_step = 2.0 ** -(recipe(ModelSettings(**settings_of(name))).minifloat.mantissa + 1)
+    # With one exponent bit, most values are subnormal and so lose more.
+    tolerance = 0.8 if name == "fp2" else half_a_step
+    assert check_format(llama, tolerance=tolerance, **settings_of(name)) > half_a_step / 4
 
 
 def test_fp8_and_mxfp4_round_as_other_tools_do(llama, tmp_path):

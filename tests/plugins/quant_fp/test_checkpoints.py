@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from core.errors import StartupError
 from core.platforms.reference import ReferencePlatform
+from core.testing import check_format, check_model
 from core.weights import Capabilities
 from core_quant_fp.schemes import covers
 from tests.support import quantized as q
@@ -72,9 +73,17 @@ LAYOUTS = {
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_layouts(llama, tmp_path, caplog, layout, platform):
     quantized, dequantized = q.convert(llama, tmp_path, *LAYOUTS[layout])
-    llm = tiny(quantized, platform=platform, dtype="float32")
-    assert errors(llm, reference_model(dequantized), PROMPT, decode=4).max() < 0.002
+    check_model(quantized, reference=dequantized, prompt_tokens=60, new_tokens=4, platform=platform)
     assert not [record for record in caplog.records if record.name.startswith("core")]
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [pytest.param(each, marks=[pytest.mark.full] * (each != "quark-mixed")) for each in LAYOUTS],
+)
+def test_a_layout_is_read_exactly_by_one_rank_and_by_several(llama, tmp_path, layout):
+    quantized, dequantized = q.convert(llama, tmp_path, *LAYOUTS[layout])
+    check_format(quantized, original=dequantized)
 
 
 def write_with_the_library(source, folder, preset):

@@ -1,6 +1,7 @@
 """aiter's kernels compete, and only their trials admit them."""
 
 import sys
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -9,9 +10,9 @@ from msgspec.structs import replace
 from core import ops
 from core.attention import mla
 from core.errors import StartupError
-from core.kernels.compare import mismatch
 from core.kernels.selection import choose_kernels
 from core.plugins import Registry
+from core.testing import check_kernel
 from core.weights import Packing
 from tests.plugins.rocm import aiter_double
 from tests.plugins.triton_kernels.cases import BF16, FNUZ, MX, MX4, fp8, latent
@@ -86,8 +87,8 @@ WRONG_SCALE = ("sm_scale = sm_scale or ", "sm_scale = ")
 def test_its_mla_on_a_short_context(aiter, monkeypatch, change):
     aiter(*change)
     monkeypatch.setattr("core.attention.trial._STEPS", ((40, 1, 3), (1, 1, 1)))
-    spec, load = latent(BF16, 16, (32, 8), f"float8_{FNUZ}"), "core_rocm.aiter.mla:LatentAttention"
-    assert bool(mismatch(mla, spec, load, None, emulated("gfx942"))) == bool(change)
+    with pytest.raises(AssertionError, match="differs from") if change else nullcontext():
+        check_kernel(mla, latent(BF16, 16, (32, 8), f"float8_{FNUZ}"), "aiter", emulate="gfx942")
 
 
 @pytest.mark.full

@@ -7,6 +7,7 @@ import pytest
 from core import SamplingParams
 from core.kernels.messages import Verdict
 from core.plugins import Registry
+from core.testing import check_model, check_platform
 from tests.support.checkpoints import random_tokens
 from tests.support.gpus import emulating, providers, write_model
 from tests.support.oracle import errors, reference_model, tiny
@@ -50,8 +51,14 @@ def test_as_accurate_as_the_reference_ops(tmp_path, monkeypatch, caplog, target,
 )
 def test_in_fp32_a_family_matches_transformers(tmp_path, family):
     folder = write_model(tmp_path, family, "16-bit")[0]
-    llm = tiny(folder, dtype="float32", strict_kernels=True, **emulating("gfx942") | SMALL)
-    assert errors(llm, reference_model(folder), random_tokens(140), decode=4).max() < 0.002
+    settings = emulating("gfx942") | SMALL
+    check_model(folder, prompt_tokens=140, new_tokens=4, strict_kernels=True, **settings)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("platform", "target"), [("rocm", "gfx942"), ("cuda", "sm_90")])
+def test_the_platform_conforms(platform, target):
+    check_platform(platform, emulate=target, strict_kernels=True)
 
 
 @pytest.mark.parametrize(

@@ -9,10 +9,10 @@ import torch
 
 from core import ops
 from core.attention import Batch, Cache, IndexSpec, LatentSpec, attention
-from core.kernels.compare import mismatch
+from core.testing import check_kernel
 from core.weights import Packing
 from tests.plugins.triton_kernels.cases import BF16, CASES, grouped, name
-from tests.support.gpus import emulated, triton_kernel
+from tests.support.gpus import emulated
 
 
 @pytest.fixture(autouse=True)
@@ -33,9 +33,7 @@ def is_slow(spec):
     [pytest.param(*c, id=name(c), marks=[pytest.mark.full] * is_slow(c[2])) for c in CASES],
 )
 def test_a_kernel_matches_its_op(target, op, spec):
-    kernel, platform = triton_kernel(op), emulated(target)
-    assert kernel.check(spec, platform) is None
-    assert mismatch(op, spec, kernel.load, kernel.repack, platform) is None
+    check_kernel(op, spec, "triton", emulate=target)
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if is_slow(case[2])], ids=name)

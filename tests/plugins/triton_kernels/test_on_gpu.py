@@ -7,14 +7,14 @@ from transformers import AutoTokenizer
 
 from core import LLM, SamplingParams
 from core.engine.blueprint import open_platform
-from core.kernels.compare import mismatch
 from core.plugins import Registry
 from core.settings import EngineSettings
+from core.testing import check_kernel, check_model, check_platform
 from core.weights.matrix import _adapted
 from tests.plugins.triton_kernels.cases import CASES, name
 from tests.support import checkpoints
 from tests.support.families import FAMILIES
-from tests.support.gpus import triton_kernel, write_model
+from tests.support.gpus import write_model
 from tests.support.oracle import PROSE, errors, reference_model, tiny
 
 pytestmark = pytest.mark.gpu
@@ -46,15 +46,17 @@ def adapted(spec, capabilities):
 
 @pytest.mark.parametrize("case", CASES, ids=name)
 def test_a_kernel_matches_its_op(platform, case):
-    op, spec, kernel = case[1], adapted(case[2], platform.quantization), triton_kernel(case[1])
-    assert mismatch(op, spec, kernel.load, kernel.repack, platform) is None
+    spec = adapted(case[2], platform.quantization)
+    check_kernel(case[1], spec, "triton", platform=platform.name)
+
+
+def test_the_platform_conforms(platform):
+    check_platform(platform.name, strict_kernels=True)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_matches_transformers(tmp_path, family):
-    folder = checkpoints.write_family(tmp_path, family)
-    llm = tiny(folder, dtype="float32", strict_kernels=True, **SMALL)
-    assert errors(llm, reference_model(folder), checkpoints.random_tokens(270), 20).max() < 0.002
+    check_model(checkpoints.write_family(tmp_path, family), strict_kernels=True, **SMALL)
 
 
 @pytest.mark.parametrize("weights", ["16-bit", "block-fp8", "mxfp4"])
