@@ -24,6 +24,12 @@ def core_commands() -> Iterable[Command]:
         help="List the installed plugins, what each provides, and its state",
     )
     yield Command(
+        "new-plugin",
+        "core.scaffold.command:run",
+        help="Write a small working model, weight format or platform plugin, with its tests",
+        settings="core.scaffold.settings:NewPluginSettings",
+    )
+    yield Command(
         "kernels",
         "core.cli.kernels:run",
         help="Show the kernel that a model gets for each op, and why the others lost",
