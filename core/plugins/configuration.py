@@ -74,7 +74,7 @@ def create(
             raise StartupError(
                 f"There is no setting {name!r}.{suggest(name, known)}{registry.faults()}"
             )
-    given, settled = {**settings.plugin_settings, **values}, {}
+    given, settled = {**settings.plugin_settings, **values}, dict[str, Any]()
     for plugin in registry.plugins:
         for each in plugin.settings():
             try:

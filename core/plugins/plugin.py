@@ -110,7 +110,7 @@ def settings_class(path: str, base: type[Settings]) -> type[Settings]:
 
 def _check_defaults(kind: type[Settings]) -> None:
     """Every start reads these, whether or not it uses the plugin."""
-    defaults = {}
+    defaults: dict[str, Any] = {}
     for name, each in kind.model_fields.items():
         if each.is_required():
             raise Fault(f"its setting {name} has no default", "Give it one, such as None.")

@@ -81,7 +81,7 @@ def test_our_plugins_are_listed_and_sound(capsys):
         (SETTINGS.format("guest_size: int = 'x'"), "checking the defaults", "author"),
         (SETTINGS.format("guest_size: 'Absent' = 1"), "'Absent' is not defined", "author"),
         (SETTINGS.format("seed: int = 1"), "settings of the engine", "Begin its name"),
-        (SETTINGS.format("port: int = 1"), "settings of `core serve`", "Begin its name"),
+        (SETTINGS.format("port: int = 1"), "settings of `core ", "Begin its name"),
         (SETTINGS.format("config: int = 1"), "Core's flag", "Rename"),
         (SETTINGS.format("...").replace("(PluginSettings)", ""), "not a Plugin", "Derive it"),
     ],

@@ -155,9 +155,10 @@ def _describe(public, name):
         case ast.Assign(
             value=ast.Call(ast.Name("Op"), [_, ast.Name(reference), ast.Name(spec), *_])
         ):
-            call, text = _definitions(_find(module, reference)[1].body)["__call__"]
+            _, backend, text = _find(module, reference)
+            call, _ = _definitions(backend.body)["__call__"]
             return [
-                *_comment(text),
+                *_comment(text.replace("\n\n", " ")),
                 f"@op({spec}) class {name}(AttentionBackend)",
                 f"    {_stub(call)}",
             ]
