@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from core.parsers.events import CallArguments, CallStart, Event
@@ -33,10 +34,6 @@ class CallReader(Reader):
         self.claim()
         self._emit(CallArguments(text))
 
-    def write_value(self, text: str) -> None:
-        """Adds one value to the arguments: the text if it is JSON, or else the text as a string."""
-        self.write(as_json(text) or json.dumps(text, ensure_ascii=False))
-
     def drop(self, *markers: str) -> Reading[bool]:
         """Discards whitespace and a closing marker, if one comes."""
         yield from self.spaces()
@@ -62,6 +59,18 @@ class CallReader(Reader):
             raise MismatchError
         self.start(name)
         yield from copy_value(self, self.write)
+
+    def value(self, end: str) -> Reading[None]:
+        """Adds the text up to `end` to the arguments: as it is if it is JSON, or as a string."""
+        start = self.position
+        with suppress(MismatchError):
+            yield from read_value(self)  # past any `end` inside a string
+        yield from self.until(end)
+        if not (yield from self.peek(end)):
+            raise MismatchError
+        read = self.claim()
+        text = read[len(read) - (self.position - start) :]
+        self.write(as_json(text) or json.dumps(text, ensure_ascii=False))
 
     def json_call(self, offered_only: bool = False) -> Reading[None]:
         """Reads `{"name": ..., "arguments": {...}}`, in either order.

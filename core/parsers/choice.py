@@ -1,8 +1,10 @@
 """Which syntaxes a model writes."""
 
+import copy
 import logging
-import pkgutil
+import re
 from collections.abc import Mapping
+from pkgutil import resolve_name
 from typing import Any, TypeVar
 
 from core.errors import StartupError, suggest, summarize
@@ -13,6 +15,8 @@ logger = logging.getLogger("core.parsers")
 
 S = TypeVar("S")
 
+_ENCODES_ARGUMENTS = re.compile(r"""arguments['"\]]*\s*\|\s*tojson""")
+
 
 def choose_syntaxes(
     registry: Registry, reasoning: str, tool_call: str, template: str, config: Mapping[str, Any]
@@ -20,12 +24,17 @@ def choose_syntaxes(
     """Each name is "auto", "none" or a syntax."""
     thinks = _choose(registry, "reasoning", reasoning, template, config)
     calls = _choose(registry, "tool_call", tool_call, template, config)
-    syntaxes = _load(thinks, ReasoningSyntax), _load(calls, ToolSyntax)  # type: ignore[type-abstract]
+    thoughts = _load(thinks, ReasoningSyntax)
+    tools = _load(calls, ToolSyntax)  # type: ignore[type-abstract]
+    if tools and tools.arguments_as_text and _ENCODES_ARGUMENTS.search(template):
+        # Not the maker's template, then, but one like vLLM's, which would quote a string again.
+        tools = copy.copy(tools)
+        tools.arguments_as_text = False
     logger.info(
         "Reasoning parser: %s. Tool-call parser: %s.",
         *(entry.syntax if entry else "none" for entry in (thinks, calls)),
     )
-    return syntaxes
+    return thoughts, tools
 
 
 def _choose(
@@ -61,7 +70,7 @@ def _load(entry: OutputParserEntry | None, kind: type[S]) -> S | None:
     if entry is None:
         return None
     try:
-        syntax = pkgutil.resolve_name(entry.load)
+        syntax = resolve_name(entry.load)
     except Exception as error:
         raise StartupError(
             f"The parser {entry.name} does not load from {entry.load}: {summarize(error)}. "

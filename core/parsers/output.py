@@ -54,7 +54,7 @@ class OutputParser:
             yield from self._answer_with(tools)
         else:
             yield from self._reader.stream_until(self._pass_on)
-        self._content.flush()
+        self._pass_on()
 
     def _reason(self, syntax: ReasoningSyntax, opened: bool) -> Reading[None]:
         reader = self._reader
@@ -90,7 +90,7 @@ class OutputParser:
         """What has been read and is no part of a call is content."""
         self._content.write(self._reader.claim())
 
-    def _pass_on(self, _: str) -> None:
+    def _pass_on(self, _: str = "") -> None:
         self._keep()
         self._content.flush()
 

@@ -48,7 +48,7 @@ class ToolSyntax(ABC):
     """One instance serves every request, so it holds no state."""
 
     markers: tuple[str, ...] = ()
-    """Strings that may be or hold special tokens, which the detokenizer must then keep."""
+    """Strings that may be special tokens, which the detokenizer must then keep."""
     openers: tuple[str, ...] = ()
     """What begins a call anywhere in the answer."""
     leading_openers: tuple[str, ...] = ()

@@ -1,0 +1,33 @@
+"""Llama 3.1 to 3.3: an answer that is `{"name": ..., "parameters": {...}}`, or several."""
+
+import json
+from collections.abc import Mapping
+
+from core.parsers import CallReader, Layout, Reading, ToolSyntax
+
+_TAG = "<|python_tag|>"
+
+
+class Llama3Json(ToolSyntax):
+    markers = (_TAG,)
+    openers = (_TAG,)
+    leading_openers = ("{",)
+
+    def read(self, reader: CallReader) -> Reading[None]:
+        tagged = yield from reader.take(_TAG)
+        while True:
+            yield from reader.json_call(offered_only=not tagged)
+            yield from reader.drop(";", ",")
+            yield from reader.spaces()
+            if not (yield from reader.peek("{")):
+                return
+
+    def layout(self, added_tokens: Mapping[str, int]) -> Layout:
+        return Layout(
+            lambda name: f'{{"name": {json.dumps(name, ensure_ascii=False)}, "parameters": ',
+            tail="}",
+            between="; ",
+        )
+
+
+CALLS = Llama3Json()
