@@ -29,7 +29,8 @@ class Runner:
     def __init__(self, model: Model, capturer: Capturer | None, max_requests: int) -> None:
         self.model = model
         self._capturer = capturer
-        self._sizes = capturer.sizes(max_requests) if capturer else []
+        most = max_requests if model.max_captured is None else min(max_requests, model.max_captured)
+        self._sizes = capturer.sizes(most) if capturer and most else []
         self._captures: dict[tuple[int, int], _Capture] = {}  # by requests, tokens per request
         layers = (layer for layer in model.modules() if isinstance(layer, CachingLayer))
         self._backends = list(dict.fromkeys(layer.backend for layer in layers))

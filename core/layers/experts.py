@@ -94,12 +94,11 @@ class Experts(Layer):
         if context.platform.settings.enable_expert_parallel:
             self.own, inner = split(self.count, 1, self.group), whole(self.width)
         held = self.own.width
-        *first, last = self.parts
         gate_up = Part("", self.width, self.hidden, row_share=inner)
         down = Part("", self.hidden, self.width, transposed=self.joined, column_share=inner)
         self.matrices = [
-            self._stack(context, name, first, gate_up),
-            self._stack(context, name, [last], down),
+            self._stack(context, name, [0, 1], gate_up),
+            self._stack(context, name, [2], down),
         ]
         packings = (self.matrices[0].packing, self.matrices[1].packing)
         spec = ops.ExpertsSpec(
@@ -131,16 +130,19 @@ class Experts(Layer):
             for m in self.matrices
         ]
 
-    def _stack(self, context: Context, name: str, names: list[str], like: Part) -> Matrix:
+    def locate(self, name: str, expert: int, projection: int, like: Part) -> Part:
+        """Where the checkpoint has an expert's gate (0), up (1) or down (2) projection."""
+        each = self.parts[projection]
+        slab = (f"{name}.{each}", expert, self.count) if self.joined else None
+        return replace(like, module=f"{name}.{expert}.{each}", slab=slab)
+
+    def _stack(self, context: Context, name: str, projections: list[int], like: Part) -> Matrix:
         parts = []
         for slot in range(self.own.start, self.own.start + self.own.width):
             expert = min(slot, self.count - 1)  # a slot past the last expert is all padding
             rows = like.row_share if slot < self.own.stop else Share(0, 0, like.outputs)
-            for each in names:
-                slab = (f"{name}.{each}", expert, self.count) if self.joined else None
-                parts.append(
-                    replace(like, module=f"{name}.{expert}.{each}", slab=slab, row_share=rows)
-                )
+            share = replace(like, row_share=rows)
+            parts += [self.locate(name, expert, each, share) for each in projections]
         matrix, *others = context.plan_matrices(parts)
         if others:
             raise StartupError(

@@ -22,6 +22,9 @@ class ModelConfig:
         value = self._values.get(name)
         return default if value is None else value
 
+    def to_dict(self) -> dict[str, Any]:
+        return dict(self._values)
+
 
 class Model(nn.Module):
     """A decoder. Its attributes carry the checkpoint's names, so it needs no loading code.
@@ -34,6 +37,9 @@ class Model(nn.Module):
 
     unused_tensors: tuple[str, ...] = ("*.rotary_emb.inv_freq",)
     """Globs for tensors that a checkpoint may hold and this model rightly ignores."""
+
+    max_captured: int | None = None
+    """A step of more requests than this is not captured, and runs from Python."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()

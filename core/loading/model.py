@@ -21,7 +21,7 @@ from core.layers import Context, Experts, Layer, Model, ModelConfig, Stack
 from core.loading.dummy import DummyCheckpoint, DummyFormat
 from core.loading.read_ahead import ReadAhead
 from core.loading.shards import ShardedCheckpoint
-from core.loading.source import ModelSource
+from core.loading.source import FALLBACK, ModelSource
 from core.log import size as log_size
 from core.parallel.layout import Groups
 from core.platforms import Platform
@@ -46,9 +46,8 @@ class PlannedModel:
         """Every tensor's name and shape is checked here, before any is read."""
         try:
             with torch.device("meta"):
-                model = resolve_name(registry.models[source.architecture].load)(
-                    ModelConfig(source.config)
-                )
+                entry = registry.models[FALLBACK if source.fallback else source.architecture]
+                model = resolve_name(entry.load)(ModelConfig(source.config))
                 mtp = _add_mtp(model, source, platform.settings)
         except CoreError:
             raise
@@ -62,8 +61,18 @@ class PlannedModel:
         _cut(model, source, groups)
         planned = cls(model, _context(source, model, platform, groups), mtp)
         checkpoint = planned.context.checkpoint
-        for name, layer in planned._layers():
-            layer.plan(planned.context, name)
+        try:
+            for name, layer in planned._layers():
+                layer.plan(planned.context, name)
+        except StartupError as error:
+            if not source.fallback:
+                raise
+            raise StartupError(f"{error}{registry.faults()}") from None  # one may have provided it
+        if groups.attention.size > 1 and not any(isinstance(m, Experts) for m in model.modules()):
+            raise StartupError(
+                f"{source.name} has no experts for --enable-dp-attention to share. Use -dp "
+                "without it."
+            )
         for name, parameter in model.named_parameters():
             checkpoint.expect(name, tuple(parameter.shape))
         strays = [
@@ -128,13 +137,12 @@ class PlannedModel:
 def _cut(model: Model, source: ModelSource, groups: Groups) -> None:
     """Keep this stage's blocks, if the model can be spread as it is asked to."""
     stacks = [module for module in model.modules() if isinstance(module, Stack)]
-    if groups.attention.size > 1 and not any(isinstance(m, Experts) for m in model.modules()):
-        raise StartupError(
-            f"{source.name} has no experts for --enable-dp-attention to share. Use -dp without it."
-        )
     if groups.stages.size > 1 and len(stacks) != 1:
+        owner = (
+            f"the fallback for {source.architecture}" if source.fallback else source.architecture
+        )
         raise StartupError(
-            f"-pp needs a model's blocks in one core.layers.Stack, and {source.architecture} has "
+            f"-pp needs a model's blocks in one core.layers.Stack, and {owner} has "
             f"{len(stacks)}. Use -tp."
         )
     for stack in stacks:

@@ -101,7 +101,9 @@ class ShardedCheckpoint(Checkpoint):
 
     def expect(self, name: str, *shapes: tuple[int, ...]) -> torch.dtype:
         stored = self._find(name)
-        if stored.shape not in shapes:
+        shape = stored.shape
+        joined = (shape[0] * shape[1], shape[2]) if len(shape) == 3 else shape  # a stack's rows
+        if shape not in shapes and joined not in shapes:
             raise StartupError(
                 f"{stored.key} in {stored.path} has the shape {list(stored.shape)}, but the config "
                 f"implies {' or '.join(str(list(shape)) for shape in shapes)}. Check that "
@@ -120,11 +122,14 @@ class ShardedCheckpoint(Checkpoint):
             return
         self.bytes_read += out.numel() * _DTYPES[stored.dtype].itemsize
         columns = [slice(column, column + out.shape[1])] if out.dim() > 1 else []
-        row_bytes = math.prod(stored.shape[1:]) * _DTYPES[stored.dtype].itemsize
+        matrix: list[int] = []
+        if (len(stored.shape), out.dim()) == (3, 2):  # rows of one matrix in a stack
+            *matrix, row = divmod(row, stored.shape[1])
+        row_bytes = math.prod(stored.shape[1 + len(matrix) :]) * _DTYPES[stored.dtype].itemsize
         for piece in out.split(max(1, SLICE_BYTES // max(1, row_bytes))):
             # Opened anew each time: closing drops the mapped pages, which count as resident.
             with _open(stored.path) as file:
-                piece.copy_(file.get_slice(stored.key)[row : row + len(piece), *columns])
+                piece.copy_(file.get_slice(stored.key)[*matrix, row : row + len(piece), *columns])
             row += len(piece)
             pulse.tick()
 

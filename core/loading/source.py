@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct, structs
 
-from core.errors import StartupError, suggest, summarize
+from core.errors import StartupError, printable, suggest, summarize
 from core.plugins import Registry
 from core.settings import DEFAULT_MODEL, EngineSettings
 
@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from core.loading.repository import Repository
 
 log = logging.getLogger(__name__)
+
+FALLBACK = "*"
+"""The name of the model entry that is offered every architecture without one of its own."""
 
 _DEEPSEEK = [f"Deepseek{version}ForCausalLM" for version in ("V2", "V3", "V32")]
 
@@ -30,6 +33,7 @@ class ModelSource(Struct, frozen=True):
     """None for dummy weights."""
     commit: str | None = None
     """If they come from the hub. A rank that lacks them downloads them, once it knows they fit."""
+    fallback: bool = False
 
 
 def open_repository(settings: EngineSettings) -> "Repository":
@@ -51,9 +55,18 @@ def describe_model(
         raise StartupError(f"{name} has no config.json. Name a model in transformers' format.")
     _warn_of_misspelt_overrides(raw, settings)
     raw = _split_rope(raw) | _split_rope(settings.hf_overrides)
-    architecture = _architecture(name, raw, registry)
+    architecture, fallback = _architecture(name, raw, settings, registry)
     formats = _formats(name, raw.get("quantization_config"), settings, registry)
     config = _with_defaults(name, raw)
+    if fallback:
+        config["architectures"] = [architecture]
+        if not isinstance(config.get("vocab_size"), int):
+            raise StartupError(
+                f"{name} is a {printable(architecture)}, which no plugin provides and no fallback "
+                "can run: its config has no vocab_size"
+                f"{', as it is multimodal' if 'text_config' in config else ''}. Choose a "
+                f"decoder-only text model, or install a plugin for it.{registry.faults()}"
+            )
 
     max_len = _positions(name, config) or settings.max_model_len or 2048
     if (settings.max_model_len or 0) > max_len:
@@ -61,7 +74,8 @@ def describe_model(
             f"--max-model-len {settings.max_model_len} is beyond the {max_len} positions that "
             f"{name} knows. Lower it, or extend the model's rope scaling with --hf-overrides."
         )
-    return ModelSource(name, architecture, config, max_len, *formats)
+    max_len = settings.max_model_len or max_len
+    return ModelSource(name, architecture, config, max_len, *formats, fallback=fallback)
 
 
 def download_weights(source: ModelSource, settings: EngineSettings) -> ModelSource:
@@ -117,7 +131,10 @@ def _split_rope(config: dict[str, Any]) -> dict[str, Any]:
     return config
 
 
-def _architecture(name: str, raw: dict[str, Any], registry: Registry) -> str:
+def _architecture(
+    name: str, raw: dict[str, Any], settings: EngineSettings, registry: Registry
+) -> tuple[str, bool]:
+    """And whether it goes to the fallback."""
     named = raw.get("architectures")
     if not named:
         from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -126,13 +143,27 @@ def _architecture(name: str, raw: dict[str, Any], registry: Registry) -> str:
     if not named:
         raise StartupError(f'The config.json of {name} names no "architectures". Add the key.')
     candidates = [str(each) for each in named] if isinstance(named, list) else [str(named)]
+    first, native = candidates[0], sorted(registry.models.keys() - {FALLBACK})
+    if settings.model_impl == "transformers":
+        if FALLBACK not in registry.models:
+            raise StartupError(
+                "--model-impl transformers needs the models_common plugin, which is not at work. "
+                f"Enable it, or drop the flag.{registry.faults()}"
+            )
+        return first, True
     for candidate in candidates:
-        if candidate in registry.models:
-            return candidate
-    wheel = "the core-llm-deepseek wheel" if candidates[0] in _DEEPSEEK else "a plugin for it"
+        if candidate in native:
+            return candidate, False
+    if FALLBACK in registry.models and settings.model_impl == "auto" and first not in _DEEPSEEK:
+        if faults := registry.faults():
+            log.warning("No plugin that works provides %s.%s", printable(first), faults)
+        return first, True
+    fix = "the core-llm-deepseek wheel" if first in _DEEPSEEK else "a plugin for it"
+    if FALLBACK in registry.models and first not in _DEEPSEEK:
+        fix += f", or drop --model-impl {settings.model_impl}"
     raise StartupError(
-        f"{name} is a {candidates[0]}, which no installed plugin provides; there are "
-        f"{', '.join(sorted(registry.models))}. Install {wheel}.{registry.faults()}"
+        f"{name} is a {printable(first)}, which no installed plugin provides; there are "
+        f"{', '.join(native)}. Install {fix}.{registry.faults()}"
     )
 
 
@@ -172,8 +203,17 @@ def _with_defaults(name: str, raw: dict[str, Any]) -> dict[str, Any]:
     model_type = str(raw.get("model_type"))
     kind = CONFIG_MAPPING[model_type] if model_type in CONFIG_MAPPING else PreTrainedConfig  # noqa: SIM401
     try:
-        config = kind.from_dict(dict(raw))
+        config = kind.from_dict(_with_infinities(raw))
         aliases = {alias: getattr(config, alias) for alias in config.attribute_map}
         return config.to_dict() | aliases
     except Exception as error:
         raise StartupError(f"The config of {name} is not valid: {summarize(error)}") from None
+
+
+def _with_infinities(value: Any) -> Any:
+    """A copy, in which transformers' `{"__float__": "Infinity"}` is a number."""
+    if isinstance(value, dict):
+        if value.keys() == {"__float__"}:
+            return float(value["__float__"])
+        return {key: _with_infinities(each) for key, each in value.items()}
+    return [_with_infinities(each) for each in value] if isinstance(value, list) else value
