@@ -53,7 +53,7 @@ def test_shards_are_read_in_slices(sharded, monkeypatch):
         (lambda f: shard(f).write_text("version https://git-lfs"), "is truncated, damaged"),
         (drop_tensor, "has no tensor model"),
         (lambda f: edit_config(f, intermediate_size=64), r"gate_proj.*\[200, 96\].*\[64, 96\]"),
-        (lambda f: edit_config(f, architectures=["Novel"]), "is a Novel.*LlamaForCausalLM"),
+        (lambda f: edit_config(f, architectures=["Novel"]), "Novel: .*install a plugin"),
         (lambda f: edit_config(f, hidden_size="wide"), "config of .* is not valid"),
         (lambda f: edit_config(f, hidden_act="swoosh"), "activation 'swoosh'"),
         (lambda f: edit_config(f, quantization_config={"quant_method": "awq"}), "'awq'"),

@@ -6,6 +6,7 @@ from core_models_common.parsers import ENTRIES
 CORE_API = 1
 
 _MODELS = {
+    "*": "fallback.model:Fallback",
     "CohereForCausalLM": "cohere:Cohere",
     "DbrxForCausalLM": "dbrx:Dbrx",
     "GPT2LMHeadModel": "gpt2:GPT2",

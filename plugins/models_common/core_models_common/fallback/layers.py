@@ -1,0 +1,65 @@
+"""Core's layers, as transformers' code needs them: every rank gets the whole of each result."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from core import ops
+from core.layers import Attention, Batch, Context, Experts, Linear
+from core.parallel import Share
+from core.weights import Part
+
+
+class GatheredLinear(Linear):
+    """Each rank has some of the outputs. That is right whatever the model does with them."""
+
+    def rows(self, context: Context, index: int, outputs: int) -> list[Share]:
+        return [context.split(outputs)]
+
+    def plan(self, context: Context, name: str) -> None:
+        super().plan(context, name)
+        self.gather = context.collective(ops.all_gather, self.matrices[0].outputs)
+
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        out = super().forward(x)
+        if not self.gather:
+            return out
+        return self.gather(out).movedim(0, 1).flatten(1)[:, : self.outputs].contiguous()  # type: ignore[misc]
+
+
+class GatheredAttention(Attention):
+    """Takes every head, and caches this rank's. Narrower keys or values are padded with zeros."""
+
+    def plan(self, context: Context, name: str) -> None:
+        super().plan(context, name)
+        self.queries, self.keys = context.split_heads(self.heads, self.kv_heads)
+        self.sum = context.collective(ops.all_reduce, self.heads * self.head_dim)
+        self.dtype = getattr(torch, context.dtype)
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
+        """Takes each as [tokens, heads, 1, width], and returns [tokens, 1, heads, width]."""
+        own = self._own(q, self.queries), self._own(k, self.keys), self._own(v, self.keys)
+        out = super().forward(*own, batch)
+        if self.sum:
+            columns, width = self.queries * self.head_dim, self.heads * self.head_dim
+            out = self.sum(pad(out[:, : len(columns)], (columns.start, width - columns.stop)))
+        return out.view(len(q), 1, self.heads, -1)[..., : v.shape[3]].to(q.dtype).contiguous()
+
+    def _own(self, x: Tensor, heads: Share) -> Tensor:
+        x = x[:, heads.span, 0].to(self.dtype)
+        missing = (0, self.head_dim - x.shape[2], 0, heads.width - len(heads))
+        return pad(x, missing) if any(missing) else x.contiguous()
+
+
+class StackedExperts(Experts):
+    """Stored as transformers holds them: [experts, gate and up, hidden] and [experts, hidden,
+    width]. `parts` names the first tensor twice, and then the second."""
+
+    def locate(self, name: str, expert: int, projection: int, like: Part) -> Part:
+        place = (expert, self.count)
+        if projection < 2:
+            place = (2 * expert + projection, 2 * self.count)
+        module = f"{name}.{expert}.{('gate_proj', 'up_proj', 'down_proj')[projection]}"
+        return replace(like, module=module, slab=(self.parts[projection], *place))
