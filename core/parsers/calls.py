@@ -105,13 +105,13 @@ class CallReader(Reader):
             self.write(arguments)
         yield from self._end_json_call()
 
-    def json_calls(self) -> Reading[None]:
+    def json_calls(self, offered_only: bool = False) -> Reading[None]:
         """Reads an array of what `json_call` reads."""
         yield from self.expect("[")
-        yield from self.json_call()
+        yield from self.json_call(offered_only)
         while not (yield from self.drop("]")):
             yield from self.expect(",")
-            yield from self.json_call()
+            yield from self.json_call(offered_only)
 
     def _key(self) -> Reading[str]:
         key = yield from read_string(self)

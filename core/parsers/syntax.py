@@ -72,7 +72,7 @@ class _JsonCalls(ToolSyntax):
     leading_openers = ("[",)
 
     def read(self, reader: CallReader) -> Reading[None]:
-        return reader.json_calls()
+        return reader.json_calls(offered_only=True)
 
     def layout(self, added_tokens: Mapping[str, int]) -> Layout:
         return Layout(

@@ -98,7 +98,7 @@ def test_only_what_may_precede_a_marker_is_held_back():
     ],
 )
 def test_a_call_in_json(members, arguments):
-    assert parse(f"[{{{members}}}]", JSON_CALLS) == Message("", [("f", arguments)])
+    assert parse(f"[{{{members}}}]", JSON_CALLS, {"f": {}}) == Message("", [("f", arguments)])
 
 
 @pytest.mark.parametrize(
@@ -107,6 +107,7 @@ def test_a_call_in_json(members, arguments):
         "[1, 2]",
         "[{}]",
         '[{"name": 1}]',
+        '[{"name": "Ada"}]',
         '[{"name": ""}]',
         '[{"arguments": {}}]',
         '[{"name": "f", "city": "Bern"}]',
@@ -115,17 +116,17 @@ def test_a_call_in_json(members, arguments):
     ],
 )
 def test_what_is_no_call_is_content(text):
-    assert parse(text, JSON_CALLS) == Message(text)
+    assert parse(text, JSON_CALLS, {"f": {}}) == Message(text)
 
 
 def test_arguments_stop_where_they_stop_being_json():
-    message = parse('[{"name": "f", "arguments": {"a": True}}]', JSON_CALLS)
+    message = parse('[{"name": "f", "arguments": {"a": True}}]', JSON_CALLS, {"f": {}})
     assert message == Message("True}}]", [("f", '{"a": ')])
 
 
 def test_nesting_is_not_limited_by_the_stack():
     arguments = '{"a": ' + "[" * 3000 + "]" * 3000 + "}"
-    message = parse(f'[{{"name": "f", "arguments": {arguments}}}]', JSON_CALLS)
+    message = parse(f'[{{"name": "f", "arguments": {arguments}}}]', JSON_CALLS, {"f": {}})
     assert message.calls == [("f", arguments)]
 
 
