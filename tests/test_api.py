@@ -31,6 +31,7 @@ def test_the_page_lists_what_python_finds():
     [
         ("from core.layers import Linear\nimport core.ops as o, core_cpu.abi\no.rope.spec", []),
         ("from core import log, LLM\nlog.size(1)\n'core.settings:Settings'", []),
+        ("metric = 'core:restarts'", []),
         ("from core.layers.linear import Linear", ["core.layers.linear.Linear"]),
         ("def f():\n from core.errors import difflib", ["core.errors.difflib"]),
         ("from core import pulse", ["core.pulse"]),

@@ -27,7 +27,7 @@ def uses_of_core(source):
             first, _, rest = ast.unparse(node).partition(".")
             if first in aliases:
                 yield node.lineno, f"{aliases[first]}.{rest}"
-        elif isinstance(node, ast.Constant) and re.fullmatch(r"[\w.]+:\w+", str(node.value)):
+        elif isinstance(node, ast.Constant) and re.fullmatch(r"core\.[\w.]+:\w+", str(node.value)):
             yield node.lineno, node.value.replace(":", ".")
 
 
