@@ -53,7 +53,8 @@ class Placeholder:
         if func is functional.embedding and args[1].lookup and not options.get("max_norm"):
             return args[1].run(args[0])
         if func is functional.linear and not (args[1].lookup or args[1].transposed):
-            x, weight, bias = (*args, options.get("bias"))[:3]
+            x, weight = args[:2]
+            bias = args[2] if len(args) > 2 else options.get("bias")
         elif func is torch.addmm and args[2].transposed and not options:
             bias, x, weight = args
         else:

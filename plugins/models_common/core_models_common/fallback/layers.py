@@ -26,7 +26,7 @@ class GatheredLinear(Linear):
         out = super().forward(x)
         if not self.gather:
             return out
-        return self.gather(out).movedim(0, 1).flatten(1)[:, : self.outputs].contiguous()  # type: ignore[misc]
+        return self.gather(out).movedim(0, 1).flatten(1)[:, : self.outputs].contiguous()
 
 
 class GatheredAttention(Attention):

@@ -217,7 +217,9 @@ def _attend(call: AttentionCall, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """What Core's attention does, if the tokens are one request."""
     age = torch.arange(len(q))[:, None] - torch.arange(len(q))
     out = scaled_dot_product_attention(
-        *(x.transpose(0, 2) for x in (q, k, v)),
+        q.transpose(0, 2),
+        k.transpose(0, 2),
+        v.transpose(0, 2),
         attn_mask=(age >= 0) & (age < (call.window or len(q))),
         scale=call.scale,
         enable_gqa=True,
