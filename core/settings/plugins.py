@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args, get_origin
 
-from pydantic import BeforeValidator, ValidationInfo, field_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 
 from core.settings.base import Settings
 
@@ -27,7 +27,7 @@ class Selection(Settings):
     """Load only these plugins, beside those in Core's own wheel. Names or distributions, with
     commas between. Unset, all that are installed."""
 
-    disable_plugin: Names = ()
+    disable_plugin: Names = Field(default_factory=tuple)
     """Do not import this plugin. A name or a distribution. May be repeated."""
 
 
