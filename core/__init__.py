@@ -7,12 +7,28 @@ if TYPE_CHECKING:
     from core.frontend.async_llm import AsyncLLM
     from core.frontend.llm import LLM
     from core.frontend.outputs import CompletionOutput, Logprob, RequestOutput
-    from core.frontend.params import SamplingParams
+    from core.frontend.params import SamplingParams, StructuredOutputsParams
+    from core.frontend.stats import Stats
 
 __version__ = "0.1.0"
-__all__ = ["LLM", "AsyncLLM", "CompletionOutput", "Logprob", "RequestOutput", "SamplingParams"]
+__all__ = [
+    "LLM",
+    "AsyncLLM",
+    "CompletionOutput",
+    "Logprob",
+    "RequestOutput",
+    "SamplingParams",
+    "Stats",
+    "StructuredOutputsParams",
+]
 
-_HOMES = {"LLM": "llm", "AsyncLLM": "async_llm", "SamplingParams": "params"}
+_HOMES = {
+    "LLM": "llm",
+    "AsyncLLM": "async_llm",
+    "SamplingParams": "params",
+    "Stats": "stats",
+    "StructuredOutputsParams": "params",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,72 +1,90 @@
-"""Failures in OpenAI's shape, each with its status."""
+"""Failures, each with its status, in the shape of the protocol that was spoken."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
-from fastapi import FastAPI, Request, Response
+from fastapi import Response
 from fastapi.exceptions import RequestValidationError
+from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
 from core.errors import CoreError, EngineDeadError, InvalidRequestError
 from core.settings import explain
 
+Json = dict[str, Any]
 
-class UnknownModelError(InvalidRequestError):
-    def __init__(self, model: str, served: list[str]) -> None:
-        names = ", ".join(served)
-        super().__init__(f"The model {model[:200]!r} is not served here. Use {names}.", "model")
-
-
-class PoisonError(CoreError):
-    def __init__(self) -> None:
-        super().__init__(
-            "This request stopped the engine each time that it ran. The log has the cause."
-        )
-
-
-def describe(error: Exception) -> tuple[int, dict[str, Any]]:
-    status, message, param, code = 400, str(error), None, None
-    if isinstance(error, RequestValidationError):
-        message, param = _validation_problem(error.errors()[0])
-    elif isinstance(error, HTTPException):
-        status, message = error.status_code, error.detail
-    elif isinstance(error, UnknownModelError):
-        status, param, code = 404, error.param, "model_not_found"
-    elif isinstance(error, InvalidRequestError):
-        param = error.param
-    elif isinstance(error, EngineDeadError):
-        status = 503
-    elif isinstance(error, PoisonError):
-        status = 500
-    else:
-        status, message = 500, "The server failed on this request. Its log has the cause."
-    kind = "invalid_request_error" if status < 500 else "server_error"
-    return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
+_LONGEST_MESSAGE = 2000
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
 
 
-def _validation_problem(error: Any) -> tuple[str, str | None]:
+class ApiError(CoreError):
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        param: str | None = None,
+        code: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message[:_LONGEST_MESSAGE])
+        self.status, self.param, self.code, self.headers = status, param, code, headers
+
+    def openai(self) -> Json:
+        kind = "invalid_request_error" if self.status < 500 else "server_error"
+        kind = "rate_limit_error" if self.status == 429 else kind
+        error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+        return {"error": error}
+
+    def anthropic(self) -> Json:
+        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": str(self)}}
+
+    def body(self, path: str) -> Json:
+        return self.anthropic() if path.startswith("/v1/messages") else self.openai()
+
+    def response(self, path: str) -> Response:
+        # The standard encoder, which escapes even half a surrogate pair quoted from the request.
+        return Response(json.dumps(self.body(path)), self.status, self.headers, "application/json")
+
+
+def retry_later(status: int, message: str, seconds: int) -> ApiError:
+    return ApiError(status, message, headers={"Retry-After": str(seconds)})
+
+
+def describe(error: Exception) -> ApiError:
+    match error:
+        case ApiError():
+            return error
+        case RequestValidationError():
+            first = error.errors()[0]
+            return _invalid(first, first["loc"][1:])
+        case ValidationError():
+            first = error.errors()[0]
+            return _invalid(first, first["loc"])
+        case HTTPException():
+            return ApiError(error.status_code, error.detail, headers=error.headers)
+        case InvalidRequestError():
+            return ApiError(400, str(error), error.param)
+        case EngineDeadError():
+            return ApiError(503, str(error))
+    return ApiError(500, "The server failed on this request. Its log has the cause.")
+
+
+def _invalid(error: Any, location: tuple[Any, ...]) -> ApiError:
     if error["type"] == "json_invalid":
-        return f"The body is not valid JSON: {error['ctx']['error']}, at {error['loc'][1]}.", None
-    path = [str(step) for step in error["loc"][1:]]
-    if path:
-        return f"{'.'.join(path)} {explain(error)}.", path[0]
+        problem = f"The body is not valid JSON: {error['ctx']['error']}, at {location[0]}."
+        return ApiError(400, problem)
     if isinstance(cause := error.get("ctx", {}).get("error"), InvalidRequestError):
-        return str(cause), cause.param
-    return "The body should be a JSON object, sent with Content-Type: application/json.", None
-
-
-def error_response(error: Exception) -> Response:
-    status, body = describe(error)
-    # The standard encoder, which escapes even half a surrogate pair quoted from the request.
-    headers = getattr(error, "headers", None)
-    if isinstance(error, PoisonError):
-        headers = {"x-should-retry": "false"}  # which the official clients would, on any 500
-    return Response(json.dumps(body), status, headers, media_type="application/json")
-
-
-def install(app: FastAPI) -> None:
-    async def handle(request: Request, error: Exception) -> Response:
-        return error_response(error)
-
-    for kind in (CoreError, RequestValidationError, HTTPException, Exception):
-        app.add_exception_handler(kind, handle)
+        return ApiError(400, str(cause), cause.param)
+    if path := [str(step)[:100] for step in location]:
+        return ApiError(400, f"{'.'.join(path)} {explain(error)}.", path[0])
+    problem = "The body should be a JSON object, sent with Content-Type: application/json."
+    return ApiError(400, problem)

@@ -11,8 +11,15 @@ def core_commands() -> Iterable[Command]:
     yield Command(
         "serve",
         "core_api.serve:run",
-        help="Serve a model over an OpenAI-compatible API",
+        help="Serve a model over OpenAI's and Anthropic's APIs",
         settings="core_api.settings:ServeSettings",
+        spans_ranks=True,
+    )
+    yield Command(
+        "run-batch",
+        "core_api.batch.command:run",
+        help="Answer a file of requests in OpenAI's batch format",
+        settings="core_api.settings:BatchSettings",
         spans_ranks=True,
     )
     yield from COMMANDS

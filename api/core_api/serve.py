@@ -2,53 +2,62 @@
 
 import gc
 import logging
-import os
-import signal
 import socket
-import sys
+import ssl
 import time
-from typing import NoReturn
+from contextlib import closing, suppress
 
-from core import AsyncLLM
-from core.errors import StartupError
+from core.errors import StartupError, summarize
 from core.plugins import Registry
-from core.settings import EngineSettings
 from core_api.settings import ServeSettings
+from core_api.startup import exit_on_sigterm, start_engine
 
 log = logging.getLogger("core.api")
+
+_UNREAD_SECONDS = 300
 
 
 def run(settings: ServeSettings, registry: Registry) -> int:
     began = time.monotonic()
-    signal.signal(signal.SIGTERM, _exit)
-    _keep_torch_out()
-    with _bind(settings.host, settings.port) as listener:
-        llm = AsyncLLM(**settings.model_dump(include=set(EngineSettings.model_fields)))
-        try:
-            import uvloop
+    exit_on_sigterm(0)
+    tls = _tls(settings)
+    with _bind(settings.host, settings.port) as listener, closing(start_engine(settings)) as llm:
+        import uvloop
 
-            from core_api.server import Server
+        from core_api.server import Server
+        from core_api.service import Service
 
-            names = settings.served_model_name or [llm.model_name]
-            server = Server(llm, names)
-            url = _listen(listener, server.config.backlog)
-            gc.freeze()
-            log.info("Serving %s at %s, ready in %.1f s", names[0], url, time.monotonic() - began)
-            uvloop.run(server.answer(listener))
-        finally:
-            llm.close()
+        service = Service(llm, settings, settings.max_queue_length)
+        server = Server(service, settings, tls)
+        url = f"{'https' if tls else 'http'}://{_listen(listener, server.config.backlog)}/v1"
+        if not settings.api_key and not listener.getsockname()[0].startswith(("127.", "::1")):
+            log.warning("Anyone who can reach this port can use it. --api-key guards it.")
+        gc.freeze()
+        log.info(
+            "Serving %s at %s, ready in %.1f s", service.names[0], url, time.monotonic() - began
+        )
+        uvloop.run(server.answer(listener))
     return 0
 
 
-def _exit(*_: object) -> NoReturn:
-    raise SystemExit(0)
-
-
-def _keep_torch_out() -> None:
-    """transformers imports torch if it can find it, which costs seconds and hundreds of megabytes.
-    This process needs only tokenizers and configs."""
-    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+def _tls(settings: ServeSettings) -> ssl.SSLContext | None:
+    if not settings.ssl_certfile:
+        return None
+    files = (settings.ssl_certfile, settings.ssl_keyfile, settings.ssl_ca_certs)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        for path in filter(None, files):
+            path.open().close()  # since ssl does not say which is missing
+        context.load_cert_chain(settings.ssl_certfile, settings.ssl_keyfile, password="")
+        if settings.ssl_ca_certs:
+            context.load_verify_locations(settings.ssl_ca_certs)
+    except OSError as error:
+        raise StartupError(
+            f"Cannot set up TLS: {summarize(error)}. --ssl-certfile and --ssl-ca-certs take PEM "
+            "certificates, and --ssl-keyfile the certificate's own key, unencrypted."
+        ) from None
+    context.verify_mode = ssl.VerifyMode(settings.ssl_cert_reqs)
+    return context
 
 
 def _bind(host: str, port: int) -> socket.socket:
@@ -57,6 +66,8 @@ def _bind(host: str, port: int) -> socket.socket:
         family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.socket(family, kind)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        with suppress(AttributeError, OSError):  # hang up on a client that reads nothing
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREAD_SECONDS * 1000)
         listener.bind(address)
     except (OSError, UnicodeError) as error:
         raise _cannot_listen(host, port, error) from None
@@ -69,7 +80,7 @@ def _listen(listener: socket.socket, backlog: int) -> str:
         listener.listen(backlog)
     except OSError as error:  # another server took the port while this one was loading
         raise _cannot_listen(host, port, error) from None
-    return f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def _cannot_listen(host: str, port: int, error: Exception) -> StartupError:

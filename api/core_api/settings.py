@@ -1,16 +1,130 @@
-from typing import Annotated
+import json
+import os
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import Field
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from core.settings import EngineSettings, Listed
+from core.settings import Count, EngineSettings, ExpandedPath, Listed
 
 
-class ServeSettings(EngineSettings):
+def _json_list(value: Any) -> Any:
+    """vLLM takes these as one JSON array."""
+    items = value if isinstance(value, list | tuple) else [value]
+    if len(items) == 1 and isinstance(items[0], str) and items[0].startswith("["):
+        return json.loads(items[0])
+    return items
+
+
+def _usable_keys(keys: list[str]) -> list[str]:
+    if not all(key and key == key.strip() and key.isascii() and key.isprintable() for key in keys):
+        raise ValueError("should be printable ASCII, not empty, and with no space at either end")
+    return keys
+
+
+Words = Annotated[list[str], BeforeValidator(_json_list)]
+
+
+class ServiceSettings(EngineSettings):
+    """For whatever answers requests: the server, and batches."""
+
+    served_model_name: Annotated[list[str], Listed] = []
+    """The names that requests may give as their model. Unset, the model's own."""
+
+    enable_auto_tool_choice: bool = True
+    """Let the model decide whether to call a tool, if its syntax is known."""
+
+    max_body_bytes: Count = 32 << 20
+    """The largest request."""
+
+    max_json_depth: Annotated[Count, Field(le=200)] = 100
+    """How deeply a request's arrays and objects may nest."""
+
+    max_json_values: Count = 2_000_000
+    """The most values, such as token ids, in a request."""
+
+    max_choices: Count = 2048
+    """The most choices in a request: its prompts times n."""
+
+    max_stops: Count = 256
+    """The most stop strings in a request."""
+
+    max_stop_length: Count = 1024
+    """The most characters in a stop string."""
+
+    max_schema_bytes: Count = 512 << 10
+    """The largest JSON schema, regular expression or grammar, or set of enforced tools."""
+
+    max_tokenize_chars: Count = 4_000_000
+    """The longest text that may be tokenised or counted, whatever the context length."""
+
+
+class ServeSettings(ServiceSettings):
     host: str = "127.0.0.1"
     """The address to listen on. 0.0.0.0 is every interface."""
 
     port: int = Field(default=8000, ge=0, le=65535)
     """The port to listen on. 0 takes any that is free."""
 
-    served_model_name: Annotated[list[str], Listed] = []
-    """The names that requests may give as their model. Unset, the model's own."""
+    api_key: Annotated[list[str], Listed, AfterValidator(_usable_keys)] = Field(
+        default_factory=lambda: [key] if (key := os.environ.get("VLLM_API_KEY")) else [], repr=False
+    )
+    """Every route but /health and /ready then needs one of these keys. Unset, VLLM_API_KEY."""
+
+    allowed_origins: Words = []
+    """Turns CORS on, for web pages from these origins. * is any."""
+
+    allowed_methods: Words = ["*"]
+    """The methods that CORS allows."""
+
+    allowed_headers: Words = ["*"]
+    """The request headers that CORS allows."""
+
+    allow_credentials: bool = False
+    """Whether CORS allows cookies."""
+
+    ssl_certfile: ExpandedPath | None = None
+    """Serve HTTPS with this PEM certificate chain."""
+
+    ssl_keyfile: ExpandedPath | None = None
+    """The certificate's private key, unencrypted, if it is not in the same file."""
+
+    ssl_ca_certs: ExpandedPath | None = None
+    """The authorities that clients' certificates must come from."""
+
+    ssl_cert_reqs: int = Field(default=0, ge=0, le=2)
+    """A client's certificate is not asked for (0), checked if given (1), or required (2)."""
+
+    max_queue_length: Count = 8192
+    """The most choices that may wait to run. A request beyond that gets 429."""
+
+    shutdown_timeout: float = Field(default=25, ge=0)
+    """The seconds that open requests get to finish, after SIGTERM or Ctrl-C."""
+
+    disable_log_stats: bool = False
+    """Do not log throughput every ten seconds."""
+
+    @model_validator(mode="after")
+    def _check_tls(self) -> Self:
+        if not self.ssl_certfile and (self.ssl_keyfile or self.ssl_ca_certs or self.ssl_cert_reqs):
+            raise ValueError("TLS needs a certificate. Add --ssl-certfile.")
+        if bool(self.ssl_cert_reqs) != bool(self.ssl_ca_certs):
+            raise ValueError(
+                "Checking clients' certificates takes --ssl-ca-certs and --ssl-cert-reqs 1 or 2."
+            )
+        return self
+
+
+class BatchSettings(ServiceSettings):
+    short_flags: ClassVar[dict[str, str]] = EngineSettings.short_flags | {
+        "input_file": "-i",
+        "output_file": "-o",
+    }
+
+    input_file: ExpandedPath
+    """Requests in OpenAI's batch format, one JSON object to a line."""
+
+    output_file: ExpandedPath
+    """Where the results go. Those that are there already are not run again."""
+
+    overwrite: bool = False
+    """Discard whatever the output file holds."""

@@ -2,6 +2,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 
 from core.executor.dispatch import Dispatcher
+from core.grammars.backlog import Backlog
 from core.scheduler.messages import NewRequest, StepResult, Update
 from core.scheduler.scheduler import Scheduler
 from core.speculation.tally import Tally
@@ -20,32 +21,50 @@ class Engine:
         self._dispatcher = dispatcher
         self._depth = depth
         self._tally = Tally()
+        self._compiling = Backlog()
         self._in_flight: deque[Callable[[], StepResult | None]] = deque()
 
     @property
     def busy(self) -> bool:
-        return self.scheduler.busy or bool(self._in_flight) or self._dispatcher.awaited
+        return self._has_requests or bool(self._in_flight) or self._dispatcher.awaited
+
+    @property
+    def _has_requests(self) -> bool:
+        return self.scheduler.busy or bool(self._compiling)
 
     def add(self, requests: Iterable[NewRequest]) -> None:
         self._dispatcher.wake()
         for request in requests:
-            self.scheduler.add(request)
+            (self._compiling if request.grammar else self.scheduler).add(request)
 
     def abort(self, ids: Iterable[int]) -> None:
         for request_id in ids:
+            self._compiling.abort(request_id)
             self.scheduler.abort(request_id)
 
     def step(self) -> list[Update]:
+        if self._compiling:
+            for request, guide in self._compiling.take(idle=not self.scheduler.busy):
+                self.scheduler.add(request, guide)
         plan = self.scheduler.plan()
-        if launched := self._dispatcher.launch(plan, self.scheduler.busy):
+        if launched := self._dispatcher.launch(plan, self._has_requests):
             self._in_flight.append(launched)
-        if len(self._in_flight) <= (self._depth if launched else 0):
-            return []
+        # A grammar's next mask needs this step's token. A pipeline has other batches to run.
+        waits = not launched or (plan and plan.masks and self.executor.samples)
+        updates = []
+        while len(self._in_flight) > (0 if waits else self._depth):
+            updates += self._commit()
+            if not launched:
+                break
+        return updates
+
+    def close(self) -> None:
+        self._compiling.close()
+        self.executor.close()
+
+    def _commit(self) -> list[Update]:
         result = self._in_flight[0]()  # a step that failed stays in place, and fails again
         self._in_flight.popleft()
         updates = self.scheduler.commit(result) if result else []
         self._tally.add(updates)
         return updates
-
-    def close(self) -> None:
-        self.executor.close()

@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from core.loading.source import ModelSource
 from core.parallel.layout import Place
-from core.scheduler.messages import NewRequest, Update
+from core.scheduler.messages import Load, NewRequest, Update
 
 
 class Hello(Struct, tag=True):
@@ -43,6 +43,7 @@ class Ready(Struct, tag=True):
     device: str
     kernels: dict[str, str]
     """Each site's provider."""
+    kernel_fallbacks: int
 
 
 class Add(Struct, tag=True):
@@ -57,6 +58,7 @@ class Abort(Struct, tag=True):
 
 class Updates(Struct, tag=True):
     updates: list[Update]
+    load: Load
 
 
 class Failed(Struct, tag=True):

@@ -42,6 +42,7 @@ class Rank:
     pages: int
     max_len: int
     kernels: dict[str, str]
+    kernel_fallbacks: int
 
     def lead(self) -> Engine:
         """Put a scheduler in front of this rank and its followers."""
@@ -108,7 +109,8 @@ def start_rank(
     executor.warm_up(blueprint.max_tokens)
     log.info("Warm-up: %.1f s", time.monotonic() - loaded)
     kernels = {choice.site.name: choice.provider for choice in choices}
-    return Rank(blueprint, meeting, executor, pages, max_len, kernels)
+    fallbacks = sum(choice.fell_back for choice in choices)
+    return Rank(blueprint, meeting, executor, pages, max_len, kernels, fallbacks)
 
 
 def _draw(source: ModelSource, platform: Platform, registry: Registry, groups: Groups) -> Blueprint:

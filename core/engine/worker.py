@@ -38,8 +38,6 @@ BEAT_SECONDS = 0.5
 
 def serve(channel: Channel[ToEngine]) -> None:
     _in_background(channel, lambda: _beat(channel))
-    registry = Registry.discover()
-    channel.send(Hello(registry.inventory()))
     # torch loads now, while the front end is busy with the config and the tokenizer.
     from core.engine.agreement import describe_device
     from core.engine.start import start_rank
@@ -49,6 +47,8 @@ def serve(channel: Channel[ToEngine]) -> None:
     start = channel.receive()
     assert isinstance(start, Start)
     settings = EngineSettings.model_validate_json(start.settings)
+    registry = Registry.discover(settings)
+    channel.send(Hello(registry.inventory()))
     layout, store = Layout.of(settings), None
     quiet = start.quiet and settings.log_level != "debug"
     log.configure("error" if quiet else settings.log_level)
@@ -67,7 +67,8 @@ def serve(channel: Channel[ToEngine]) -> None:
     gc.freeze()  # or every full collection walks all of torch, in the middle of a step
     channel.send(Beat(pulse.read()))
     device = describe_device(rank.blueprint.platform)
-    channel.send(Ready(rank.max_len, rank.blueprint.max_seqs, rank.pages, device, rank.kernels))
+    sizes = (rank.max_len, rank.blueprint.max_seqs, rank.pages)
+    channel.send(Ready(*sizes, device, rank.kernels, rank.kernel_fallbacks))
     if engine:
         _lead(channel, engine)
     elif leader:
@@ -78,15 +79,18 @@ def serve(channel: Channel[ToEngine]) -> None:
 def _lead(channel: Channel[ToEngine], engine: "Engine") -> NoReturn:
     inbox: queue.SimpleQueue[ToEngine] = queue.SimpleQueue()
     _in_background(channel, lambda: inbox.put(channel.receive()))
+    reported = engine.scheduler.load
     while True:
-        while not (engine.busy and inbox.empty()):
+        if not engine.busy or not inbox.empty():
             match inbox.get():
                 case Add(requests):
                     engine.add(requests)
                 case Abort(ids):
                     engine.abort(ids)
-        if updates := engine.step():
-            channel.send(Updates(updates))
+        if inbox.empty():
+            updates = engine.step() if engine.busy else []
+            if (load := engine.scheduler.load) != reported or updates:
+                channel.send(Updates(updates, reported := load))
 
 
 def _follow(

@@ -150,7 +150,11 @@ class Executor:
             each_host_row = [row for row in host_rows for _ in range(width)]
             each_row, positions = rows.repeat_interleave(width), batch.positions[sources] + 1
 
-        tokens = self._sampler.sample(logits, each_host_row, each_row, positions, history)
+        masks = {i * width: mask for i, mask in plan.masks.items()}
+        if masks and self._drafter:  # a mask holds for one token, so no draft is accepted
+            guided = upload_ints(self._stream, [host_rows[i] for i in plan.masks])
+            self._rows.offered.index_fill_(0, guided.long(), 0)
+        tokens = self._sampler.sample(logits, each_host_row, each_row, positions, history, masks)
         results["tokens"], sampled = tokens.view(count, width), None
         if job.tops:
             asking = [i * width + j for i in job.tops for j in range(width)]

@@ -1,3 +1,4 @@
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -37,6 +38,8 @@ class Sampler:
         self._penalties[0].fill_(1)  # for the null row, which is never admitted
         self._prompt_lens = platform.zeros((rows,), torch.int32)
         self._keys = platform.zeros((rows,), torch.int64)
+        self._bits = platform.zeros((8,), torch.uint8)
+        self._bits.copy_(torch.tensor([1 << bit for bit in range(8)]))
         # Per row: tokens, what to add to their logits, and the position at which that ends.
         self._biases: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
 
@@ -60,12 +63,18 @@ class Sampler:
             self._biases[row] = (ints[0], self._floats(list(amounts)), ints[1])
 
     def sample(
-        self, logits: Tensor, host_rows: list[int], rows: Tensor, positions: Tensor, history: Tensor
+        self,
+        logits: Tensor,
+        host_rows: list[int],
+        rows: Tensor,
+        positions: Tensor,
+        history: Tensor,
+        masks: Mapping[int, bytes] = {},
     ) -> Tensor:
         """Draw the token at `positions` of each row. `logits` is left as it is."""
         biased = [(i, *self._biases[row]) for i, row in enumerate(host_rows) if row in self._biases]
         penalized = any(self._sampling[row].penalizes for row in host_rows)
-        if biased or penalized:
+        if biased or penalized or masks:
             logits = logits.clone(memory_format=torch.contiguous_format)
         if biased:
             indices, *columns = zip(*biased, strict=True)
@@ -78,8 +87,17 @@ class Sampler:
             self._sites.penalize.run(
                 logits, history, rows, self._prompt_lens[rows], positions, *strengths
             )
+        if masks:
+            self._mask(logits, masks)
         controls = self._controls.index_select(1, rows)
         return self._sites.sample.run(logits, *controls, self._keys[rows], positions)
+
+    def _mask(self, logits: Tensor, masks: Mapping[int, bytes]) -> None:
+        packed = np.stack([np.frombuffer(mask, np.uint8) for mask in masks.values()])
+        bits = self._stream.upload(packed)[:, :, None] & self._bits
+        forbidden = bits.flatten(1)[:, : logits.shape[1]] == 0
+        index = upload_ints(self._stream, list(masks))
+        logits[index] = logits[index].masked_fill(forbidden, -torch.inf)
 
     def _floats(self, values: list[float]) -> Tensor:
         return self._stream.upload(np.asarray(values, dtype=np.float32))

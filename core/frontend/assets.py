@@ -1,6 +1,7 @@
 """All that the front end reads from a model's files."""
 
 import logging
+import time
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -8,11 +9,13 @@ from msgspec.structs import replace
 from pydantic import ValidationError
 
 from core.errors import StartupError
-from core.frontend.chat import ChatTemplate
+from core.frontend.chat import ChatTemplate, read_template
 from core.frontend.params import SamplingParams
 from core.frontend.tokenizer import Tokenizer, has_tokenizer
+from core.frontend.tools import lists_tools
 from core.loading.repository import Repository
 from core.loading.source import ModelSource, describe_model, open_repository
+from core.parsers import JSON_CALLS, ReasoningSyntax, ToolSyntax, choose_syntaxes
 from core.plugins import Registry
 from core.settings import EngineSettings, explain
 
@@ -29,13 +32,26 @@ class Assets:
     defaults: dict[str, Any]
     """For the sampling parameters that a request leaves as None."""
     eos_ids: frozenset[int]
+    reasoning_syntax: ReasoningSyntax | None
+    tool_syntax: ToolSyntax | None
 
     @classmethod
     def load(cls, settings: EngineSettings, registry: Registry) -> Self:
+        began = time.monotonic()
         repository = open_repository(settings)
         source = describe_model(repository, settings, registry)
         tokenizer = _tokenizer(repository, settings)
-        template = ChatTemplate(tokenizer, settings.chat_template) if tokenizer else None
+        template, reasoning, calls = None, None, None
+        if tokenizer:
+            override = settings.chat_template and read_template(settings.chat_template)
+            text = str(override or tokenizer.pretrained.chat_template or "")
+            names = (settings.reasoning_parser, settings.tool_call_parser)
+            reasoning, calls = choose_syntaxes(registry, *names, text, source.config)
+            if not calls and settings.tool_call_parser == "auto" and not lists_tools(text):
+                calls = JSON_CALLS  # which the prompt will then describe
+            tokenizer.show((reasoning.start, reasoning.end) if reasoning else ())
+            tokenizer.show(calls.markers if calls else ())
+            template = ChatTemplate(tokenizer, override, calls)
         generation = repository.read_json("generation_config.json") or {}
         defaults = _defaults(generation if settings.generation_config == "auto" else {})
 
@@ -49,10 +65,11 @@ class Assets:
             )
         eos_ids = frozenset(token for token in eos_ids if 0 <= token < source.config["vocab_size"])
 
+        log.info("Config and tokenizer: %.1f s", time.monotonic() - began)
         if settings.load_format != "dummy":
             shards = [str(path) for path in repository.weights()]
             source = replace(source, shards=shards, commit=repository.commit)
-        return cls(source, tokenizer, template, defaults, eos_ids)
+        return cls(source, tokenizer, template, defaults, eos_ids, reasoning, calls)
 
 
 def _tokenizer(repository: Repository, settings: EngineSettings) -> Tokenizer | None:

@@ -1,68 +1,18 @@
-import asyncio
 import os
 import weakref
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import Any, NoReturn, Self
 
-from core import log
-from core.errors import EngineDeadError
 from core.frontend.assets import Assets
-from core.frontend.generation import Generation
-from core.frontend.intake import Conversations, Intake, Params, PromptDict, Prompts
+from core.frontend.intake import Conversations, Intake, Params, Prompts
 from core.frontend.outputs import RequestOutput
-from core.plugins import PlatformEntry, Registry
+from core.frontend.stats import Stats
+from core.frontend.switchboard import Switchboard
+from core.frontend.tools import Tool
 from core.plugins.choice import platform_of_ranks
-from core.scheduler.messages import Update
-from core.settings import EngineSettings
-from core.supervision.fleet import Fleet
+from core.plugins.configuration import configure
 
 Stream = AsyncGenerator[RequestOutput, None]
-
-
-@dataclass(eq=False)
-class _Reader:
-    """One call's consumer. While it is slow, its news merges in the generations."""
-
-    wake: asyncio.Event = field(default_factory=asyncio.Event)
-    ready: dict[Generation, None] = field(default_factory=dict)
-
-
-class _Switchboard:
-    """Hands each of the engine's updates to the call that waits for it."""
-
-    def __init__(
-        self, settings: EngineSettings, registry: Registry, platform: PlatformEntry
-    ) -> None:
-        self.routes: dict[int, tuple[Generation, _Reader]] = {}
-        self.readers: set[_Reader] = set()
-        self.loop: asyncio.AbstractEventLoop | None = None
-        self.fleet = Fleet(settings, registry, platform, self._hand_over)
-
-    def listen(self) -> None:
-        self.loop = asyncio.get_running_loop()
-        self.fleet.check()
-
-    def _hand_over(self, updates: list[Update]) -> None:
-        if self.loop:
-            with suppress(RuntimeError):  # the loop has closed, and its readers with it
-                self.loop.call_soon_threadsafe(self._deliver, updates)
-
-    def _deliver(self, updates: list[Update]) -> None:
-        stopped = []
-        for update in updates:
-            if route := self.routes.get(update.id):
-                generation, reader = route
-                if generation.apply(update):
-                    stopped.append(update.id)
-                if generation.has_news:
-                    reader.ready[generation] = None
-                    reader.wake.set()
-        self.fleet.abort(stopped)
-        if self.fleet.failure:
-            for reader in self.readers:
-                reader.wake.set()
 
 
 class AsyncLLM:
@@ -72,32 +22,34 @@ class AsyncLLM:
     """
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
-        chosen = EngineSettings.create(**settings, **({"model": model} if model else {}))
-        log.configure(chosen.log_level)
-        registry = Registry.discover()
+        chosen, registry = configure(**settings, **({"model": model} if model else {}))
         platform = platform_of_ranks(registry, chosen)  # before any download
-        self._router = _Switchboard(chosen, registry, platform)
-        self._fleet = self._router.fleet
+        self._switchboard = Switchboard(chosen, registry, platform)
+        self._fleet = self._switchboard.fleet
         self._finalizer = weakref.finalize(self, self._fleet.close)
         try:
             assets = Assets.load(chosen, registry)
             self.max_model_len = self._fleet.start(assets.source)
         except BaseException:
-            self.close()
+            self._finalizer()
             raise
         self.model_name = assets.source.name
         self.tokenizer = assets.tokenizer
+        self.chat_template = assets.chat_template.text if assets.chat_template else ""
+        self.reasoning_syntax, self.tool_syntax = assets.reasoning_syntax, assets.tool_syntax
         self._intake = Intake(assets, chosen, self.max_model_len)
+        self._close_intake = weakref.finalize(self, self._intake.close)
 
     def generate(
         self, prompts: Prompts, sampling_params: Params = None, *, priority: int | Sequence[int] = 0
     ) -> Stream:
         """Stream what each step adds to the prompts' choices. Closing the stream aborts them.
 
-        An invalid request raises here, before there is a stream.
+        An invalid request raises here, before there is a stream. A long text or a new grammar
+        makes this slow, so it may be called from any thread.
         """
         self.check_health()
-        return self._stream(self._intake.accept(prompts, sampling_params, priority))
+        return self._switchboard.stream(self._intake.accept(prompts, sampling_params, priority))
 
     def chat(
         self,
@@ -108,7 +60,7 @@ class AsyncLLM:
         **template_options: Any,
     ) -> Stream:
         """`generate` for conversations, with the options of `render_chat`."""
-        prompts = self.render_chat(messages, **template_options)
+        prompts = self._intake.chat_prompts(self.render_chat(messages, **template_options))
         return self.generate(prompts, sampling_params, priority=priority)
 
     def render_chat(
@@ -118,11 +70,11 @@ class AsyncLLM:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
-    ) -> list[PromptDict]:
-        """The prompt for each conversation. May be called from any thread."""
-        return self._intake.render(
-            messages, add_generation_prompt, continue_final_message, chat_template_kwargs
-        )
+        tools: Sequence[Tool] | None = None,
+    ) -> list[str]:
+        """The prompt for each conversation, special tokens included. For any thread."""
+        options = (add_generation_prompt, continue_final_message, chat_template_kwargs, tools)
+        return self._intake.render(messages, *options)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """The token ids of a prompt. May be called from any thread."""
@@ -133,51 +85,26 @@ class AsyncLLM:
         """False while the engine restarts. Requests are still taken, and wait."""
         return self._fleet.ready
 
+    @property
+    def stats(self) -> Stats:
+        """Counts and timings. Read them at once: the same object is brought up to date later."""
+        return self._switchboard.stats()
+
     def check_health(self) -> None:
         """Raises EngineDeadError if the engine has stopped for good."""
         self._fleet.check()
 
     async def watch(self) -> NoReturn:
         """Wait until the engine stops, and then raise EngineDeadError with the cause."""
-        self._router.listen()
-        self._router.readers.add(reader := _Reader())
-        try:
-            await reader.wake.wait()
-        finally:
-            self._router.readers.discard(reader)
-        raise EngineDeadError(self._fleet.failure)
+        await self._switchboard.watch()
 
     def close(self) -> None:
         """Stop the engine. Open streams raise EngineDeadError."""
         self._finalizer()
+        self._close_intake()
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
         self.close()
-
-    async def _stream(self, generations: list[Generation]) -> Stream:
-        self._router.listen()
-        router, reader = self._router, _Reader()
-        routes = {r.id: (each, reader) for each in generations for r in each.requests}
-        router.routes |= routes
-        router.readers.add(reader)
-        try:
-            self._fleet.add(request for each in generations for request in each.requests)
-            remaining = len(generations)
-            while remaining:
-                while not reader.ready:
-                    self.check_health()
-                    reader.wake.clear()
-                    await reader.wake.wait()
-                generation = next(iter(reader.ready))
-                del reader.ready[generation]
-                output = generation.take()
-                remaining -= output.finished
-                yield output
-        finally:
-            router.readers.discard(reader)
-            for request_id in routes:
-                del router.routes[request_id]
-            self._fleet.abort(i for each in generations for i in each.unfinished)

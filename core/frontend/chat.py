@@ -6,15 +6,20 @@ from typing import Any
 
 from core.errors import InvalidRequestError, StartupError, summarize
 from core.frontend.tokenizer import Tokenizer
+from core.frontend.tools import Tool, ToolWriter
+from core.parsers import ToolSyntax
 from core.settings.files import expand, read_text
 
 Message = Mapping[str, Any]
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Tokenizer, override: str | None) -> None:
-        self._tokenizer = tokenizer.pretrained
-        self._override = _read_template(override) if override else None
+    def __init__(
+        self, tokenizer: Tokenizer, override: str | None, calls: ToolSyntax | None
+    ) -> None:
+        self._tokenizer, self._override = tokenizer.pretrained, override
+        self.text = str(override or self._tokenizer.chat_template or "")
+        self._tools = ToolWriter(self.text, calls, tokenizer.added_tokens)
         own = inspect.signature(self._tokenizer.apply_chat_template).parameters
         self._reserved = {*own, "self", "messages", "conversations"} - {"documents", "kwargs"}
 
@@ -24,9 +29,9 @@ class ChatTemplate:
         add_generation_prompt: bool,
         continue_final_message: bool,
         variables: Mapping[str, Any],
+        tools: Sequence[Tool] | None,
     ) -> str:
-        template = self._override or self._tokenizer.chat_template
-        if not template:
+        if not self.text:
             raise InvalidRequestError(
                 "This model has no chat template. Send a plain prompt, or start with "
                 "--chat-template FILE.",
@@ -37,10 +42,12 @@ class ChatTemplate:
         for name in self._reserved & variables.keys():
             message = f"chat_template_kwargs may not set {name!r}."
             raise InvalidRequestError(message, "chat_template_kwargs")
-        plain = [_plain(message, "developer" in str(template)) for message in messages]
+        plain = [_plain(message, "developer" in self.text) for message in messages]
+        plain, tools = self._tools.adapt(plain, tools)
         try:
             return self._tokenizer.apply_chat_template(
                 plain,
+                tools=tools,
                 chat_template=self._override,
                 add_generation_prompt=add_generation_prompt and not continue_final_message,
                 continue_final_message=continue_final_message,
@@ -52,7 +59,7 @@ class ChatTemplate:
             raise InvalidRequestError(message, "messages") from None
 
 
-def _plain(message: Message, knows_developer: bool) -> Message:
+def _plain(message: Message, knows_developer: bool) -> dict[str, Any]:
     """The message as templates expect it, with one string for its content."""
     if not isinstance(message, Mapping) or not isinstance(role := message.get("role"), str):
         raise InvalidRequestError('Each message needs a "role" and a "content".', "messages")
@@ -67,7 +74,7 @@ def _plain(message: Message, knows_developer: bool) -> Message:
     return {**message, "role": role, "content": content}
 
 
-def _read_template(value: str) -> str:
+def read_template(value: str) -> str:
     from jinja2 import TemplateError
     from transformers.utils.chat_template_utils import render_jinja_template
 

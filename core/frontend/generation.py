@@ -54,6 +54,7 @@ class _Choice:
                 return
         if update.finish_reason:
             self.finish_reason = update.finish_reason
+            self._stop_reason = update.fault or self._stop_reason
             if self._detokenizer and not self._write(self._detokenizer.flush()):
                 self._text.append(self._scanner.flush())
 
@@ -112,6 +113,9 @@ class Generation:
         scores = self._prompt_logprobs
         complete = scores is None or len(scores) == len(self._prompt) or self._failed
         return bool(self._changed) and complete
+
+    def finish_reason(self, request_id: int) -> str:
+        return self._choices[request_id].finish_reason or ""
 
     def apply(self, update: Update) -> bool:
         """Returns True if a stop string ended the choice, and the engine should be told."""

@@ -18,11 +18,14 @@ from core.frontend.assets import Assets
 from core.frontend.chat import Message
 from core.frontend.generation import Generation
 from core.frontend.params import SamplingParams
+from core.frontend.structured import Grammars
+from core.frontend.tools import Tool
 from core.scheduler.messages import NewRequest, Sampling
 from core.settings import EngineSettings
 
 T = TypeVar("T")
 GREEDY_BELOW = 1e-5
+_CHARACTERS_PER_TOKEN = 8  # more than nearly any text has
 
 
 class PromptDict(TypedDict):
@@ -49,6 +52,10 @@ class Intake:
         self._max_model_len = max_model_len
         self._seeds = random.Random(settings.seed)
         self._ids = itertools.count()
+        self._grammars = Grammars(assets)
+
+    def close(self) -> None:
+        self._grammars.close()
 
     def accept(
         self, prompts: Prompts, params: Params, priority: int | Sequence[int]
@@ -70,21 +77,37 @@ class Intake:
         add_generation_prompt: bool,
         continue_final_message: bool,
         variables: Mapping[str, Any] | None,
-    ) -> list[PromptDict]:
+        tools: Sequence[Tool] | None,
+    ) -> list[str]:
         if not self._assets.chat_template:
             raise InvalidRequestError("Chat needs a tokenizer. Start with --tokenizer.", "messages")
         several = len(messages) > 0 and isinstance(messages[0], list | tuple)
         conversations: Sequence[Any] = messages if several else [messages]
-        options = (add_generation_prompt, continue_final_message, variables or {})
-        texts = [self._assets.chat_template.render(each, *options) for each in conversations]
+        options = (add_generation_prompt, continue_final_message, variables or {}, tools)
+        return [self._assets.chat_template.render(each, *options) for each in conversations]
+
+    def chat_prompts(self, texts: list[str]) -> list[PromptDict]:
         # The template writes whatever special tokens the model expects, BOS included.
         return [{"prompt": text, "prompt_token_ids": self.encode(text, False)} for text in texts]
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        if not self._assets.tokenizer:
+        """A huge text is refused by its beginning: the whole could take minutes and gigabytes."""
+        if not (tokenizer := self._assets.tokenizer):
             message = "There is no tokenizer: send token ids, or start with --tokenizer."
             raise InvalidRequestError(message, "prompt")
-        return self._assets.tokenizer.encode(text, add_special_tokens)
+        size = _CHARACTERS_PER_TOKEN * (self._max_model_len + 1024)
+        while 2 * size < len(text):
+            if len(tokenizer.encode(text[:size], False)) > self._max_model_len + 1024:
+                raise self._too_long(f"{len(text)} characters")
+            size *= 2
+        return tokenizer.encode(text, add_special_tokens)
+
+    def _too_long(self, length: str) -> InvalidRequestError:
+        return InvalidRequestError(
+            f"The prompt has {length}, but the maximum context length is "
+            f"{self._max_model_len} tokens, output included. Shorten it.",
+            "prompt",
+        )
 
     def _accept(self, index: int, prompt: Any, params: Any, priority: Any) -> Generation:
         if not isinstance(params, SamplingParams):
@@ -104,6 +127,7 @@ class Intake:
             raise InvalidRequestError("priority should be an integer within 64 bits.", "priority")
 
         sampling = self._sampling(params, len(tokens))
+        grammar, lexicon = self._grammars.write(params, tokens)
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         salt = str(prompt.get("cache_salt") or "").encode(errors="surrogatepass")
         requests = []
@@ -111,7 +135,8 @@ class Intake:
             key = int.from_bytes(hashlib.sha256(f"{seed} {choice}".encode()).digest()[:8]) - 2**63
             scores = None if choice else params.prompt_logprobs  # the same for every choice
             own = replace(sampling, key=key, prompt_logprobs=scores)
-            requests.append(NewRequest(next(self._ids), tokens, own, int(priority), salt))
+            fields = (next(self._ids), tokens, own, int(priority), salt)
+            requests.append(NewRequest(*fields, grammar=grammar, lexicon=lexicon))
         return Generation(index, text, requests, params.model_copy(), self._assets.tokenizer)
 
     def _sampling(self, params: SamplingParams, prompt_len: int) -> Sampling:
@@ -121,11 +146,7 @@ class Intake:
 
         room, wanted = self._max_model_len - prompt_len, chosen("max_tokens")
         if room < (0 if wanted == 0 else 1):
-            raise InvalidRequestError(
-                f"The prompt has {prompt_len} tokens, but the maximum context length is "
-                f"{self._max_model_len}, output included. Shorten it.",
-                "prompt",
-            )
+            raise self._too_long(f"{prompt_len} tokens")
         max_tokens = room if wanted is None else min(wanted, room)
         if params.min_tokens > max_tokens:
             message = (

@@ -9,7 +9,6 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import Progress
 
-from core import log
 from core.engine.engine import Engine
 from core.engine.start import start_rank
 from core.errors import EngineDeadError
@@ -18,11 +17,11 @@ from core.frontend.generation import Generation
 from core.frontend.intake import Conversations, Intake, Params, Prompts
 from core.frontend.outputs import RequestOutput
 from core.frontend.remote import RemoteEngine
+from core.frontend.tools import Tool
 from core.parallel.layout import ALONE, Layout
 from core.parallel.meeting import Meeting
-from core.plugins import Registry
 from core.plugins.choice import platform_of_ranks
-from core.settings import EngineSettings
+from core.plugins.configuration import configure
 
 
 class LLM:
@@ -30,9 +29,7 @@ class LLM:
     engine flags as keywords."""
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
-        chosen = EngineSettings.create(**settings, **({"model": model} if model else {}))
-        log.configure(chosen.log_level)
-        registry = Registry.discover()
+        chosen, registry = configure(**settings, **({"model": model} if model else {}))
         platform = platform_of_ranks(registry, chosen)  # before any download
         self._engine: Engine | RemoteEngine | None
         if (layout := Layout.of(chosen)).world == 1 and not chosen.distributed_executor_backend:
@@ -83,13 +80,13 @@ class LLM:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Sequence[Tool] | None = None,
         priority: int | Sequence[int] = 0,
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of a list of them."""
-        prompts = self._intake.render(
-            messages, add_generation_prompt, continue_final_message, chat_template_kwargs
-        )
+        options = (add_generation_prompt, continue_final_message, chat_template_kwargs, tools)
+        prompts = self._intake.chat_prompts(self._intake.render(messages, *options))
         return self.generate(prompts, sampling_params, priority=priority, use_tqdm=use_tqdm)
 
     def get_tokenizer(self) -> Any:
@@ -99,6 +96,7 @@ class LLM:
     def close(self) -> None:
         """Free the weights and the cache."""
         engine, self._engine = self._engine, None
+        self._intake.close()
         if engine:
             self._thread.submit(engine.close).result()
 

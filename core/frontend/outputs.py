@@ -26,7 +26,8 @@ class CompletionOutput:
     cumulative_logprob: float | None
     finish_reason: FinishReason | None
     stop_reason: str | int | None
-    """The stop string or stop token id that ended it. None for the model's own end of text."""
+    """The stop string or stop token id that ended it. None for the model's own end of text.
+    With the reason "error": why its grammar could not go on, or None if it crashed the engine."""
 
 
 @dataclass(slots=True)

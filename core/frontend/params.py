@@ -1,6 +1,7 @@
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic.dataclasses import dataclass
 
 
 def _not_empty(stops: list[str]) -> list[str]:
@@ -11,6 +12,29 @@ def _not_empty(stops: list[str]) -> list[str]:
 
 def _listed(value: Any) -> Any:
     return [] if value is None else [value] if isinstance(value, str) else value
+
+
+@dataclass(frozen=True, kw_only=True, config=ConfigDict(extra="forbid"))
+class StructuredOutputsParams:
+    """What the output must be. Give exactly one of the first five."""
+
+    json: dict[str, Any] | str | None = None
+    """JSON that is valid under this schema."""
+    json_object: bool | None = None
+    """Any JSON object."""
+    regex: str | None = None
+    choice: Annotated[list[str], Field(min_length=1, fail_fast=True)] | None = None
+    grammar: str | None = None
+    """In Lark or GBNF."""
+    disable_any_whitespace: bool = False
+    """Compact JSON."""
+    whitespace_pattern: str | None = None
+    """A regular expression for the gaps in JSON. Unset, up to 20 spaces, tabs and newlines."""
+
+    def __post_init__(self) -> None:
+        kinds = (self.json, self.json_object or None, self.regex, self.choice, self.grammar)
+        if sum(kind is not None for kind in kinds) != 1:
+            raise ValueError("needs exactly one of json, json_object, regex, choice and grammar")
 
 
 class SamplingParams(BaseModel):
@@ -56,10 +80,12 @@ class SamplingParams(BaseModel):
     seed: int | None = None
     """Makes the choices repeatable."""
 
-    stop: Annotated[list[str], BeforeValidator(_listed), AfterValidator(_not_empty)] = []
+    stop: Annotated[
+        list[str], Field(fail_fast=True), BeforeValidator(_listed), AfterValidator(_not_empty)
+    ] = []
     """Strings that end a choice."""
 
-    stop_token_ids: Annotated[list[int], BeforeValidator(_listed)] = []
+    stop_token_ids: Annotated[list[int], Field(fail_fast=True), BeforeValidator(_listed)] = []
     """Tokens that end a choice."""
 
     include_stop_str_in_output: bool = False
@@ -69,7 +95,10 @@ class SamplingParams(BaseModel):
     """Go on past the model's end-of-text tokens."""
 
     skip_special_tokens: bool = True
-    """Leave special tokens out of the text."""
+    """Leave special tokens out of the text, but for those that mark reasoning and tool calls."""
+
+    structured_outputs: StructuredOutputsParams | None = None
+    """A JSON schema, regular expression, choice or grammar that the output must follow."""
 
     logprobs: int | None = Field(default=None, ge=0)
     """Report each token's logprob, and this many of the likeliest alternatives. They are the

@@ -1,4 +1,5 @@
 import re
+from collections.abc import Iterable
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -6,6 +7,7 @@ from typing import Any
 from core.errors import InvalidRequestError, StartupError, summarize
 
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_TAIL_TOKENS = 64
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -40,6 +42,19 @@ class Tokenizer:
         self.token_text = cache(self._token_text)
         self._added = {token_id: token.content for token_id, token in added.items()}
         self.special_ids = frozenset(i for i, token in added.items() if token.special)
+        self.added_tokens = {text: token_id for token_id, text in self._added.items()}
+
+    @cached_property
+    def size(self) -> int:
+        return max(self._backend.get_vocab().values()) + 1
+
+    def as_json(self) -> str:
+        return self._backend.to_str()
+
+    def show(self, markers: Iterable[str]) -> None:
+        """The tokens within these no longer count as special, and so stay in the text."""
+        joined = "\0".join(markers)
+        self.special_ids = frozenset(i for i in self.special_ids if self._added[i] not in joined)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:
@@ -52,6 +67,14 @@ class Tokenizer:
 
     def decode(self, token_ids: list[int]) -> str:
         return self._backend.decode(token_ids, skip_special_tokens=False)
+
+    def decode_long(self, token_ids: list[int]) -> str:
+        """Slower to begin, but other threads run meanwhile."""
+        return self._backend.decode_batch([token_ids], skip_special_tokens=False)[0]
+
+    def tail(self, token_ids: list[int]) -> str:
+        """How a prompt ends."""
+        return self.decode(token_ids[-_TAIL_TOKENS:])
 
     def token_bytes(self, token_id: int) -> bytes:
         """What the token stands for, which need not be whole characters."""

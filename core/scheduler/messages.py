@@ -40,6 +40,17 @@ class Progress(Struct, frozen=True):
     cached_tokens: int = -1
 
 
+class Lexicon(Struct, frozen=True):
+    """The tokens that grammars are matched against."""
+
+    tokenizer: str
+    """As tokenizer.json."""
+    tokenizer_size: int
+    size: int
+    """The model's, which may differ from the tokenizer's."""
+    eos_ids: list[int]
+
+
 class NewRequest(Struct, frozen=True):
     """One choice of one prompt."""
 
@@ -50,6 +61,10 @@ class NewRequest(Struct, frozen=True):
     """Lower is more urgent."""
     salt: bytes = b""
     progress: Progress = Progress()
+    grammar: str = ""
+    """In llguidance's form, and known to compile."""
+    lexicon: Lexicon | None = None
+    """Megabytes long, so an engine is sent it with its first grammar only."""
 
 
 class TokenLogprobs(Struct, frozen=True, array_like=True):
@@ -70,6 +85,16 @@ class Update(Struct, array_like=True, omit_defaults=True):
     prompt_logprobs: list[TokenLogprobs] | None = None
     drafted: int = 0
     accepted: int = 0
+    queued: float = 0
+    """Seconds that it waited before it first ran."""
+    fault: str | None = None
+    """With the reason "error": what is wrong with its grammar, if that is the cause."""
+
+
+class Load(Struct, frozen=True, array_like=True):
+    running: int = 0
+    held_pages: int = 0
+    preemptions: int = 0
 
 
 class Admission(Struct, frozen=True):
@@ -106,6 +131,8 @@ class Plan(Struct):
     new_pages: list[tuple[int, int, int]] = []
     """Row, index in the row's page table, page."""
     scorings: list[Scoring] = []
+    masks: dict[int, bytes] = {}
+    """For the entries with a grammar, by their place in `sampled`: a bit for each allowed token."""
 
 
 class StepResult(Struct):

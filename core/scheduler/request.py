@@ -1,7 +1,12 @@
+import time
 from enum import Enum, auto
+from typing import TYPE_CHECKING
 
 from core.cache.manager import Sequence
 from core.scheduler.messages import FinishReason, NewRequest
+
+if TYPE_CHECKING:
+    from core.grammars.guide import Guide
 
 
 class State(Enum):
@@ -14,8 +19,10 @@ class State(Enum):
 class Request:
     """The scheduler's view of a request. Its tokens are the committed ones only."""
 
-    def __init__(self, new: NewRequest, arrival: int) -> None:
+    def __init__(self, new: NewRequest, arrival: int, guide: "Guide | None") -> None:
         self.id = new.id
+        self.guide = guide
+        self.arrived, self.queued = time.monotonic(), 0.0
         self.sampling = new.sampling
         self.priority = new.priority
         self.rank = (new.priority, arrival)
@@ -58,6 +65,10 @@ class Request:
 
     def extend(self, tokens: list[int], computed: int) -> tuple[int, FinishReason | None]:
         """Commit tokens, up to the one that ends the request. Returns how many, and the reason."""
+        if self.guide and tokens:
+            self.guide.advance([t for t in tokens if t not in self.sampling.stop_token_ids])
+            if self.guide.fault:
+                return 0, "error"
         own, end = self.sequence.tokens, self.prompt_len + self.sampling.max_tokens
         for count, token in enumerate(tokens, 1):
             own.append(token)

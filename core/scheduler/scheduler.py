@@ -7,12 +7,17 @@ in flight. It keeps its row and pages until its last step returns; `_settle` alo
 import bisect
 import heapq
 import itertools
+import time
 from collections import deque
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from core.cache.manager import CacheManager
-from core.scheduler.messages import Admission, NewRequest, Plan, Scoring, StepResult, Update
+from core.scheduler.messages import Admission, Load, NewRequest, Plan, Scoring, StepResult, Update
 from core.scheduler.request import Request, State
+
+if TYPE_CHECKING:
+    from core.grammars.guide import Guide
 
 
 @dataclass
@@ -49,8 +54,13 @@ class Scheduler:
     def busy(self) -> bool:
         return bool(self._requests or self._in_flight)
 
-    def add(self, new: NewRequest) -> None:
-        request = self._requests[new.id] = Request(new, next(self._arrivals))
+    @property
+    def load(self) -> Load:
+        pool = self.cache.pool
+        return Load(len(self._running), pool.size - pool.free, self.preemptions)
+
+    def add(self, new: NewRequest, guide: "Guide | None" = None) -> None:
+        request = self._requests[new.id] = Request(new, next(self._arrivals), guide)
         heapq.heappush(self._waiting, request)
 
     def abort(self, request_id: int) -> None:
@@ -66,6 +76,7 @@ class Scheduler:
             decoding = request.state is State.RUNNING and request.planned >= request.prefill_len
             # In a pipeline, the first stage learns a token only once its step has returned.
             blocked = self._stages > 1 and (request.drawing or len(step.entries) >= share)
+            blocked = blocked or (request.guide and request.drawing)  # its mask needs that token
             if step.budget and decoding and request.unplanned and not blocked:
                 if self._grow(request, step):
                     self._schedule(request, step)
@@ -111,6 +122,8 @@ class Scheduler:
             prompt_logprobs=result.prompt_logprobs.get(entry),
             drafted=result.drafted.get(entry, 0),
             accepted=max(len(tokens) - 1, 0),
+            queued=request.queued,
+            fault=request.guide.fault if reason and request.guide else None,
         )
 
     def _plan_prefills(self, step: _Step, admitting: bool) -> None:
@@ -154,6 +167,7 @@ class Scheduler:
         request.planned = len(matched) * self.cache.page_size
         if request.cached_tokens < 0:
             request.cached_tokens = request.planned
+            request.queued = time.monotonic() - request.arrived
         bisect.insort(self._running, request)
         step.plan.admissions.append(
             Admission(
@@ -190,6 +204,8 @@ class Scheduler:
         plan.counts.append(count)
         plan.longest = max(plan.longest, end + 1 + self._lookahead * (request.drawing + 2))
         if sampled:
+            if request.guide:
+                plan.masks[len(plan.sampled)] = request.guide.mask()
             plan.sampled.append(entry)
         if (scorable := min(end, request.prompt_len - 1) - request.unscored) > 0:
             top = request.sampling.prompt_logprobs or 0

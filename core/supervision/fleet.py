@@ -9,7 +9,7 @@ from core.errors import EngineDeadError, StartupError
 from core.loading.source import ModelSource
 from core.parallel.layout import Layout
 from core.plugins import PlatformEntry, Registry
-from core.scheduler.messages import NewRequest, Update
+from core.scheduler.messages import Load, NewRequest, Update
 from core.settings import EngineSettings
 from core.supervision.launchers import open_launcher
 from core.supervision.routing import Router
@@ -26,6 +26,7 @@ class Fleet:
     ) -> None:
         """`on_news` is called from any thread: with updates, and with none on a `failure`."""
         self.failure: str | None = None
+        self.pages = self.kernel_fallbacks = 0
         self._settings, self._on_news, self._lanes = settings, on_news, Layout.of(settings).lanes
         self._launcher, self._closing = open_launcher(settings, platform), threading.Lock()
         replicas = range(Layout.of(settings).replicas)
@@ -37,6 +38,19 @@ class Fleet:
     def ready(self) -> bool:
         """Whether a new request would be served now, and not after a restart."""
         return not self.failure and any(each.ready for each in self._supervisors)
+
+    @property
+    def restarts(self) -> int:
+        return sum(each.restarts for each in self._supervisors)
+
+    def load(self) -> Load:
+        loads = [load for each in self._supervisors for load in each.loads]
+        earlier = sum(each.earlier_preemptions for each in self._supervisors)
+        return Load(
+            sum(load.running for load in loads),
+            sum(load.held_pages for load in loads),
+            sum(load.preemptions for load in loads) + earlier,
+        )
 
     def check(self) -> None:
         if self.failure:
@@ -58,6 +72,7 @@ class Fleet:
                     f"{first[key]}. Make the hosts alike, or choose with --kernel."
                 )
         pages = [each.pages for each in facts for _ in range(self._lanes)]
+        self.pages, self.kernel_fallbacks = sum(pages), facts[0].kernel_fallbacks
         self._router = Router(pages, settings.block_size, settings.enable_prefix_caching)
         return min(each.max_model_len for each in facts)
 
@@ -77,6 +92,10 @@ class Fleet:
                 if request_id in live:
                     live.discard(request_id)
                     self._supervisors[cache // self._lanes].abort(request_id)
+
+    def pause(self, ids: list[int], paused: bool) -> None:
+        for supervisor in self._supervisors:
+            supervisor.pause(ids, paused)
 
     def close(self) -> None:
         self._fail("The engine was closed.")

@@ -29,6 +29,7 @@ class _Entry:
     probation: int = 0
     strikes: int = 0
     crashes: int = 0
+    paused: bool = False
 
 
 class Ledger:
@@ -38,6 +39,7 @@ class Ledger:
         self._held: dict[int, _Entry] = {}
         self._suspects: dict[int, _Entry] = {}
         self._withdrawn: defaultdict[int, list[int]] = defaultdict(list)
+        self._have_lexicon: set[int] = set()  # lanes
         self._tickets = itertools.count()
 
     @property
@@ -59,6 +61,18 @@ class Ledger:
             self._withdraw(entry)
             self._forget(entry)
 
+    def pause(self, request_ids: list[int], paused: bool) -> None:
+        """A paused request holds nothing in the engine. It resumes as it would after a crash."""
+        for request_id in request_ids:
+            entry = self._entries.get(request_id)
+            if entry and entry.paused != paused and request_id not in self._suspects:
+                entry.paused = paused
+                self._withdraw(entry)
+                if paused:
+                    self._held.pop(request_id, None)
+                else:
+                    self._held[request_id] = entry
+
     def due(self) -> tuple[dict[int, list[int]], dict[int, list[NewRequest]]]:
         """By lane: the tickets to abort, and then the requests to add."""
         added = defaultdict(list)
@@ -69,7 +83,12 @@ class Ledger:
                 entry.ticket = next(self._tickets)
                 self._running[entry.ticket] = self._held.pop(entry.request.id)
                 progress = Progress(list(entry.output), entry.scored, entry.cached_tokens)
-                added[entry.lane].append(replace(entry.request, id=entry.ticket, progress=progress))
+                request = replace(entry.request, id=entry.ticket, progress=progress)
+                if request.lexicon and entry.lane in self._have_lexicon:
+                    request = replace(request, lexicon=None)
+                elif request.lexicon:
+                    self._have_lexicon.add(entry.lane)
+                added[entry.lane].append(request)
         withdrawn, self._withdrawn = self._withdrawn, defaultdict(list)
         return withdrawn, added
 
@@ -94,9 +113,10 @@ class Ledger:
         running = sorted(self._running.values(), key=lambda e: (e.request.priority, e.ticket))
         self._withdrawn.clear()
         self._running.clear()
+        self._have_lexicon.clear()
         for entry in running:
             entry.ticket = None
-        self._held = dict(self._entries)
+        self._held = {key: entry for key, entry in self._entries.items() if not entry.paused}
         if len(running) == 1:
             (entry,) = running
             entry.strikes += 1

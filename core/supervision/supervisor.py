@@ -18,7 +18,7 @@ from core.engine.messages import Abort, Add, FromEngine, Hello, Ready, Start, St
 from core.errors import CoreError, StartupError, printable, summarize
 from core.loading.source import ModelSource
 from core.parallel.layout import Layout
-from core.scheduler.messages import NewRequest, Update
+from core.scheduler.messages import Load, NewRequest, Update
 from core.settings import EngineSettings
 from core.supervision.launchers import Launcher
 from core.supervision.ledger import Ledger
@@ -47,6 +47,9 @@ class Supervisor:
         self.started: Future[Ready] = Future()
         self.ready = False
         self.restarts = 0
+        self.loads = [Load()] * Layout.of(settings).lanes
+        self.earlier_preemptions = 0
+        """Those of the ranks that were restarted."""
         self._settings, self._layout, self._plugins = settings, Layout.of(settings), plugins
         self._numbers = range(replica * self._layout.size, (replica + 1) * self._layout.size)
         self._launcher, self._on_updates, self._on_death = launcher, on_updates, on_death
@@ -74,6 +77,9 @@ class Supervisor:
 
     def abort(self, request_id: int) -> None:
         self._ask(partial(self._ledger.abort, request_id))
+
+    def pause(self, request_ids: list[int], paused: bool) -> None:
+        self._ask(partial(self._ledger.pause, request_ids, paused))
 
     def close(self) -> None:
         self._closed = True
@@ -134,6 +140,8 @@ class Supervisor:
             self._serve(ranks)
         finally:
             self.ready = False
+            loads, self.loads = self.loads, [Load()] * len(self.loads)
+            self.earlier_preemptions += sum(load.preemptions for load in loads)
             ranks.stop()
 
     def _messages(self, ranks: Ranks, working: bool) -> Iterator[tuple[int, FromEngine]]:
@@ -145,19 +153,18 @@ class Supervisor:
             ranks.check(working, self._settings.load_timeout, "--load-timeout")
 
     def _boot(self, ranks: Ranks, names: list[str]) -> Ready:
-        greeted, begun, ready = 0, False, list[Ready]()
+        begun, ready = False, list[Ready]()
         while len(ready) < len(names):
             for rank, message in self._messages(ranks, working=bool(self._source)):
                 match message:
                     case Hello(plugins):
                         self._compare(names[rank], plugins)
-                        greeted += 1
                     case Store():
                         for peer in ranks.peers[1:]:
                             peer.channel.post(message)
                     case Ready():
                         ready.append(message)
-            if self._source and greeted == len(names) and not begun:
+            if self._source and not begun:
                 begun, secret = True, secrets.token_hex(16)
                 for rank, peer in enumerate(ranks.peers):
                     quiet = bool(
@@ -190,10 +197,11 @@ class Supervisor:
                 leaders[lane].channel.post(Abort(tickets))
             for lane, leader in enumerate(leaders if added else ()):
                 leader.channel.post(Add(added.get(lane, [])))
-            for _, message in self._messages(ranks, self._ledger.working):
-                if isinstance(message, Updates) and (
-                    updates := self._ledger.apply(message.updates)
-                ):
+            for lane, message in self._messages(ranks, self._ledger.working):
+                if not isinstance(message, Updates):
+                    continue
+                self.loads[lane] = message.load
+                if updates := self._ledger.apply(message.updates):
                     self._on_updates(updates)
                     finished = self._causes and any(update.finish_reason for update in updates)
                     if finished and not self._ledger.suspicious:

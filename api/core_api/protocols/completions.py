@@ -4,18 +4,28 @@ import codecs
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field, StrictInt
 
-from core import AsyncLLM, CompletionOutput, Logprob, RequestOutput
-from core_api.replies import Json, Reply, finite, likeliest
-from core_api.requests import GenerationRequest, either, tokenize
+from core import Logprob, RequestOutput
+from core_api.errors import Json
+from core_api.protocols.choices import Choices, finite, likeliest
+from core_api.protocols.fields import Items, either
+from core_api.protocols.generation import GenerationRequest
+from core_api.run import Piece
+from core_api.service import Service
 
 
 class CompletionRequest(GenerationRequest):
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = GenerationRequest.unsupported | {
+        "reasoning_effort": (),
+        "tool_choice": ("none", "auto"),
+        "tools": ([],),
+    }
+
     prompt: Annotated[
-        str | list[StrictInt] | list[str] | list[list[StrictInt]],
+        str | Items[StrictInt] | Items[str] | Items[Items[StrictInt]],
         either("text, a list of token ids, or a list of either"),
     ]
     logprobs: Annotated[int | None, BeforeValidator(lambda n: None if n is False else n)] = Field(
@@ -25,28 +35,25 @@ class CompletionRequest(GenerationRequest):
     add_special_tokens: bool = True
 
 
-async def answer_completion(llm: AsyncLLM, request: CompletionRequest, model: str) -> Reply:
+async def answer_completion(service: Service, request: CompletionRequest) -> Choices:
+    llm, model = service.llm, service.resolve(request.model)
     given: Any = request.prompt
     single = isinstance(given, str) or not given or isinstance(given[0], int)
     listed = [given] if single else given
 
-    def prepare(prompt: Any) -> Any:
+    def prepare(prompt: Any) -> Json:
         if not isinstance(prompt, str):
-            return {"prompt_token_ids": prompt, "cache_salt": request.cache_salt}
+            return {"prompt_token_ids": prompt}
         ids = llm.encode(prompt, add_special_tokens=request.add_special_tokens)
-        return {"prompt": prompt} | prepare(ids)
-
-    characters = sum(len(prompt) for prompt in listed if isinstance(prompt, str))
-    prompts = await tokenize(lambda: [prepare(prompt) for prompt in listed], characters)
-    for prompt in prompts:
-        request.check_room(len(prompt["prompt_token_ids"]), llm.max_model_len)
+        return {"prompt": prompt, "prompt_token_ids": ids}
 
     tops = [request.prompt_logprobs, request.logprobs if request.echo else None]
-    prompt_top = max((top for top in tops if top is not None), default=None)
-    params = request.sampling_params(prompt_logprobs=prompt_top)
-    return _Completion(
-        llm, request, model, llm.generate(prompts, params, priority=request.priority)
+    order = request.order(
+        prompt_logprobs=max((top for top in tops if top is not None), default=None)
     )
+    size = sum(map(len, listed))
+    run = await service.start(order, len(listed), lambda: [*map(prepare, listed)], size)
+    return _Completion(llm, request, model, run)
 
 
 class _Cursor:
@@ -60,7 +67,7 @@ class _Cursor:
         self.offset += len(self._decoder.decode(data))
 
 
-class _Completion(Reply):
+class _Completion(Choices):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
     _request: CompletionRequest
 
@@ -68,23 +75,22 @@ class _Completion(Reply):
     def _cursors(self) -> defaultdict[int, _Cursor]:
         return defaultdict(_Cursor)
 
-    def content(
-        self, index: int, prompt: RequestOutput, choice: CompletionOutput, first: bool
-    ) -> Json:
-        echoing = first and self._request.echo
+    def content(self, piece: Piece) -> list[Json]:
+        prompt, choice = piece.prompt, piece.output
+        echoing = piece.first and self._request.echo
         echo = self._prompt_text(prompt) if echoing else ""
         if choice.logprobs is None:
-            return {"text": echo + choice.text, "logprobs": None}
+            return [{"text": echo + choice.text, "logprobs": None}]
 
         table: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        cursor = self._cursors[index]
+        cursor = self._cursors[piece.index]
         if echoing:
             self._tabulate(
                 table, cursor, prompt.prompt_token_ids, prompt.prompt_logprobs or (), echo
             )
             cursor.offset = len(echo)
         self._tabulate(table, cursor, choice.token_ids, choice.logprobs, None)
-        return {"text": echo + choice.text, "logprobs": table}
+        return [{"text": echo + choice.text, "logprobs": table}]
 
     def _prompt_text(self, prompt: RequestOutput) -> str:
         if prompt.prompt is None and self._tokenizer:

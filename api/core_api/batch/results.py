@@ -1,0 +1,112 @@
+"""The output file. Each result is appended as it comes, so a run that is cut short loses none."""
+
+import os
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from core.errors import StartupError
+from core_api.batch.lines import Line
+from core_api.errors import Json
+
+_OPENING = b'{"id":"batch_req_'
+
+
+class _Response(Struct):
+    status_code: int
+
+
+class _Record(Struct):
+    id: str
+    response: _Response | None
+
+
+class Results:
+    def __init__(self, path: Path, lines: list[Line], overwrite: bool) -> None:
+        self._path = path
+        self._order = {line.id: line.number for line in lines}
+        self._is_file = path.is_file() or not path.exists()  # and not a pipe, which cannot resume
+        try:
+            kept = self._successes() if path.is_file() and not overwrite else {}
+            if self._is_file:
+                self._replace(kept.values())
+            self._file = path.open("ab")
+        except OSError as error:
+            raise self._unwritable(error) from None
+        self.done = set(kept)
+
+    def add(self, line: Line, status: int | None, body: Json | msgspec.Raw) -> None:
+        """With no status, the line was no request at all, and `body` says why."""
+        response = {"status_code": status, "request_id": line.id, "body": body} if status else None
+        error = None
+        if status != 200:
+            assert isinstance(body, dict)
+            message = f"Line {line.number}: {body['error']['message']}"
+            code = "invalid_request" if status else "invalid_line"
+            error = {"code": code, "message": message, "line": line.number}
+        record = {"id": line.id, "custom_id": line.custom_id, "response": response, "error": error}
+        try:
+            self._file.write(msgspec.json.encode(record) + b"\n")
+            self._file.flush()
+        except OSError as failure:
+            raise self._unwritable(failure) from None
+
+    def close(self) -> None:
+        self._file.close()
+
+    def sort(self) -> None:
+        """Into the order of the input."""
+        if self._is_file:
+            records = self._path.read_bytes().splitlines(keepends=True)
+            try:
+                self._replace(sorted(records, key=lambda text: self._order[_decode(text).id]))
+            except OSError as error:
+                raise self._unwritable(error) from None
+
+    def _successes(self) -> dict[str, bytes]:
+        """Failures are run again, since their lines may have been mended."""
+        kept = {}
+        with self._path.open("rb") as file:
+            for number, text in enumerate(file, 1):
+                try:
+                    record = _decode(text)
+                except (msgspec.MsgspecError, UnicodeError):
+                    torn = not text.endswith(b"\n") and _OPENING.startswith(text[: len(_OPENING)])
+                    if torn or not text.strip():
+                        continue
+                    raise self._foreign(number, "is not a result") from None
+                if record.response and record.response.status_code == 200:
+                    if record.id not in self._order:
+                        raise self._foreign(number, "answers another request or another model")
+                    kept[record.id] = text.rstrip() + b"\n"
+        return kept
+
+    def _replace(self, records: Iterable[bytes]) -> None:
+        target = self._path.resolve()
+        draft = target.with_name(f".{target.name}.{os.getpid()}")
+        try:
+            with draft.open("wb") as file:
+                file.writelines(records)
+                file.flush()
+                os.fsync(file.fileno())
+            if target.exists():
+                shutil.copymode(target, draft)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def _foreign(self, number: int, problem: str) -> StartupError:
+        return StartupError(
+            f"Cannot resume: line {number} of {self._path} {problem}. Choose another -o, or "
+            "discard the file with --overwrite."
+        )
+
+    def _unwritable(self, error: OSError) -> StartupError:
+        return StartupError(f"Cannot write {self._path}: {error.strerror}.")
+
+
+def _decode(text: bytes) -> _Record:
+    return msgspec.json.decode(text, type=_Record)

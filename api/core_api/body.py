@@ -1,0 +1,48 @@
+"""Checks a request's JSON before it is parsed, since parsing holds up every other request."""
+
+import re
+
+import numpy as np
+
+from core_api.errors import ApiError
+from core_api.settings import ServiceSettings
+
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
+_DEPTH_CHANGE = np.zeros(256, np.int8)
+_DEPTH_CHANGE[[*b"[{"]], _DEPTH_CHANGE[[*b"]}"]] = 1, -1
+_HALF_PAIR = re.compile(
+    rb"\\u[dD](?:[89abAB]..(?!\\u[dD][c-fC-F])|[c-fC-F](?<!\\u[dD][89abAB]..\\u[dD].))"
+)
+
+
+def too_large(limits: ServiceSettings) -> ApiError:
+    return ApiError(413, f"The body is over --max-body-bytes, {limits.max_body_bytes}. Send less.")
+
+
+def screen(body: bytes, limits: ServiceSettings) -> None:
+    if len(body) > limits.max_body_bytes:
+        raise too_large(limits)
+    try:
+        if not body.isascii():
+            body.decode()
+    except UnicodeDecodeError as error:
+        raise ApiError(400, f"The body is not UTF-8, at byte {error.start}.") from None
+    if b"\0" in body:
+        raise ApiError(400, "The body holds a zero byte. Send JSON as UTF-8, uncompressed.")
+    plain = body.replace(b"\\\\", b"__").replace(b'\\"', b"__")
+    if half := _HALF_PAIR.search(plain):
+        raise ApiError(400, f"The body has half a surrogate pair, at byte {half.start()}.")
+
+    structure = plain.translate(None, _NOT_STRUCTURE)
+    openings = structure.count(b"[") + structure.count(b"{")
+    if openings <= limits.max_json_depth and len(structure) < limits.max_json_values:
+        return
+    marks = np.frombuffer(structure, np.uint8)
+    marks = marks[~np.logical_xor.accumulate(marks == ord('"'))]  # those outside strings
+    changes = _DEPTH_CHANGE[marks]
+    if (depth := changes.cumsum(dtype=np.int32).max(initial=0)) > limits.max_json_depth:
+        limit = limits.max_json_depth
+        raise ApiError(400, f"The body nests {depth} deep, and --max-json-depth is {limit}.")
+    values = np.count_nonzero(marks == ord(",")) + np.count_nonzero(changes > 0)
+    if values > (limit := limits.max_json_values):
+        raise ApiError(413, f"The body has {values} values, and --max-json-values is {limit}.")

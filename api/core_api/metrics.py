@@ -1,0 +1,105 @@
+"""/metrics, under vLLM's names, and the log's line of throughput."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import Iterator
+from itertools import accumulate
+
+from fastapi import Response
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from core_api.service import Service
+
+log = logging.getLogger("core.api")
+
+LOG_SECONDS = 10
+_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
+_GAUGES = {
+    "vllm:num_requests_running": ("running", "Requests that are running."),
+    "vllm:num_requests_waiting": ("waiting", "Requests that wait to run."),
+    "core:kernel_fallbacks": ("kernel_fallbacks", "Ops that their best kernel could not serve."),
+}
+_COUNTERS = {
+    "vllm:prompt_tokens": ("prompt_tokens", "Prompt tokens, cached ones included."),
+    "vllm:generation_tokens": ("generated_tokens", "Tokens generated."),
+    "vllm:prefix_cache_queries": ("prompt_tokens", "Tokens looked for in the prefix cache."),
+    "vllm:prefix_cache_hits": ("cached_tokens", "Tokens found in the prefix cache."),
+    "vllm:num_preemptions": ("preemptions", "Requests preempted."),
+    "vllm:spec_decode_num_drafts": ("drafts", "Runs of drafted tokens checked."),
+    "vllm:spec_decode_num_draft_tokens": ("drafted_tokens", "Drafted tokens checked."),
+    "vllm:spec_decode_num_accepted_tokens": ("accepted_tokens", "Drafted tokens accepted."),
+    "core:engine_restarts": ("restarts", "Restarts of the engine."),
+}
+
+
+class Metrics(Collector):
+    """Reads the engine's own counts when it is scraped, and so costs a step nothing."""
+
+    def __init__(self, service: Service) -> None:
+        self.statuses = Counter[int]()
+        self._service = service
+        self._labels = {"model_name": service.names[0], "engine": "0"}
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        ProcessCollector(registry=self._registry)
+
+    def response(self) -> Response:
+        return Response(generate_latest(self._registry), media_type=_FORMAT)
+
+    def collect(self) -> Iterator[Metric]:
+        stats, settings = self._service.llm.stats, self._service.settings
+        for kind, table in (("gauge", _GAUGES), ("counter", _COUNTERS)):
+            for name, (field, meaning) in table.items():
+                yield self._metric(kind, name, meaning, ({}, getattr(stats, field)))
+        held = ({}, stats.held_pages / stats.pages)
+        yield self._metric("gauge", "vllm:kv_cache_usage_perc", "Share of the cache held.", held)
+        cache = {
+            "block_size": str(settings.block_size),
+            "num_gpu_blocks": str(stats.pages),
+            "enable_prefix_caching": str(settings.enable_prefix_caching),
+        }
+        yield self._metric("gauge", "vllm:cache_config_info", "The cache's layout.", (cache, 1))
+        reasons = ("stop", "length", "abort", "error")
+        ends = (({"finished_reason": each}, stats.finished[each]) for each in reasons)
+        yield self._metric("counter", "vllm:request_success", "Requests that ended.", *ends)
+        statuses = (({"status": str(status)}, n) for status, n in sorted(self.statuses.items()))
+        yield self._metric("counter", "core:http_responses", "All but the probes'.", *statuses)
+
+        for name, histogram in stats.histograms.items():
+            meaning = f"Histogram of {name.replace('_', ' ')}."
+            family = HistogramMetricFamily(f"vllm:{name}", meaning, labels=[*self._labels])
+            bounds = [*map(floatToGoString, histogram.bounds), "+Inf"]
+            buckets = [*zip(bounds, accumulate(histogram.counts), strict=True)]
+            family.add_metric([*self._labels.values()], buckets, histogram.total)
+            yield family
+
+    def _metric(
+        self, kind: str, name: str, meaning: str, *samples: tuple[dict[str, str], float]
+    ) -> Metric:
+        metric = Metric(name, meaning, kind)
+        for labels, value in samples:
+            metric.add_sample(name + "_total" * (kind == "counter"), self._labels | labels, value)
+        return metric
+
+
+async def log_throughput(service: Service) -> None:
+    """Says nothing while the server is idle."""
+    before, since = (0, 0, 0), time.monotonic()
+    while True:
+        await asyncio.sleep(LOG_SECONDS)
+        stats, now = service.llm.stats, time.monotonic()
+        counts = (stats.prompt_tokens, stats.cached_tokens, stats.generated_tokens)
+        prompt, cached, generated = (new - old for new, old in zip(counts, before, strict=True))
+        if prompt or generated or stats.running or stats.waiting:
+            log.info(
+                "Tokens a second: %.0f prompt (%.0f%% cached), %.0f generated. "
+                "Requests: %d running, %d waiting. KV cache: %.0f%% held.",
+                *(prompt / (now - since), 100 * cached / max(prompt, 1), generated / (now - since)),
+                *(stats.running, stats.waiting, 100 * stats.held_pages / stats.pages),
+            )
+        before, since = counts, now

@@ -1,0 +1,24 @@
+"""What `core serve` and `core run-batch` do before they answer."""
+
+import os
+import signal
+import sys
+from typing import NoReturn
+
+from core import AsyncLLM
+from core.settings import EngineSettings
+
+
+def start_engine(settings: EngineSettings) -> AsyncLLM:
+    # transformers imports torch if it can find it, which costs seconds and hundreds of megabytes.
+    # This process needs only tokenizers and configs.
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    return AsyncLLM(**settings.model_dump(include=set(EngineSettings.model_fields)))
+
+
+def exit_on_sigterm(status: int) -> None:
+    def leave(*_: object) -> NoReturn:
+        raise SystemExit(status)
+
+    signal.signal(signal.SIGTERM, leave)
