@@ -95,8 +95,8 @@ def test_each_format_with_ragged_rows_and_a_tied_head(tmp_path, name):
 )
 def test_each_format_loses_what_its_mantissa_implies_on_one_rank_and_on_several(llama, name):
     half_a_step = 2.0 ** -(recipe(ModelSettings(**settings_of(name))).minifloat.mantissa + 1)
-    # With one exponent bit, most values are subnormal and so lose more.
-    tolerance = 0.8 if name == "fp2" else half_a_step
+    # Two bits hold only zero and a row's peak, so most values are lost outright.
+    tolerance = 0.9 if name == "fp2" else half_a_step
     assert check_format(llama, tolerance=tolerance, **settings_of(name)) > half_a_step / 4
 
 
