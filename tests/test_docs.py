@@ -17,7 +17,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 def table(fields, spell):
     rows = ["| Name | Default | Meaning |", "|---|---|---|"]
     for name, field in fields.items():
-        unset = field.default_factory or field.default in (None, {}, [])
+        unset = field.default_factory or field.default in (None, {}, [], ())
         default = "" if unset else f"`{field.default}`"
         rows.append(f"| `{spell(name)}` | {default} | {' '.join(field.description.split())} |")
     return "\n".join(rows)

@@ -56,8 +56,8 @@ class Metrics(Collector):
         for kind, table in (("gauge", _GAUGES), ("counter", _COUNTERS)):
             for name, (field, meaning) in table.items():
                 yield self._metric(kind, name, meaning, ({}, getattr(stats, field)))
-        held = ({}, stats.held_pages / stats.pages)
-        yield self._metric("gauge", "vllm:kv_cache_usage_perc", "Share of the cache held.", held)
+        held = stats.held_pages / stats.pages
+        yield self._metric("gauge", "vllm:kv_cache_usage_perc", "The share held.", ({}, held))
         cache = {
             "block_size": str(settings.block_size),
             "num_gpu_blocks": str(stats.pages),

@@ -20,6 +20,7 @@ from core.parallel.layout import Layout
 from core.platforms import Platform
 from core.plugins import Registry
 from core.plugins.choice import choose_platform
+from core.plugins.paths import configured
 from core.settings.kernels import BenchKernelsSettings
 from core.weights import Quantized
 
@@ -55,7 +56,7 @@ def _measure(choice: Choice, platform: Platform, size: Size, tune: bool) -> dict
         samples = Samples(site.spec, platform, resolve_name(repack) if repack else None)
         return workloads.build(site.op, site.spec, implementation, samples, size)
 
-    if not (ours := workload(resolve_name(kernel.load), kernel.repack)):
+    if not (ours := workload(configured(kernel.load, platform.settings), kernel.repack)):
         return None
     if tune:
         platform.tune(partial(_cost, choice, platform, ours, _first(ours.call())))

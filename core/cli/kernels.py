@@ -1,7 +1,6 @@
 """`core kernels`."""
 
 from dataclasses import replace
-from pkgutil import resolve_name
 
 from core import log
 from core.cli.builds import report_builds
@@ -25,7 +24,7 @@ def run(settings: KernelsSettings, registry: Registry) -> int:
     entry = choose_platform(registry, settings.platform, settings.target or settings.emulate)
     source = describe_at_hand(settings, registry)
     if settings.target:
-        platform = resolve_name(entry.load).stand_in(settings, settings.target)
+        platform = registry.load(entry.load).stand_in(settings, settings.target)
     else:
         platform = open_platform(settings, registry)
     # Every stage's kernels are among those of the whole depth.

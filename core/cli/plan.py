@@ -3,7 +3,6 @@
 import json
 import math
 from dataclasses import asdict, dataclass
-from pkgutil import resolve_name
 
 from msgspec import structs
 
@@ -62,7 +61,7 @@ def run(settings: PlanSettings, registry: Registry) -> int:
     entry = choose_platform(registry, settings.platform, settings.gpu or settings.emulate)
     source = describe_at_hand(settings, registry)
     if settings.gpu:
-        platform = resolve_name(entry.load).stand_in(settings, settings.gpu)
+        platform = registry.load(entry.load).stand_in(settings, settings.gpu)
     else:
         platform = open_platform(settings, registry, Place(0, Layout.of(settings).world))
     report = _report(source, platform, registry, settings.context)

@@ -3,7 +3,6 @@
 import logging
 import sys
 from dataclasses import dataclass
-from pkgutil import resolve_name
 from typing import Self
 
 from core.cache.sizing import Budget
@@ -33,7 +32,7 @@ def open_platform(settings: EngineSettings, registry: Registry, place: Place = A
     for finding in entry.diagnose() if entry.diagnose and not settings.emulate else ():
         if finding.level == "warning":
             log.warning("%s: %s. %s", finding.topic, finding.detail, finding.fix)
-    platform: Platform = resolve_name(entry.load)(settings, place)
+    platform: Platform = registry.load(entry.load)(settings, place)
     log.info("Platform %s: %s", platform.name, platform.describe())
     return platform
 

@@ -7,7 +7,6 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import Self
 
 import torch
@@ -47,7 +46,7 @@ class PlannedModel:
         try:
             with torch.device("meta"):
                 entry = registry.models[FALLBACK if source.fallback else source.architecture]
-                model = resolve_name(entry.load)(ModelConfig(source.config))
+                model = registry.load(entry.load, platform.settings)(ModelConfig(source.config))
                 mtp = _add_mtp(model, source, platform.settings)
         except CoreError:
             raise
@@ -59,7 +58,7 @@ class PlannedModel:
             ) from None
 
         _cut(model, source, groups)
-        planned = cls(model, _context(source, model, platform, groups), mtp)
+        planned = cls(model, _context(source, model, platform, registry, groups), mtp)
         checkpoint = planned.context.checkpoint
         try:
             for name, layer in planned._layers():
@@ -160,7 +159,9 @@ def _add_mtp(model: Model, source: ModelSource, settings: EngineSettings) -> nn.
     return layer
 
 
-def _context(source: ModelSource, model: Model, platform: Platform, groups: Groups) -> Context:
+def _context(
+    source: ModelSource, model: Model, platform: Platform, registry: Registry, groups: Groups
+) -> Context:
     settings = platform.settings
     stored = source.config.get("dtype") or "float32"
     precision = platform.precision(stored)
@@ -176,9 +177,9 @@ def _context(source: ModelSource, model: Model, platform: Platform, groups: Grou
         checkpoint = ShardedCheckpoint([*map(Path, source.shards)], model.optional_prefix)
     weights: WeightFormat = Unquantized(checkpoint)
     if source.reader:
-        weights = resolve_name(source.reader)(checkpoint, source.config["quantization_config"])
+        weights = registry.load(source.reader)(checkpoint, source.config["quantization_config"])
     if source.quantizer:
-        weights = resolve_name(source.quantizer)(weights, settings)
+        weights = registry.load(source.quantizer)(weights, settings)
     if checkpoint.synthetic:
         weights = DummyFormat(weights)
     max_len = settings.max_model_len or source.max_len

@@ -76,7 +76,8 @@ class Scheduler:
             decoding = request.state is State.RUNNING and request.planned >= request.prefill_len
             # In a pipeline, the first stage learns a token only once its step has returned.
             blocked = self._stages > 1 and (request.drawing or len(step.entries) >= share)
-            blocked = blocked or (request.guide and request.drawing)  # its mask needs that token
+            if request.guide and request.drawing:  # its next mask depends on that token
+                continue
             if step.budget and decoding and request.unplanned and not blocked:
                 if self._grow(request, step):
                     self._schedule(request, step)

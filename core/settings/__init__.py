@@ -1,7 +1,15 @@
 """Settings. Each is one pydantic field; its flag, `CORE_*` variable and file key derive from it."""
 
-from core.settings.base import Listed, ReportSettings, Settings, explain
-from core.settings.engine import DEFAULT_MODEL, Count, EngineSettings, ExpandedPath, ModelSettings
+from core.settings.base import Listed, ReportSettings, Settings, explain, flag
+from core.settings.engine import (
+    DEFAULT_MODEL,
+    Count,
+    EngineSettings,
+    ExpandedPath,
+    JsonObject,
+    ModelSettings,
+)
+from core.settings.files import read_text
 from core.settings.plugins import PluginSettings
 
 __all__ = [
@@ -9,10 +17,13 @@ __all__ = [
     "Count",
     "EngineSettings",
     "ExpandedPath",
+    "JsonObject",
     "Listed",
     "ModelSettings",
     "PluginSettings",
     "ReportSettings",
     "Settings",
     "explain",
+    "flag",
+    "read_text",
 ]

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import signal
 import sys
 
@@ -93,6 +94,8 @@ async def test_streams_go_on_as_if_undisturbed(tiny_llama, tmp_path, flags, harm
             assert f"Restarting the engine: {named}" in server.log.read_text()
             assert all(map(is_gone, before))
         assert "Traceback" not in server.log.read_text()
+        metrics = httpx.get(f"{server.url}/metrics").text
+        assert re.search(rf"core:engine_restarts_total{{.*}} {len(harms)}.0", metrics)
 
 
 @pytest.mark.full

@@ -76,7 +76,7 @@ def serve(folder, *arguments, wait=True, command=CORE, **options):
 
     def address():
         assert process.poll() is None, log.read_text()
-        return re.search(r"at (http://\S+)/v1,", log.read_text())
+        return re.search(r"at (https?://\S+)/v1,", log.read_text())
 
     try:
         if wait:

@@ -57,7 +57,9 @@ class ResponseAnswer(Blocks):
         return self._event("created", response=body) + self._event("in_progress", response=body)
 
     def open(self, block: Block) -> bytes:
-        item = self._item(block, "in_progress") | ({} if block.kind == "call" else {"content": []})
+        item = self._item(block, "in_progress")
+        if "content" in item:
+            item["content"] = []
         added = self._event("output_item.added", output_index=block.index, item=item)
         if block.kind == "call":
             return added
