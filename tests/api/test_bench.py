@@ -394,6 +394,12 @@ def test_throughput_refuses_what_the_context_cannot_hold(bench, tiny_llama, tmp_
 
 
 @pytest.mark.full
+def test_throughput_takes_a_small_batch_on_a_cpu(bench, tiny_llama):
+    flags = f"--skip-tokenizer-init {SMALL} --platform cpu"
+    assert bench(tiny_llama, flags, "throughput")[0]["num_requests"] == 32
+
+
+@pytest.mark.full
 def test_throughput_of_gpt2_at_random_and_from_a_file(bench, tmp_path):
     flags = ["--model=gpt2", "--input-len=256", "--output-len=256", "--num-prompts=2"]
     done = run_core("bench", "throughput", *flags)

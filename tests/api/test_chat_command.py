@@ -123,6 +123,14 @@ def test_a_failure_stops_a_script(chat, typed, message):
     assert len(server.bodies) <= 1
 
 
+def test_an_empty_answer_is_reported_and_can_be_retried(chat):
+    texts = iter(["Yes", "", "", "No"])
+    with scripted(lambda body: say(body, next(texts))) as server:
+        shown = chat(server.url, "one\ntwo\n/retry\n/retry")
+    assert (shown.out, shown.err.count("was empty")) == ("Yes\nNo\n", 2)
+    assert said(server.bodies[-1]) == ["one", "Yes", "two"]
+
+
 def test_quick_sends_one_message(chat):
     with scripted(shout) as server:
         assert chat(server.url, "unread", "-q", "/help").out == "/HELP\n"
@@ -236,7 +244,10 @@ def test_a_local_model_answers_as_the_server_does_and_survives_ctrl_c(chat, serv
             ("/clear\n", "forgotten"),
             ("/set max_tokens 6\n", "max_tokens 6"),
             ("Say hello.\n", expected),
-            ("word " * 350 + "\n", "the oldest turn was forgotten"),
+            (
+                "The sky is blue. " * 66 + "What colour is the sky?\n",
+                "the oldest turn was forgotten",
+            ),
         ]:
             screen.expect("> ")
             screen.type(keys)

@@ -31,13 +31,17 @@ def draw(path: Path, points: dict[Load, Result], settings: ServeBenchSettings) -
             for name, style in styles.items():
                 ys = [result[f"{name}_{metric}_ms"] for result in curve.values()]
                 axes.plot(xs, ys, style, color=f"C{index}", label=f"{name}{title}")
-            for (label, result), x in zip(curve.items(), xs, strict=True):
+            for place, (label, result) in enumerate(curve.items()):
                 if (y := result[f"median_{metric}_ms"]) is not None:
                     label += f" ({result['failed']} failed)" if result["failed"] else ""
-                    axes.annotate(label, (x, y), (6, -10), textcoords="offset points", size=9)
+                    # On alternate sides, since the points of a saturated server crowd together.
+                    side = (-12, 6) if place % 2 else (6, -11)
+                    axes.annotate(
+                        label, (xs[place], y), side, textcoords="offset points", color=f"C{index}"
+                    )
         axes.set(title=TITLES[metric], xlabel="Output tokens/s", ylabel="Milliseconds")
         axes.set_xlim(0, axes.get_xlim()[1] * 1.1)
-        axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
+        axes.set_ylim(0, axes.get_ylim()[1] * 1.1)
         axes.grid(alpha=0.3)
     figure.axes[0].legend()
     with writing(path):

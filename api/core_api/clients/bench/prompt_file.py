@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from core.errors import StartupError
-from core.settings.files import read_text
+from core.settings import read_text
 
 Messages = list[dict[str, Any]]
 

@@ -4,9 +4,15 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from core.settings import EngineSettings, Listed, ReportSettings
-from core.settings.base import flag
-from core.settings.engine import Count, ExpandedPath, JsonObject
+from core.settings import (
+    Count,
+    EngineSettings,
+    ExpandedPath,
+    JsonObject,
+    Listed,
+    ReportSettings,
+    flag,
+)
 from core_api.clients.settings import ClientSettings, First, Url
 
 Metric = Literal["ttft", "tpot", "itl", "e2el"]

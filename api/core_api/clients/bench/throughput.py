@@ -3,11 +3,11 @@
 import json
 import random
 import time
+from contextlib import suppress
 
 from core import LLM, RequestOutput, SamplingParams
 from core.errors import StartupError, printable
 from core.plugins import Registry
-from core.plugins.choice import platform_of_ranks
 from core.settings import DEFAULT_MODEL, EngineSettings
 from core_api.clients.bench.datasets import FileDataset, RandomDataset, Sample, shortened
 from core_api.clients.bench.results import Result, check_writable, save
@@ -26,8 +26,7 @@ def run(settings: ThroughputSettings, registry: Registry) -> int:
     else:
         dataset = RandomDataset(settings, settings.seed or 0)
         dataset.check_fit(settings.max_model_len)
-        on_gpu = platform_of_ranks(registry, settings).count and not settings.emulate
-        count = settings.num_prompts or (1000 if on_gpu else 32)
+        count = settings.num_prompts or (1000 if _on_gpu(settings, registry) else 32)
     if settings.output_json:
         check_writable(settings.output_json, settings.dataset_path)
 
@@ -48,6 +47,15 @@ def run(settings: ThroughputSettings, registry: Registry) -> int:
     if settings.output_json:
         save(settings.output_json, [result])
     return 0
+
+
+def _on_gpu(settings: ThroughputSettings, registry: Registry) -> bool:
+    for entry in registry.platforms.values():
+        if entry.count and settings.platform in ("auto", entry.name) and not settings.emulate:
+            with suppress(Exception):  # absent; or broken, which `LLM` will explain
+                entry.probe()
+                return True
+    return False
 
 
 def _at_random(llm: LLM, dataset: RandomDataset, count: int, tokens: random.Random) -> Samples:

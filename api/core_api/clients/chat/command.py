@@ -7,8 +7,7 @@ import sys
 
 from core.errors import CoreError, EngineDeadError, StartupError, suggest
 from core.plugins import Registry
-from core.settings import EngineSettings
-from core.settings.base import flag
+from core.settings import EngineSettings, flag
 from core_api.clients.chat.conversation import Conversation
 from core_api.clients.chat.partners import LocalModel, Partner, Server
 from core_api.clients.chat.settings import ChatSampling, ChatSettings

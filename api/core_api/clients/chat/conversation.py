@@ -48,6 +48,8 @@ class Conversation:
                     kept = kept[(len(kept) + 1) // 2 :]
             if end.cut_short:
                 self._terminal.note("The answer was cut short by max_tokens or the context's end.")
+            elif not shown:
+                self._terminal.note("The answer was empty. /retry asks again.")
         finally:
             self._terminal.end_line()
             self._unanswered = None if shown else question

@@ -1,7 +1,6 @@
 from typing import ClassVar
 
-from core.settings import EngineSettings
-from core.settings.engine import Count, JsonObject
+from core.settings import Count, EngineSettings, JsonObject
 from core_api.clients.settings import ClientSettings, Sampling, Url
 
 DEFAULT_URL = "http://127.0.0.1:8000/v1"
