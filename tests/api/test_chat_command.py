@@ -245,7 +245,7 @@ def test_a_local_model_answers_as_the_server_does_and_survives_ctrl_c(chat, serv
             ("/set max_tokens 6\n", "max_tokens 6"),
             ("Say hello.\n", expected),
             (
-                "The sky is blue. " * 66 + "What colour is the sky?\n",
+                "The sky is blue. " * 70 + "What colour is the sky?\n",
                 "the oldest turn was forgotten",
             ),
         ]:
