@@ -35,7 +35,7 @@ def create_app(service: Service, settings: ServeSettings) -> FastAPI:
             allow_credentials=settings.allow_credentials,
             expose_headers=["Retry-After"],
         )
-    for kind in (CoreError, RequestValidationError, ValidationError, HTTPException, Exception):
+    for kind in (CoreError, RequestValidationError, ValidationError, HTTPException):
         app.add_exception_handler(kind, _handle)
     for path, route in GENERATING.items():
         _add_generating(app, service, path, route)

@@ -35,7 +35,8 @@ def screen(body: bytes, limits: ServiceSettings) -> None:
 
     structure = plain.translate(None, _NOT_STRUCTURE)
     openings = structure.count(b"[") + structure.count(b"{")
-    if openings <= limits.max_json_depth and len(structure) < limits.max_json_values:
+    few = openings <= min(limits.max_json_depth, limits.max_json_objects)
+    if few and len(structure) < limits.max_json_values:
         return
     marks = np.frombuffer(structure, np.uint8)
     marks = marks[~np.logical_xor.accumulate(marks == ord('"'))]  # those outside strings
@@ -46,3 +47,5 @@ def screen(body: bytes, limits: ServiceSettings) -> None:
     values = np.count_nonzero(marks == ord(",")) + np.count_nonzero(changes > 0)
     if values > (limit := limits.max_json_values):
         raise ApiError(413, f"The body has {values} values, and --max-json-values is {limit}.")
+    if (objects := np.count_nonzero(marks == ord("{"))) > (limit := limits.max_json_objects):
+        raise ApiError(413, f"The body has {objects} objects, and --max-json-objects is {limit}.")

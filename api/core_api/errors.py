@@ -1,6 +1,7 @@
 """Failures, each with its status, in the shape of the protocol that was spoken."""
 
 import json
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,8 @@ from starlette.exceptions import HTTPException
 
 from core.errors import CoreError, EngineDeadError, InvalidRequestError
 from core.settings import explain
+
+log = logging.getLogger("core.api")
 
 Json = dict[str, Any]
 
@@ -75,6 +78,7 @@ def describe(error: Exception) -> ApiError:
             return ApiError(400, str(error), error.param)
         case EngineDeadError():
             return ApiError(503, str(error))
+    log.error("A request failed.", exc_info=error)
     return ApiError(500, "The server failed on this request. Its log has the cause.")
 
 

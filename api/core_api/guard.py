@@ -8,7 +8,7 @@ from collections import Counter
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from core_api.body import screen, too_large
-from core_api.errors import ApiError
+from core_api.errors import ApiError, describe
 from core_api.settings import ServeSettings
 
 PROBES = ("/health", "/ready")
@@ -29,8 +29,12 @@ class Guard:
         if scope["path"] in PROBES:
             return await self._app(scope, receive, send)
 
+        begun = False
+
         async def count(message: Message) -> None:
+            nonlocal begun
             if message["type"] == "http.response.start":
+                begun = True
                 self._statuses[message["status"]] += 1
             await send(message)
 
@@ -47,7 +51,12 @@ class Guard:
         async def replay() -> Message:
             return unread.pop() if unread else await receive()
 
-        return await self._app(scope, replay, count)
+        try:
+            return await self._app(scope, replay, count)
+        except Exception as error:  # here, so that it is counted and gets CORS headers
+            if begun:
+                raise
+            return await describe(error).response(scope["path"])(scope, receive, count)
 
     def _check_key(self, headers: dict[bytes, bytes]) -> None:
         if not self._keys:

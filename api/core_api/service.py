@@ -35,8 +35,8 @@ class Service:
         self.names = settings.served_model_name or [llm.model_name]
         self.draining = False
         self.open_choices = 0
-        # Their own threads, since they can wait seconds on a trial.
-        self._grammar_threads = ThreadPoolExecutor(4, "core-api-grammars")
+        # Many, so that those who wait seconds on a trial hold up nobody whose grammar is known.
+        self._grammar_threads = ThreadPoolExecutor(128, "core-api-grammars")
 
     def resolve(self, model: str | None) -> str:
         if model and model not in self.names:

@@ -42,6 +42,9 @@ class ServiceSettings(EngineSettings):
     max_json_values: Count = 2_000_000
     """The most values, such as token ids, in a request."""
 
+    max_json_objects: Count = 50_000
+    """The most objects, such as messages, in a request."""
+
     max_choices: Count = 2048
     """The most choices in a request: its prompts times n."""
 

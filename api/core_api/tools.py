@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -86,12 +87,18 @@ class Offer:
 
 
 def _json(answer: StructuredOutputsParams) -> str:
-    if answer.json_object:
-        return json_rule(_ANY_OBJECT)
-    if not isinstance(answer.json, dict):
-        message = 'With tools, the answer can only be held to JSON. Or set tool_choice to "none".'
-        raise InvalidRequestError(message, "structured_outputs")
-    return json_rule(answer.json)
+    schema = _ANY_OBJECT if answer.json_object else answer.json
+    if isinstance(schema, str):
+        with suppress(ValueError, RecursionError):
+            schema = json.loads(schema)
+    if not isinstance(schema, dict):
+        problem = "the answer can only be held to JSON, by a valid schema"
+    elif answer.disable_any_whitespace or answer.whitespace_pattern is not None:
+        problem = "the whitespace in JSON cannot be chosen"
+    else:
+        return json_rule(schema)
+    message = f'With tools, {problem}. Or set tool_choice to "none".'
+    raise InvalidRequestError(message, "structured_outputs")
 
 
 def _prose(syntax: ToolSyntax) -> str:

@@ -8,7 +8,7 @@ from core.errors import InvalidRequestError, summarize
 from core.frontend.assets import Assets
 from core.frontend.params import SamplingParams, StructuredOutputsParams
 from core.frontend.tokenizer import Tokenizer
-from core.grammars.trials import Trials
+from core.grammars.trials import Trials, Verdict
 from core.parsers import ReasoningSyntax, spell
 from core.scheduler.messages import Lexicon
 
@@ -35,17 +35,17 @@ class Grammars:
                 message = f"A grammar decides where the output ends. Leave {name} out."
                 raise InvalidRequestError(message, name)
 
+        lexicon, trials = self._open(tokenizer)
         try:
-            parts = [_answer(demand) | {"name": "answer"}]
+            verdict = trials.judge(answer := _answer(demand))
+        except (ValueError, TypeError, RecursionError) as error:
+            verdict = Verdict(summarize(error)[:300])
+        if not (fault := verdict.fault):
+            answer = answer if verdict.lark is None else {"lark_grammar": verdict.lark}
+            parts = [answer | {"name": "answer"}]
             if reasoning and (rules := _reasoning_first(reasoning, tokenizer, prompt)):
                 parts.insert(0, {"lark_grammar": rules})
-            grammar = json.dumps({"grammars": parts}, allow_nan=False)
-        except (ValueError, TypeError, RecursionError) as error:
-            fault = summarize(error)[:300]
-        else:
-            lexicon, trials = self._open(tokenizer)
-            if not (fault := trials.fault(grammar)):
-                return grammar, lexicon
+            return json.dumps({"grammars": parts}), lexicon
         kind = "JSON schema" if demand.json is not None else "grammar"
         raise InvalidRequestError(f"The {kind} cannot be enforced: {fault.rstrip('.')}.", _PARAM)
 
@@ -63,21 +63,23 @@ class Grammars:
 
 
 def _answer(demand: StructuredOutputsParams) -> dict[str, Any]:
-    from llguidance import gbnf_to_lark, regex_to_lark
+    from llguidance import regex_to_lark
 
     if demand.regex is not None:
+        if (len(demand.regex) - len(demand.regex.rstrip("\\"))) % 2:
+            raise ValueError("the regex ends in a lone backslash")
         return {"lark_grammar": f"start: /{regex_to_lark(demand.regex, '')}/"}
     if demand.choice is not None:
         # As one terminal: alternatives of a rule are limited to a few thousand.
         return {"lark_grammar": "start: CHOICE\nCHOICE: " + " | ".join(map(_quote, demand.choice))}
     if demand.grammar is not None:
-        return {"lark_grammar": gbnf_to_lark.any_to_lark(demand.grammar)}
+        return {"lark_grammar": demand.grammar}  # or GBNF, which its trial translates
     schema = {"type": "object"} if demand.json is None else demand.json
     schema = json.loads(schema) if isinstance(schema, str) else schema
     if not isinstance(schema, dict):
         raise ValueError("it should be a JSON object")
     spacing: dict[str, Any] = {"whitespace_pattern": demand.whitespace_pattern or _WHITESPACE}
-    if demand.disable_any_whitespace:
+    if demand.disable_any_whitespace or demand.whitespace_pattern == "":
         spacing = {"whitespace_flexible": False}
     return {"json_schema": {"x-guidance": spacing} | schema}
 

@@ -2,10 +2,14 @@
 compiler's stack, and some short regular expressions keep it busy for minutes."""
 
 import hashlib
+import json
 import resource
 import threading
 from collections import OrderedDict
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import msgspec
 
 from core.channels import Channel
 from core.errors import summarize
@@ -14,9 +18,16 @@ from core.scheduler.messages import Lexicon
 
 DEADLINE = 10.0
 _START_DEADLINE = 120.0
-_REMEMBERED = 4096
+_REMEMBERED = 256
 _STACK_BYTES = 1 << 20  # an eighth of what the engine's threads have
 _HEAP_BYTES = 4 << 30
+
+
+class Verdict(msgspec.Struct):
+    fault: str = ""
+    """Why it cannot be used."""
+    lark: str | None = None
+    """The grammar in Lark, if it came in GBNF."""
 
 
 class Trials:
@@ -24,41 +35,40 @@ class Trials:
         self._lexicon = lexicon
         # A child dies with the thread that started it. With two, one slow grammar delays nobody.
         self._threads = ThreadPoolExecutor(2, "core-grammar-trials")
-        self._children: dict[int, Child[str]] = {}
-        self._verdicts: OrderedDict[bytes, str] = OrderedDict()
+        self._children: dict[int, Child[Verdict]] = {}
+        self._verdicts: OrderedDict[bytes, Future[Verdict]] = OrderedDict()
         self._lock = threading.Lock()
 
-    def fault(self, grammar: str) -> str:
-        """Why it cannot be used, or nothing. Blocks; may be called from any thread."""
-        digest = hashlib.sha256(grammar.encode()).digest()
+    def judge(self, grammar: dict[str, Any]) -> Verdict:
+        """Blocks; may be called from any thread. Callers with the same grammar share a trial."""
+        text = json.dumps(grammar, allow_nan=False)
+        digest = hashlib.sha256(text.encode()).digest()
         with self._lock:
-            if digest in self._verdicts:
-                self._verdicts.move_to_end(digest)
-                return self._verdicts[digest]
-        try:
-            verdict = self._threads.submit(self._try, grammar).result()
-        except TimeoutError:  # which a busy machine may be to blame for
-            return f"it did not compile within {DEADLINE:g} s"
-        with self._lock:
-            self._verdicts[digest] = verdict
+            trial = self._verdicts.pop(digest, None) or self._threads.submit(self._try, text)
+            self._verdicts[digest] = trial
             if len(self._verdicts) > _REMEMBERED:
                 self._verdicts.popitem(last=False)
-        return verdict
+        try:
+            return trial.result()
+        except TimeoutError:  # a busy machine may be to blame, so it may be tried again
+            with self._lock:
+                self._verdicts.pop(digest, None)
+            return Verdict(f"it did not compile within {DEADLINE:g} s")
 
     def close(self) -> None:
         self._threads.shutdown(wait=False)
 
-    def _try(self, grammar: str) -> str:
+    def _try(self, grammar: str) -> Verdict:
         thread = threading.get_ident()
         for last_chance in (thread not in self._children, True):
             child = self._children.get(thread)
             try:
                 if not child:
-                    child = self._children[thread] = Child[str](__name__, str)
+                    child = self._children[thread] = Child[Verdict](__name__, Verdict)
                     child.channel.send(self._lexicon)
-                    if fault := child.channel.receive(_START_DEADLINE):
+                    if (start := child.channel.receive(_START_DEADLINE)).fault:
                         self._children.pop(thread).stop()
-                        return fault
+                        return start
                 child.channel.send(grammar)
                 return child.channel.receive(DEADLINE)
             except TimeoutError:
@@ -68,22 +78,34 @@ class Trials:
                 self._children.pop(thread).stop()
                 if last_chance:
                     break
-        return "it is too large, or its parts refer to each other too deeply"
+        return Verdict("it is too large, or its parts refer to each other too deeply")
 
 
 def _serve(channel: Channel[Lexicon | str]) -> None:
+    from llguidance.gbnf_to_lark import any_to_lark
+
     from core.grammars.guide import Compiler
+
+    def judge(grammar: dict[str, Any]) -> Verdict:
+        given = lark = grammar.get("lark_grammar")
+        if given is not None:
+            try:
+                lark = grammar["lark_grammar"] = any_to_lark(given)
+            except Exception as error:  # it raises nothing more specific
+                return Verdict(summarize(error)[:300])
+        fault = compiler.guide(json.dumps({"grammars": [grammar]}), []).fault
+        return Verdict(fault) if fault else Verdict(lark=None if lark == given else lark)
 
     lexicon = channel.receive()
     assert isinstance(lexicon, Lexicon)
     try:
         compiler = Compiler(lexicon)
     except ValueError as error:
-        channel.send(f"llguidance cannot read this model's tokenizer: {summarize(error)}")
+        channel.send(Verdict(f"llguidance cannot read this model's tokenizer: {summarize(error)}"))
         return
-    channel.send("")
-    while isinstance(grammar := channel.receive(), str):
-        channel.send(compiler.guide(grammar, []).fault or "")
+    channel.send(Verdict())
+    while isinstance(text := channel.receive(), str):
+        channel.send(judge(json.loads(text)))
 
 
 if __name__ == "__main__":

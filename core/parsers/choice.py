@@ -58,7 +58,7 @@ def _choose(
         known = ["auto", "none", *sorted(entries)]
         advice = suggest(name, known)
         if name.startswith("deepseek") and not any(each.startswith("deepseek") for each in known):
-            advice = " DeepSeek's come with its plugin: pip install core-llm-deepseek."
+            advice = " DeepSeek's come with its plugin. Install the core-llm-deepseek wheel."
         raise StartupError(
             f"No installed plugin provides {flag} {name!r}; there are {', '.join(known)}."
             f"{advice}{registry.faults()}"

@@ -29,7 +29,8 @@ def actor(actor_model, tmp_path_factory):
     """A guarded server with tight limits, whose model reasons and calls tools."""
     flags = f"""--served-model-name actor --api-key {KEY} second --allowed-origins {ORIGIN}
         --max-num-seqs 4 --max-queue-length 16 --max-choices 16 --max-body-bytes 8M
-        --max-json-values 100k --max-schema-bytes 4k --max-tokenize-chars 100k"""
+        --max-json-values 100k --max-json-objects 20k --max-schema-bytes 4k
+        --max-tokenize-chars 100k"""
     with serve(tmp_path_factory.mktemp("guarded"), actor_model, *flags.split()) as running:
         yield running
 

@@ -84,6 +84,7 @@ def test_cors_is_off_unless_asked_for(actor, server):
         (lambda: (b" " * 1_000_000 for _ in range(9)), 413, "--max-body-bytes"),
         (lambda: b"[" * 100_000, 400, "--max-json-depth"),
         (lambda: {"prompt": [1] * 100_001}, 413, "--max-json-values"),
+        (lambda: {"prompt": "a", "tools": [{}] * 20_000}, 413, "--max-json-objects"),
         (lambda: {"prompt": ["a"] * 3, "n": 6}, 400, "--max-choices"),
         (lambda: {"prompt": "a", "stop": ["a"] * 257}, 400, "--max-stops"),
         (lambda: {"prompt": "a", "stop": "a" * 1025}, 400, "--max-stop-length"),

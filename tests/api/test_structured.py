@@ -32,6 +32,14 @@ def test_a_parsed_pydantic_model(client):
     assert all(isinstance(choice.message.parsed, City) for choice in choices)
 
 
+def test_the_clients_stream_helper_follows_several_choices(client):
+    schema = {"enum": ["first seen here"]}  # the choices wait for it, and start in any order
+    options = {"model": "smol", "messages": ASK, "n": 6, "extra_body": {"guided_json": schema}}
+    with client.chat.completions.stream(**options) as stream:
+        choices = stream.get_final_completion().choices
+    assert [json.loads(choice.message.content) for choice in choices] == schema["enum"] * 6
+
+
 def test_every_kind_in_one_batch_with_a_plain_request(client):
     cases = [
         ({"structured_outputs": {"regex": r"[0-9]{3}/[é🙂]{2}"}}, r"[0-9]{3}/[é🙂]{2}"),
@@ -41,6 +49,8 @@ def test_every_kind_in_one_batch_with_a_plain_request(client):
         ({"guided_choice": ["yes", "no"]}, "yes|no"),
         ({"guided_json": '{"enum": [[1]]}'}, r"\[\s*1\s*\]"),
         ({"response_format": {"type": "json_object"}, "logit_bias": {"109": 100}}, r"\{\s*\}"),
+        ({"structured_outputs": {"regex": "z", "disable_any_whitespace": None}}, "z"),
+        ({"structured_outputs": {"json": {"const": [1]}, "whitespace_pattern": ""}}, r"\[1\]"),
         ({"stop": " "}, re.escape(answer(client, stop=" "))),
     ]
     with ThreadPoolExecutor(len(cases)) as pool:
@@ -66,6 +76,8 @@ def chain(length):
         ({"structured_outputs": {"regex": "("}}, "regex"),
         ({"structured_outputs": {"regex": r"[^\s\S]"}}, "no text can satisfy"),
         ({"structured_outputs": {"grammar": "start: missing"}}, "missing"),
+        ({"structured_outputs": {"grammar": 'root ::= "a'}}, "grammar cannot be enforced"),
+        ({"structured_outputs": {"regex": "a\\"}}, "lone backslash"),
         ({"structured_outputs": {"choice": []}}, "choice"),
         ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "exactly one"),
         ({"structured_outputs": {"structural_tag": "a"}}, "structural_tag"),

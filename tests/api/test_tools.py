@@ -87,6 +87,11 @@ def test_a_forced_call_follows_the_reasoning(gpt, choice):
     Place.model_validate_json(message.tool_calls[0].function.arguments)
 
 
+def test_a_call_that_a_stop_string_cuts_is_not_reported_as_whole(gpt):
+    choice = gpt.chat.completions.create(messages=ASK, tools=TOOLS, stop="city", **ACT).choices[0]
+    assert (choice.finish_reason, len(choice.message.tool_calls)) == ("stop", 1)
+
+
 def test_a_strict_tool_is_enforced_even_when_the_model_chooses(gpt):
     tool = openai.pydantic_function_tool(Place, name="weather")
     message = gpt.chat.completions.parse(messages=ASK, tools=[tool], **ACT).choices[0].message
@@ -126,7 +131,9 @@ def test_a_model_that_knows_nothing_of_tools_can_be_made_to_call_one(client):
     )
     tokens = reply.choices[0].prompt_token_ids
     prompt = client.post(f"{client.base_url}../detokenize", body={"tokens": tokens}, cast_to=object)
-    assert all(each in prompt["prompt"] for each in ('"Oslo", "Lima"', call.function.arguments, "4:17"))
+    assert all(
+        each in prompt["prompt"] for each in ('"Oslo", "Lima"', call.function.arguments, "4:17")
+    )
 
 
 def test_anthropic_round_trip(claude):
@@ -220,13 +227,17 @@ def test_responses_options(gpt):
         ("chat/completions", {"messages": [{"role": "assistant", "tool_calls": [1]}]}, "function"),
         ("responses", {"tools": [{"type": "web_search"}]}, "tools.0"),
         ("responses", {"background": True}, "background is not supported"),
+        ("responses", {"stop": "a"}, "stop is not supported"),
+        ("messages", {"structured_outputs": {"regex": "a"}}, "structured_outputs is not supp"),
+        ("chat/completions", {"guided_grammar": "root ::= root"}, "cannot be enforced"),
         ("responses", {"temperature": -1}, "temperature"),
         ("messages", {"tool_choice": {"type": "tool", "name": "a"}}, "not among the tools"),
         ("messages", {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools.0.type"),
     ],
 )
 def test_what_cannot_be_done_is_refused(http, route, change, message):
-    body = {"messages": ASK, "input": ASK, "max_tokens": 5} | change
+    body = {"messages": ASK, "max_tokens": 5} if route != "responses" else {"input": ASK}
+    body |= change
     reply = http.post(f"/v1/{route}", json=body)
     assert reply.status_code == 400
     assert message in reply.json()["error"]["message"]

@@ -176,7 +176,7 @@ def test_a_name_overrides_what_the_model_suggests():
     ("reasoning", "tools", "message"),
     [
         ("none", "hermez", "--tool-call-parser 'hermez'.* hermes.*mean hermes.*it is stale"),
-        ("deepseek_r1", "none", "--reasoning-parser.*pip install core-llm-deepseek"),
+        ("deepseek_r1", "none", "--reasoning-parser.*the core-llm-deepseek wheel"),
         ("none", "lost", "tool_call=lost does not load.*nowhere"),
         ("none", "class", "instance of core.parsers.ToolSyntax"),
         ("none", "auto", "KeyError.*--tool-call-parser none"),

@@ -6,15 +6,14 @@ from collections.abc import Iterator
 from contextlib import aclosing, closing
 
 import msgspec
-from pydantic import ValidationError
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from core.errors import EngineDeadError, InvalidRequestError, StartupError, printable
+from core.errors import EngineDeadError, StartupError, printable
 from core.plugins import Registry
 from core_api.batch.lines import Line, read_lines
 from core_api.batch.results import Results
-from core_api.errors import ApiError, describe
+from core_api.errors import describe
 from core_api.protocols import GENERATING
 from core_api.service import Service
 from core_api.settings import BatchSettings
@@ -89,6 +88,8 @@ class _Batch:
                 answer = await route.answer(service, request)
                 async with aclosing(answer.run):
                     self.record(line, 200, await answer.whole())
-            except (ApiError, InvalidRequestError, ValidationError) as error:
+            except (EngineDeadError, OSError):  # the second is from writing the results
+                raise
+            except Exception as error:
                 failure = describe(error)
                 self.record(line, failure.status, failure.body(line.url))

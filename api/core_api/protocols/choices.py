@@ -88,10 +88,12 @@ class Choices(Answer):
                 body["usage"] = self._usage() if options.continuous_usage_stats else None
             return event(body)
 
+        opened = 0
         async for piece in self.run.pieces():
             output = piece.output
-            if piece.first and self.opening:
-                yield chunk({"index": piece.index, **self.opening, "finish_reason": None})
+            while self.opening and opened <= piece.index:  # the openai client needs them in order
+                yield chunk({"index": opened, **self.opening, "finish_reason": None})
+                opened += 1
             news = output.text or output.finish_reason or output.logprobs
             if piece.first and piece.prompt.prompt_logprobs:
                 yield await asyncio.to_thread(

@@ -21,6 +21,15 @@ Items = Annotated[list[T], Field(fail_fast=True)]
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Name = Annotated[str, Field(min_length=1, max_length=256)]
+CHAT_OPTIONS: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("structured_outputs", "response_format", "min_tokens", "ignore_eos"), ()),
+    "stop": ([],),
+    "logit_bias": ({},),
+    "repetition_penalty": (1,),
+    "min_p": (0,),
+    "n": (1,),
+}
+"""What people send to the other protocols out of habit. See `Body.unsupported`."""
 
 
 def either(forms: str) -> WrapValidator:

@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, field_validator
 
 from core import SamplingParams, StructuredOutputsParams
 from core.errors import InvalidRequestError
@@ -20,7 +20,8 @@ _LISTS = ("bad_words", "custom_token_bans", "documents", "functions", "logits_pr
 _OTHERS = (
     *("allowed_token_ids", "audio", "chat_template", "grammar", "moderation", "prompt_embeds"),
     *("repetition_detection", "structural_tag", "thinking_token_budget", "truncate_prompt_tokens"),
-    "web_search_options",
+    *("web_search_options", "guided_whitespace_pattern", "regex", "json_schema", "reasoning"),
+    "thinking",
 )
 
 
@@ -59,6 +60,13 @@ class GenerationRequest(Body, SamplingParams):
     guided_regex: str | None = None
     guided_choice: Items[str] | None = Field(default=None, min_length=1)
     guided_grammar: str | None = None
+
+    @field_validator("structured_outputs", mode="before")
+    @classmethod
+    def _without_nulls(cls, demand: Any) -> Any:
+        if not isinstance(demand, dict):
+            return demand
+        return {name: value for name, value in demand.items() if value is not None} or None
 
     def order(self, **changes: Any) -> Order:
         values = {name: getattr(self, name) for name in SamplingParams.model_fields}

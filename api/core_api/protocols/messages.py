@@ -10,7 +10,7 @@ from core import SamplingParams
 from core.errors import InvalidRequestError
 from core_api.conversation import Conversation, converse
 from core_api.errors import Json
-from core_api.protocols.fields import Body, Effort, Format, Items, Name, or_text
+from core_api.protocols.fields import CHAT_OPTIONS, Body, Effort, Format, Items, Name, or_text
 from core_api.protocols.messages_answer import MessageAnswer
 from core_api.service import Order, Service, aside
 from core_api.tools import Offer, Tool
@@ -88,6 +88,8 @@ class ToolChoice(Body):
 
 
 class ThinkingConfig(Body):
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {"display": ("summarized",)}
+
     type: Literal["enabled", "disabled", "adaptive"]
 
 
@@ -97,7 +99,11 @@ class OutputConfig(Body):
 
 
 class CountRequest(Body):
-    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {"container": (), "mcp_servers": ([],)}
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {
+        **CHAT_OPTIONS,
+        "container": (),
+        "mcp_servers": ([],),
+    }
 
     model: str | None = None
     messages: Items[Message] = Field(min_length=1)

@@ -9,7 +9,7 @@ from core.errors import InvalidRequestError
 from core_api.conversation import Conversation, converse
 from core_api.errors import Json
 from core_api.protocols.chat import Function
-from core_api.protocols.fields import Body, Effort, Format, Items, either, or_text
+from core_api.protocols.fields import CHAT_OPTIONS, Body, Effort, Format, Items, either, or_text
 from core_api.protocols.responses_answer import ResponseAnswer
 from core_api.service import Order, Service
 from core_api.tools import Offer
@@ -81,7 +81,9 @@ class ReasoningConfig(Body):
 
 class ResponsesRequest(Body):
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {
+        **CHAT_OPTIONS,
         **dict.fromkeys(("conversation", "moderation", "prompt"), ()),
+        **dict.fromkeys(("max_tokens", "max_tool_calls"), ()),
         "background": (False,),
         "context_management": ([],),
         "top_logprobs": (0,),
