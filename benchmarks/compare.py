@@ -1,79 +1,174 @@
 #!/usr/bin/env python3
-"""Time Core over HTTP against llama.cpp, in alternating rounds, and print a table.
+"""Time Core over HTTP against llama.cpp and vLLM, and print the table of docs/performance.md.
 
-    compare.py [--peer PYTHON] [--peer-type F16] [--rounds 5] [--workloads ...] [-- serve's flags]
+    compare.py [--peers PYTHON ...] [--rounds 3] [--dtype bfloat16] [--plot FILE]
 
-PYTHON is the interpreter of an environment that has llamacpp.py's requirements. Absolute rates
-drift between runs, so quote only the ratios of one run.
+Each PYTHON is an interpreter, and whichever of the peers it has is used. Every engine stays loaded,
+and they take turns at each workload, so that drift falls on all alike.
 """
 
 import argparse
 import json
-import socket
 import statistics
 import subprocess
 import sys
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
-from load import WORKLOADS, Workload, call, measure
+from ceilings import Machine, ceiling, measure_machine
+from huggingface_hub import hf_hub_download
+from load import WORKLOADS, measure
+from servers import MODEL, VLLM_CACHE_GIB, Server, serve_core, serve_vllm
+
+
+class Contest(NamedTuple):
+    format: str
+    bits: float
+    rivals: tuple[str, ...]
+    targets: dict[str, float]
+
+
+CONTESTS = [
+    Contest(
+        "",
+        16,
+        ("llama.cpp F16", "vLLM"),
+        {"single": 1.3, "prefill": 1.1, "batch": 1.4, "shared": 1.5},
+    ),
+    Contest("fp8", 8, ("llama.cpp Q8_0",), {"single": 1.2, "batch": 1.2}),
+    Contest("mxfp4", 4.25, ("llama.cpp Q4_0",), {"single": 1.2, "batch": 1.2}),
+]
+
+
+class Row(NamedTuple):
+    name: str
+    rates: dict[str, float]
+    """Core's, and then its rivals'."""
+    ceiling: float
+    target: float
+
+
+def having(module: str, pythons: list[str]) -> str | None:
+    probe = f"import importlib.util as u; raise SystemExit(not u.find_spec({module!r}))"
+    return next((p for p in pythons if not subprocess.call([p, "-c", probe])), None)
+
+
+def over_http(server: Server, workload: str) -> float:
+    with server.running():
+        return measure(server.port, WORKLOADS[workload])
 
 
 @contextmanager
-def serving(flags: list[str]) -> Iterator[tuple[int, float, int]]:
-    """Starts `core serve`, and yields its port, the seconds until it was ready, and its pid."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    began = time.perf_counter()
-    command = [sys.executable, "-m", "core", "serve", f"--port={port}", "--log-level=warning"]
-    with subprocess.Popen([*command, *flags]) as server:
-        try:
-            while server.poll() is None:
-                try:
-                    call(port, "/v1/models")
-                    break
-                except OSError:
-                    time.sleep(0.05)
-            else:
-                raise SystemExit("The server did not start.")
-            ready = time.perf_counter() - began
-            measure(port, Workload(2, 0, 16, 4, "completion_tokens"))  # warm-up
-            yield port, ready, server.pid
-        finally:
-            server.terminate()
+def llamacpp(python: str, kind: str) -> Iterator[Callable[[str], float]]:
+    command = [python, Path(__file__).with_name("llamacpp.py"), kind]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, **pipes) as peer:
+
+        def rate(workload: str) -> float:
+            print(workload, file=peer.stdin, flush=True)
+            return float(peer.stdout.readline())
+
+        rate("prefill")  # waits until it has loaded, and warms it
+        yield rate
 
 
-def peer_rates(python: str, kind: str, workloads: list[str]) -> dict[str, float]:
-    script = Path(__file__).with_name("llamacpp.py")
-    command = [python, str(script), "--type", kind, "--repeats", "1", *workloads]
-    return json.loads(subprocess.check_output(command))
+def race(args: argparse.Namespace) -> tuple[dict, dict[str, tuple[float, float]], Machine]:
+    """Median rates by engine and workload; each server's seconds to start and MiB; the limits."""
+    engines, starts, rates, machines = {}, {}, defaultdict(list), []
+    with ExitStack() as stack:
+
+        def enter(name: str, server: Server, cache_gib: int = 0) -> None:
+            with server.running():
+                starts[name] = (server.seconds, server.resident() / 2**20 - 1024 * cache_gib)
+            engines[name] = partial(over_http, server)
+
+        # Core's cache is not resident until it is used, so nothing is taken off for it.
+        for each in CONTESTS:
+            flags = ["-q", each.format, "--quantize-head"] if each.format else []
+            flags += [f"--dtype={args.dtype}"] if args.dtype else []
+            enter(f"Core {each.format}".strip(), stack.enter_context(serve_core(flags)))
+        if python := having("vllm", args.peers):
+            server = stack.enter_context(serve_vllm(python, args.dtype or "float32"))
+            enter("vLLM", server, VLLM_CACHE_GIB)
+        if python := having("llama_cpp", args.peers):
+            for kind in ("F16", "Q8_0", "Q4_0"):
+                engines[f"llama.cpp {kind}"] = stack.enter_context(llamacpp(python, kind))
+
+        for _ in range(args.rounds):
+            machines.append(measure_machine())
+            for each in CONTESTS:
+                for workload in each.targets:
+                    for name in (f"Core {each.format}".strip(), *each.rivals):
+                        if name in engines:
+                            rates[name, workload].append(engines[name](workload))
+    medians = {key: statistics.median(values) for key, values in rates.items()}
+    return medians, starts, Machine(*map(statistics.median, zip(*machines, strict=True)))
+
+
+def tabulate(rates: dict, machine: Machine) -> Iterator[Row]:
+    config = json.loads(Path(hf_hub_download(MODEL, "config.json")).read_text())
+    for each in CONTESTS:
+        for workload, target in each.targets.items():
+            ours = {"Core": rates[f"Core {each.format}".strip(), workload]}
+            theirs = {r: rates[r, workload] for r in each.rivals if (r, workload) in rates}
+            most = ceiling(machine, config, each.bits, WORKLOADS[workload])
+            yield Row(f"{workload} {each.format}".strip(), ours | theirs, most, target)
+
+
+def report(rows: list[Row], starts: dict[str, tuple[float, float]]) -> None:
+    print("| Workload | Core | llama.cpp | vLLM | Ceiling | Ratio | Target |\n" + "|---" * 7 + "|")
+    for name, rates, most, target in rows:
+        cells = {key.split()[0]: f"{rate:.0f} ({rate / most:.0%})" for key, rate in rates.items()}
+        ours, *theirs = rates.values()
+        ratio = f"{ours / max(theirs):.2f}" if theirs else "-"
+        figures = " | ".join(cells.get(engine, "-") for engine in ("Core", "llama.cpp", "vLLM"))
+        print(f"| `{name}` | {figures} | {most:.0f} | {ratio} | {target} |")
+    for i, (name, digits, target) in enumerate(
+        [("seconds to ready", 1, 0.07), ("MiB idle", 0, 0.4)]
+    ):
+        ours, theirs = starts["Core"][i], starts["vLLM"][i] if "vLLM" in starts else None
+        against = f"{theirs:.0f} | - | {ours / theirs:.3f}" if theirs else "- | - | -"
+        print(f"| {name} | {ours:.{digits}f} | - | {against} | {target} |")
+
+
+def plot(rows: list[Row], path: str) -> None:
+    from matplotlib import rcParams
+    from matplotlib.figure import Figure
+
+    rcParams["svg.fonttype"] = "none"
+    colours = {"Core": "#0072b2", "llama.cpp": "#e69f00", "vLLM": "#999999"}
+    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    axes, legend = figure.subplots(), {}
+    for i, row in enumerate(rows):
+        for j, (name, rate) in enumerate(row.rates.items()):
+            engine, at = name.split()[0], i + 0.28 * (j - (len(row.rates) - 1) / 2)
+            legend[engine] = axes.bar(at, 100 * rate / row.ceiling, 0.26, color=colours[engine])
+            axes.bar_label(legend[engine], [f"{rate:.0f}"], fontsize=8)
+    axes.set_xticks(range(len(rows)), [row.name for row in rows])
+    axes.set(ylabel="% of the ceiling", title="SmolLM2-135M-Instruct; labels are tokens a second")
+    axes.set_ylim(0, max(100, axes.get_ylim()[1]))
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(legend.values(), legend, loc="outside right center", frameon=False)
+    figure.savefig(path, metadata={"Date": None})
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--peer", metavar="PYTHON")
-    parser.add_argument("--peer-type", default="F16")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--workloads", nargs="+", default=list(WORKLOADS), choices=WORKLOADS)
-    parser.add_argument("flags", nargs="*")
+    parser.add_argument("--peers", nargs="+", default=[sys.executable], metavar="PYTHON")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--dtype", choices=["bfloat16"], help="for Core and vLLM alike")
+    parser.add_argument("--plot", metavar="FILE")
     args = parser.parse_args()
-
-    ours, theirs = [], []
-    with serving(args.flags) as (port, ready, _):
-        for _ in range(args.rounds):
-            ours.append({name: measure(port, WORKLOADS[name]) for name in args.workloads})
-            if args.peer:
-                theirs.append(peer_rates(args.peer, args.peer_type, args.workloads))
-
-    print(f"Ready in {ready:.1f} s. Median tokens per second over {args.rounds} rounds:\n")
-    print(f"| Workload | Core | llama.cpp {args.peer_type} | Ratio |\n|---|---|---|---|")
-    for name in args.workloads:
-        rate = statistics.median(each[name] for each in ours)
-        peer = statistics.median(each[name] for each in theirs) if theirs else None
-        against = f"{peer:.1f} | {rate / peer:.2f}" if peer else "- | -"
-        print(f"| `{name}` | {rate:.1f} | {against} |")
+    hf_hub_download(MODEL, "model.safetensors")  # starts are timed with the model on disk
+    rates, starts, machine = race(args)
+    print(f"{machine.read_gb_s} GB/s and {machine.gflop_s} GFLOP/s; {args.rounds} rounds.\n")
+    report(rows := list(tabulate(rates, machine)), starts)
+    if args.plot:
+        plot(rows, args.plot)
 
 
 if __name__ == "__main__":

@@ -16,8 +16,8 @@ import tempfile
 from contextlib import ExitStack
 from pydoc_data.topics import topics
 
-from compare import serving
 from load import WORKLOADS, measure
+from servers import serve_core
 
 FORMATS = {  # flags, and bits per weight
     "": 16,
@@ -42,7 +42,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     with ExitStack() as stack:
-        ports = [stack.enter_context(serving(flags.split()))[0] for flags in FORMATS]
+        ports = [stack.enter_context(serve_core(flags.split())).port for flags in FORMATS]
         rounds = [
             [measure(port, WORKLOADS["single"]) for port in ports] for _ in range(args.rounds)
         ]

@@ -1,48 +1,28 @@
 #!/usr/bin/env python3
-"""Serve DeepSeek-V2-Lite at its real size, on dummy weights, and time one stream against the
-bandwidth ceiling.
+"""Serve large models on dummy weights, and time one stream against the bandwidth ceiling.
 
-    large.py [--rounds 3] [-q mxfp4]
+    large.py [--rounds 3] [llama-3.1-8b] [deepseek-v2-lite]
 
 The ceiling is limits.c's read bandwidth over the bytes of weights that one token needs. Decoding is
-timed apart from the prompt, as the difference between 1 token and 65.
+timed apart from the prompt, as the difference between 1 token and 33.
 """
 
 import argparse
 import json
 import re
 import statistics
-import subprocess
-import tempfile
 from pathlib import Path
 
-from compare import serving
+from ceilings import measure_machine, weights_per_token
 from load import Workload, measure
+from servers import Server, serve_core
 
-HERE = Path(__file__).parent
-FOLDER = HERE.parent / "tests/configs/deepseek-v2-lite"
-BITS = {"mxfp4": 4.25, "fp8": 8}
-
-
-def active_bytes(bits: float) -> float:
-    c = json.loads((FOLDER / "config.json").read_text())
-    hidden, heads, latent = c["hidden_size"], c["num_attention_heads"], c["kv_lora_rank"]
-    nope, rope, value = c["qk_nope_head_dim"], c["qk_rope_head_dim"], c["v_head_dim"]
-    attention = hidden * (heads * (nope + rope + value) + latent + rope) + latent * heads * (
-        nope + value
-    )
-    dense, sparse = c["first_k_dense_replace"], c["num_hidden_layers"] - c["first_k_dense_replace"]
-    experts = (c["num_experts_per_tok"] + c["n_shared_experts"]) * c["moe_intermediate_size"]
-    quantised = (dense + sparse) * attention + 3 * hidden * (
-        dense * c["intermediate_size"] + sparse * experts
-    )
-    return quantised * bits / 8 + 2 * hidden * (c["vocab_size"] + sparse * c["n_routed_experts"])
+CONFIGS = Path(__file__).parent.parent / "tests/configs"
+FORMATS = {"llama-3.1-8b": ("fp8", 8), "deepseek-v2-lite": ("mxfp4", 4.25)}
 
 
-def peak_memory(server: int) -> int:
-    """Of the server and its engine, in bytes."""
-    children = Path(f"/proc/{server}/task/{server}/children").read_text().split()
-    statuses = (Path(f"/proc/{pid}/status").read_text() for pid in (server, *children))
+def peak_memory(server: Server) -> int:
+    statuses = (Path(f"/proc/{each.pid}/status").read_text() for each in server.processes)
     return sum(1024 * int(re.findall(r"VmHWM:\s+(\d+)", status)[0]) for status in statuses)
 
 
@@ -50,31 +30,30 @@ def seconds(port: int, tokens: int) -> float:
     return tokens / measure(port, Workload(1, 0, 32, tokens, "completion_tokens"))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=" ".join(__doc__.splitlines()[:2]))
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("-q", choices=BITS, default="mxfp4")
-    args = parser.parse_args()
-    flags = [str(FOLDER), "--load-format=dummy", "-q", args.q, "--max-model-len=4096"]
-    with tempfile.TemporaryDirectory() as scratch, serving(flags) as (port, ready, pid):
-        limits = Path(scratch, "limits")
-        compiler = ["gcc", "-O3", "-march=native", "-fopenmp"]
-        subprocess.run([*compiler, HERE / "limits.c", "-o", limits], check=True)
+def row(model: str, rounds: int) -> str:
+    folder, (name, bits) = CONFIGS / model, FORMATS[model]
+    with serve_core([folder, "--load-format=dummy", "-q", name, "--max-model-len=4096"]) as server:
         bandwidths, rates = [], []
-        for _ in range(args.rounds):
-            bandwidths.append(json.loads(subprocess.check_output(limits))["read_gb_s"])
-            rates.append(64 / (seconds(port, 65) - seconds(port, 1)))
-        memory = peak_memory(pid)
+        for _ in range(rounds):
+            bandwidths.append(measure_machine().read_gb_s)
+            rates.append(32 / (seconds(server.port, 33) - seconds(server.port, 1)))
+        memory = peak_memory(server)
+    quantised, plain = weights_per_token(json.loads((folder / "config.json").read_text()))
+    read, rate = (quantised * bits / 8 + 2 * plain) / 1e9, statistics.median(rates)
+    most = statistics.median(bandwidths) / read
+    start = f"{model} | {name} | {server.seconds:.0f} | {memory / 2**30:.1f}"
+    return f"| {start} | {read:.2f} | {rate:.1f} | {most:.1f} | {rate / most:.0%} |"
 
-    bandwidth, rate, active = (
-        statistics.median(bandwidths),
-        statistics.median(rates),
-        active_bytes(BITS[args.q]),
-    )
-    print(f"Ready in {ready:.0f} s, with a peak of {memory / 2**30:.1f} GiB.")
-    ceiling = bandwidth * 1e9 / active
-    print(f"{active / 1e9:.2f} GB a token at {bandwidth} GB/s allows {ceiling:.1f} tokens/s.")
-    print(f"One stream decodes {rate:.1f} tokens/s, {rate / ceiling:.0%} of that.")
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("models", nargs="*", default=list(FORMATS))
+    args = parser.parse_args()
+    print("| Model | Format | Ready, s | Peak GiB | GB a token | Tokens/s | Ceiling | Share |")
+    print("|---" * 8 + "|")
+    for model in args.models:
+        print(row(model, args.rounds), flush=True)
 
 
 if __name__ == "__main__":

@@ -13,8 +13,8 @@ import random
 import statistics
 import time
 
-from compare import serving
 from load import WORKLOADS, call, measure
+from servers import serve_core
 
 PASSAGE = (
     "The lighthouse on the northern cape was built in 1871, after two grain ships ran aground in a "
@@ -50,11 +50,11 @@ def main() -> None:
     parser.add_argument("--drafts", type=int, default=5)
     args = parser.parse_args()
     config = json.dumps({"method": "ngram", "num_speculative_tokens": args.drafts})
-    with serving([]) as (plain, *_), serving(["--speculative-config", config]) as (drafting, *_):
+    with serve_core([]) as plain, serve_core(["--speculative-config", config]) as drafting:
         print("| Workload | Without | With | Ratio |\n|---|---|---|---|")
         for name in ("repeat", "prose", "single", "batch"):
             rounds = [
-                [rate(p, name, seed) for p in (plain, drafting)] for seed in range(args.rounds)
+                [rate(s.port, name, seed) for s in (plain, drafting)] for seed in range(args.rounds)
             ]
             without, with_drafts = map(statistics.median, zip(*rounds, strict=True))
             ratio = statistics.median(after / before for before, after in rounds)

@@ -3,9 +3,11 @@
 from core.attention.backend import AttentionBackend, Cache, CacheSpec
 from core.attention.batch import Batch
 from core.attention.grouped import AttentionSpec, attention
+from core.attention.inputs import AdvanceSpec, advance
 from core.attention.latent import IndexSpec, LatentSpec, indexer, mla
 
 __all__ = [
+    "AdvanceSpec",
     "AttentionBackend",
     "AttentionSpec",
     "Batch",
@@ -13,6 +15,7 @@ __all__ = [
     "CacheSpec",
     "IndexSpec",
     "LatentSpec",
+    "advance",
     "attention",
     "indexer",
     "mla",

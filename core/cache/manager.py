@@ -61,8 +61,8 @@ class CacheManager:
 
     def publish(self, sequence: Sequence, computed: int) -> None:
         """Let others find the full pages among the first `computed` tokens."""
-        start, stop = sequence.published, min(computed // self.page_size, self._hashable(sequence))
-        if start < stop:
+        start, full = sequence.published, computed // self.page_size
+        if start < full and start < (stop := min(full, self._hashable(sequence))):
             for index, digest in enumerate(self._hashes(sequence, start, stop), start):
                 self.pool.publish(sequence.pages[index], digest)
                 self._promised.pop(digest, None)

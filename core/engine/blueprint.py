@@ -8,7 +8,7 @@ from typing import Self
 from core.cache.sizing import Budget
 from core.executor.executor import SCORING_ROWS, Executor
 from core.executor.runner import Runner
-from core.executor.sampler import SamplingSites
+from core.executor.sites import StepSites
 from core.layers import CachingLayer
 from core.loading.model import PlannedModel
 from core.loading.source import ModelSource
@@ -42,7 +42,7 @@ class Blueprint:
     source: ModelSource
     platform: Platform
     planned: PlannedModel
-    sampling: SamplingSites
+    steps: StepSites
     drafter: Drafter | None
 
     @classmethod
@@ -50,14 +50,14 @@ class Blueprint:
         cls, source: ModelSource, platform: Platform, registry: Registry, groups: Groups
     ) -> Self:
         planned = PlannedModel.build(source, platform, registry, groups)
-        sampling = SamplingSites.plan(planned.context, source.config["vocab_size"])
+        steps = StepSites.plan(planned.context, source.config["vocab_size"])
         drafter: Drafter | None = None
         if config := platform.settings.speculative_config:
             if planned.mtp:
                 drafter = MTPDrafter(config.num_speculative_tokens, planned.model, planned.mtp)
             else:
                 drafter = NgramDrafter(config, planned.context)
-        return cls(source, platform, planned, sampling, drafter)
+        return cls(source, platform, planned, steps, drafter)
 
     @property
     def sites(self) -> list[Site]:
@@ -95,7 +95,7 @@ class Blueprint:
         for layer in self._caching():
             layer.allocate(pages + 1, self.platform)  # and the null page
         runner = Runner(self.planned.model, capturer, min(self.max_seqs, self.max_tokens))
-        return Executor(self.platform, runner, self.sampling, self.max_seqs, max_len, self.drafter)
+        return Executor(self.platform, runner, self.steps, self.max_seqs, max_len, self.drafter)
 
     def _caching(self) -> list[CachingLayer]:
         return [each for each in self.planned.model.modules() if isinstance(each, CachingLayer)]

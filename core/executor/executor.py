@@ -11,7 +11,8 @@ from core.executor import rehearsal
 from core.executor.results import Common, Job, Outcome, name_logprobs
 from core.executor.rows import Rows, upload_ints
 from core.executor.runner import Runner
-from core.executor.sampler import Sampler, SamplingSites
+from core.executor.sampler import Sampler
+from core.executor.sites import StepSites
 from core.platforms import Platform
 from core.platforms.stream import Tensors
 from core.scheduler.messages import Plan, Scoring
@@ -26,7 +27,7 @@ class Executor:
         self,
         platform: Platform,
         runner: Runner,
-        sites: SamplingSites,
+        sites: StepSites,
         rows: int,
         max_len: int,
         drafter: Drafter | None,
@@ -37,7 +38,7 @@ class Executor:
         self._drafter = drafter
         self._lookahead = drafter.most if drafter else 0
         self._stream = platform.stream()
-        self._rows = Rows(platform, self._stream, rows, max_len, self._lookahead)
+        self._rows = Rows(sites.advance, platform, self._stream, rows, max_len, self._lookahead)
         self._sampler = Sampler(sites, platform, self._stream, rows + 1)
 
     def submit(self, job: Job) -> Callable[[], Outcome]:
@@ -82,7 +83,7 @@ class Executor:
 
         padding, captured = self._padding(job)
         counts = [count + job.checked for count in plan.counts + padding]
-        batch = self._rows.advance(plan.rows + [self._rows.null] * len(padding), counts)
+        batch = self._rows.advance(plan.rows + [self._rows.null] * len(padding), counts, captured)
         hidden, logits = self._runner.forward(batch, captured)
 
         results: Tensors = {}
@@ -140,11 +141,12 @@ class Executor:
         entries = slice(count) if leading else upload_ints(self._stream, plan.sampled)
         host_rows = [plan.rows[entry] for entry in plan.sampled]
         rows, positions = batch.rows[entries], batch.context_lens[entries]
-        sources = slice(count * width) if job.checked else batch.query_starts[1:][entries] - 1
+        sources = slice(count * width) if job.checked else entries
         if logits is None:
-            logits = self._runner.model.logits(hidden[sources]).float()
+            last = sources if job.checked else batch.query_starts[1:][entries] - 1
+            logits = self._runner.model.logits(hidden[last]).float()
         else:
-            logits = logits[sources if job.checked else entries]
+            logits = logits[sources]
         each_host_row, each_row = host_rows, rows
         if job.checked:
             each_host_row = [row for row in host_rows for _ in range(width)]

@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -6,6 +7,7 @@ from torch import Tensor
 
 from core.attention import Batch
 from core.cache.pool import NULL_PAGE
+from core.ops import Site
 from core.platforms import Platform, Stream
 from core.scheduler.messages import Plan
 
@@ -22,9 +24,17 @@ class Rows:
     """
 
     def __init__(
-        self, platform: Platform, stream: Stream, count: int, max_model_len: int, lookahead: int
+        self,
+        advance: Site,
+        platform: Platform,
+        stream: Stream,
+        count: int,
+        max_model_len: int,
+        lookahead: int,
     ) -> None:
-        self._stream = stream
+        self._advance, self._stream = advance, stream
+        # By requests and tokens for each: a captured step's batch, and the rows that it names.
+        self._fixed: dict[tuple[int, int], tuple[Batch, list[int]]] = {}
         self._page_size = platform.settings.block_size
         self.max_model_len = max_model_len
         self.null = count  # for padding: always empty, and its pages are all the null page
@@ -46,19 +56,29 @@ class Rows:
             rows, indices, pages = upload_ints(self._stream, plan.new_pages).T
             self._page_table[rows, indices] = pages
 
-    def advance(self, rows: list[int], counts: list[int]) -> Batch:
+    def advance(self, rows: list[int], counts: list[int], captured: bool) -> Batch:
         """The next `counts` tokens of `rows`, which from now on count as computed."""
-        starts = np.cumsum([0, *counts])
-        offsets = np.arange(starts[-1]) - np.repeat(starts[:-1], counts)
-        parts = (rows, counts, starts, np.repeat(rows, counts), offsets)
-        uploaded = upload_ints(self._stream, np.concatenate(parts))  # as one copy
-        row, count, start, token_row, offset = uploaded.split_with_sizes([len(p) for p in parts])
+        batch = self._fixed_batch(rows, counts) if captured else self._blank_batch(rows, counts)
+        site = self._advance
+        site.run(batch, self.tokens, self.computed, self.max_model_len - 1, site.spec)
+        return batch
 
-        positions = self.computed[token_row] + offset
-        context_lens = self.computed[row] + count
-        self.computed[row] = context_lens
-        self.computed[self.null].zero_()
-        return self._batch(row, start, context_lens, token_row, positions)
+    def _blank_batch(self, rows: list[int], counts: list[int]) -> Batch:
+        starts = [0, *accumulate(counts)]
+        given = upload_ints(self._stream, rows + starts)  # as one copy
+        sizes = [*[starts[-1]] * 3, len(rows)]
+        ids, positions, slots, lengths = (given.new_empty(size) for size in sizes)
+        row, start = given.split_with_sizes([len(rows), len(starts)])
+        return Batch(ids, positions, slots, start, lengths, row, self._page_table)
+
+    def _fixed_batch(self, rows: list[int], counts: list[int]) -> Batch:
+        """Always the same for one size. While its requests stay the same, nothing is uploaded."""
+        key = (len(rows), counts[0])
+        batch, named = self._fixed.get(key) or (self._blank_batch(rows, counts), rows)
+        if named != rows:
+            batch.rows.copy_(upload_ints(self._stream, rows))
+        self._fixed[key] = (batch, rows)
+        return batch
 
     def news(self, rows: Tensor, lookahead: int) -> Tensor:
         """For each row: itself, its computed length, and the tokens from there on."""
@@ -75,8 +95,16 @@ class Rows:
 
     def single_tokens(self, rows: Tensor, positions: Tensor) -> Batch:
         """A batch of one token from each row. Nothing counts as computed."""
-        starts = upload_ints(self._stream, np.arange(len(rows) + 1))
-        return self._batch(rows, starts, positions + 1, rows, positions)
+        pages = self._page_table[rows, positions // self._page_size]
+        return Batch(
+            token_ids=self.tokens[rows, positions],
+            positions=positions.clamp(max=self.max_model_len - 1),
+            slots=pages * self._page_size + positions % self._page_size,
+            query_starts=upload_ints(self._stream, np.arange(len(rows) + 1)),
+            context_lens=positions + 1,
+            rows=rows,
+            page_table=self._page_table,
+        )
 
     def tokens_after(self, batch: Batch) -> Tensor:
         """The token that follows each of the batch's."""
@@ -88,17 +116,3 @@ class Rows:
         ahead = torch.arange(1, drafts.shape[1] + 1, dtype=torch.int32, device=drafts.device)
         self.tokens[rows[:, None], after[:, None] + ahead] = drafts
         self.offered[rows] = offered
-
-    def _batch(
-        self, rows: Tensor, starts: Tensor, lengths: Tensor, token_rows: Tensor, positions: Tensor
-    ) -> Batch:
-        pages = self._page_table[token_rows, positions // self._page_size]
-        return Batch(
-            token_ids=self.tokens[token_rows, positions],
-            positions=positions.clamp(max=self.max_model_len - 1),
-            slots=pages * self._page_size + positions % self._page_size,
-            query_starts=starts,
-            context_lens=lengths,
-            rows=rows,
-            page_table=self._page_table,
-        )

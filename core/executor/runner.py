@@ -3,7 +3,6 @@
 import bisect
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, fields
 from itertools import product
 
 from torch import Tensor
@@ -18,20 +17,14 @@ Outputs = tuple[Tensor, Tensor | None]
 """Hidden states and, from a captured step, the logits of all of them."""
 
 
-@dataclass(frozen=True)
-class _Capture:
-    batch: Batch
-    outputs: Outputs
-    replay: Callable[[], None]
-
-
 class Runner:
     def __init__(self, model: Model, capturer: Capturer | None, max_requests: int) -> None:
         self.model = model
         self._capturer = capturer
         most = max_requests if model.max_captured is None else min(max_requests, model.max_captured)
         self._sizes = capturer.sizes(most) if capturer and most else []
-        self._captures: dict[tuple[int, int], _Capture] = {}  # by requests, tokens per request
+        # By requests and tokens: where a capture leaves its outputs, and how to replay it.
+        self._captures: dict[tuple[int, int], tuple[Outputs, Callable[[], None]]] = {}
         layers = (layer for layer in model.modules() if isinstance(layer, CachingLayer))
         self._backends = list(dict.fromkeys(layer.backend for layer in layers))
         stacks = (each for each in model.modules() if isinstance(each, Stack))
@@ -51,6 +44,7 @@ class Runner:
         return self._sizes[index] if index < len(self._sizes) else None
 
     def forward(self, batch: Batch, captured: bool) -> Outputs:
+        """Captured steps of one size must all come in the same tensors."""
         if self._stack is not None:
             self._stack.receive(len(batch.slots))
         outputs = self._replay(batch) if captured else self._run(batch)
@@ -63,21 +57,15 @@ class Runner:
         return self.model(batch), None
 
     def _replay(self, batch: Batch) -> Outputs:
-        key = (len(batch.rows), len(batch.slots) // len(batch.rows))
-        capture = self._captures.get(key)
-        if capture is None:
+        key = (batch.rows.numel(), batch.slots.numel())
+        if key not in self._captures:
             return self._capture(key, batch)
-        for field in fields(Batch):
-            fixed, new = getattr(capture.batch, field.name), getattr(batch, field.name)
-            if fixed is not new:
-                fixed.copy_(new)
-        self.prepare(capture.batch)
-        capture.replay()
-        return capture.outputs
+        outputs, replay = self._captures[key]
+        self.prepare(batch)
+        replay()
+        return outputs
 
     def _capture(self, key: tuple[int, int], batch: Batch) -> Outputs:
-        """This batch's tensors become the fixed buffers of its size."""
-
         def step() -> Outputs:
             hidden = self.model(batch)
             return hidden, self.model.logits(hidden).float() if self.last_stage else None
@@ -90,7 +78,7 @@ class Runner:
             log.warning("Steps cannot be captured, and will run slower: the model %s.", error)
             self._sizes = []
             return self._run(batch)  # a forward pass can be repeated: it writes the same slots
-        self._captures[key] = _Capture(batch, outputs, replay)
+        self._captures[key] = (outputs, replay)
         return outputs
 
     def prepare(self, batch: Batch) -> None:

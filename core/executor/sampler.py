@@ -5,9 +5,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from core import ops
 from core.executor.rows import upload_ints
-from core.layers import Context
+from core.executor.sites import StepSites
 from core.platforms import Platform, Stream
 from core.scheduler.messages import Admission, Sampling
 
@@ -15,21 +14,21 @@ _FOREVER = 2**31 - 1
 
 
 @dataclass(frozen=True)
-class SamplingSites:
-    penalize: ops.Site
-    sample: ops.Site
-    logprobs: ops.Site
+class _Lineup:
+    """What depends only on which rows sample. Most steps can keep that of the step before."""
 
-    @classmethod
-    def plan(cls, context: Context, vocabulary: int) -> "SamplingSites":
-        spec = ops.LogitsSpec("float32", vocabulary)
-        return cls(*(context.site(op, spec) for op in (ops.penalize, ops.sample, ops.logprobs)))
+    rows: list[int]
+    controls: tuple[Tensor, ...]
+    penalties: tuple[Tensor, ...]
+    """Empty if no row has any,"""
+    biases: tuple[Tensor, ...]
+    """and so is this."""
 
 
 class Sampler:
     """Samples a batch in which every row has its own parameters. No row can affect another."""
 
-    def __init__(self, sites: SamplingSites, platform: Platform, stream: Stream, rows: int) -> None:
+    def __init__(self, sites: StepSites, platform: Platform, stream: Stream, rows: int) -> None:
         self._sites = sites
         self._stream = stream
         self._sampling = dict.fromkeys(range(rows), Sampling(0))
@@ -42,10 +41,11 @@ class Sampler:
         self._bits.copy_(torch.tensor([1 << bit for bit in range(8)]))
         # Per row: tokens, what to add to their logits, and the position at which that ends.
         self._biases: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
+        self._lineup: _Lineup | None = None
 
     def admit(self, new: Admission) -> None:
         row, p = new.row, new.sampling
-        self._sampling[row] = p
+        self._sampling[row], self._lineup = p, None
         self._controls[:, row] = self._floats([p.temperature, p.top_k, p.top_p, p.min_p])
         self._penalties[:, row] = self._floats(
             [p.repetition_penalty, p.frequency_penalty, p.presence_penalty]
@@ -72,25 +72,33 @@ class Sampler:
         masks: Mapping[int, bytes] = {},
     ) -> Tensor:
         """Draw the token at `positions` of each row. `logits` is left as it is."""
-        biased = [(i, *self._biases[row]) for i, row in enumerate(host_rows) if row in self._biases]
-        penalized = any(self._sampling[row].penalizes for row in host_rows)
-        if biased or penalized or masks:
+        if not (lineup := self._lineup) or lineup.rows != host_rows:
+            self._lineup = lineup = self._line_up(host_rows, rows)
+        if lineup.biases or lineup.penalties or masks:
             logits = logits.clone(memory_format=torch.contiguous_format)
-        if biased:
-            indices, *columns = zip(*biased, strict=True)
-            tokens, amounts, ends = (torch.cat(column) for column in columns)
-            index = upload_ints(self._stream, np.repeat(indices, [len(t) for t in columns[0]]))
+        if lineup.biases:
+            index, tokens, amounts, ends = lineup.biases
             amounts = amounts.where(positions[index] < ends, 0)
             logits.view(-1).index_add_(0, index.long() * logits.shape[1] + tokens, amounts)
-        if penalized:
-            strengths = self._penalties.index_select(1, rows)
-            self._sites.penalize.run(
-                logits, history, rows, self._prompt_lens[rows], positions, *strengths
-            )
+        if lineup.penalties:
+            prompt_lens, *strengths = lineup.penalties
+            self._sites.penalize.run(logits, history, rows, prompt_lens, positions, *strengths)
         if masks:
             self._mask(logits, masks)
-        controls = self._controls.index_select(1, rows)
-        return self._sites.sample.run(logits, *controls, self._keys[rows], positions)
+        return self._sites.sample.run(logits, *lineup.controls, positions)
+
+    def _line_up(self, host_rows: list[int], rows: Tensor) -> _Lineup:
+        controls = (*self._controls.index_select(1, rows), self._keys[rows])
+        penalties: tuple[Tensor, ...] = ()
+        biases: tuple[Tensor, ...] = ()
+        if any(self._sampling[row].penalizes for row in host_rows):
+            penalties = (self._prompt_lens[rows], *self._penalties.index_select(1, rows))
+        biased = [(i, *self._biases[row]) for i, row in enumerate(host_rows) if row in self._biases]
+        if biased:
+            indices, *columns = zip(*biased, strict=True)
+            index = upload_ints(self._stream, np.repeat(indices, [len(t) for t in columns[0]]))
+            biases = (index, *map(torch.cat, columns))
+        return _Lineup(host_rows, controls, penalties, biases)
 
     def _mask(self, logits: Tensor, masks: Mapping[int, bytes]) -> None:
         packed = np.stack([np.frombuffer(mask, np.uint8) for mask in masks.values()])

@@ -70,7 +70,8 @@ class Linear(Layer):
             for part, _ in matrix.parts if self.has_bias else ():
                 context.checkpoint.expect(f"{part.module}.bias", (part.outputs,))
             shape = (matrix.outputs, matrix.inputs)
-            spec = ops.LinearSpec(dtype, *shape, matrix.packing, self.has_bias)
+            rounded = matrix.packing.element == context.precision.operands and self.role != "router"
+            spec = ops.LinearSpec(dtype, *shape, matrix.packing, self.has_bias, rounded)
             self.sites.append(context.site(ops.linear, spec))
 
     def nbytes(self, context: Context) -> int:

@@ -17,6 +17,8 @@ class LinearSpec(Spec, frozen=True):
     inputs: int
     packing: Packing
     bias: bool
+    rounded: bool = False
+    """Whether a kernel may round its input to the weights' dtype."""
 
     @property
     def tolerance(self) -> float:
@@ -59,7 +61,12 @@ def _try_linear(linear: Any, spec: LinearSpec, samples: Samples) -> Iterator[Ten
     else:  # the long batch is what costs time, so the largest matrices get a shorter one
         lengths = (1, 5, 131 if spec.outputs * spec.inputs < 1 << 24 else 19)
     for tokens in lengths:
-        yield linear(samples.input(tokens, spec.inputs, spec.packing), weight, bias)
+        x = samples.input(tokens, spec.inputs, spec.packing)
+        if spec.rounded and isinstance(
+            x, Tensor
+        ):  # so that kernels agree whether they round or not
+            x = x.to(getattr(torch, spec.packing.element)).to(x.dtype)
+        yield linear(x, weight, bias)
 
 
 @op(LinearSpec, _try_linear, tolerance=3e-5, heavy=True)

@@ -26,6 +26,8 @@ class Precision:
     weights: str | None
     """None keeps each weight as it is stored."""
     cache: str
+    operands: str | None = None
+    """A projection whose weights have this dtype may round its input to it."""
 
 
 @dataclass(frozen=True)

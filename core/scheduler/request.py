@@ -27,6 +27,7 @@ class Request:
         self.priority = new.priority
         self.rank = (new.priority, arrival)
         self.prompt_len = len(new.prompt)
+        self.end = self.prompt_len + new.sampling.max_tokens
         self.sequence = Sequence([*new.prompt, *new.progress.output], new.salt)
         self.state = State.WAITING
         self.row = -1
@@ -42,20 +43,16 @@ class Request:
     def __lt__(self, other: "Request") -> bool:
         return self.rank < other.rank
 
-    @property
-    def length(self) -> int:
-        return len(self.sequence.tokens) + self.drawing
-
-    @property
-    def unplanned(self) -> int:
-        """Tokens that could run now. The last of the output never does."""
-        needed = self.prompt_len + max(self.sampling.max_tokens - 1, 0)
-        return max(0, min(self.length, needed) - self.planned)
+    def can_decode(self) -> bool:
+        """Whether a drawn token is next to run. The last of the output never does."""
+        known = len(self.sequence.tokens) + self.drawing
+        pending = self.prefill_len <= self.planned < known < self.end
+        return pending and self.state is State.RUNNING
 
     def reach(self, lookahead: int) -> int:
         """How many tokens need pages, if every draft in flight is accepted and more are made."""
-        most = self.length + lookahead * (self.drawing + 2)
-        return min(most, self.prompt_len + self.sampling.max_tokens)
+        most = len(self.sequence.tokens) + self.drawing + lookahead * (self.drawing + 2)
+        return most if most < self.end else self.end
 
     @property
     def reusable(self) -> int:
@@ -69,7 +66,7 @@ class Request:
             self.guide.advance([t for t in tokens if t not in self.sampling.stop_token_ids])
             if self.guide.fault:
                 return 0, "error"
-        own, end = self.sequence.tokens, self.prompt_len + self.sampling.max_tokens
+        own, end = self.sequence.tokens, self.end
         for count, token in enumerate(tokens, 1):
             own.append(token)
             if token in self.sampling.stop_token_ids:

@@ -70,19 +70,7 @@ class Scheduler:
     def plan(self) -> Plan | None:
         """Decodes first, so that streams keep flowing; then prefills, with what budget is left."""
         step = _Step(self._budget)
-        starved = False
-        share = -(-len(self._running) // self._stages)  # so that every stage has a batch
-        for request in list(self._running):
-            decoding = request.state is State.RUNNING and request.planned >= request.prefill_len
-            # In a pipeline, the first stage learns a token only once its step has returned.
-            blocked = self._stages > 1 and (request.drawing or len(step.entries) >= share)
-            if request.guide and request.drawing:  # its next mask depends on that token
-                continue
-            if step.budget and decoding and request.unplanned and not blocked:
-                if self._grow(request, step):
-                    self._schedule(request, step)
-                else:
-                    starved = True
+        starved = self._plan_decodes(step)
         self._plan_prefills(step, admitting=not starved)
         if not step.entries:
             return None
@@ -106,26 +94,42 @@ class Scheduler:
     def _commit_entry(
         self, request: Request, entry: int, computed: int, result: StepResult
     ) -> Update:
-        tokens = result.tokens.get(entry, [])
+        tokens = result.tokens.get(entry) or []
         kept, reason = request.extend(tokens, computed)
         if kept:
             request.planned += kept - 1  # accepted drafts were computed too
             computed = len(request.sequence.tokens) - 1
         self.cache.publish(request.sequence, computed)
+        update = Update(request.id, tokens[:kept], request.cached_tokens, queued=request.queued)
         if reason:
+            update.finish_reason = reason
+            update.fault = request.guide.fault if request.guide else None
             self._finish(request)
-        return Update(
-            request.id,
-            tokens[:kept],
-            request.cached_tokens,
-            reason,
-            logprobs=result.logprobs[entry][:kept] if entry in result.logprobs else None,
-            prompt_logprobs=result.prompt_logprobs.get(entry),
-            drafted=result.drafted.get(entry, 0),
-            accepted=max(len(tokens) - 1, 0),
-            queued=request.queued,
-            fault=request.guide.fault if reason and request.guide else None,
-        )
+        if entry in result.logprobs:
+            update.logprobs = result.logprobs[entry][:kept]
+        if entry in result.prompt_logprobs:
+            update.prompt_logprobs = result.prompt_logprobs[entry]
+        if entry in result.drafted:
+            update.drafted, update.accepted = result.drafted[entry], len(tokens) - 1
+        return update
+
+    def _plan_decodes(self, step: _Step) -> bool:
+        """Returns whether a request had to wait for pages."""
+        share = -(-len(self._running) // self._stages)  # so that every stage has a batch
+        most, starved = min(share, step.budget), False
+        for request in list(self._running):
+            # A grammar's next mask depends on the token in flight, and a pipeline's first stage
+            # learns that token only once its step has returned.
+            if request.drawing and (request.guide or self._stages > 1):
+                continue
+            if request.can_decode():
+                if not self._grow(request, step):
+                    starved = True
+                    continue
+                self._enter(request, step, 1, sampled=True)
+                if len(step.entries) == most:
+                    break
+        return starved
 
     def _plan_prefills(self, step: _Step, admitting: bool) -> None:
         """Serve begun and waiting prompts together, in order of urgency."""
@@ -141,13 +145,13 @@ class Scheduler:
                     deferred.append(request)  # its prefix is on the way: wait, and share it
                     admitting = len(deferred) < len(self._free_rows)
                 elif self._admit(request, matched, step):
-                    self._schedule(request, step)
+                    self._prefill(request, step)
                 else:
                     deferred.append(request)
                     admitting = False  # nobody overtakes, or a long prompt would never run
             elif begun:
                 if (request := begun.popleft()).state is State.RUNNING:
-                    self._schedule(request, step)
+                    self._prefill(request, step)
             else:
                 break
         for request in deferred:
@@ -196,28 +200,31 @@ class Scheduler:
         step.plan.new_pages += [(request.row, i, pages[i]) for i in range(had, len(pages))]
         return True
 
-    def _schedule(self, request: Request, step: _Step) -> None:
-        plan, start = step.plan, request.planned
-        entry, count = len(plan.rows), min(request.unplanned, step.budget)
-        end = start + count
-        sampled = end == request.length and request.sampling.max_tokens > 0
-        plan.rows.append(request.row)
-        plan.counts.append(count)
-        plan.longest = max(plan.longest, end + 1 + self._lookahead * (request.drawing + 2))
+    def _prefill(self, request: Request, step: _Step) -> None:
+        start = request.planned
+        end = min(request.prefill_len, start + step.budget)
+        if (scorable := min(end, request.prompt_len - 1) - request.unscored) > 0:
+            entry, top = len(step.entries), request.sampling.prompt_logprobs or 0
+            step.plan.scorings.append(Scoring(entry, request.unscored - start, scorable, top))
+            request.unscored += scorable
+        sampled = end == request.prefill_len and request.sampling.max_tokens > 0
+        self._enter(request, step, end - start, sampled)
+
+    def _enter(self, request: Request, step: _Step, count: int, sampled: bool) -> None:
+        plan = step.plan
+        request.planned = end = request.planned + count
+        request.steps_in_flight += 1
+        if (reach := end + 1 + self._lookahead * (request.drawing + 2)) > plan.longest:
+            plan.longest = reach
         if sampled:
+            request.drawing += 1
             if request.guide:
                 plan.masks[len(plan.sampled)] = request.guide.mask()
-            plan.sampled.append(entry)
-        if (scorable := min(end, request.prompt_len - 1) - request.unscored) > 0:
-            top = request.sampling.prompt_logprobs or 0
-            plan.scorings.append(Scoring(entry, request.unscored - start, scorable, top))
-            request.unscored += scorable
-
+            plan.sampled.append(len(plan.rows))
+        plan.rows.append(request.row)
+        plan.counts.append(count)
         step.budget -= count
         step.entries.append((request, end, sampled))
-        request.planned = end
-        request.drawing += sampled
-        request.steps_in_flight += 1
 
     def _preempt_last(self) -> Request:
         request = self._running.pop()

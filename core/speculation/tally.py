@@ -16,8 +16,9 @@ class Tally:
         self._since = -INTERVAL
 
     def add(self, updates: list[Update]) -> None:
-        self._drafted += sum(update.drafted for update in updates)
-        self._accepted += sum(update.accepted for update in updates)
+        for update in updates:
+            self._drafted += update.drafted
+            self._accepted += update.accepted
         if self._drafted >= 50 and (now := time.monotonic()) - self._since >= INTERVAL:
             share = 100 * self._accepted / self._drafted
             log.info("Speculation: %.0f%% of the last %d drafts accepted", share, self._drafted)

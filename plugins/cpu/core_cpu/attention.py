@@ -1,6 +1,6 @@
 from torch import Tensor
 
-from core.attention import AttentionBackend, AttentionSpec, Batch, Cache
+from core.attention import AdvanceSpec, AttentionBackend, AttentionSpec, Batch, Cache
 from core_cpu.abi import ELEMENTS
 from core_cpu.launch import by_head, empty, launch
 from core_cpu.library import native
@@ -10,6 +10,16 @@ def requests_of(batch: Batch) -> tuple[Tensor | int, ...]:
     """The arguments by which attention kernels find each request's tokens and pages."""
     table, rows = batch.page_table, batch.rows
     return table, table.stride(0), rows, batch.query_starts, batch.context_lens, rows.numel()
+
+
+def advance(
+    batch: Batch, tokens: Tensor, computed: Tensor, last_position: int, spec: AdvanceSpec
+) -> None:
+    launch(
+        "advance",
+        *(batch.token_ids, batch.positions, batch.slots, *requests_of(batch), spec.page_size),
+        *(tokens, tokens.stride(0), computed, computed.numel() - 1, last_position),
+    )
 
 
 class PagedAttention(AttentionBackend):

@@ -45,5 +45,11 @@ def instruction_set() -> str:
 
 
 @cache
+def bfloat16_units() -> str:
+    """Which the processor has: `amx`, `avx512-bf16`, or nothing."""
+    return _load("detect").bfloat16_units() if instruction_set() == "avx512" else ""
+
+
+@cache
 def native() -> Any:
     return _load(instruction_set())

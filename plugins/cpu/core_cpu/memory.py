@@ -36,6 +36,9 @@ class WeightArena:
         return torch.frombuffer(chunk, dtype=dtype, count=count, offset=offset)
 
 
+weight_arena = WeightArena()
+
+
 class BlockPool:
     """Blocks for activations, reused as soon as the last view of one dies.
 

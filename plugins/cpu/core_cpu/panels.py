@@ -10,10 +10,12 @@ from core.weights import Weight
 from core_cpu import abi
 from core_cpu.launch import launch
 from core_cpu.library import native
-from core_cpu.memory import WeightArena
+from core_cpu.memory import weight_arena
 
 _WHOLE_ROW = 62
-_arena = WeightArena()
+_AVX2_LANES = 8
+_RUNS = {torch.bfloat16: 1, torch.int16: 4}
+"""For the readers that want the halves of a panel interleaved."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,8 @@ def repack(weight: Weight) -> PanelWeight:
         if missing := -data.shape[1] % (abi.CHUNK * packing.bits // 8):
             data = pad(data, (0, missing))
         if element == abi.CODES:
-            data = data.contiguous().view(torch.int32)
+            nibbles = packing.bits == 4 and native().LANES == _AVX2_LANES
+            data = data.contiguous().view(torch.int16 if nibbles else torch.int32)
         if element != abi.CODES or packing.scale != "e8m0":
             scales = weight.scale_values() * (1 if element == abi.CODES else abi.FLOAT8_UNIT)
         if height > 1:
@@ -54,8 +57,8 @@ def _transposed(rows: Tensor, stack: int) -> Tensor:
     """Each matrix of the stack begins on a panel of its own."""
     outputs, items = len(rows) // stack, rows.shape[1]
     padded = -(-outputs // native().PANEL) * native().PANEL
-    packed = _arena.empty(stack * padded * items, rows.dtype)
-    paired = rows.dtype == torch.bfloat16
+    packed = weight_arena.empty(stack * padded * items, rows.dtype)
+    run = _RUNS.get(rows.dtype, native().LANES)
     for to, matrix in zip(packed.chunk(stack), rows.contiguous().chunk(stack), strict=True):
-        launch("repack", to, matrix, rows.itemsize, paired, outputs, items)
+        launch("repack", to, matrix, rows.itemsize, run, outputs, items)
     return packed

@@ -4,7 +4,7 @@ from core.parallel import ALONE, Place
 from core.platforms import Capturer, HostPlatform, Precision
 from core.settings import EngineSettings
 from core_cpu.capture import CallListCapturer
-from core_cpu.library import CpuSettings, instruction_set, native
+from core_cpu.library import CpuSettings, bfloat16_units, instruction_set, native
 
 
 class CpuPlatform(HostPlatform):
@@ -13,14 +13,20 @@ class CpuPlatform(HostPlatform):
     def __init__(self, settings: EngineSettings, place: Place = ALONE) -> None:
         super().__init__(settings, place)
         self.target = instruction_set()
+        self._units = bfloat16_units() if settings.dtype == "bfloat16" else ""
         native().start_threads(CpuSettings.create().cpu_threads or self.cores)
 
     def describe(self) -> str:
-        return f"{self.target} kernels on {native().thread_count()} threads"
+        units = f" and {self._units}" if self._units else ""
+        return f"{self.target}{units} kernels on {native().thread_count()} threads"
+
+    def fingerprint(self) -> str:
+        return f"{super().fingerprint()} {self._units}"
 
     def precision(self, stored: str) -> Precision:
-        """A 16-bit --dtype narrows the weights and the cache. Arithmetic is always fp32."""
-        return replace(super().precision(stored), compute="float32")
+        """A 16-bit --dtype narrows the weights and the cache. Sums are always fp32."""
+        operands = "bfloat16" if self._units else None
+        return replace(super().precision(stored), compute="float32", operands=operands)
 
     def capturer(self) -> Capturer:
         return CallListCapturer()

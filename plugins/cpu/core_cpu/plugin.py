@@ -23,6 +23,10 @@ def _fits(spec: Any, platform: object) -> str | None:
     return None
 
 
+def _pairs_fit(spec: Any, platform: object) -> str | None:
+    return None if spec.rounded else "it is for --dtype bfloat16 on a processor with bf16 units"
+
+
 def _attention_fits(spec: Any, platform: object) -> str | None:
     if spec.cache.dtype not in abi.ELEMENTS:
         return f"it cannot read a {spec.cache.dtype} cache"
@@ -39,6 +43,7 @@ def core_platforms() -> Iterable[PlatformEntry]:
 @hookimpl
 def core_kernels() -> Iterable[Kernel]:
     homes = {
+        "attention": ("advance",),
         "linear": ("linear", "grouped_linear", "head_linear", "embedding"),
         "experts": ("route", "dispatch", "combine"),
         "rowwise": ("rms_norm", "layer_norm", "rope", "activation"),
@@ -49,6 +54,15 @@ def core_kernels() -> Iterable[Kernel]:
         for op in ops:
             load = f"core_cpu.{module}:{op}"
             yield Kernel(op, "cpu", load, platforms=("cpu",), check=_fits, repack=repack)
+    yield Kernel(
+        "linear",
+        "cpu-bf16",
+        "core_cpu.pairs:linear",
+        platforms=("cpu",),
+        check=_pairs_fit,
+        repack="core_cpu.pairs:repack",
+        priority=1,
+    )
 
 
 @hookimpl

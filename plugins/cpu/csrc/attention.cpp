@@ -179,6 +179,22 @@ struct Problem {
 
 }  // namespace
 
+void advance(int32_t* token_ids, int32_t* positions, int32_t* slots, const int32_t* page_table,
+             int64_t table_stride, const int32_t* rows, const int32_t* query_starts,
+             int32_t* context_lens, int64_t requests, int64_t page_size, const int32_t* tokens,
+             int64_t tokens_stride, int32_t* computed, int64_t null_row, int64_t last_position) {
+  for (int64_t request = 0; request < requests; request++) {
+    int64_t row = rows[request], at = computed[row];
+    for (int64_t i = query_starts[request]; i < query_starts[request + 1]; i++, at++) {
+      token_ids[i] = tokens[row * tokens_stride + at];
+      positions[i] = std::min(at, last_position);
+      slots[i] = page_table[row * table_stride + at / page_size] * page_size + at % page_size;
+    }
+    context_lens[request] = at;
+    if (row != null_row) computed[row] = at;
+  }
+}
+
 void write_cache(void* keys, void* values, Element element, const float* k, int64_t k_stride,
                  const float* v, int64_t v_stride, const int32_t* slots, int64_t tokens,
                  int64_t kv_heads, int64_t head_dim, int64_t page_size, float k_scale, float v_scale) {

@@ -1,7 +1,26 @@
 // Says which builds of the kernels this processor and its operating system can run.
 #include <nanobind/nanobind.h>
 
+#if defined(__x86_64__) && defined(__linux__)
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+// A process must ask before it uses AMX's registers, and an old kernel refuses.
+static const char* bfloat16_units() {
+  constexpr int REQUEST_PERMISSION = 0x1023, TILE_DATA = 18;
+  constexpr unsigned AMX = 1 << 22 | 1 << 24, AVX512_BF16 = 1 << 5;
+  unsigned a, b, c, d;
+  if (!__get_cpuid_count(7, 0, &a, &b, &c, &d)) return "";
+  if ((d & AMX) == AMX && !syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA)) return "amx";
+  return __get_cpuid_count(7, 1, &a, &b, &c, &d) && a & AVX512_BF16 ? "avx512-bf16" : "";
+}
+#else
+static const char* bfloat16_units() { return ""; }
+#endif
+
 NB_MODULE(_detect, module) {
+  module.def("bfloat16_units", bfloat16_units);
   module.def("instruction_sets", [] {
     nanobind::list best_first;
 #if defined(__x86_64__)

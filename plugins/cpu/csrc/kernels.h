@@ -37,13 +37,17 @@ struct Layout {
   int64_t outputs, inputs;
 };
 
-// From [outputs][items] to [outputs / PANEL][items][PANEL], padded with zeros. If `paired`, a panel's
-// outputs c and c + LANES lie side by side.
-void repack(void* packed, const void* rows, int64_t item_bytes, bool paired, int64_t outputs,
+// From [outputs][items] to [outputs / PANEL][items][PANEL], padded with zeros. Within a panel, its
+// first and second halves take turns, `run` outputs at a time.
+void repack(void* packed, const void* rows, int64_t item_bytes, int64_t run, int64_t outputs,
             int64_t items);
 
 void linear(float* out, const float* x, int64_t stride, const void* data, const void* scales,
             const Layout* layout, const float* bias, int64_t rows);
+
+// Only in the AVX-512 build, and only for a processor with bf16 units. It rounds x to bfloat16.
+void paired_linear(float* out, const float* x, int64_t stride, const void* data, const float* bias,
+                   bool amx, int64_t rows, int64_t outputs, int64_t inputs);
 
 // Rows [offsets[g], offsets[g + 1]) meet matrix g of a stack.
 void grouped_linear(float* out, const float* x, const int32_t* offsets, const void* data,
@@ -103,6 +107,11 @@ void select_tokens(int32_t* out, const float* q, const float* weights, const voi
                    int64_t requests, int64_t page_size, int64_t heads, int64_t head_dim);
 
 // The rest take what their ops in core/ops take.
+void advance(int32_t* token_ids, int32_t* positions, int32_t* slots, const int32_t* page_table,
+             int64_t table_stride, const int32_t* rows, const int32_t* query_starts,
+             int32_t* context_lens, int64_t requests, int64_t page_size, const int32_t* tokens,
+             int64_t tokens_stride, int32_t* computed, int64_t null_row, int64_t last_position);
+
 void route(int32_t* ids, float* weights, const float* logits, const float* bias, int64_t tokens,
            int64_t experts, int64_t top_k, bool sigmoid, int64_t groups, int64_t top_groups,
            int64_t group_best, float norm, float scale);
@@ -131,9 +140,10 @@ void logprobs(float* chosen, int32_t* ranks, int32_t* top_ids, float* top_values
 
 }  // namespace core
 
-// Applies `each` to the name of every kernel above.
-#define CORE_KERNELS(each)                                                         \
-  each(repack) each(linear) each(grouped_linear) each(head_linear) each(embedding) \
-  each(norm) each(rope) each(activation) each(write_cache) each(attention)         \
-  each(write_rows) each(latent_attention) each(select_tokens) each(route)          \
-  each(dispatch) each(combine) each(lookup) each(penalize) each(sample) each(logprobs)
+// Applies `each` to the name of every kernel that all builds have.
+#define CORE_KERNELS(each)                                                          \
+  each(repack) each(linear) each(grouped_linear) each(head_linear) each(embedding)  \
+  each(norm) each(rope) each(activation) each(write_cache) each(attention)          \
+  each(write_rows) each(latent_attention) each(select_tokens) each(advance)         \
+  each(route) each(dispatch) each(combine) each(lookup) each(penalize) each(sample) \
+  each(logprobs)

@@ -101,7 +101,7 @@ struct Multiplier {
       part.ahead = next + i * step * depth, part.ahead_step = step;
       if constexpr (STAGED) {
         part.weights = reinterpret_cast<const char*>(staged);
-        multiply_shape(Plain<float>{}, product.tiles.size(first + i), 1, part);
+        multiply_shape(Plain<float, Reader::SCALED>{}, product.tiles.size(first + i), 1, part);
       } else {
         multiply_shape(reader, product.tiles.size(first + i), 1, part);
       }
@@ -150,13 +150,13 @@ void multiply_all(std::vector<Product> products, const Panels& panels, const flo
 }
 
 template <class Item>
-void transpose(Item* packed, const Item* rows, bool paired, int64_t outputs, int64_t items) {
+void transpose(Item* packed, const Item* rows, int run, int64_t outputs, int64_t items) {
   parallel_for(ceil_div(outputs, PANEL), [&](int64_t panel) {
     const Item* from = rows + panel * PANEL * items;
     Item* to = packed + panel * PANEL * items;
     for (int64_t begin = 0; begin < items; begin += LINE)
       for (int column = 0; column < PANEL; column++) {
-        int place = paired ? column % LANES * 2 + column / LANES : column;
+        int place = (column % LANES / run * 2 + column / LANES) * run + column % run;
         for (int64_t k = begin; k < std::min(items, begin + LINE); k++)
           to[k * PANEL + place] = panel * PANEL + column < outputs ? from[column * items + k] : 0;
       }
@@ -165,10 +165,10 @@ void transpose(Item* packed, const Item* rows, bool paired, int64_t outputs, int
 
 }  // namespace
 
-void repack(void* packed, const void* rows, int64_t item_bytes, bool paired, int64_t outputs,
+void repack(void* packed, const void* rows, int64_t item_bytes, int64_t run, int64_t outputs,
             int64_t items) {
   auto as = [&]<class Item>(Item) {
-    transpose(static_cast<Item*>(packed), static_cast<const Item*>(rows), paired, outputs, items);
+    transpose(static_cast<Item*>(packed), static_cast<const Item*>(rows), run, outputs, items);
   };
   item_bytes == 1 ? as(uint8_t{}) : item_bytes == 2 ? as(uint16_t{}) : as(uint32_t{});
 }
@@ -207,13 +207,12 @@ void embedding(float* out, const int32_t* ids, const void* data, const void* sca
       float* to = out + row * width;
       if (ids[row] < 0 || ids[row] >= panels.outputs) return std::fill(to, to + width, NAN);
       int64_t panel = ids[row] / PANEL, column = ids[row] % PANEL;
-      const float* scale = Multiplier<Reader>{reader, panels, nullptr}.row_scales(panel);
       alignas(LINE) float staged[STAGE * PANEL];
       for (int64_t k = 0; k < width; k += STAGE) {
         int64_t depth = std::min(STAGE, width - k);
         decode_panel(staged, reader, panels, panel, k, depth);
         for (int64_t i = 0; i < depth; i++)
-          to[k + i] = staged[i * PANEL + column] * (scale ? scale[column] : 1);
+          to[k + i] = staged[i * PANEL + column] * panels.scale(panel, k + i, column);
       }
     });
   });

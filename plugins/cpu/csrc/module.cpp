@@ -60,4 +60,7 @@ NB_MODULE(CORE_MODULE, module) {
 
 #define EXPOSE(name) expose(module, #name, core::name);
   CORE_KERNELS(EXPOSE)
+#if defined(CORE_AVX512)
+  EXPOSE(paired_linear)
+#endif
 }

@@ -1,7 +1,7 @@
 // How repacked weights lie in memory, and how each kind of element becomes fp32 in registers.
 //
 // A matrix is cut into panels of PANEL outputs. A panel holds, for each item along the inputs, that
-// item of each of its outputs. An item is one weight or, for packed codes, 32 bits of a row's codes.
+// item of each of its outputs. An item is one weight or, for packed codes, a word of a row's codes.
 // Scales lie the same way, with one item for each group of inputs.
 #pragma once
 
@@ -32,8 +32,19 @@ struct Panels : Layout {
     return data + panel * panel_bytes + k * bits * (PANEL / 8);
   }
 
+  int64_t first_scale(int64_t panel, int64_t k) const {
+    return (panel * groups + (k >> group_shift)) * PANEL;
+  }
+
+  float scale(int64_t panel, int64_t k, int64_t column) const {
+    if (!scales) return 1;
+    int64_t index = first_scale(panel, k) + column;
+    if (byte_scales) return std::bit_cast<float>(uint32_t(uint8_t(scales[index])) << 23);
+    return reinterpret_cast<const float*>(scales)[index];
+  }
+
   CORE_INLINE void load_scales(int64_t panel, int64_t k, Vec& left, Vec& right) const {
-    int64_t first = (panel * groups + (k >> group_shift)) * PANEL;
+    int64_t first = first_scale(panel, k);
     if (byte_scales) {
       left = Vec(load_bytes(scales + first) << 23);
       right = Vec(load_bytes(scales + first + LANES) << 23);
@@ -44,9 +55,9 @@ struct Panels : Layout {
   }
 };
 
-// A reader decodes input i of the STEP inputs that lie in BYTES bytes of a panel. If SCALED, each
-// weight is then multiplied by its group's scale. Up to DIRECT_ROWS rows are multiplied as the
-// weights are decoded; for more, it pays to decode a stretch once, into the L1 cache.
+// A reader decodes input i of the STEP inputs that lie in BYTES bytes of a panel. If SCALED, the
+// sum over each chunk is then multiplied by its group's scale. Up to DIRECT_ROWS rows are multiplied
+// as the weights are decoded; for more, it pays to decode a stretch once, into the L1 cache.
 
 template <class W, bool GROUPED = false>
 struct Plain {
@@ -90,6 +101,14 @@ struct Codes {
     left = decode(code(at, i)), right = decode(code(at + sizeof(Bits), i));
   }
 
+  // Reads every code as a normal number v. Where it is subnormal it means 2v - least_normal, which
+  // is less than v just there. No fp32 subnormal arises, since those are slow.
+  CORE_INLINE Vec compute(Bits code) const {
+    Vec normal = Vec(((code & ((1 << (BITS - 1)) - 1)) << shift_) + rebias_);
+    Vec subnormal = fma(normal, splat(2), -least_normal_);
+    return Vec(Bits(subnormal < normal ? subnormal : normal) | (code << (32 - BITS) & 0x80000000));
+  }
+
  private:
   // The code in the low bits of each lane, below whatever follows it.
   static CORE_INLINE Bits code(const char* at, int i) {
@@ -107,17 +126,41 @@ struct Codes {
     return compute(code);
   }
 
-  // Reads every code as a normal number v. Where it is subnormal it means 2v - least_normal, which
-  // is less than v just there. No fp32 subnormal arises, since those are slow.
-  CORE_INLINE Vec compute(Bits code) const {
-    Vec normal = Vec(((code & ((1 << (BITS - 1)) - 1)) << shift_) + rebias_);
-    Vec subnormal = fma(normal, splat(2), -least_normal_);
-    return Vec(Bits(subnormal < normal ? subnormal : normal) | (code << (32 - BITS) & 0x80000000));
-  }
-
   Vec table_[2], least_normal_;
   Bits shift_, rebias_;
 };
+
+#if defined(CORE_AVX2)
+// AVX2 looks up 32 bytes in the time that it takes for 8 floats. A 4-bit code's value fits a
+// bfloat16, so each half of that has a table. An item is 16 bits, and the halves of a panel take
+// turns in runs of 4, which the unpacking undoes.
+struct Nibbles {
+  static constexpr int STEP = 4, BYTES = 2 * PANEL, DIRECT_ROWS = TILE_ROWS / 2;
+  static constexpr bool SCALED = true;
+
+  explicit Nibbles(int mantissa) {
+    const Codes<4> format(mantissa);
+    uint8_t low[32], high[32];
+    for (uint32_t code = 0; code < 32; code++) {
+      uint32_t value = Bits(format.compute(Bits{} + code))[0];
+      low[code] = value >> 16, high[code] = value >> 24;
+    }
+    low_ = load_as<__m256i>(low), high_ = load_as<__m256i>(high);
+  }
+
+  CORE_INLINE void get(const char* at, int i, Vec& left, Vec& right) const {
+    __m256i codes = __m256i(load_as<Bits>(at) >> i % 2 * 4 & 0x0f0f0f0f);
+    __m256i low = _mm256_shuffle_epi8(low_, codes), high = _mm256_shuffle_epi8(high_, codes);
+    auto widen = [i](__m256i pair) { return Vec(i < 2 ? Bits(pair) << 16 : Bits(pair) & 0xffff0000); };
+    left = widen(_mm256_unpacklo_epi8(low, high)), right = widen(_mm256_unpackhi_epi8(low, high));
+  }
+
+ private:
+  __m256i low_, high_;
+};
+#else
+using Nibbles = Codes<4>;
+#endif
 
 // Calls `body` with the reader for these panels.
 template <class Body>
@@ -128,7 +171,7 @@ void with_reader(const Panels& panels, Body body) {
   switch (panels.bits) {
     case 2: return body(Codes<2>(panels.mantissa));
     case 3: return body(Codes<3>(panels.mantissa));
-    case 4: return body(Codes<4>(panels.mantissa));
+    case 4: return body(Nibbles(panels.mantissa));
     case 5: return body(Codes<5>(panels.mantissa));
     case 6: return body(Codes<6>(panels.mantissa));
     case 7: return body(Codes<7>(panels.mantissa));
@@ -138,21 +181,16 @@ void with_reader(const Panels& panels, Body body) {
 
 // Decodes inputs [k, k + depth) of a panel, rounded up to whole steps, as `Plain<float>` reads them.
 template <class Reader>
-void decode_panel(float* out, const Reader& shared, const Panels& panels, int64_t panel, int64_t k,
-                  int64_t depth) {
+void decode_panel(float* __restrict out, const Reader& shared, const Panels& panels, int64_t panel,
+                  int64_t k, int64_t depth) {
   const Reader reader = shared;
   const char* at = panels.at(panel, k);
-  Vec left_scale{}, right_scale{};
-  for (int64_t done = 0; done < depth; done += Reader::STEP, at += Reader::BYTES) {
-    if (Reader::SCALED && done % CHUNK == 0)
-      panels.load_scales(panel, k + done, left_scale, right_scale);
+  for (int64_t done = 0; done < depth; done += Reader::STEP, at += Reader::BYTES)
     CORE_UNROLL for (int i = 0; i < Reader::STEP; i++, out += PANEL) {
       Vec left, right;
       reader.get(at, i, left, right);
-      store(out, Reader::SCALED ? left * left_scale : left);
-      store(out + LANES, Reader::SCALED ? right * right_scale : right);
+      store(out, left), store(out + LANES, right);
     }
-  }
 }
 
 }  // namespace core

@@ -1,6 +1,7 @@
 // The innermost multiply: a few rows by a few panels, summed in registers.
 //
-// An output is one chain of multiply-adds over the inputs in order, in every tile shape.
+// An output is one chain of multiply-adds over the inputs in order, in every tile shape. With scales
+// by group, it is a chain over the chunks, each of which is such a chain.
 #pragma once
 
 #include "panels.h"
@@ -12,7 +13,7 @@ constexpr int LINE = 64;
 // A few rows leave registers for several panels, and several streams read memory faster than one.
 template <class Reader>
 constexpr int panels_for(int rows) {
-  return std::min(TILE_ROWS / rows, Reader::SCALED && (rows > 1 || Reader::STEP > 8) ? 2 : 4);
+  return std::min(TILE_ROWS / rows, Reader::STEP > 8 ? 2 : 4);
 }
 
 struct Tile {
@@ -37,11 +38,33 @@ struct Tile {
   }
 }
 
+// Adds `depth` inputs to the sums.
+template <class Reader, int ROWS, int PANELS>
+CORE_INLINE void accumulate(Vec (&sums)[ROWS][2 * PANELS], const Reader& reader, const float* x,
+                            int64_t depth, const char*& weights, int64_t stride, const char*& ahead,
+                            int64_t ahead_step) {
+  for (const float* end = x + depth; x < end;
+       x += Reader::STEP, weights += Reader::BYTES, ahead += ahead_step)
+    CORE_UNROLL for (int p = 0; p < PANELS; p++) {
+      CORE_UNROLL for (int line = 0; line < Reader::BYTES; line += LINE)
+        __builtin_prefetch(ahead + p * stride + line, 0, 2);
+      CORE_UNROLL for (int i = 0; i < Reader::STEP; i++) {
+        Vec left, right;
+        reader.get(weights + p * stride, i, left, right);
+        CORE_UNROLL for (int r = 0; r < ROWS; r++) {
+          Vec input = splat(x[r * CHUNK + i]);
+          sums[r][2 * p] = fma(input, left, sums[r][2 * p]);
+          sums[r][2 * p + 1] = fma(input, right, sums[r][2 * p + 1]);
+        }
+      }
+    }
+}
+
 template <class Reader, int ROWS, int PANELS>
 void multiply(const Reader& shared, const Tile& given) {
   const Reader reader = shared;  // copies, which no store can alias
   const Tile tile = given;
-  Vec sums[ROWS][2 * PANELS] = {}, scales[2 * PANELS] = {};
+  Vec sums[ROWS][2 * PANELS] = {};
   if (tile.k)
     CORE_UNROLL for (int r = 0; r < ROWS; r++)
       CORE_UNROLL for (int c = 0; c < 2 * PANELS; c++)
@@ -50,27 +73,19 @@ void multiply(const Reader& shared, const Tile& given) {
   const char *weights = tile.weights, *ahead = tile.ahead;
   const int64_t stride = tile.panels->panel_bytes;
   for (int64_t k = 0; k < tile.depth; k += CHUNK) {
+    Vec chunk[ROWS][2 * PANELS] = {};
+    accumulate<Reader, ROWS, PANELS>(Reader::SCALED ? chunk : sums, reader, tile.x + k * ROWS,
+                                     std::min<int64_t>(CHUNK, tile.depth - k), weights, stride,
+                                     ahead, tile.ahead_step);
     if constexpr (Reader::SCALED)
-      CORE_UNROLL for (int p = 0; p < PANELS; p++)
-        tile.panels->load_scales(tile.panel + p, tile.k + k, scales[2 * p], scales[2 * p + 1]);
-    const float* x = tile.x + k * ROWS;
-    const float* end = x + std::min<int64_t>(CHUNK, tile.depth - k);
-    for (; x < end; x += Reader::STEP, weights += Reader::BYTES, ahead += tile.ahead_step) {
-      CORE_UNROLL for (int p = 0; p < PANELS; p++)
-        CORE_UNROLL for (int line = 0; line < Reader::BYTES; line += LINE)
-          __builtin_prefetch(ahead + p * stride + line, 0, 2);
-      CORE_UNROLL for (int i = 0; i < Reader::STEP; i++)
-        CORE_UNROLL for (int p = 0; p < PANELS; p++) {
-          Vec left, right;
-          reader.get(weights + p * stride, i, left, right);
-          if constexpr (Reader::SCALED) left *= scales[2 * p], right *= scales[2 * p + 1];
-          CORE_UNROLL for (int r = 0; r < ROWS; r++) {
-            Vec input = splat(x[r * CHUNK + i]);
-            sums[r][2 * p] = fma(input, left, sums[r][2 * p]);
-            sums[r][2 * p + 1] = fma(input, right, sums[r][2 * p + 1]);
-          }
+      CORE_UNROLL for (int p = 0; p < PANELS; p++) {
+        Vec left, right;
+        tile.panels->load_scales(tile.panel + p, tile.k + k, left, right);
+        CORE_UNROLL for (int r = 0; r < ROWS; r++) {
+          sums[r][2 * p] = fma(chunk[r][2 * p], left, sums[r][2 * p]);
+          sums[r][2 * p + 1] = fma(chunk[r][2 * p + 1], right, sums[r][2 * p + 1]);
         }
-    }
+      }
   }
 
   float sink[ROWS][PANELS * PANEL];

@@ -60,6 +60,7 @@ def core_kernels() -> Iterable[Kernel]:
     yield triton("activation_quantize", "activations", check=_rounds)
     yield triton("quantize", "activations", check=_rounds)
     yield triton("rope", "rotary")
+    yield triton("advance", "inputs")
     yield triton("sample", "sampling")
     for op in ("linear", "head_linear", "embedding"):
         load = f"core_triton.vendor:{op}"

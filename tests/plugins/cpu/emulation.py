@@ -1,5 +1,6 @@
-"""The NEON kernels, cross-compiled and run under QEMU, in place of this processor's."""
+"""Kernels that this processor may not run: NEON under QEMU, and bf16 units in plain C++."""
 
+import os
 import shutil
 import struct
 import subprocess
@@ -16,12 +17,22 @@ COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
 def build(folder):
     if not (shutil.which(COMPILER) and shutil.which(EMULATOR)):
         pytest.skip("needs Debian's g++-aarch64-linux-gnu and qemu-user")
-    kernels = [path for path in SOURCES.glob("*.cpp") if path.stem not in ("module", "detect")]
+    others = ("module", "detect", "pairs")
+    kernels = [path for path in SOURCES.glob("*.cpp") if path.stem not in others]
     flags = ["-std=c++20", "-O2", "-static", "-pthread", "-ffp-contract=off", "-DCORE_NEON"]
     program = folder / "remote"
     command = [COMPILER, *flags, f"-I{SOURCES}", HERE / "remote.cpp", *kernels, "-o", program]
     subprocess.run(command, check=True)
     return subprocess.Popen([EMULATOR, program], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+
+def build_units(folder):
+    flags = ["-std=c++20", "-O1", "-pthread", "-Wno-psabi", "-DONLY=paired_linear", f"-I{SOURCES}"]
+    sources = [HERE / "remote.cpp", SOURCES / "pairs.cpp", SOURCES / "threads.cpp"]
+    program, compiler = folder / "remote", os.environ.get("CXX", "c++").split()
+    command = [*compiler, *flags, "-include", HERE / "units.h", *sources, "-o", program]
+    subprocess.run(command, check=True)
+    return subprocess.Popen([program], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
 
 class Remote:

@@ -46,7 +46,12 @@ void call(void (*kernel)(Arguments...)) {
 int main() {
   std::map<std::string, std::function<void()>> kernels;
 #define ADD(name) kernels[#name] = [] { call(core::name); };
+#if defined(ONLY)
+#define ADD_EXPANDED(name) ADD(name)
+  ADD_EXPANDED(ONLY)
+#else
   CORE_KERNELS(ADD)
+#endif
   core::start_threads(2);
   printf("%d %d\n", core::LANES, core::PANEL);
   while (fflush(stdout) == 0) {

@@ -9,7 +9,17 @@ import pytest
 import torch
 
 from core import ops
-from core.attention import AttentionSpec, CacheSpec, IndexSpec, LatentSpec, attention, indexer, mla
+from core.attention import (
+    AdvanceSpec,
+    AttentionSpec,
+    CacheSpec,
+    IndexSpec,
+    LatentSpec,
+    advance,
+    attention,
+    indexer,
+    mla,
+)
 from core.plugins import Registry
 from core.testing import check_kernel, check_platform
 from core.weights import Packing, Weight, pack_bits
@@ -52,6 +62,7 @@ CASES = [
     (ops.route, ops.RouteSpec(F32, 256, 8, "sigmoid", True, 8, 4, 2, norm=1, scale=2.5)),
     (ops.route, ops.RouteSpec(F32, 16, 4, norm=2)),
     *((op, ops.MixtureSpec(F32, 71, 9, 3)) for op in (ops.dispatch, ops.combine)),
+    (advance, AdvanceSpec("int32", 48)),
     (ops.lookup, ops.LookupSpec("int32", 2, 5, 7)),
     (mla, latent_spec(18, 144, 10, "float16")),
     (mla, latent_spec(2, 24, 16, "float8_e4m3fn", sparse=True)),

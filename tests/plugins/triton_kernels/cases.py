@@ -3,7 +3,17 @@
 from msgspec.structs import replace
 
 from core import ops
-from core.attention import AttentionSpec, CacheSpec, IndexSpec, LatentSpec, attention, indexer, mla
+from core.attention import (
+    AdvanceSpec,
+    AttentionSpec,
+    CacheSpec,
+    IndexSpec,
+    LatentSpec,
+    advance,
+    attention,
+    indexer,
+    mla,
+)
 from core.weights import Activations, Packing
 
 BF16, F16, F32 = "bfloat16", "float16", "float32"
@@ -87,6 +97,7 @@ CASES = [
         for kind in ("silu", "gelu", "gelu_tanh", "relu")
     ),
     *(("sm_90", ops.rope, ops.RopeSpec(BF16, 5, 2, 48, 36, each)) for each in (False, True)),
+    ("sm_90", advance, AdvanceSpec("int32", 5)),
     *(("gfx942", ops.sample, ops.LogitsSpec(F32, size)) for size in (301, 20011)),
     ("gfx942", attention, grouped(BF16, 3, 1, 64, f"float8_{FNUZ}", rotary_dim=64)),
     ("sm_86", attention, grouped(F16, 2, 2, 24, f"float8_{FN}", rotary_dim=16, interleaved=True)),

@@ -1,0 +1,188 @@
+#!/usr/bin/env python3
+"""Time what the host does around a step, with a model that costs nothing.
+
+    host.py [steps] [growth] [stream]
+
+`steps` is the whole of `Engine.step`: planning, input preparation, sampling over 256 tokens, and
+commit. `growth` multiplies one dimension of a workload by ten at a time. `stream` is a real server,
+whose front end has one core to itself, while its engine and the clients share another.
+"""
+
+import argparse
+import asyncio
+import gc
+import json
+import os
+import random
+import statistics
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import psutil
+from servers import MODEL, serve_core
+
+VOCABULARY = 256
+CONFIG = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "vocab_size": VOCABULARY,
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_attention_heads": 1,
+    "num_hidden_layers": 1,
+    "max_position_embeddings": 8192,
+}
+GROWTH = {  # requests, and each one's tokens in and out
+    "base": (1024, 256, 64),
+    "queue": (10240, 256, 64),
+    "prompt": (1024, 2560, 64),
+    "output": (1024, 256, 640),
+}
+
+
+def start(folder: str):
+    """An engine in this process. Its model looks up an embedding and skips its one layer."""
+    from core.engine.start import start_rank
+    from core.frontend.assets import Assets
+    from core.parallel.layout import ALONE, Layout
+    from core.parallel.meeting import Meeting
+    from core.plugins.configuration import configure
+    from core_models_common.llama import Llama
+
+    Llama.forward = lambda self, batch: self.model.embed_tokens(batch.token_ids)
+    sizes = {"max_num_seqs": 256, "max_num_batched_tokens": 8192, "kv_cache_memory_bytes": "64M"}
+    settings, registry = configure(
+        model=folder, load_format="dummy", skip_tokenizer_init=True, log_level="error", **sizes
+    )
+    source = Assets.load(settings, registry).source
+    engine = start_rank(settings, source, registry, Meeting(Layout.of(settings)), ALONE).lead()
+    gc.freeze()  # as the engine's own process does
+    return engine
+
+
+def requests(count: int, prompt: int, output: int) -> list:
+    from core.scheduler.messages import NewRequest, Sampling
+
+    sampling = Sampling(output, temperature=1)
+    return [NewRequest(i, list(random.randbytes(prompt)), sampling) for i in range(count)]
+
+
+def steps(folder: str) -> None:
+    engine = start(folder)
+    print("| Requests | ms a step |\n|---|---|")
+    for count in (1, 16, 256):
+        rounds = []
+        for _ in range(7):
+            engine.add(requests(count, 32, 520))
+            for _ in range(8):
+                engine.step()
+            began = time.perf_counter()
+            for _ in range(500):
+                engine.step()
+            rounds.append((time.perf_counter() - began) / 500)
+            while engine.busy:
+                engine.step()
+        print(f"| {count} | {1e3 * statistics.median(rounds):.2f} |")
+
+
+def drain(folder: str, count: int, prompt: int, output: int) -> tuple[float, float, float]:
+    """Microseconds a token, and MiB that the engine gains at its peak and holds at the end."""
+    engine, process = start(folder), psutil.Process()
+    engine.add(requests(512, 2560, 40))  # fills the cache and the rows, which are then resident
+    while engine.busy:
+        engine.step()
+    queue = requests(count, prompt, output)
+    peak = before = process.memory_info().rss
+    engine.add(queue)
+    seconds = 0.0
+    while engine.busy:
+        began = time.perf_counter()
+        for _ in range(16):
+            engine.step()
+        seconds += time.perf_counter() - began
+        peak = max(peak, process.memory_info().rss)
+    gains = (peak - before, process.memory_info().rss - before)
+    return 1e6 * seconds / count / (prompt + output), *(gain / 2**20 for gain in gains)
+
+
+def growth(folder: str) -> None:
+    print(
+        "| Case | Requests | In | Out | µs a token | Peak MiB gained | Kept |\n" + "|---" * 7 + "|"
+    )
+    for name, shape in GROWTH.items():
+        with ProcessPoolExecutor(1) as fresh:
+            micros, peak, kept = fresh.submit(drain, folder, *shape).result()
+        row = (name, *shape, f"{micros:.2f}", f"{peak:.0f}", f"{kept:.0f}")
+        print("|", " | ".join(map(str, row)), "|")
+
+
+class _Counter(asyncio.Protocol):
+    """As light as a client can be, since it shares a core with the engine."""
+
+    def __init__(self, request: bytes, done: asyncio.Future) -> None:
+        self._request, self._done, self._parts = request, done, []
+
+    def connection_made(self, transport) -> None:
+        transport.write(self._request)
+
+    def data_received(self, data: bytes) -> None:
+        self._parts.append(data)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._done.set_result(b"".join(self._parts))
+
+
+async def _chat(port: int, tokens: int) -> int:
+    """Returns how many events there were. A front end that falls behind merges tokens."""
+    body = {"messages": [{"role": "user", "content": "a"}], "max_tokens": tokens, "stream": True}
+    text = json.dumps(body | {"ignore_eos": True, "stream_options": {"include_usage": True}})
+    head = "Host: a\r\nConnection: close\r\nContent-Type: application/json\r\n"
+    head += f"Content-Length: {len(text)}"
+    request = f"POST /v1/chat/completions HTTP/1.1\r\n{head}\r\n\r\n{text}".encode()
+    loop = asyncio.get_running_loop()
+    done = loop.create_future()
+    await loop.create_connection(lambda: _Counter(request, done), "127.0.0.1", port)
+    if b'"completion_tokens":%d' % tokens not in (answer := await done):
+        raise SystemExit(f"A stream ended early: {answer[-300:]}")
+    return answer.count(b"data: {") - 2  # the role, and the usage
+
+
+def stream(folder: str) -> None:
+    import uvloop
+
+    async def everyone(port: int) -> int:
+        return sum(await asyncio.gather(*(_chat(port, 400) for _ in range(256))))
+
+    own, other = sorted(os.sched_getaffinity(0))[:2]
+    flags = [folder, "--load-format=dummy", f"--tokenizer={MODEL}", "--max-num-seqs=256"]
+    flags.append("--chat-template={{ messages[0].content }}")
+    with serve_core(flags, warm=False) as server:
+        front = server.process
+        for process in (psutil.Process(), front, *front.children()):
+            for thread in process.threads():
+                os.sched_setaffinity(thread.id, {own if process is front else other})
+        rounds = []
+        for _ in range(5):
+            began, used = time.perf_counter(), sum(front.cpu_times()[:2])
+            events = uvloop.run(everyone(server.port))
+            seconds, used = time.perf_counter() - began, sum(front.cpu_times()[:2]) - used
+            rounds.append((256 * 400 / seconds, events / seconds, used / seconds))
+    tokens, events, busy = map(statistics.median, zip(*rounds, strict=True))
+    print(f"{tokens:,.0f} tokens a second in {events:,.0f} events, on {busy:.0%} of one core.")
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (steps, growth, stream)}
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("parts", nargs="*", default=list(parts))
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(CONFIG))
+        for name in parser.parse_args().parts:
+            with ProcessPoolExecutor(1) as fresh:
+                fresh.submit(parts[name], folder).result()
+
+
+if __name__ == "__main__":
+    main()
