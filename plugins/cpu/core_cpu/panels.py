@@ -14,8 +14,6 @@ from core_cpu.memory import weight_arena
 
 _WHOLE_ROW = 62
 _AVX2_LANES = 8
-_RUNS = {torch.bfloat16: 1, torch.int16: 4}
-"""For the readers that want the halves of a panel interleaved."""
 
 
 @dataclass(frozen=True)
@@ -32,10 +30,10 @@ def repack(weight: Weight) -> PanelWeight:
     """Every kernel that reads a weight takes this layout, so a tied head needs no second copy."""
     packing, data, scales = weight.packing, weight.data, weight.scales
     element, mantissa, (height, group) = abi.element_of(packing), 0, packing.block
+    if missing := -data.shape[1] % (abi.CHUNK * packing.bits // 8 // data.itemsize):
+        data = pad(data, (0, missing))
     if scales is not None:
         mantissa = packing.minifloat.mantissa
-        if missing := -data.shape[1] % (abi.CHUNK * packing.bits // 8):
-            data = pad(data, (0, missing))
         if element == abi.CODES:
             nibbles = packing.bits == 4 and native().LANES == _AVX2_LANES
             data = data.contiguous().view(torch.int16 if nibbles else torch.int32)
@@ -58,7 +56,7 @@ def _transposed(rows: Tensor, stack: int) -> Tensor:
     outputs, items = len(rows) // stack, rows.shape[1]
     padded = -(-outputs // native().PANEL) * native().PANEL
     packed = weight_arena.empty(stack * padded * items, rows.dtype)
-    run = _RUNS.get(rows.dtype, native().LANES)
+    paired = rows.dtype == torch.bfloat16
     for to, matrix in zip(packed.chunk(stack), rows.contiguous().chunk(stack), strict=True):
-        launch("repack", to, matrix, rows.itemsize, run, outputs, items)
+        launch("repack", to, matrix, rows.itemsize, paired, outputs, items)
     return packed

@@ -7,6 +7,8 @@ namespace {
 
 constexpr int TILE_ROWS = ACCUMULATORS / 2;
 
+constexpr int UNROLLED = 4;  // turns of an inner loop, to save on its own instructions
+
 constexpr int vectors_for(int rows) { return ACCUMULATORS / rows >= 4 ? 4 : 2; }
 
 // The cache layouts of kernels.h. `token` counts tokens from the start of either tensor.
@@ -31,13 +33,22 @@ template <class T, int ROWS, int RUNS>
 CORE_INLINE void score(float* scores, const float* queries, const T* const* keys,
                        const T* const* values, int64_t head_dim) {
   Vec sums[ROWS][RUNS] = {};
-  for (int64_t d = 0; d < head_dim; d++)
+  auto add = [&](int64_t d) __attribute__((always_inline)) {
     CORE_UNROLL for (int c = 0; c < RUNS; c++) {
-      if constexpr (ROWS < TILE_ROWS) __builtin_prefetch(values[c] + d * LANES, 0, 2);
       Vec key = load(keys[c] + d * LANES);
       CORE_UNROLL for (int r = 0; r < ROWS; r++)
         sums[r][c] = fma(splat(queries[d * TILE_ROWS + r]), key, sums[r][c]);
     }
+  };
+  constexpr int PER_LINE = 64 / sizeof(T), PREFETCHED = ROWS < TILE_ROWS ? UNROLLED * LANES : 0;
+  int64_t d = 0;
+  for (; d + UNROLLED <= head_dim; d += UNROLLED) {
+    CORE_UNROLL for (int c = 0; c < RUNS; c++)
+      CORE_UNROLL for (int i = 0; i < PREFETCHED; i += PER_LINE)
+        __builtin_prefetch(values[c] + d * LANES + i, 0, 2);
+    CORE_UNROLL for (int i = 0; i < UNROLLED; i++) add(d + i);
+  }
+  CORE_ROLLED for (; d < head_dim; d++) add(d);
   CORE_UNROLL for (int r = 0; r < ROWS; r++)
     CORE_UNROLL for (int c = 0; c < RUNS; c++) store(scores + r * SEGMENT + c * LANES, sums[r][c]);
 }
@@ -47,15 +58,20 @@ template <class T, int ROWS, int VECTORS>
 CORE_INLINE void weigh(float* out, const float* weights, const T* const* values, int begin, int end,
                        int64_t column, int64_t value_dim) {
   Vec sums[ROWS][VECTORS] = {};
-  for (int run = begin; run < end; run += LANES) {
-    const T* row = values[run / LANES] + column;
-    for (int t = run; t < std::min(end, run + LANES); t++, row += value_dim)
-      CORE_UNROLL for (int c = 0; c < VECTORS; c++) {
-        Vec value = load(row + c * LANES);
-        CORE_UNROLL for (int r = 0; r < ROWS; r++)
-          sums[r][c] = fma(splat(weights[r * SEGMENT + t]), value, sums[r][c]);
-      }
+  auto row_of = [&](unsigned t) { return values[t / LANES] + t % LANES * value_dim + column; };
+  auto add = [&](int64_t t, const T* row) __attribute__((always_inline)) {
+    CORE_UNROLL for (int c = 0; c < VECTORS; c++) {
+      Vec value = load(row + c * LANES);
+      CORE_UNROLL for (int r = 0; r < ROWS; r++)
+        sums[r][c] = fma(splat(weights[r * SEGMENT + t]), value, sums[r][c]);
+    }
+  };
+  int64_t t = begin;
+  for (; t + UNROLLED <= end; t += UNROLLED) {
+    const T* row = row_of(t);
+    CORE_UNROLL for (int i = 0; i < UNROLLED; i++) add(t + i, row + i * value_dim);
   }
+  CORE_ROLLED for (; t < end; t++) add(t, row_of(t));
   CORE_UNROLL for (int r = 0; r < ROWS; r++)
     CORE_UNROLL for (int c = 0; c < VECTORS; c++)
       store(out + r * value_dim + column + c * LANES, sums[r][c]);
@@ -114,16 +130,17 @@ struct Problem {
 
   std::vector<Tile> tiles(int requests) const {
     std::vector<Tile> all;
-    for (int request = 0; request < requests; request++) {
-      int rows = (query_starts[request + 1] - query_starts[request]) * group;
-      for (int kv_head = 0; kv_head < layout.kv_heads; kv_head++)
+    // By head first: requests that share a prefix then find it in the processor's cache.
+    for (int kv_head = 0; kv_head < layout.kv_heads; kv_head++)
+      for (int request = 0; request < requests; request++) {
+        int rows = (query_starts[request + 1] - query_starts[request]) * group;
         for (int first = 0; first < rows; first += TILE_ROWS) {
           Tile tile{request, kv_head, first, std::min(TILE_ROWS, rows - first), 0, 0};
           tile.first_segment = visible_from(visible_to(tile, 0)) / SEGMENT;
           tile.segments = ceil_div(visible_to(tile, tile.rows - 1), SEGMENT) - tile.first_segment;
           all.push_back(tile);
         }
-    }
+      }
     return all;
   }
 

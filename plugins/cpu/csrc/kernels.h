@@ -37,9 +37,9 @@ struct Layout {
   int64_t outputs, inputs;
 };
 
-// From [outputs][items] to [outputs / PANEL][items][PANEL], padded with zeros. Within a panel, its
-// first and second halves take turns, `run` outputs at a time.
-void repack(void* packed, const void* rows, int64_t item_bytes, int64_t run, int64_t outputs,
+// From [outputs][items] to [outputs / PANEL][items][PANEL], padded with zeros. If `paired`, a panel's
+// outputs c and c + LANES lie side by side.
+void repack(void* packed, const void* rows, int64_t item_bytes, bool paired, int64_t outputs,
             int64_t items);
 
 void linear(float* out, const float* x, int64_t stride, const void* data, const void* scales,

@@ -7,13 +7,23 @@ namespace {
 
 constexpr int64_t DEPTH = 768;      // inputs per pass, and
 constexpr int64_t BLOCK_ROWS = 96;  // rows per task: their activations stay in the L2 cache
-constexpr int64_t STAGE = 128;      // quantised inputs decoded at once, which stay in the L1
+
+// Inputs decoded at once, which stay in the L1 cache.
+template <class Reader>
+constexpr int64_t STAGE = (12 << 10) / PANEL / sizeof(typename Reader::Stage);
+
+// The length of the fewest equal parts of `inputs`, in whole chunks, that are at most `most` long.
+int64_t even_part(int64_t inputs, int64_t most) {
+  return round_up(ceil_div(inputs, ceil_div(inputs, most)), CHUNK);
+}
 
 // `total` things dealt into `parts` runs whose lengths differ by one at most.
 struct Split {
-  int64_t total = 0, parts = 1;
-  int64_t begin(int64_t part) const { return total * part / parts; }
-  int64_t size(int64_t part) const { return begin(part + 1) - begin(part); }
+  int64_t parts, least, spare;
+  Split(int64_t total = 0, int64_t parts = 1)
+      : parts(parts), least(total / parts), spare(total % parts) {}
+  int64_t begin(int64_t part) const { return part * least + std::min(part, spare); }
+  int64_t size(int64_t part) const { return least + (part < spare); }
 };
 
 // Some rows times one matrix of a stack.
@@ -43,8 +53,6 @@ struct Multiplier {
   Panels panels;
   const float* bias;
 
-  static constexpr bool STAGED = Reader::DIRECT_ROWS < TILE_ROWS;
-
   // A scale that spans the row is applied once, to the sum.
   const float* row_scales(int64_t panel) const {
     if (Reader::SCALED || !panels.scales) return nullptr;
@@ -53,8 +61,8 @@ struct Multiplier {
 
   Tile tile(const Product& product, int64_t t, int64_t own, int64_t k, int64_t depth) const {
     int64_t row = product.tiles.begin(t), panel = product.matrix * panels.per_matrix() + own;
-    bool last = k + depth == panels.inputs;
-    return {.x = product.tiled + row * round_up(panels.inputs, CHUNK) + k * product.tiles.size(t),
+    bool last = k + depth == panels.padded;
+    return {.x = product.tiled + row * panels.padded + k * product.tiles.size(t),
             .weights = panels.at(panel, k), .panels = &panels,
             .panel = panel, .k = k, .depth = depth,
             .out = product.out + row * product.out_stride + own * PANEL,
@@ -66,7 +74,7 @@ struct Multiplier {
 
   // Few rows: each weight is used once, and memory sets the pace.
   void stream(const Product& product, int64_t group) const {
-    Tile whole = tile(product, 0, product.groups.begin(group), 0, panels.inputs);
+    Tile whole = tile(product, 0, product.groups.begin(group), 0, panels.padded);
     int64_t count = product.groups.size(group), span = count * panels.panel_bytes;
     whole.ahead = whole.weights + (span <= 128 << 10 ? span : 2048);  // short panels: the next task's
     multiply_shape(reader, product.rows, count, whole);
@@ -74,13 +82,14 @@ struct Multiplier {
 
   // Several tiles share each stretch of a panel, and between them prefetch the next stretch.
   void block(const Product& product, int64_t block, int64_t group) const {
-    const int64_t inputs = panels.inputs, base = product.matrix * panels.per_matrix();
-    const int64_t pass = round_up(ceil_div(inputs, ceil_div(inputs, DEPTH)), CHUNK);
+    const int64_t inputs = panels.padded, base = product.matrix * panels.per_matrix();
+    const int64_t pass = even_part(inputs, DEPTH);
+    const int64_t most = Reader::STAGES ? even_part(pass, STAGE<Reader>) : pass;
     const int64_t first = product.groups.begin(group), last = product.groups.begin(group + 1) - 1;
     for (int64_t begin = 0; begin < inputs; begin += pass)
       for (int64_t own = first, end = std::min(inputs, begin + pass); own <= last; own++)
         for (int64_t k = begin, depth; k < end; k += depth) {
-          depth = STAGED ? std::min(STAGE, end - k) : end - k;
+          depth = std::min(most, end - k);
           const char* next = k + depth < end ? panels.at(base + own, k + depth)
                              : own < last    ? panels.at(base + own + 1, begin)
                              : end < inputs  ? panels.at(base + first, end)
@@ -91,17 +100,18 @@ struct Multiplier {
 
   void stretch(const Product& product, int64_t block, int64_t own, int64_t k, int64_t depth,
                const char* next) const {
-    alignas(LINE) float staged[STAGED ? STAGE * PANEL : 1];
-    if constexpr (STAGED)
-      decode_panel(staged, reader, panels, product.matrix * panels.per_matrix() + own, k, depth);
+    using Stage = typename Reader::Stage;
+    alignas(LINE) Stage staged[Reader::STAGES ? STAGE<Reader> * PANEL : 1];
+    if constexpr (Reader::STAGES)
+      stage_panel(staged, reader, panels, product.matrix * panels.per_matrix() + own, k, depth);
     int64_t count = product.blocks.size(block), first = product.blocks.begin(block);
-    int64_t step = ceil_div(Reader::BYTES / Reader::STEP, count);
+    int64_t step = ceil_div(Reader::BYTES * Defaults::STEP / Reader::STEP, count);
     for (int64_t i = 0; i < count; i++) {
       Tile part = tile(product, first + i, own, k, depth);
-      part.ahead = next + i * step * depth, part.ahead_step = step;
-      if constexpr (STAGED) {
+      part.ahead = next + i * step * depth / Defaults::STEP, part.ahead_step = step;
+      if constexpr (Reader::STAGES) {
         part.weights = reinterpret_cast<const char*>(staged);
-        multiply_shape(Plain<float, Reader::SCALED>{}, product.tiles.size(first + i), 1, part);
+        multiply_shape(Staged<Stage, Reader::SCALED>{}, product.tiles.size(first + i), 1, part);
       } else {
         multiply_shape(reader, product.tiles.size(first + i), 1, part);
       }
@@ -110,7 +120,7 @@ struct Multiplier {
 
   void run(std::vector<Product>& products) const {
     thread_local Scratch scratch;
-    const int64_t padded = round_up(panels.inputs, CHUNK), count = panels.per_matrix();
+    const int64_t padded = panels.padded, count = panels.per_matrix();
     int64_t rows = 0, tiles = 0, tasks = 0;
     for (const Product& product : products) rows += product.rows;
     float* tiled = scratch.take<float>(rows * padded);
@@ -150,13 +160,13 @@ void multiply_all(std::vector<Product> products, const Panels& panels, const flo
 }
 
 template <class Item>
-void transpose(Item* packed, const Item* rows, int run, int64_t outputs, int64_t items) {
+void transpose(Item* packed, const Item* rows, bool paired, int64_t outputs, int64_t items) {
   parallel_for(ceil_div(outputs, PANEL), [&](int64_t panel) {
     const Item* from = rows + panel * PANEL * items;
     Item* to = packed + panel * PANEL * items;
     for (int64_t begin = 0; begin < items; begin += LINE)
       for (int column = 0; column < PANEL; column++) {
-        int place = (column % LANES / run * 2 + column / LANES) * run + column % run;
+        int place = paired ? column % LANES * 2 + column / LANES : column;
         for (int64_t k = begin; k < std::min(items, begin + LINE); k++)
           to[k * PANEL + place] = panel * PANEL + column < outputs ? from[column * items + k] : 0;
       }
@@ -165,10 +175,10 @@ void transpose(Item* packed, const Item* rows, int run, int64_t outputs, int64_t
 
 }  // namespace
 
-void repack(void* packed, const void* rows, int64_t item_bytes, int64_t run, int64_t outputs,
+void repack(void* packed, const void* rows, int64_t item_bytes, bool paired, int64_t outputs,
             int64_t items) {
   auto as = [&]<class Item>(Item) {
-    transpose(static_cast<Item*>(packed), static_cast<const Item*>(rows), run, outputs, items);
+    transpose(static_cast<Item*>(packed), static_cast<const Item*>(rows), paired, outputs, items);
   };
   item_bytes == 1 ? as(uint8_t{}) : item_bytes == 2 ? as(uint16_t{}) : as(uint32_t{});
 }
@@ -206,13 +216,14 @@ void embedding(float* out, const int32_t* ids, const void* data, const void* sca
     for_each_row(rows, width * PANEL, [&](int64_t row) {
       float* to = out + row * width;
       if (ids[row] < 0 || ids[row] >= panels.outputs) return std::fill(to, to + width, NAN);
-      int64_t panel = ids[row] / PANEL, column = ids[row] % PANEL;
-      alignas(LINE) float staged[STAGE * PANEL];
-      for (int64_t k = 0; k < width; k += STAGE) {
-        int64_t depth = std::min(STAGE, width - k);
-        decode_panel(staged, reader, panels, panel, k, depth);
-        for (int64_t i = 0; i < depth; i++)
-          to[k + i] = staged[i * PANEL + column] * panels.scale(panel, k + i, column);
+      int64_t panel = ids[row] / PANEL, side = ids[row] / LANES % 2, lane = ids[row] % LANES;
+      alignas(LINE) typename Reader::Stage staged[CHUNK * PANEL];
+      for (int64_t k = 0; k < width; k += CHUNK) {
+        stage_panel(staged, reader, panels, panel, k, CHUNK);
+        Vec scale = splat(1);
+        if (scales) scale = load_scales(panels.scales_at(panel, k), side, panels.byte_scales);
+        for (int64_t i = 0; i < std::min<int64_t>(CHUNK, width - k); i++)
+          to[k + i] = (load(staged + i * PANEL + side * LANES) * scale)[lane];
       }
     });
   });

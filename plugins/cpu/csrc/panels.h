@@ -12,19 +12,20 @@
 
 namespace core {
 
-// Quantised rows are padded with zeros to whole chunks, and a group is a whole number of them.
+// Rows are padded with zeros to whole chunks, and a group is a whole number of them.
 constexpr int CHUNK = 32;
 constexpr int TILE_ROWS = ACCUMULATORS / 2;
 
 struct Panels : Layout {
   const char *data, *scales;
-  int64_t panel_bytes, groups;
+  int64_t padded, panel_bytes, groups;
 
   Panels(const void* data, const void* scales, const Layout* layout)
       : Layout(*layout),
         data(static_cast<const char*>(data)),
         scales(static_cast<const char*>(scales)),
-        panel_bytes((scales ? round_up(inputs, CHUNK) : inputs) * bits * PANEL / 8),
+        padded(round_up(inputs, CHUNK)),
+        panel_bytes(padded * bits * PANEL / 8),
         groups(((inputs - 1) >> group_shift) + 1) {}
 
   int64_t per_matrix() const { return ceil_div(outputs, PANEL); }
@@ -32,57 +33,63 @@ struct Panels : Layout {
     return data + panel * panel_bytes + k * bits * (PANEL / 8);
   }
 
-  int64_t first_scale(int64_t panel, int64_t k) const {
-    return (panel * groups + (k >> group_shift)) * PANEL;
+  int64_t scale_bytes() const { return PANEL * (byte_scales ? 1 : sizeof(float)); }
+  const char* scales_at(int64_t panel, int64_t k) const {
+    return scales + (panel * groups + (k >> group_shift)) * scale_bytes();
   }
+};
 
-  float scale(int64_t panel, int64_t k, int64_t column) const {
-    if (!scales) return 1;
-    int64_t index = first_scale(panel, k) + column;
-    if (byte_scales) return std::bit_cast<float>(uint32_t(uint8_t(scales[index])) << 23);
-    return reinterpret_cast<const float*>(scales)[index];
-  }
+// Those of the first or the second half of a panel.
+CORE_INLINE Vec load_scales(const char* at, int side, bool bytes) {
+  if (bytes) return Vec(load_bytes(at + side * LANES) << 23);
+  return load(reinterpret_cast<const float*>(at) + side * LANES);
+}
 
-  CORE_INLINE void load_scales(int64_t panel, int64_t k, Vec& left, Vec& right) const {
-    int64_t first = first_scale(panel, k);
-    if (byte_scales) {
-      left = Vec(load_bytes(scales + first) << 23);
-      right = Vec(load_bytes(scales + first + LANES) << 23);
+// A reader decodes the STEP inputs that lie in BYTES bytes of a panel: `get` one of them into
+// registers, or `stage` all of them into memory, as its type Stage. Up to DIRECT_ROWS rows are
+// multiplied as the weights are decoded; for more, it may pay to stage a stretch once, in the L1
+// cache. If SCALED, the sum over each chunk is then multiplied by its group's scale.
+struct Defaults {
+  using Stage = float;
+  static constexpr int STEP = 8, DIRECT_ROWS = TILE_ROWS;
+  static constexpr int STREAMS = 4;  // the most panels to read at once
+  static constexpr bool SCALED = false, STAGES = true;
+};
+
+template <class W, bool GROUPED = false>
+struct Plain : Defaults {
+  static constexpr int BYTES = STEP * PANEL * sizeof(W);
+  static constexpr bool SCALED = GROUPED, STAGES = false;
+
+  CORE_INLINE void get(const char* at, int i, Vec& left, Vec& right) const {
+    const W* weights = reinterpret_cast<const W*>(at) + i * PANEL;
+    if constexpr (std::is_same_v<W, BFloat>) {  // outputs c and c + LANES share 32 bits
+      Bits pairs = load_as<Bits>(weights);
+      left = Vec(pairs << 16), right = Vec(pairs & 0xffff0000);
     } else {
-      left = load(reinterpret_cast<const float*>(scales) + first);
-      right = load(reinterpret_cast<const float*>(scales) + first + LANES);
+      left = load(weights), right = load(weights + LANES);
     }
   }
 };
 
-// A reader decodes input i of the STEP inputs that lie in BYTES bytes of a panel. If SCALED, the
-// sum over each chunk is then multiplied by its group's scale. Up to DIRECT_ROWS rows are multiplied
-// as the weights are decoded; for more, it pays to decode a stretch once, into the L1 cache.
-
-template <class W, bool GROUPED = false>
-struct Plain {
-  static constexpr int STEP = 1, BYTES = PANEL * sizeof(W);
-  static constexpr int DIRECT_ROWS = sizeof(W) > 1 ? TILE_ROWS : TILE_ROWS / 2;
+// Readers that stage fp16 have no `get`: it widens about twice as fast from memory as from a register.
+template <bool GROUPED>
+struct Plain<Float8, GROUPED> : Defaults {
+  using Stage = Half;
+  static constexpr int BYTES = STEP * PANEL;
   static constexpr bool SCALED = GROUPED;
 
-  CORE_INLINE void get(const char* at, int, Vec& left, Vec& right) const {
-    if constexpr (std::is_same_v<W, BFloat>) {  // outputs c and c + LANES share 32 bits
-      Bits pairs = load_as<Bits>(at);
-      left = Vec(pairs << 16), right = Vec(pairs & 0xffff0000);
-    } else if constexpr (std::is_same_v<W, Float8>) {
-      load_two(reinterpret_cast<const W*>(at), left, right);
-    } else {
-      left = load(reinterpret_cast<const W*>(at));
-      right = load(reinterpret_cast<const W*>(at) + LANES);
-    }
+  CORE_INLINE void stage(Half* to, const char* at) const {
+    CORE_UNROLL for (int i = 0; i < BYTES; i += PANEL)
+      to_halves<PANEL>(to + i, reinterpret_cast<const Float8*>(at) + i);
   }
 };
 
 // Minifloats of any split. Each lane holds its own output's string of codes.
 template <int BITS>
-struct Codes {
+struct Codes : Defaults {
   static constexpr int STEP = 32 / std::gcd(BITS, 32), BYTES = STEP * BITS / 8 * PANEL;
-  static constexpr int DIRECT_ROWS = BITS == 4 ? TILE_ROWS / 2 : 1;
+  static constexpr int DIRECT_ROWS = BITS == 4 ? TILE_ROWS / 2 : 1, STREAMS = STEP > 8 ? 2 : 4;
   static constexpr bool SCALED = true;
 
   explicit Codes(int mantissa) {
@@ -131,32 +138,32 @@ struct Codes {
 };
 
 #if defined(CORE_AVX2)
-// AVX2 looks up 32 bytes in the time that it takes for 8 floats. A 4-bit code's value fits a
-// bfloat16, so each half of that has a table. An item is 16 bits, and the halves of a panel take
-// turns in runs of 4, which the unpacking undoes.
-struct Nibbles {
-  static constexpr int STEP = 4, BYTES = 2 * PANEL, DIRECT_ROWS = TILE_ROWS / 2;
+// AVX2 looks up 32 bytes faster than 8 floats, and a 4-bit code's value fits the high byte of an
+// fp16. An item is 16 bits.
+struct Nibbles : Defaults {
+  using Stage = Half;
+  static constexpr int BYTES = STEP * PANEL / 2;
   static constexpr bool SCALED = true;
 
   explicit Nibbles(int mantissa) {
     const Codes<4> format(mantissa);
-    uint8_t low[32], high[32];
-    for (uint32_t code = 0; code < 32; code++) {
-      uint32_t value = Bits(format.compute(Bits{} + code))[0];
-      low[code] = value >> 16, high[code] = value >> 24;
-    }
-    low_ = load_as<__m256i>(low), high_ = load_as<__m256i>(high);
+    uint8_t table[32];
+    for (uint32_t code = 0; code < 32; code++)
+      table[code] = _cvtss_sh(format.compute(Bits{} + code)[0], _MM_FROUND_TO_NEAREST_INT) >> 8;
+    table_ = load_as<__m256i>(table);
   }
 
-  CORE_INLINE void get(const char* at, int i, Vec& left, Vec& right) const {
-    __m256i codes = __m256i(load_as<Bits>(at) >> i % 2 * 4 & 0x0f0f0f0f);
-    __m256i low = _mm256_shuffle_epi8(low_, codes), high = _mm256_shuffle_epi8(high_, codes);
-    auto widen = [i](__m256i pair) { return Vec(i < 2 ? Bits(pair) << 16 : Bits(pair) & 0xffff0000); };
-    left = widen(_mm256_unpacklo_epi8(low, high)), right = widen(_mm256_unpackhi_epi8(low, high));
+  CORE_INLINE void stage(Half* __restrict to, const char* at) const {
+    CORE_UNROLL for (int i = 0; i < STEP; i++) {
+      Bits codes = load_as<Bits>(at + i / 4 * sizeof(Bits)) >> i % 2 * 4 & 0x0f0f0f0f;
+      __m256i two = _mm256_shuffle_epi8(table_, __m256i(codes));  // with the input two away
+      __m256i halves = i & 2 ? two & _mm256_set1_epi16(0xff00) : _mm256_slli_epi16(two, 8);
+      std::memcpy(to + i * PANEL, &halves, sizeof halves);
+    }
   }
 
  private:
-  __m256i low_, high_;
+  __m256i table_;
 };
 #else
 using Nibbles = Codes<4>;
@@ -179,18 +186,23 @@ void with_reader(const Panels& panels, Body body) {
   }
 }
 
-// Decodes inputs [k, k + depth) of a panel, rounded up to whole steps, as `Plain<float>` reads them.
+// Decodes inputs [k, k + depth) of a panel, as `Plain<Stage>` reads them.
 template <class Reader>
-void decode_panel(float* __restrict out, const Reader& shared, const Panels& panels, int64_t panel,
-                  int64_t k, int64_t depth) {
+void stage_panel(typename Reader::Stage* __restrict out, const Reader& shared, const Panels& panels,
+                 int64_t panel, int64_t k, int64_t depth) {
   const Reader reader = shared;
   const char* at = panels.at(panel, k);
-  for (int64_t done = 0; done < depth; done += Reader::STEP, at += Reader::BYTES)
-    CORE_UNROLL for (int i = 0; i < Reader::STEP; i++, out += PANEL) {
-      Vec left, right;
-      reader.get(at, i, left, right);
-      store(out, left), store(out + LANES, right);
+  for (; depth > 0; depth -= Reader::STEP, at += Reader::BYTES, out += Reader::STEP * PANEL) {
+    if constexpr (requires { reader.stage(out, at); }) {
+      reader.stage(out, at);
+    } else {
+      CORE_UNROLL for (int i = 0; i < Reader::STEP; i++) {
+        Vec left, right;
+        reader.get(at, i, left, right);
+        store(out + i * PANEL, left), store(out + i * PANEL + LANES, right);
+      }
     }
+  }
 }
 
 }  // namespace core

@@ -19,6 +19,7 @@
 
 #define CORE_INLINE inline __attribute__((always_inline))
 #define CORE_UNROLL _Pragma("GCC unroll 32")
+#define CORE_ROLLED _Pragma("GCC unroll 1")
 
 namespace core {
 
@@ -114,12 +115,6 @@ CORE_INLINE Vec load(const Float8* from) {
   Half halves[LANES];
   to_halves<LANES>(halves, from);
   return load(halves);
-}
-
-CORE_INLINE void load_two(const Float8* from, Vec& first, Vec& second) {
-  Half halves[2 * LANES];
-  to_halves<2 * LANES>(halves, from);
-  first = load(halves), second = load(halves + LANES);
 }
 
 CORE_INLINE Bits load_bytes(const void* from) {

@@ -13,8 +13,19 @@ constexpr int LINE = 64;
 // A few rows leave registers for several panels, and several streams read memory faster than one.
 template <class Reader>
 constexpr int panels_for(int rows) {
-  return std::min(TILE_ROWS / rows, Reader::STEP > 8 ? 2 : 4);
+  return std::min(TILE_ROWS / rows, Reader::STREAMS);
 }
+
+// Weights that are in the L1 cache already. Those to prefetch are narrower, and shared among tiles.
+template <class W, bool GROUPED>
+struct Staged : Plain<W, GROUPED> {
+  static constexpr int STREAMS = 1;
+};
+
+template <class Reader>
+constexpr int PREFETCHED = Reader::BYTES;
+template <class W, bool GROUPED>
+constexpr int PREFETCHED<Staged<W, GROUPED>> = Defaults::STEP * PANEL / 2;
 
 struct Tile {
   const float* x;  // [depth / CHUNK][row][CHUNK]
@@ -38,17 +49,14 @@ struct Tile {
   }
 }
 
-// Adds `depth` inputs to the sums.
+// Adds one step's inputs to the sums. It is unrolled whole: a core that shares its front end with
+// another thread is short of instruction slots before it is short of multipliers.
 template <class Reader, int ROWS, int PANELS>
 CORE_INLINE void accumulate(Vec (&sums)[ROWS][2 * PANELS], const Reader& reader, const float* x,
-                            int64_t depth, const char*& weights, int64_t stride, const char*& ahead,
-                            int64_t ahead_step) {
-  for (const float* end = x + depth; x < end;
-       x += Reader::STEP, weights += Reader::BYTES, ahead += ahead_step)
-    CORE_UNROLL for (int p = 0; p < PANELS; p++) {
-      CORE_UNROLL for (int line = 0; line < Reader::BYTES; line += LINE)
-        __builtin_prefetch(ahead + p * stride + line, 0, 2);
-      CORE_UNROLL for (int i = 0; i < Reader::STEP; i++) {
+                            const char* weights, int64_t stride) {
+  if constexpr (requires(Vec& side) { reader.get(weights, 0, side, side); }) {
+    CORE_UNROLL for (int i = 0; i < Reader::STEP; i++)
+      CORE_UNROLL for (int p = 0; p < PANELS; p++) {
         Vec left, right;
         reader.get(weights + p * stride, i, left, right);
         CORE_UNROLL for (int r = 0; r < ROWS; r++) {
@@ -57,35 +65,50 @@ CORE_INLINE void accumulate(Vec (&sums)[ROWS][2 * PANELS], const Reader& reader,
           sums[r][2 * p + 1] = fma(input, right, sums[r][2 * p + 1]);
         }
       }
-    }
+  } else {
+    alignas(LINE) Half staged[PANELS][Reader::STEP * PANEL];
+    CORE_UNROLL for (int p = 0; p < PANELS; p++) reader.stage(staged[p], weights + p * stride);
+    asm("" : "+m"(staged));  // or the compiler keeps it in registers
+    const char* bytes = reinterpret_cast<const char*>(staged);
+    accumulate<Plain<Half>, ROWS, PANELS>(sums, {}, x, bytes, sizeof staged[0]);
+  }
 }
 
 template <class Reader, int ROWS, int PANELS>
 void multiply(const Reader& shared, const Tile& given) {
   const Reader reader = shared;  // copies, which no store can alias
   const Tile tile = given;
+  const Panels panels = *tile.panels;
   Vec sums[ROWS][2 * PANELS] = {};
   if (tile.k)
     CORE_UNROLL for (int r = 0; r < ROWS; r++)
       CORE_UNROLL for (int c = 0; c < 2 * PANELS; c++)
         sums[r][c] = load(tile.out + r * tile.out_stride + c * LANES, tile.columns - c * LANES);
 
+  CORE_UNROLL for (int r = 0; r < ROWS; r++) __builtin_prefetch(tile.out + r * tile.out_stride, 1);
+
   const char *weights = tile.weights, *ahead = tile.ahead;
-  const int64_t stride = tile.panels->panel_bytes;
+  const int64_t stride = panels.panel_bytes, scale_stride = panels.groups * panels.scale_bytes();
   for (int64_t k = 0; k < tile.depth; k += CHUNK) {
+    if constexpr (Reader::SCALED) asm("" : "+m"(sums));  // the registers are for the chunk's
     Vec chunk[ROWS][2 * PANELS] = {};
-    accumulate<Reader, ROWS, PANELS>(Reader::SCALED ? chunk : sums, reader, tile.x + k * ROWS,
-                                     std::min<int64_t>(CHUNK, tile.depth - k), weights, stride,
-                                     ahead, tile.ahead_step);
-    if constexpr (Reader::SCALED)
-      CORE_UNROLL for (int p = 0; p < PANELS; p++) {
-        Vec left, right;
-        tile.panels->load_scales(tile.panel + p, tile.k + k, left, right);
-        CORE_UNROLL for (int r = 0; r < ROWS; r++) {
-          sums[r][2 * p] = fma(chunk[r][2 * p], left, sums[r][2 * p]);
-          sums[r][2 * p + 1] = fma(chunk[r][2 * p + 1], right, sums[r][2 * p + 1]);
+    CORE_ROLLED for (const float *x = tile.x + k * ROWS, *end = x + CHUNK; x != end; x += Reader::STEP) {
+      CORE_UNROLL for (int p = 0; p < PANELS; p++)
+        CORE_UNROLL for (int line = 0; line < PREFETCHED<Reader>; line += LINE)
+          __builtin_prefetch(ahead + p * stride + line, 0, 2);
+      accumulate<Reader, ROWS, PANELS>(Reader::SCALED ? chunk : sums, reader, x, weights, stride);
+      weights += Reader::BYTES, ahead += tile.ahead_step;
+    }
+    if constexpr (Reader::SCALED) {
+      const char* scales = panels.scales_at(tile.panel, tile.k + k);
+      CORE_UNROLL for (int p = 0; p < PANELS; p++, scales += scale_stride) {
+        __builtin_prefetch(scales + PANELS * scale_stride, 0, 2);
+        CORE_UNROLL for (int c = 2 * p; c < 2 * p + 2; c++) {
+          Vec scale = load_scales(scales, c % 2, panels.byte_scales);
+          CORE_UNROLL for (int r = 0; r < ROWS; r++) sums[r][c] = fma(chunk[r][c], scale, sums[r][c]);
         }
       }
+    }
   }
 
   float sink[ROWS][PANELS * PANEL];
