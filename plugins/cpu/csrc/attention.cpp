@@ -34,11 +34,7 @@ CORE_INLINE void score(float* scores, const float* queries, const T* const* keys
                        const T* const* values, int64_t head_dim) {
   Vec sums[ROWS][RUNS] = {};
   auto add = [&](int64_t d) __attribute__((always_inline)) {
-    CORE_UNROLL for (int c = 0; c < RUNS; c++) {
-      Vec key = load(keys[c] + d * LANES);
-      CORE_UNROLL for (int r = 0; r < ROWS; r++)
-        sums[r][c] = fma(splat(queries[d * TILE_ROWS + r]), key, sums[r][c]);
-    }
+    add_outer(sums, queries + d * TILE_ROWS, 1, [&](int c) { return load(keys[c] + d * LANES); });
   };
   constexpr int PER_LINE = 64 / sizeof(T), PREFETCHED = ROWS < TILE_ROWS ? UNROLLED * LANES : 0;
   int64_t d = 0;
@@ -60,11 +56,7 @@ CORE_INLINE void weigh(float* out, const float* weights, const T* const* values,
   Vec sums[ROWS][VECTORS] = {};
   auto row_of = [&](unsigned t) { return values[t / LANES] + t % LANES * value_dim + column; };
   auto add = [&](int64_t t, const T* row) __attribute__((always_inline)) {
-    CORE_UNROLL for (int c = 0; c < VECTORS; c++) {
-      Vec value = load(row + c * LANES);
-      CORE_UNROLL for (int r = 0; r < ROWS; r++)
-        sums[r][c] = fma(splat(weights[r * SEGMENT + t]), value, sums[r][c]);
-    }
+    add_outer(sums, weights + t, SEGMENT, [&](int c) { return load(row + c * LANES); });
   };
   int64_t t = begin;
   for (; t + UNROLLED <= end; t += UNROLLED) {
@@ -167,8 +159,10 @@ struct Problem {
 
     const int32_t* pages = page_table + table_rows[tile.request] * table_stride;
     const T *key_runs[SEGMENT / LANES], *value_runs[SEGMENT / LANES];
-    for (int t = begin; t < end; t += LANES) {
-      int64_t at = layout.token(pages[(base + t) / page_size], tile.kv_head, (base + t) % page_size);
+    int page = (base + begin) / page_size, offset = (base + begin) % page_size;
+    for (int t = begin; t < end; t += LANES, offset += LANES) {
+      if (offset == page_size) page++, offset = 0;
+      int64_t at = layout.token(pages[page], tile.kv_head, offset);
       key_runs[t / LANES] = keys + at * head_dim;
       value_runs[t / LANES] = values + at * value_dim;
     }
@@ -223,9 +217,11 @@ void write_cache(void* keys, void* values, Element element, const float* k, int6
         int64_t at = layout.token(slots[token] / page_size, head, slots[token] % page_size);
         T* key = static_cast<T*>(keys) + (at - at % LANES) * head_dim + at % LANES;
         T* value = static_cast<T*>(values) + at * layout.value_dim();
-        for (int64_t d = 0; d < head_dim; d++) {
-          narrow(key + d * LANES, k[token * k_stride + head * head_dim + d] / k_scale);
-          narrow(value + d, v[token * v_stride + head * head_dim + d] / v_scale);
+        for (int64_t d = 0, left = head_dim; left > 0; d += LANES, left -= LANES) {
+          T across[LANES];
+          narrow(across, load(k + token * k_stride + head * head_dim + d, left) / k_scale);
+          narrow(value + d, load(v + token * v_stride + head * head_dim + d, left) / v_scale);
+          for (int i = 0; i < std::min<int64_t>(LANES, left); i++) key[(d + i) * LANES] = across[i];
         }
       }
     });

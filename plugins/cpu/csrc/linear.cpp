@@ -5,8 +5,8 @@
 namespace core {
 namespace {
 
-constexpr int64_t DEPTH = 768;      // inputs per pass, and
-constexpr int64_t BLOCK_ROWS = 96;  // rows per task: their activations stay in the L2 cache
+constexpr int64_t DEPTH = 768;                 // inputs per pass, and
+constexpr int64_t BLOCK_ROWS = 8 * TILE_ROWS;  // rows per task: their activations stay in the L2 cache
 
 // Inputs decoded at once, which stay in the L1 cache.
 template <class Reader>
@@ -64,7 +64,7 @@ struct Multiplier {
     bool last = k + depth == panels.padded;
     return {.x = product.tiled + row * panels.padded + k * product.tiles.size(t),
             .weights = panels.at(panel, k), .panels = &panels,
-            .panel = panel, .k = k, .depth = depth,
+            .panel = panel, .spacing = 1, .k = k, .depth = depth,
             .out = product.out + row * product.out_stride + own * PANEL,
             .out_stride = product.out_stride, .columns = panels.outputs - own * PANEL,
             .scales = last ? row_scales(panel) : nullptr,
@@ -72,12 +72,14 @@ struct Multiplier {
             .ahead = nullptr, .ahead_step = Reader::BYTES};
   }
 
-  // Few rows: each weight is used once, and memory sets the pace.
+  // Few rows: each weight is used once. A group's panels lie far apart, and the next group's follow
+  // each of them, so a thread reads a few long streams.
   void stream(const Product& product, int64_t group) const {
-    Tile whole = tile(product, 0, product.groups.begin(group), 0, panels.padded);
-    int64_t count = product.groups.size(group), span = count * panels.panel_bytes;
-    whole.ahead = whole.weights + (span <= 128 << 10 ? span : 2048);  // short panels: the next task's
-    multiply_shape(reader, product.rows, count, whole);
+    Tile whole = tile(product, 0, group, 0, panels.padded);
+    whole.spacing = product.groups.parts;
+    // With hardly any arithmetic, prefetching far ahead only gets in the way of the processor's own.
+    whole.ahead = whole.weights + (8 * product.rows <= panels.bits ? 256 : 2048);
+    multiply_shape(reader, product.rows, product.groups.size(group), whole);
   }
 
   // Several tiles share each stretch of a panel, and between them prefetch the next stretch.

@@ -9,6 +9,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 #if defined(CORE_AVX512) || defined(CORE_AVX2)
 #define CORE_X86
@@ -161,6 +162,27 @@ CORE_INLINE Vec fma(Vec a, Vec b, Vec c) {
 #endif
 }
 
+// sums[r][c] += scalars[r * scalar_stride] * vector(c). The shorter side waits in registers.
+template <int ROWS, int VECTORS, class Load>
+CORE_INLINE void add_outer(Vec (&sums)[ROWS][VECTORS], const float* scalars, int64_t scalar_stride,
+                           Load vector) {
+  constexpr bool BY_ROW = ROWS >= VECTORS;
+  Vec held[BY_ROW ? VECTORS : ROWS];
+  if constexpr (BY_ROW) {
+    CORE_UNROLL for (int c = 0; c < VECTORS; c++) held[c] = vector(c);
+    CORE_UNROLL for (int r = 0; r < ROWS; r++) {
+      Vec scalar = splat(scalars[r * scalar_stride]);
+      CORE_UNROLL for (int c = 0; c < VECTORS; c++) sums[r][c] = fma(scalar, held[c], sums[r][c]);
+    }
+  } else {
+    CORE_UNROLL for (int r = 0; r < ROWS; r++) held[r] = splat(scalars[r * scalar_stride]);
+    CORE_UNROLL for (int c = 0; c < VECTORS; c++) {
+      Vec loaded = vector(c);
+      CORE_UNROLL for (int r = 0; r < ROWS; r++) sums[r][c] = fma(held[r], loaded, sums[r][c]);
+    }
+  }
+}
+
 [[gnu::noinline]] inline Vec load_tail(const float* from, int64_t count, float fill) {
   Vec value = splat(fill);
   for (int i = 0; i < count; i++) value[i] = from[i];
@@ -247,6 +269,23 @@ CORE_INLINE void narrow(Half* to, float x) {
   uint32_t magnitude = x != x ? 0x7e00 : bits < (113u << 23) ? subnormal : normal;
   *to = Half(magnitude | (std::signbit(x) ? 0x8000 : 0));
 #endif
+}
+
+// The same for a whole vector.
+template <class T>
+CORE_INLINE void narrow(T* to, Vec x) {
+#if defined(CORE_X86)
+  if constexpr (std::is_same_v<T, Half>) {
+    x = x < -65504.f ? splat(-65504) : x > 65504.f ? splat(65504) : x;
+#if defined(CORE_AVX512)
+    auto halves = _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+#else
+    auto halves = _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+#endif
+    return void(std::memcpy(to, &halves, sizeof halves));
+  }
+#endif
+  for (int i = 0; i < LANES; i++) narrow(to + i, x[i]);
 }
 
 }  // namespace core

@@ -31,7 +31,8 @@ struct Tile {
   const float* x;  // [depth / CHUNK][row][CHUNK]
   const char* weights;
   const Panels* panels;
-  int64_t panel, k, depth;
+  int64_t panel, spacing;  // its first panel, and how many on each next one lies
+  int64_t k, depth;
   float* out;  // holds the sums of earlier passes, if k is not 0
   int64_t out_stride, columns;
   const float *scales, *bias;  // applied at the end, unless null
@@ -39,13 +40,16 @@ struct Tile {
   int64_t ahead_step;
 };
 
-// Writes sums [rows][width] out, where that takes more than whole stores.
-[[gnu::noinline]] inline void finish(const Tile& tile, const float* sums, int rows, int width) {
-  for (int64_t c = 0, left = tile.columns; c < width && left > 0; c += LANES, left -= LANES) {
+// Writes sums [rows][panels][PANEL] out, where that takes more than whole stores.
+[[gnu::noinline]] inline void finish(const Tile& tile, const float* sums, int rows, int panels) {
+  for (int side = 0; side < 2 * panels; side++) {
+    int64_t c = side / 2 * tile.spacing * PANEL + side % 2 * LANES, left = tile.columns - c;
     Vec scale = tile.scales ? load(tile.scales + c) : splat(1);
     Vec bias = tile.bias ? load(tile.bias + c, left) : Vec{};
-    for (int r = 0; r < rows; r++)
-      store(tile.out + r * tile.out_stride + c, load(sums + r * width + c) * scale + bias, left);
+    for (int r = 0; r < rows; r++) {
+      Vec sum = load(sums + r * panels * PANEL + side * LANES);
+      store(tile.out + r * tile.out_stride + c, sum * scale + bias, left);
+    }
   }
 }
 
@@ -80,7 +84,7 @@ void multiply(const Reader& shared, const Tile& given) {
   const Tile tile = given;
   const Panels panels = *tile.panels;
   Vec sums[ROWS][2 * PANELS] = {};
-  if (tile.k)
+  if (PANELS == 1 && tile.k)  // several panels are always taken in one pass
     CORE_UNROLL for (int r = 0; r < ROWS; r++)
       CORE_UNROLL for (int c = 0; c < 2 * PANELS; c++)
         sums[r][c] = load(tile.out + r * tile.out_stride + c * LANES, tile.columns - c * LANES);
@@ -88,7 +92,8 @@ void multiply(const Reader& shared, const Tile& given) {
   CORE_UNROLL for (int r = 0; r < ROWS; r++) __builtin_prefetch(tile.out + r * tile.out_stride, 1);
 
   const char *weights = tile.weights, *ahead = tile.ahead;
-  const int64_t stride = panels.panel_bytes, scale_stride = panels.groups * panels.scale_bytes();
+  const int64_t stride = tile.spacing * panels.panel_bytes;
+  const int64_t panel_scales = panels.groups * panels.scale_bytes();
   for (int64_t k = 0; k < tile.depth; k += CHUNK) {
     if constexpr (Reader::SCALED) asm("" : "+m"(sums));  // the registers are for the chunk's
     Vec chunk[ROWS][2 * PANELS] = {};
@@ -101,8 +106,8 @@ void multiply(const Reader& shared, const Tile& given) {
     }
     if constexpr (Reader::SCALED) {
       const char* scales = panels.scales_at(tile.panel, tile.k + k);
-      CORE_UNROLL for (int p = 0; p < PANELS; p++, scales += scale_stride) {
-        __builtin_prefetch(scales + PANELS * scale_stride, 0, 2);
+      CORE_UNROLL for (int p = 0; p < PANELS; p++, scales += tile.spacing * panel_scales) {
+        __builtin_prefetch(scales + panel_scales, 0, 2);
         CORE_UNROLL for (int c = 2 * p; c < 2 * p + 2; c++) {
           Vec scale = load_scales(scales, c % 2, panels.byte_scales);
           CORE_UNROLL for (int r = 0; r < ROWS; r++) sums[r][c] = fma(chunk[r][c], scale, sums[r][c]);
@@ -112,12 +117,12 @@ void multiply(const Reader& shared, const Tile& given) {
   }
 
   float sink[ROWS][PANELS * PANEL];
-  bool plain = tile.columns >= PANELS * PANEL && !tile.scales && !tile.bias;
+  bool plain = PANELS == 1 && tile.columns >= PANEL && !tile.scales && !tile.bias;
   float* to = plain ? tile.out : sink[0];
   const int64_t to_stride = plain ? tile.out_stride : PANELS * PANEL;
   CORE_UNROLL for (int r = 0; r < ROWS; r++)
     CORE_UNROLL for (int c = 0; c < 2 * PANELS; c++) store(to + r * to_stride + c * LANES, sums[r][c]);
-  if (!plain) finish(given, sink[0], ROWS, PANELS * PANEL);
+  if (!plain) finish(given, sink[0], ROWS, PANELS);
 }
 
 // `multiply` for a shape known only at run time.
