@@ -24,6 +24,7 @@ import psutil
 from servers import MODEL, serve_core
 
 VOCABULARY = 256
+STREAM_VOCABULARY = 2048  # for real words, where the first 256 tokens are mostly bytes
 CONFIG = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
@@ -43,7 +44,9 @@ GROWTH = {  # requests, and each one's tokens in and out
 
 
 def start(folder: str):
-    """An engine in this process. Its model looks up an embedding and skips its one layer."""
+    """An engine in this process, whose model computes nothing."""
+    import torch
+
     from core.engine.start import start_rank
     from core.frontend.assets import Assets
     from core.parallel.layout import ALONE, Layout
@@ -51,7 +54,9 @@ def start(folder: str):
     from core.plugins.configuration import configure
     from core_models_common.llama import Llama
 
-    Llama.forward = lambda self, batch: self.model.embed_tokens(batch.token_ids)
+    hidden, logits = torch.zeros(8192, 1), torch.zeros(256, VOCABULARY)
+    Llama.forward = lambda _, batch: hidden[: batch.slots.numel()]
+    Llama.logits = lambda _, states: logits[: states.numel()]
     sizes = {"max_num_seqs": 256, "max_num_batched_tokens": 8192, "kv_cache_memory_bytes": "64M"}
     settings, registry = configure(
         model=folder, load_format="dummy", skip_tokenizer_init=True, log_level="error", **sizes
@@ -178,8 +183,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", default=list(parts))
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(CONFIG))
         for name in parser.parse_args().parts:
+            vocabulary = STREAM_VOCABULARY if name == "stream" else VOCABULARY
+            Path(folder, "config.json").write_text(json.dumps(CONFIG | {"vocab_size": vocabulary}))
             with ProcessPoolExecutor(1) as fresh:
                 fresh.submit(parts[name], folder).result()
 

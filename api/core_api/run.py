@@ -56,7 +56,7 @@ class Run:
                     self._release(1)
                 self.generated += len(output.token_ids)
                 index = prompt.prompt_index * self._n + output.index
-                yield Piece(index, prompt, output, first=index not in begun)
+                yield Piece(index, prompt, output, index not in begun)
                 begun.add(index)
 
     async def joined(self) -> list[Piece]:

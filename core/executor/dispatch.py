@@ -21,7 +21,7 @@ class Dispatcher:
     ) -> None:
         self.executor = executor
         self._policy, self._followers, self._lockstep = policy, followers, lockstep
-        self._wanted: dict[int, int | None] = {}  # by row, how many alternatives to report
+        self._wanted: dict[int, int] = {}  # for rows that want logprobs, how many alternatives
         self._news: list[list[int]] = []
 
     @property
@@ -45,9 +45,12 @@ class Dispatcher:
         return partial(self._finish, job, self.executor.submit(job))
 
     def _job(self, plan: Plan) -> Job:
-        self._wanted.update((new.row, new.sampling.logprobs) for new in plan.admissions)
-        wanted = ((i, self._wanted[plan.rows[entry]]) for i, entry in enumerate(plan.sampled))
-        tops = {i: top for i, top in wanted if top is not None}
+        for new in plan.admissions:
+            self._wanted.pop(new.row, None)
+            if new.sampling.logprobs is not None:
+                self._wanted[new.row] = new.sampling.logprobs
+        rows = enumerate(plan.rows[entry] for entry in plan.sampled) if self._wanted else ()
+        tops = {i: self._wanted[row] for i, row in rows if row in self._wanted}
         checked, proposed = self._policy.choose(plan) if self._policy else (0, 0)
         news, self._news = self._news, []
         return Job(plan, tops, checked, proposed, news)

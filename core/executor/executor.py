@@ -81,9 +81,11 @@ class Executor:
         for new in plan.admissions:
             self._sampler.admit(new)
 
-        padding, captured = self._padding(job)
-        counts = [count + job.checked for count in plan.counts + padding]
-        batch = self._rows.advance(plan.rows + [self._rows.null] * len(padding), counts, captured)
+        padding, decoding, captured = self._padding(job)
+        counts = plan.counts + padding
+        if job.checked:
+            counts = [count + job.checked for count in counts]
+        batch = self._rows.advance(plan.rows + [self._rows.null] * len(padding), counts, decoding)
         hidden, logits = self._runner.forward(batch, captured)
 
         results: Tensors = {}
@@ -106,16 +108,16 @@ class Executor:
             results["news"] = self._rows.news(rows, self._lookahead)
         return results
 
-    def _padding(self, job: Job) -> tuple[list[int], bool]:
-        """The lengths of the empty requests to add, and whether the step is then a captured one."""
+    def _padding(self, job: Job) -> tuple[list[int], bool, bool]:
+        """The lengths of the empty requests to add; whether all then decode; whether captured."""
         tokens, requests = sum(job.plan.counts), len(job.plan.counts)
         size = job.common or Common(tokens, tokens == requests, 0)
         if size.decoding:
             captured = self._runner.captured_size(size.tokens)
-            return [1] * ((captured or size.tokens) - tokens), bool(captured)
+            return [1] * ((captured or size.tokens) - tokens), True, bool(captured)
         longest = min(64, self._rows.max_model_len)
         whole, rest = divmod(size.tokens - tokens, longest)
-        return [longest] * whole + [rest] * bool(rest), False
+        return [longest] * whole + [rest] * bool(rest), False, False
 
     def _padded(self, sampled: Sampled | None, size: int) -> Sampled:
         """With null rows, since a drafter's own passes also meet the other lanes'."""
@@ -139,13 +141,15 @@ class Executor:
         plan, width, count = job.plan, job.width, len(job.plan.sampled)
         leading = plan.sampled[-1] == count - 1  # the usual case, in which a view will do
         entries = slice(count) if leading else upload_ints(self._stream, plan.sampled)
-        host_rows = [plan.rows[entry] for entry in plan.sampled]
-        rows, positions = batch.rows[entries], batch.context_lens[entries]
+        host_rows = plan.rows[:count] if leading else [plan.rows[entry] for entry in plan.sampled]
+        rows, positions = batch.rows, batch.context_lens
+        if count < rows.numel():
+            rows, positions = rows[entries], positions[entries]
         sources = slice(count * width) if job.checked else entries
         if logits is None:
             last = sources if job.checked else batch.query_starts[1:][entries] - 1
             logits = self._runner.model.logits(hidden[last]).float()
-        else:
+        elif count < batch.rows.numel():
             logits = logits[sources]
         each_host_row, each_row = host_rows, rows
         if job.checked:

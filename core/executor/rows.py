@@ -33,7 +33,7 @@ class Rows:
         lookahead: int,
     ) -> None:
         self._advance, self._stream = advance, stream
-        # By requests and tokens for each: a captured step's batch, and the rows that it names.
+        # By requests and tokens for each: a decoding step's batch, and the rows that it names.
         self._fixed: dict[tuple[int, int], tuple[Batch, list[int]]] = {}
         self._page_size = platform.settings.block_size
         self.max_model_len = max_model_len
@@ -56,9 +56,9 @@ class Rows:
             rows, indices, pages = upload_ints(self._stream, plan.new_pages).T
             self._page_table[rows, indices] = pages
 
-    def advance(self, rows: list[int], counts: list[int], captured: bool) -> Batch:
+    def advance(self, rows: list[int], counts: list[int], decoding: bool) -> Batch:
         """The next `counts` tokens of `rows`, which from now on count as computed."""
-        batch = self._fixed_batch(rows, counts) if captured else self._blank_batch(rows, counts)
+        batch = self._fixed_batch(rows, counts) if decoding else self._blank_batch(rows, counts)
         site = self._advance
         site.run(batch, self.tokens, self.computed, self.max_model_len - 1, site.spec)
         return batch

@@ -19,13 +19,15 @@ class Detokenizer:
     _waited: int
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special: bool) -> None:
-        self._decode = tokenizer.decode
+        self._decode, self._fixed_text = tokenizer.decode, tokenizer.fixed_text
         self._skipped = tokenizer.special_ids if skip_special else frozenset()
         self._slide([token for token in prompt[-_CONTEXT:] if token not in self._skipped])
 
     def push(self, token: int) -> str:
         if token in self._skipped:
             return ""
+        if len(self._window) == self._context and (fixed := self._fixed_text(token)):
+            return fixed
         self._window.append(token)
         text = self._decode(self._window)
         whole = text.rstrip(_REPLACEMENT)

@@ -31,13 +31,13 @@ class StopScanner:
     """Passes text on, but holds back any ending that could be the start of a stop string."""
 
     def __init__(self, stops: Stops, include: bool) -> None:
-        self._stops = stops
+        self._stops, self._idle = stops, not stops
         self._include = include
         self._held = ""
 
     def push(self, text: str, may_stop: bool = True) -> tuple[str, str | None]:
         """Returns the text that is safe to show, and the stop string if one is now complete."""
-        if not self._stops:
+        if self._idle:
             return text, None
         old, text = len(self._held), self._held + text
         for end in range(old + 1, len(text) + 1) if may_stop else ():

@@ -26,10 +26,14 @@ class _Reader:
     """One call's consumer. While it is slow, its news merges in the generations."""
 
     ids: list[int]
-    wake: asyncio.Event = field(default_factory=asyncio.Event)
+    waiting: asyncio.Future[None] | None = None
     ready: dict[Generation, None] = field(default_factory=dict)
     unread: int = 0
     paused: bool = False
+
+    def wake(self) -> None:
+        if self.waiting and not self.waiting.done():
+            self.waiting.set_result(None)
 
 
 class Switchboard:
@@ -78,7 +82,7 @@ class Switchboard:
     async def watch(self) -> NoReturn:
         reader = self._listen([])
         try:
-            await reader.wake.wait()
+            await self._wait(reader)
         finally:
             self._readers.discard(reader)
         raise EngineDeadError(self.fleet.failure)
@@ -89,13 +93,13 @@ class Switchboard:
         self._readers.add(reader := _Reader(ids))
         return reader
 
-    async def _wait(self, reader: _Reader) -> None:
+    def _wait(self, reader: _Reader) -> asyncio.Future[None]:
         self.fleet.check()
         if reader.paused:
             self.fleet.pause(reader.ids, False)
         reader.unread, reader.paused = 0, False
-        reader.wake.clear()
-        await reader.wake.wait()
+        reader.waiting = asyncio.Future(loop=self._loop)
+        return reader.waiting
 
     def _hand_over(self, updates: list[Update]) -> None:
         if self._loop:
@@ -116,7 +120,7 @@ class Switchboard:
                 stopwatch.finish(generation.finish_reason(update.id))
             if generation.has_news:
                 reader.ready[generation] = None
-                reader.wake.set()
+                reader.wake()
             reader.unread += len(update.tokens)
             behind = reader.unread > UNREAD_TOKENS + UNREAD_PER_CHOICE * len(reader.ids)
             if behind and reader.ready and not reader.paused:
@@ -125,4 +129,4 @@ class Switchboard:
         self.fleet.abort(stopped)
         if self.fleet.failure:
             for reader in self._readers:
-                reader.wake.set()
+                reader.wake()

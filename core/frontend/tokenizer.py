@@ -39,7 +39,7 @@ class Tokenizer:
         self._backend.no_truncation()
         self._backend.no_padding()
         added = self._backend.get_added_tokens_decoder()
-        self.token_text = cache(self._token_text)
+        self.token_text, self.fixed_text = cache(self._token_text), cache(self._fixed_text)
         self._added = {token_id: token.content for token_id, token in added.items()}
         self.special_ids = frozenset(i for i, token in added.items() if token.special)
         self.added_tokens = {text: token_id for token_id, text in self._added.items()}
@@ -94,6 +94,12 @@ class Tokenizer:
             return data.decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+    def _fixed_text(self, token_id: int) -> str | None:
+        """What the token decodes to after any whole character, if that is always the same."""
+        if type(self._backend.decoder).__name__ != "ByteLevel":
+            return None
+        return None if "\ufffd" in (text := self.decode([token_id])) else text
 
     @cached_property
     def _byte_level(self) -> bool:

@@ -3,36 +3,19 @@
 import contextlib
 import math
 import mmap
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from functools import cached_property
 
-import numpy as np
 import torch
 
 from core.parallel import ALONE, Place
 from core.platforms.platform import Memory, Platform, Precision
 from core.platforms.resources import host_memory, usable_cores
-from core.platforms.stream import Pending, Stream, Tensors
+from core.platforms.stream import Stream
+from core.platforms.thread_stream import ThreadStream
 from core.settings import EngineSettings
 
 MODEST_CACHE = 4 << 30
-
-
-class ThreadStream(Stream):
-    """One thread stands in for a device's queue. Kernels release the GIL, so planning overlaps."""
-
-    def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1, "core-stream")
-
-    def submit(self, work: Callable[[], Tensors]) -> Pending:
-        return self._thread.submit(work)
-
-    def upload(self, array: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(array)
-
-    def close(self) -> None:
-        self._thread.shutdown(cancel_futures=True)
 
 
 class HostPlatform(Platform):

@@ -80,13 +80,13 @@ class Update(Struct, array_like=True, omit_defaults=True):
     id: int
     tokens: list[int]
     cached_tokens: int = 0
+    queued: float = 0
+    """Seconds that it waited before it first ran."""
     finish_reason: FinishReason | None = None
     logprobs: list[TokenLogprobs] | None = None
     prompt_logprobs: list[TokenLogprobs] | None = None
     drafted: int = 0
     accepted: int = 0
-    queued: float = 0
-    """Seconds that it waited before it first ran."""
     fault: str | None = None
     """With the reason "error": what is wrong with its grammar, if that is the cause."""
 

@@ -43,12 +43,6 @@ class Request:
     def __lt__(self, other: "Request") -> bool:
         return self.rank < other.rank
 
-    def can_decode(self) -> bool:
-        """Whether a drawn token is next to run. The last of the output never does."""
-        known = len(self.sequence.tokens) + self.drawing
-        pending = self.prefill_len <= self.planned < known < self.end
-        return pending and self.state is State.RUNNING
-
     def reach(self, lookahead: int) -> int:
         """How many tokens need pages, if every draft in flight is accepted and more are made."""
         most = len(self.sequence.tokens) + self.drawing + lookahead * (self.drawing + 2)
@@ -66,11 +60,12 @@ class Request:
             self.guide.advance([t for t in tokens if t not in self.sampling.stop_token_ids])
             if self.guide.fault:
                 return 0, "error"
-        own, end = self.sequence.tokens, self.end
-        for count, token in enumerate(tokens, 1):
+        own, count = self.sequence.tokens, 0
+        for token in tokens:
             own.append(token)
+            count += 1
             if token in self.sampling.stop_token_ids:
                 return count, "stop"
-            if len(own) == end:
+            if len(own) == self.end:
                 return count, "length"
-        return len(tokens), "length" if computed == end else None  # max_tokens is 0
+        return count, "length" if computed == self.end else None  # max_tokens is 0

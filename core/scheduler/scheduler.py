@@ -79,15 +79,15 @@ class Scheduler:
 
     def commit(self, result: StepResult) -> list[Update]:
         """Take the result of the oldest step in flight."""
-        updates = []
+        updates, finished = [], State.FINISHED
         for entry, (request, computed, sampled) in enumerate(self._in_flight.popleft().entries):
             request.steps_in_flight -= 1
             request.drawing -= sampled
-            if request.state is not State.FINISHED:
+            if request.state is not finished:
                 update = self._commit_entry(request, entry, computed, result)
                 if update.tokens or update.finish_reason or update.prompt_logprobs:
                     updates.append(update)
-            if request in self._leaving:
+            if self._leaving and request in self._leaving:
                 self._settle(request)
         return updates
 
@@ -100,9 +100,9 @@ class Scheduler:
             request.planned += kept - 1  # accepted drafts were computed too
             computed = len(request.sequence.tokens) - 1
         self.cache.publish(request.sequence, computed)
-        update = Update(request.id, tokens[:kept], request.cached_tokens, queued=request.queued)
+        update = Update(request.id, tokens, request.cached_tokens, request.queued)
         if reason:
-            update.finish_reason = reason
+            update.tokens, update.finish_reason = tokens[:kept], reason
             update.fault = request.guide.fault if request.guide else None
             self._finish(request)
         if entry in result.logprobs:
@@ -117,18 +117,23 @@ class Scheduler:
         """Returns whether a request had to wait for pages."""
         share = -(-len(self._running) // self._stages)  # so that every stage has a batch
         most, starved = min(share, step.budget), False
-        for request in list(self._running):
+        for request in self._running:  # whose end a preemption may take away
+            sequence, drawing = request.sequence, request.drawing
+            known = len(sequence.tokens) + drawing
+            # Is a drawn token next to run? The last of the output never is.
+            if not request.prefill_len <= request.planned < known < request.end:
+                continue
             # A grammar's next mask depends on the token in flight, and a pipeline's first stage
             # learns that token only once its step has returned.
-            if request.drawing and (request.guide or self._stages > 1):
+            if drawing and (request.guide or self._stages > 1):
                 continue
-            if request.can_decode():
-                if not self._grow(request, step):
-                    starved = True
-                    continue
-                self._enter(request, step, 1, sampled=True)
-                if len(step.entries) == most:
-                    break
+            full = self._lookahead or known > len(sequence.pages) * self.cache.page_size
+            if full and not self._grow(request, step):
+                starved = True
+                continue
+            self._enter(request, step, 1, True)
+            if len(step.entries) == most:
+                break
         return starved
 
     def _plan_prefills(self, step: _Step, admitting: bool) -> None:

@@ -123,7 +123,7 @@ class Ledger:
             entry.crashes += 1
             if entry.strikes == _STRIKES or entry.crashes == _CRASHES:
                 self._forget(entry)
-                return [Update(entry.request.id, [], max(entry.cached_tokens, 0), "error")]
+                return [Update(entry.request.id, [], max(entry.cached_tokens, 0), 0, "error")]
 
         waiting = defaultdict[int, int](int)
         for entry in running:

@@ -29,7 +29,7 @@ def test_through_crashes_each_request_gets_its_tokens_once_and_only_poison_fails
             updates += ledger.crashed(max_num_seqs=12)
             running, crashes = {}, crashes + 1
         for ticket, state in list(running.items()):
-            in_flight.append(Update(ticket, [state[1]], 0, "length" if state[1] == 19 else None))
+            in_flight.append(Update(ticket, [state[1]], 0, 0, "length" if state[1] == 19 else None))
             state[1] += 1
             running.pop(ticket if state[1] == 20 else None, None)
         for update in updates:

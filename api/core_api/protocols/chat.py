@@ -136,8 +136,11 @@ class _Chat(Choices):
         if output.logprobs is not None:
             scored = zip(output.token_ids, output.logprobs, strict=True)
             parts[-1]["logprobs"] = {"content": [self._position(*each) for each in scored]}
-        cut_short = isinstance(output.stop_reason, str)
-        if output.finish_reason == "stop" and turn.calls and not cut_short:
+        if (
+            turn.calls
+            and output.finish_reason == "stop"
+            and not isinstance(output.stop_reason, str)
+        ):
             parts[-1]["finish_reason"] = "tool_calls"
         return parts
 

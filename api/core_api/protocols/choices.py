@@ -82,11 +82,15 @@ class Choices(Answer):
     async def events(self) -> AsyncGenerator[bytes, None]:
         request, options = self._request, self._request.stream_options
 
+        # Only the choice and the usage differ from one chunk to the next.
+        encode = msgspec.json.encode
+        frame = b"data: " + encode(self._envelope)[:-1] + b',"choices":['
+        tail = b'],"usage":null}\n\n' if options.include_usage else b"]}\n\n"
+
         def chunk(choice: Json) -> bytes:
-            body = self._envelope | {"choices": [choice]}
-            if options.include_usage:
-                body["usage"] = self._usage() if options.continuous_usage_stats else None
-            return event(body)
+            if options.include_usage and options.continuous_usage_stats:
+                return event(self._envelope | {"choices": [choice], "usage": self._usage()})
+            return frame + encode(choice) + tail
 
         opened = 0
         async for piece in self.run.pieces():
@@ -113,15 +117,18 @@ class Choices(Answer):
 
     def _choices(self, piece: Piece) -> list[Json]:
         output, prompt = piece.output, piece.prompt
-        *earlier, last = self.content(piece)
-        ending = {"finish_reason": output.finish_reason, "stop_reason": output.stop_reason}
-        body = {"index": piece.index, **ending, **last}
+        choices = self.content(piece)
+        for each in choices:
+            each["index"] = piece.index
+            each.setdefault("finish_reason", output.finish_reason if each is choices[-1] else None)
+        body = choices[-1]
+        body["stop_reason"] = output.stop_reason
         if self._request.return_token_ids:
             body["token_ids"] = output.token_ids
             body |= {"prompt_token_ids": prompt.prompt_token_ids} if piece.first else {}
         if piece.first and (top := self._request.prompt_logprobs) is not None:
             body["prompt_logprobs"] = self._scored_prompt(prompt, top)
-        return [*({"index": piece.index, "finish_reason": None, **each} for each in earlier), body]
+        return choices
 
     def _scored_prompt(self, prompt: RequestOutput, top: int) -> msgspec.Raw:
         if prompt.prompt_index not in self._prompt_scores:

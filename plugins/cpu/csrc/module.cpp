@@ -46,6 +46,7 @@ void expose(nb::module_& module, const char* name, void (*kernel)(Arguments...))
 }  // namespace
 
 NB_MODULE(CORE_MODULE, module) {
+  nb::set_leak_warnings(false);  // an engine that lasts until the exit still holds its programs
   module.attr("LANES") = core::LANES;
   module.attr("PANEL") = core::PANEL;
   module.def("start_threads", core::start_threads);
