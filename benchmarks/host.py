@@ -92,8 +92,8 @@ def steps(folder: str) -> None:
         print(f"| {count} | {1e3 * statistics.median(rounds):.2f} |")
 
 
-def drain(folder: str, count: int, prompt: int, output: int) -> tuple[float, float, float]:
-    """Microseconds a token, and MiB that the engine gains at its peak and holds at the end."""
+def drain(folder: str, count: int, prompt: int, output: int) -> tuple[float, float]:
+    """Microseconds a request, and the MiB that the engine gains at its peak."""
     engine, process = start(folder), psutil.Process()
     engine.add(requests(512, 2560, 40))  # fills the cache and the rows, which are then resident
     while engine.busy:
@@ -108,19 +108,17 @@ def drain(folder: str, count: int, prompt: int, output: int) -> tuple[float, flo
             engine.step()
         seconds += time.perf_counter() - began
         peak = max(peak, process.memory_info().rss)
-    gains = (peak - before, process.memory_info().rss - before)
-    return 1e6 * seconds / count / (prompt + output), *(gain / 2**20 for gain in gains)
+    return 1e6 * seconds / count, (peak - before) / 2**20
 
 
 def growth(folder: str) -> None:
-    print(
-        "| Case | Requests | In | Out | µs a token | Peak MiB gained | Kept |\n" + "|---" * 7 + "|"
-    )
-    for name, shape in GROWTH.items():
+    print("| Case | Requests | In | Out | µs a token in | µs a token out | MiB gained |")
+    print("|---" * 7 + "|")
+    for name, (count, prompt, output) in GROWTH.items():
         with ProcessPoolExecutor(1) as fresh:
-            micros, peak, kept = fresh.submit(drain, folder, *shape).result()
-        row = (name, *shape, f"{micros:.2f}", f"{peak:.0f}", f"{kept:.0f}")
-        print("|", " | ".join(map(str, row)), "|")
+            micros, gain = fresh.submit(drain, folder, count, prompt, output).result()
+        times = f"{micros / prompt:.1f} | {micros / output:.1f}"
+        print(f"| {name} | {count} | {prompt} | {output} | {times} | {gain:.0f} |")
 
 
 class _Counter(asyncio.Protocol):
