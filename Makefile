@@ -90,4 +90,5 @@ $(ENV)/.test: requirements/test.txt requirements/emulate.txt $(ENV)/.run
 $(CORE): $(ENV)/.run pyproject.toml $(PLUGINS:%=%/pyproject.toml) $(NATIVE)
 	@$(if $(NATIVE),command -v $(firstword $(CXX)) >/dev/null || { echo "Core needs a C++20 compiler. Install g++ or clang; or name one with CXX=."; exit 1; })
 	SKBUILD_BUILD_DIR=$(abspath $(ENV))/build $(PIP) $(if $(SYSTEM),-c $(ENV)/kept.txt,--no-deps --no-build-isolation) -e . $(PLUGINS:%=-e %)
+	$(BIN)/python -m compileall -q core api plugins
 	touch $@

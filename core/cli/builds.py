@@ -39,7 +39,7 @@ def report_builds(blueprint: Blueprint, choices: list[Choice]) -> int:
 def _row(variant: Variant, build: Build) -> tuple[str, ...]:
     spec, launch = variant.site.spec, variant.launch
     sizes = ("outputs", "inputs", "heads", "kv_heads", "width", "inner", "experts", "vocabulary")
-    shape = "x".join(str(size) for name in sizes if (size := getattr(spec, name, 0)))
+    shape = "x".join(str(size) for name in sizes if (size := getattr(spec, name, 0))) or "-"
     least, most = min(variant.tokens), max(variant.tokens)
     return (
         *(variant.site.op.name, launch.kernel, shape, "decode" if variant.decodes else "prefill"),

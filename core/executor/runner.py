@@ -4,6 +4,7 @@ import bisect
 import logging
 from collections.abc import Callable
 from itertools import product
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -17,14 +18,18 @@ Outputs = tuple[Tensor, Tensor | None]
 """Hidden states and, from a captured step, the logits of all of them."""
 
 
+class _Capture(NamedTuple):
+    outputs: Outputs
+    replay: Callable[[], None]
+
+
 class Runner:
     def __init__(self, model: Model, capturer: Capturer | None, max_requests: int) -> None:
         self.model = model
         self._capturer = capturer
         most = max_requests if model.max_captured is None else min(max_requests, model.max_captured)
         self._sizes = capturer.sizes(most) if capturer and most else []
-        # By requests and tokens: where a capture leaves its outputs, and how to replay it.
-        self._captures: dict[tuple[int, int], tuple[Outputs, Callable[[], None]]] = {}
+        self._captures: dict[tuple[int, int], _Capture] = {}  # by requests, tokens per request
         layers = (layer for layer in model.modules() if isinstance(layer, CachingLayer))
         self._backends = list(dict.fromkeys(layer.backend for layer in layers))
         stacks = (each for each in model.modules() if isinstance(each, Stack))
@@ -57,7 +62,7 @@ class Runner:
         return self.model(batch), None
 
     def _replay(self, batch: Batch) -> Outputs:
-        key = (batch.rows.numel(), batch.slots.numel())
+        key = (batch.rows.numel(), batch.slots.numel() // batch.rows.numel())
         if key not in self._captures:
             return self._capture(key, batch)
         outputs, replay = self._captures[key]
@@ -78,7 +83,7 @@ class Runner:
             log.warning("Steps cannot be captured, and will run slower: the model %s.", error)
             self._sizes = []
             return self._run(batch)  # a forward pass can be repeated: it writes the same slots
-        self._captures[key] = (outputs, replay)
+        self._captures[key] = _Capture(outputs, replay)
         return outputs
 
     def prepare(self, batch: Batch) -> None:

@@ -78,6 +78,6 @@ def test_a_stream_ends_where_a_stop_is_first_complete(pieces, stops, include):
 
 
 def test_a_template_runs_in_the_sandbox(tokenizer):
-    template = ChatTemplate(tokenizer, "{{ messages.__class__.__mro__ }}")
+    template = ChatTemplate(tokenizer, "{{ messages.__class__.__mro__ }}", None)
     with pytest.raises(ValueError, match="SecurityError"):
-        template.render([{"role": "user", "content": "a"}], True, False, {})
+        template.render([{"role": "user", "content": "a"}], True, False, {}, None)

@@ -135,7 +135,7 @@ print((kib("VmHWM") - before) * 1024, (kib("VmRSS") - before) * 1024)
 """
 
 
-@pytest.mark.parametrize("load_format", ["auto", "dummy"])
+@pytest.mark.parametrize("load_format", ["auto", pytest.param("dummy", marks=pytest.mark.full)])
 def test_weights_are_resident_once(tiny_llama, tmp_path, load_format):
     shape = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 24}
     folder = checkpoints.write(tmp_path, "llama", torch.float32, **shape)

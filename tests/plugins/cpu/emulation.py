@@ -1,4 +1,4 @@
-"""Kernels that this processor may not run: NEON under QEMU, and bf16 units in plain C++."""
+"""Kernels that this processor may not run: NEON under QEMU; AVX-512 and bf16 units in C++."""
 
 import os
 import shutil
@@ -9,30 +9,42 @@ from pathlib import Path
 import pytest
 import torch
 
+from core_cpu import library
+
 HERE = Path(__file__).parent
 SOURCES = HERE.parents[2] / "plugins/cpu/csrc"
-COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
+KERNELS = ("linear", "attention", "latent", "experts", "rowwise", "sampling")
+CROSS, QEMU = "aarch64-linux-gnu-g++", "qemu-aarch64"
 
 
-def build(folder):
-    if not (shutil.which(COMPILER) and shutil.which(EMULATOR)):
+def _start(folder, compiler, flags, kernels, emulator=()):
+    sources = [HERE / "remote.cpp", *(SOURCES / f"{name}.cpp" for name in (*kernels, "threads"))]
+    common, program = (
+        ["-std=c++20", "-pthread", "-ffp-contract=off", "-Wno-psabi"],
+        folder / "remote",
+    )
+    subprocess.run(
+        [*compiler, *common, *flags, f"-I{SOURCES}", *sources, "-o", program], check=True
+    )
+    return subprocess.Popen([*emulator, program], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+
+def build_neon(folder):
+    if not (shutil.which(CROSS) and shutil.which(QEMU)):
         pytest.skip("needs Debian's g++-aarch64-linux-gnu and qemu-user")
-    others = ("module", "detect", "pairs")
-    kernels = [path for path in SOURCES.glob("*.cpp") if path.stem not in others]
-    flags = ["-std=c++20", "-O2", "-static", "-pthread", "-ffp-contract=off", "-DCORE_NEON"]
-    program = folder / "remote"
-    command = [COMPILER, *flags, f"-I{SOURCES}", HERE / "remote.cpp", *kernels, "-o", program]
-    subprocess.run(command, check=True)
-    return subprocess.Popen([EMULATOR, program], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    return _start(folder, [CROSS], ["-O2", "-static", "-DCORE_NEON"], KERNELS, [QEMU])
+
+
+def build_avx512(folder):
+    if library.instruction_sets()[0] != "avx2":
+        pytest.skip("is for a processor that has AVX2 and no more")
+    flags = ["-O0", "-mavx2", "-mfma", "-mf16c", "-DCORE_AVX512", "-include", HERE / "avx512.h"]
+    return _start(folder, ["g++"], flags, KERNELS)
 
 
 def build_units(folder):
-    flags = ["-std=c++20", "-O1", "-pthread", "-Wno-psabi", "-DONLY=paired_linear", f"-I{SOURCES}"]
-    sources = [HERE / "remote.cpp", SOURCES / "pairs.cpp", SOURCES / "threads.cpp"]
-    program, compiler = folder / "remote", os.environ.get("CXX", "c++").split()
-    command = [*compiler, *flags, "-include", HERE / "units.h", *sources, "-o", program]
-    subprocess.run(command, check=True)
-    return subprocess.Popen([program], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    flags = ["-O1", "-DONLY=paired_linear", "-include", HERE / "units.h"]
+    return _start(folder, os.environ.get("CXX", "c++").split(), flags, ["pairs"])
 
 
 class Remote:

@@ -93,15 +93,24 @@ CASES = [
 
 
 @pytest.fixture(scope="module")
-def neon(tmp_path_factory):
-    with emulation.build(tmp_path_factory.mktemp("neon")) as process:
+def emulated_neon(tmp_path_factory):
+    with emulation.build_neon(tmp_path_factory.mktemp("neon")) as process:
         yield emulation.Remote(process)
 
 
-@pytest.fixture(params=[*library.instruction_sets(), pytest.param("qemu", marks=pytest.mark.full)])
+@pytest.fixture(scope="module")
+def emulated_avx512(tmp_path_factory):
+    with emulation.build_avx512(tmp_path_factory.mktemp("avx512")) as process:
+        yield emulation.Remote(process)
+
+
+EMULATED = [pytest.param(f"emulated_{name}", marks=pytest.mark.full) for name in ("neon", "avx512")]
+
+
+@pytest.fixture(params=[*library.instruction_sets(), *EMULATED])
 def isa(request, monkeypatch):
-    if request.param == "qemu":
-        build = request.getfixturevalue("neon")
+    if request.param.startswith("emulated"):
+        build = request.getfixturevalue(request.param)
         replacements = {"launch": build.launch, "native": lambda: build}
     else:
         build = import_module(f"core_cpu._{request.param}")

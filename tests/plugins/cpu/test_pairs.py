@@ -53,6 +53,7 @@ def test_only_dtype_bfloat16_lets_inputs_be_rounded(monkeypatch, dtype):
     assert precision.operands == {"bfloat16": "bfloat16", "auto": None}[dtype]
 
 
+@pytest.mark.full
 def test_a_model_is_served_whether_or_not_the_units_pass_their_trial(
     tiny_llama, monkeypatch, caplog
 ):

@@ -112,7 +112,9 @@ def test_a_failure_midway_leaves_nothing(llama, tmp_path, capsys):
     assert [path.name for path in tmp_path.iterdir()] == ["source"]
 
 
-@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "how", [pytest.param(signal.SIGTERM, marks=pytest.mark.full), signal.SIGKILL]
+)
 def test_an_interrupted_run_leaves_no_half_checkpoint(llama, tmp_path, how):
     folder = tmp_path / "out"
     with subprocess.Popen([*CORE, "quantize", checkpoints.SMOL, "-q", "fp6", "-o", folder]) as run:

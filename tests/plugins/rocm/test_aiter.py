@@ -71,6 +71,7 @@ def test_it_passes_its_trials_and_serves(aiter, r1, monkeypatch):
     assert llm._engine.executor._runner._captures
 
 
+@pytest.mark.full
 def test_a_missing_name_costs_only_its_own_kernel(aiter, r1, caplog, monkeypatch):
     aiter("def fused_moe", "def fused_moe_v2")
     llm = tiny(r1[0], kv_cache_dtype="fp8", kernel={"mla": "reference"}, **SETTINGS)

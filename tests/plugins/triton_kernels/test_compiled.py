@@ -122,6 +122,7 @@ def test_the_tritons_that_torch_brings(older_triton, model, flags, target):
     assert report(model, f"--target {target} {flags}", PYTHONPATH=older_triton)[0]
 
 
+@FULL
 def test_a_tile_that_does_not_fit_fails_the_command(tmp_path):
     tile = {"rows": 16, "columns": 256, "depth": 16, "warps": 4, "stages": 6}
     (tmp_path / "tiles").mkdir()
