@@ -93,32 +93,34 @@ def steps(folder: str) -> None:
 
 
 def drain(folder: str, count: int, prompt: int, output: int) -> tuple[float, float]:
-    """Microseconds a request, and the MiB that the engine gains at its peak."""
+    """The seconds that it takes, and the MiB that the engine gains at its peak."""
     engine, process = start(folder), psutil.Process()
     engine.add(requests(512, 2560, 40))  # fills the cache and the rows, which are then resident
     while engine.busy:
         engine.step()
     queue = requests(count, prompt, output)
     peak = before = process.memory_info().rss
+    began = time.perf_counter()
     engine.add(queue)
-    seconds = 0.0
+    seconds = time.perf_counter() - began
     while engine.busy:
         began = time.perf_counter()
         for _ in range(16):
             engine.step()
         seconds += time.perf_counter() - began
         peak = max(peak, process.memory_info().rss)
-    return 1e6 * seconds / count, (peak - before) / 2**20
+    return seconds, (peak - before) / 2**20
 
 
 def growth(folder: str) -> None:
-    print("| Case | Requests | In | Out | µs a token in | µs a token out | MiB gained |")
-    print("|---" * 7 + "|")
-    for name, (count, prompt, output) in GROWTH.items():
+    print("| Case | Requests | In | Out | Seconds | Times base | MiB gained |\n" + "|---" * 7 + "|")
+    times = []
+    for name, shape in GROWTH.items():
         with ProcessPoolExecutor(1) as fresh:
-            micros, gain = fresh.submit(drain, folder, count, prompt, output).result()
-        times = f"{micros / prompt:.1f} | {micros / output:.1f}"
-        print(f"| {name} | {count} | {prompt} | {output} | {times} | {gain:.0f} |")
+            seconds, gain = fresh.submit(drain, folder, *shape).result()
+        times.append(seconds)
+        row = (name, *shape, f"{seconds:.2f}", f"{seconds / times[0]:.1f}", f"{gain:.0f}")
+        print("|", " | ".join(map(str, row)), "|")
 
 
 class _Counter(asyncio.Protocol):

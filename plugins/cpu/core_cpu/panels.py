@@ -27,7 +27,7 @@ class PanelWeight(Weight):
 
 
 def repack(weight: Weight) -> PanelWeight:
-    """Every kernel that reads a weight takes this layout, so a tied head needs no second copy."""
+    """Multiplies and embeddings both read this layout, so a tied head needs no second copy."""
     packing, data, scales = weight.packing, weight.data, weight.scales
     element, mantissa, (height, group) = abi.element_of(packing), 0, packing.block
     if missing := -data.shape[1] % (abi.CHUNK * packing.bits // 8 // data.itemsize):

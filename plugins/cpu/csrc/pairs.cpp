@@ -88,9 +88,9 @@ void multiply_tiles(Sums& out, const Operands& in, int rows) {
     _tile_dpbf16ps(3, 5, 7);
   }
   _tile_stored(0, out[0], sizeof out[0]);
-  _tile_stored(1, out[0] + 16, sizeof out[0]);
+  _tile_stored(1, &out[0][16], sizeof out[0]);
   _tile_stored(2, out[STRIP], sizeof out[0]);
-  _tile_stored(3, out[STRIP] + 16, sizeof out[0]);
+  _tile_stored(3, &out[STRIP][16], sizeof out[0]);
   expose_memory(out);
 }
 
