@@ -84,6 +84,7 @@ def race(args: argparse.Namespace) -> tuple[dict, dict[str, tuple[float, float]]
         def enter(name: str, server: Server, cache_gib: int = 0) -> None:
             with server.running():
                 starts[name] = (server.seconds, server.resident() / 2**20 - 1024 * cache_gib)
+            print(f"{name} is ready in {server.seconds:.1f} s.", file=sys.stderr)
             engines[name] = partial(over_http, server)
 
         # Core's cache is not resident until it is used, so nothing is taken off for it.
@@ -104,7 +105,8 @@ def race(args: argparse.Namespace) -> tuple[dict, dict[str, tuple[float, float]]
                 for workload in each.targets:
                     for name in (f"Core {each.format}".strip(), *each.rivals):
                         if name in engines:
-                            rates[name, workload].append(engines[name](workload))
+                            rates[name, workload].append(rate := engines[name](workload))
+                            print(f"{name}, {workload}: {rate:.0f}", file=sys.stderr)
     medians = {key: statistics.median(values) for key, values in rates.items()}
     return medians, starts, Machine(*map(statistics.median, zip(*machines, strict=True)))
 
@@ -148,7 +150,7 @@ def plot(rows: list[Row], path: str) -> None:
             engine, at = name.split()[0], i + 0.28 * (j - (len(row.rates) - 1) / 2)
             legend[engine] = axes.bar(at, 100 * rate / row.ceiling, 0.26, color=colours[engine])
             axes.bar_label(legend[engine], [f"{rate:.0f}"], fontsize=8)
-    axes.set_xticks(range(len(rows)), [row.name for row in rows])
+    axes.set_xticks(range(len(rows)), [row.name.replace(" ", "\n") for row in rows])
     axes.set(ylabel="% of the ceiling", title="SmolLM2-135M-Instruct; labels are tokens a second")
     axes.set_ylim(0, max(100, axes.get_ylim()[1]))
     axes.spines[["top", "right"]].set_visible(False)

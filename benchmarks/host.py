@@ -17,7 +17,7 @@ import random
 import statistics
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -74,22 +74,36 @@ def requests(count: int, prompt: int, output: int) -> list:
     return [NewRequest(i, list(random.randbytes(prompt)), sampling) for i in range(count)]
 
 
+def step_ms(engine, count: int) -> float:
+    engine.add(requests(count, 32, 520))
+    for _ in range(8):
+        engine.step()
+    began = time.perf_counter()
+    for _ in range(500):
+        engine.step()
+    seconds = time.perf_counter() - began
+    while engine.busy:
+        engine.step()
+    return 1e3 * seconds / 500
+
+
 def steps(folder: str) -> None:
-    engine = start(folder)
-    print("| Requests | ms a step |\n|---|---|")
+    """A GPU's stream queues work from the caller's thread. A CPU's hands it to another."""
+    from core.platforms.thread_stream import ThreadStream
+
+    def submit_here(_, work) -> Future:
+        (done := Future()).set_result(work())
+        return done
+
+    engine, submits = start(folder), (submit_here, ThreadStream.submit)
+    print("| Requests | One thread, as for a GPU | With the CPU's stream thread |\n|---|---|---|")
     for count in (1, 16, 256):
-        rounds = []
+        rounds = [[], []]
         for _ in range(7):
-            engine.add(requests(count, 32, 520))
-            for _ in range(8):
-                engine.step()
-            began = time.perf_counter()
-            for _ in range(500):
-                engine.step()
-            rounds.append((time.perf_counter() - began) / 500)
-            while engine.busy:
-                engine.step()
-        print(f"| {count} | {1e3 * statistics.median(rounds):.2f} |")
+            for submit, times in zip(submits, rounds, strict=True):
+                ThreadStream.submit = submit
+                times.append(step_ms(engine, count))
+        print(f"| {count} |", *(f"{statistics.median(times):.2f} |" for times in rounds))
 
 
 def drain(folder: str, count: int, prompt: int, output: int) -> tuple[float, float]:

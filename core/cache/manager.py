@@ -56,13 +56,14 @@ class CacheManager:
         missing = self._pages_for(length) - len(sequence.pages)
         if missing > self.pool.free:
             return False
-        sequence.pages.extend(self.pool.allocate() for _ in range(missing))
+        for _ in range(missing):
+            sequence.pages.append(self.pool.allocate())
         return True
 
     def publish(self, sequence: Sequence, computed: int) -> None:
         """Let others find the full pages among the first `computed` tokens."""
-        start, full = sequence.published, computed // self.page_size
-        if start < full and start < (stop := min(full, self._hashable(sequence))):
+        start, stop = sequence.published, min(computed // self.page_size, self._hashable(sequence))
+        if start < stop:
             for index, digest in enumerate(self._hashes(sequence, start, stop), start):
                 self.pool.publish(sequence.pages[index], digest)
                 self._promised.pop(digest, None)

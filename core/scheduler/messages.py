@@ -74,7 +74,7 @@ class TokenLogprobs(Struct, frozen=True, array_like=True):
     top_logprobs: list[float]
 
 
-class Update(Struct, array_like=True, omit_defaults=True):
+class Update(Struct, array_like=True, omit_defaults=True, gc=False):
     """What one step added to a request."""
 
     id: int
@@ -143,3 +143,10 @@ class StepResult(Struct):
     prompt_logprobs: dict[int, list[TokenLogprobs]] = {}
     drafted: dict[int, int] = {}
     """How many drafts were checked to get those tokens."""
+
+    def add_details(self, update: Update, entry: int, kept: int) -> None:
+        if entry in self.logprobs:
+            update.logprobs = self.logprobs[entry][:kept]
+        update.prompt_logprobs = self.prompt_logprobs.get(entry)
+        if entry in self.drafted:
+            update.drafted, update.accepted = self.drafted[entry], len(self.tokens[entry]) - 1

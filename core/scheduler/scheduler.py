@@ -79,39 +79,31 @@ class Scheduler:
 
     def commit(self, result: StepResult) -> list[Update]:
         """Take the result of the oldest step in flight."""
-        updates, finished = [], State.FINISHED
+        updates, finished, page = [], State.FINISHED, self.cache.page_size
+        detailed = result.logprobs or result.prompt_logprobs or result.drafted
         for entry, (request, computed, sampled) in enumerate(self._in_flight.popleft().entries):
             request.steps_in_flight -= 1
             request.drawing -= sampled
             if request.state is not finished:
-                update = self._commit_entry(request, entry, computed, result)
-                if update.tokens or update.finish_reason or update.prompt_logprobs:
+                sequence, tokens = request.sequence, result.tokens.get(entry) or []
+                kept, reason = request.extend(tokens, computed)
+                if kept:
+                    request.planned += kept - 1  # accepted drafts were computed too
+                    computed = len(sequence.tokens) - 1
+                if computed // page > sequence.published:
+                    self.cache.publish(sequence, computed)
+                update = Update(request.id, tokens, request.cached_tokens, request.queued)
+                if detailed:
+                    result.add_details(update, entry, kept)
+                if reason:
+                    update.tokens, update.finish_reason = tokens[:kept], reason
+                    update.fault = request.guide.fault if request.guide else None
+                    self._finish(request)
+                if kept or reason or update.prompt_logprobs:
                     updates.append(update)
             if self._leaving and request in self._leaving:
                 self._settle(request)
         return updates
-
-    def _commit_entry(
-        self, request: Request, entry: int, computed: int, result: StepResult
-    ) -> Update:
-        tokens = result.tokens.get(entry) or []
-        kept, reason = request.extend(tokens, computed)
-        if kept:
-            request.planned += kept - 1  # accepted drafts were computed too
-            computed = len(request.sequence.tokens) - 1
-        self.cache.publish(request.sequence, computed)
-        update = Update(request.id, tokens, request.cached_tokens, request.queued)
-        if reason:
-            update.tokens, update.finish_reason = tokens[:kept], reason
-            update.fault = request.guide.fault if request.guide else None
-            self._finish(request)
-        if entry in result.logprobs:
-            update.logprobs = result.logprobs[entry][:kept]
-        if entry in result.prompt_logprobs:
-            update.prompt_logprobs = result.prompt_logprobs[entry]
-        if entry in result.drafted:
-            update.drafted, update.accepted = result.drafted[entry], len(tokens) - 1
-        return update
 
     def _plan_decodes(self, step: _Step) -> bool:
         """Returns whether a request had to wait for pages."""
@@ -202,7 +194,8 @@ class Scheduler:
                 return False
             if self._preempt_last() is request:
                 return False
-        step.plan.new_pages += [(request.row, i, pages[i]) for i in range(had, len(pages))]
+        for index in range(had, len(pages)):
+            step.plan.new_pages.append((request.row, index, pages[index]))
         return True
 
     def _prefill(self, request: Request, step: _Step) -> None:

@@ -141,7 +141,7 @@ void penalize(float* logits, const int32_t* history, int64_t history_stride, con
 void sample(int32_t* out, const float* logits, const float* temperature, const float* top_k,
             const float* top_p, const float* min_p, const int64_t* keys, const int32_t* positions,
             int64_t count, int64_t vocabulary) {
-  parallel_for(count, [&](int64_t i) {
+  for_each_row(count, vocabulary, [&](int64_t i) {
     const float* row = logits + i * vocabulary;
     float peak = largest(row, vocabulary);
     if (temperature[i] == 0) {
