@@ -37,6 +37,9 @@ serve: $(CORE)
 
 install: $(CORE) $(ENV)/.test
 
+# Two workers fill two cores, and the spare threads of torch and NumPy would only spin against them.
+test test-full: export OMP_NUM_THREADS = 1
+
 test: lint
 	$(BIN)/pytest -n 2
 

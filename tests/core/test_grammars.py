@@ -77,6 +77,7 @@ def test_several_ranks_change_nothing(model, expected, layout):
         assert [output.outputs[0] for output in llm.generate(PROMPTS, PARAMS)] == expected
 
 
+@pytest.mark.full
 async def test_a_grammar_resumes_after_a_crash(model, expected):
     before = set(children(os.getpid()))
     async with AsyncLLM(model, max_num_seqs=2, **SMALL) as llm:

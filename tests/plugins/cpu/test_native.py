@@ -197,6 +197,7 @@ input()
 """
 
 
+@pytest.mark.full
 def test_threads_follow_affinity_change_no_bit_and_sleep_when_idle(tiny_llama):
     def run(**options):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}

@@ -91,6 +91,7 @@ def test_damaged_tiles_are_ignored_aloud(tmp_path, caplog, text):
     assert "Ignoring the tuned tiles" in caplog.text
 
 
+@pytest.mark.full
 def test_bench_kernels_times_each_beside_torch_and_the_roofline(tiny_llama, capsys, monkeypatch):
     monkeypatch.setattr("core.platforms.platform.timeit.repeat", lambda *_, **__: [1e-3])
     flags = "--platform cuda --emulate sm_90 --decode 2 --prefill 40 --context 50 --json --tune"

@@ -24,6 +24,7 @@ def assert_answers(llm, folder):
     assert errors(llm, reference_model(folder), random_tokens(40), decode=4).max() < 0.002
 
 
+@pytest.mark.full
 def test_a_segfault_in_the_moe_kernel_leaves_a_server_that_answers(tmp_path, monkeypatch):
     copy = shutil.copytree(Path(core_triton.__file__).parent, tmp_path / "site/core_triton")
     with (copy / "kernels/experts.py").open("a") as source:
