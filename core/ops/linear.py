@@ -62,9 +62,8 @@ def _try_linear(linear: Any, spec: LinearSpec, samples: Samples) -> Iterator[Ten
         lengths = (1, 5, 131 if spec.outputs * spec.inputs < 1 << 24 else 19)
     for tokens in lengths:
         x = samples.input(tokens, spec.inputs, spec.packing)
-        if spec.rounded and isinstance(
-            x, Tensor
-        ):  # so that kernels agree whether they round or not
+        # Inputs that are rounded already, so that kernels agree whether they round or not.
+        if spec.rounded and isinstance(x, Tensor):
             x = x.to(getattr(torch, spec.packing.element)).to(x.dtype)
         yield linear(x, weight, bias)
 

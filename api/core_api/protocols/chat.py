@@ -136,11 +136,8 @@ class _Chat(Choices):
         if output.logprobs is not None:
             scored = zip(output.token_ids, output.logprobs, strict=True)
             parts[-1]["logprobs"] = {"content": [self._position(*each) for each in scored]}
-        if (
-            turn.calls
-            and output.finish_reason == "stop"
-            and not isinstance(output.stop_reason, str)
-        ):
+        cut_short = isinstance(output.stop_reason, str)
+        if output.finish_reason == "stop" and turn.calls and not cut_short:
             parts[-1]["finish_reason"] = "tool_calls"
         return parts
 
