@@ -47,10 +47,10 @@ def start(folder: str):
     """An engine in this process, whose model computes nothing."""
     import torch
 
+    from core.engine.rendezvous import Rendezvous
     from core.engine.start import start_rank
     from core.frontend.assets import Assets
-    from core.parallel.layout import ALONE, Layout
-    from core.parallel.meeting import Meeting
+    from core.parallel.layout import ALONE, ParallelLayout
     from core.plugins.configuration import configure
     from core_models_common.llama import Llama
 
@@ -62,16 +62,18 @@ def start(folder: str):
         model=folder, load_format="dummy", skip_tokenizer_init=True, log_level="error", **sizes
     )
     source = Assets.load(settings, registry).source
-    engine = start_rank(settings, source, registry, Meeting(Layout.of(settings)), ALONE).lead()
+    engine = start_rank(
+        settings, source, registry, Rendezvous(ParallelLayout.of(settings)), ALONE
+    ).lead()
     gc.freeze()  # as the engine's own process does
     return engine
 
 
 def requests(count: int, prompt: int, output: int) -> list:
-    from core.scheduler.messages import NewRequest, Sampling
+    from core.messages import EngineRequest, Sampling
 
     sampling = Sampling(output, temperature=1)
-    return [NewRequest(i, list(random.randbytes(prompt)), sampling) for i in range(count)]
+    return [EngineRequest(i, list(random.randbytes(prompt)), sampling) for i in range(count)]
 
 
 def step_ms(engine, count: int) -> float:

@@ -56,5 +56,7 @@ def install_plugin(tmp_path, monkeypatch):
 @pytest.fixture
 def always_draft(monkeypatch):
     """Speculate as deeply as allowed, whether or not it pays."""
-    monkeypatch.setattr("core.speculation.policy._MARGIN", 0)
-    monkeypatch.setattr("core.speculation.policy.Policy._estimate", lambda _, n, depth: 0.99**depth)
+    monkeypatch.setattr("core.worker.speculation.policy._MARGIN", 0)
+    monkeypatch.setattr(
+        "core.worker.speculation.policy.DraftPolicy._estimate", lambda _, n, depth: 0.99**depth
+    )

@@ -1,10 +1,10 @@
 """Paged attention: the step's batch, what a layer caches, and the backends that compute it."""
 
 from core.attention.backend import AttentionBackend, Cache, CacheSpec
-from core.attention.batch import Batch
 from core.attention.grouped import AttentionSpec, attention
-from core.attention.inputs import AdvanceSpec, advance
 from core.attention.latent import IndexSpec, LatentSpec, indexer, mla
+from core.step.batch import Batch
+from core.step.inputs import AdvanceSpec, advance
 
 __all__ = [
     "AdvanceSpec",

@@ -8,7 +8,7 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
-from core.attention.batch import Batch
+from core.step.batch import Batch
 
 _MOST_SCORES = 1 << 24
 

@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from core.attention.backend import AttentionBackend, Cache, CacheSpec, HostSideBackend
-from core.attention.batch import Batch
 from core.attention.trial import rotated, trial_steps
 from core.ops import Op, Samples, Spec
+from core.step.batch import Batch
 
 
 class AttentionSpec(Spec, frozen=True):

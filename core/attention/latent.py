@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from core.attention.backend import AttentionBackend, Cache, CacheSpec, HostSideBackend
-from core.attention.batch import Batch
 from core.attention.trial import rotated, trial_steps
 from core.ops import Op, Samples, Spec
+from core.step.batch import Batch
 
 
 class LatentSpec(Spec, frozen=True):

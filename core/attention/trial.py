@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from core.attention.backend import AttentionBackend, Cache
-from core.attention.batch import Batch
 from core.ops import Samples, rope
+from core.step.batch import Batch
 
 # Tokens per request in each step: ragged prefills, a chunk beside decodes, decodes past 1,000
 # tokens of context, and one request alone.

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 
 from core import log
-from core.engine.blueprint import Blueprint, open_platform
+from core.engine.meta_model import MetaModel, open_platform
 from core.kernels import workloads
 from core.kernels.compare import difference
 from core.kernels.selection import Choice, choose_kernels
 from core.kernels.workloads import Size, Workload
 from core.loading.source import describe_at_hand
 from core.ops import Samples
-from core.parallel.layout import Layout
+from core.parallel.layout import ParallelLayout
 from core.platforms import Platform
 from core.plugins import Registry
 from core.plugins.choice import choose_platform
@@ -31,8 +31,8 @@ def run(settings: BenchKernelsSettings, registry: Registry) -> int:
     choose_platform(registry, settings.platform, settings.emulate)
     source = describe_at_hand(settings, registry)
     platform = open_platform(settings, registry)
-    blueprint = Blueprint.draw(source, platform, registry, Layout.of(settings).groups())
-    choices = [each for each in choose_kernels(blueprint.sites, registry, platform) if each.kernel]
+    meta_model = MetaModel.build(source, platform, registry, ParallelLayout.of(settings).groups())
+    choices = [each for each in choose_kernels(meta_model.sites, registry, platform) if each.kernel]
     sizes = [Size(tokens, settings.context) for tokens in settings.decode]
     sizes += [Size(tokens, decoding=False) for tokens in settings.prefill]
 

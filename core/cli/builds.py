@@ -3,16 +3,16 @@
 import math
 from concurrent.futures import ThreadPoolExecutor
 
-from core.engine.blueprint import Blueprint
+from core.engine.launch_survey import Variant, survey
+from core.engine.meta_model import MetaModel
 from core.kernels.selection import Choice
-from core.kernels.survey import Variant, survey
 from core.platforms import Build, usable_cores
 
 _COLUMNS = ("op", "kernel", "shape", "phase", "tokens", "grid", "registers", "spills", "shared")
 
 
-def report_builds(blueprint: Blueprint, choices: list[Choice]) -> int:
-    found = survey(blueprint, choices)
+def report_builds(meta_model: MetaModel, choices: list[Choice]) -> int:
+    found = survey(meta_model, choices)
     with ThreadPoolExecutor(usable_cores()) as pool:
         builds = list(pool.map(lambda variant: variant.launch.build(), found.variants))
     pairs = sorted(zip(found.variants, builds, strict=True), key=lambda pair: pair[0].site.op.name)
@@ -31,7 +31,7 @@ def report_builds(blueprint: Blueprint, choices: list[Choice]) -> int:
     faults = [(variant, build.fault) for variant, build in pairs if build.fault]
     for variant, fault in faults:
         print(f"FAILED {variant.launch.kernel} [{variant.site.spec}]: {fault}")
-    target = blueprint.platform.target
+    target = meta_model.platform.target
     print(f"{len(builds) - len(faults)} of {len(builds)} variants fit {target}. None was run.")
     return int(bool(faults))
 

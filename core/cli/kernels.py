@@ -4,12 +4,12 @@ from dataclasses import replace
 
 from core import log
 from core.cli.builds import report_builds
-from core.engine.blueprint import Blueprint, open_platform
+from core.engine.meta_model import MetaModel, open_platform
 from core.errors import StartupError
 from core.kernels.selection import choose_kernels
 from core.loading.source import describe_at_hand
 from core.parallel import Group
-from core.parallel.layout import Layout
+from core.parallel.layout import ParallelLayout
 from core.plugins import Registry
 from core.plugins.choice import choose_platform
 from core.settings.kernels import KernelsSettings
@@ -28,9 +28,9 @@ def run(settings: KernelsSettings, registry: Registry) -> int:
     else:
         platform = open_platform(settings, registry)
     # Every stage's kernels are among those of the whole depth.
-    groups = replace(Layout.of(settings).groups(), stages=Group())
-    blueprint = Blueprint.draw(source, platform, registry, groups)
-    choices = choose_kernels(blueprint.sites, registry, platform)
+    groups = replace(ParallelLayout.of(settings).groups(), stages=Group())
+    meta_model = MetaModel.build(source, platform, registry, groups)
+    choices = choose_kernels(meta_model.sites, registry, platform)
 
     untried = ", chosen without trials" if platform.absent else ""
     print(f"{source.name} on {platform.name} ({platform.target}){untried}\n")
@@ -41,4 +41,4 @@ def run(settings: KernelsSettings, registry: Registry) -> int:
             print(f"{'':<{column + 2}}not {provider}: {reason}")
         if choice.kernel:
             print(f"{'':<{column + 2}}not reference: it serves only when no kernel does")
-    return report_builds(blueprint, choices) if settings.compile else 0
+    return report_builds(meta_model, choices) if settings.compile else 0

@@ -52,7 +52,7 @@ def _run(argv: Sequence[str]) -> int:
         command, program = registry.commands[called[0]], f"core {called[0]}"
         settings = parse_settings(command, called[1], registry)
         if command.spans_ranks and isinstance(settings, EngineSettings):
-            from core.supervision.launchers import torchrun, torchrun_rank
+            from core.frontend.supervision.launchers import torchrun, torchrun_rank
 
             settings = torchrun_rank.adopt(settings) if torchrun.detected() else settings
         if isinstance(settings, ModelSettings):

@@ -7,13 +7,13 @@ from dataclasses import asdict, dataclass
 from msgspec import structs
 
 from core import log
-from core.engine.blueprint import Blueprint, open_platform
-from core.engine.fit import check_fit, draw_stages
+from core.engine.fit import build_stages, check_fit
+from core.engine.meta_model import MetaModel, open_platform
 from core.errors import StartupError, printable
 from core.layers import Layer
 from core.loading.source import ModelSource, describe_at_hand
 from core.log import size
-from core.parallel.layout import Groups, Layout, Place
+from core.parallel.layout import Groups, ParallelLayout, Place
 from core.platforms import Platform
 from core.platforms.reference import ReferencePlatform
 from core.plugins import Registry
@@ -63,7 +63,7 @@ def run(settings: PlanSettings, registry: Registry) -> int:
     if settings.gpu:
         platform = registry.load(entry.load).stand_in(settings, settings.gpu)
     else:
-        platform = open_platform(settings, registry, Place(0, Layout.of(settings).world))
+        platform = open_platform(settings, registry, Place(0, ParallelLayout.of(settings).world))
     report = _report(source, platform, registry, settings.context)
     print(json.dumps(asdict(report), indent=2) if settings.as_json else _drawn(report))
     return int(not report.fits)
@@ -71,7 +71,7 @@ def run(settings: PlanSettings, registry: Registry) -> int:
 
 def _report(source: ModelSource, platform: Platform, registry: Registry, context: int) -> Report:
     settings, memory = platform.settings, platform.memory()
-    layout, stages = Layout.of(settings), draw_stages(source, platform, registry)
+    layout, stages = ParallelLayout.of(settings), build_stages(source, platform, registry)
     budgets, problem = [stage.budget(memory) for stage in stages], None
     try:
         sizes = [check_fit(stage, registry, memory) for stage in stages]
@@ -79,7 +79,7 @@ def _report(source: ModelSource, platform: Platform, registry: Registry, context
     except StartupError as error:
         pages, max_len, problem = 0, 0, str(error)
 
-    caches, context = layout.replicas * layout.lanes, min(context, max_len or context)
+    caches, context = layout.replicas * layout.dp_ranks, min(context, max_len or context)
     layers = (m for stage in stages for m in stage.planned.model.modules() if isinstance(m, Layer))
     limits = platform.roofline(stages[0].planned.context.dtype)
     return Report(
@@ -115,7 +115,7 @@ def _parameters(source: ModelSource, registry: Registry) -> int:
     """Of the whole model, less any MTP layer."""
     plain = structs.replace(source, shards=None, reader=None, quantizer=None)
     platform = ReferencePlatform(EngineSettings.model_construct())
-    checkpoint = Blueprint.draw(plain, platform, registry, Groups()).planned.context.checkpoint
+    checkpoint = MetaModel.build(plain, platform, registry, Groups()).planned.context.checkpoint
     return sum(math.prod(checkpoint.describe(name)[1]) for name in checkpoint.names())
 
 

@@ -1,39 +1,40 @@
 from collections import deque
 from collections.abc import Callable, Iterable
 
-from core.executor.dispatch import Dispatcher
-from core.grammars.backlog import Backlog
-from core.scheduler.messages import NewRequest, StepResult, Update
+from core.engine.executor import Executor
+from core.engine.grammar_queue import GrammarQueue
+from core.engine.speculation_stats import SpeculationStats
+from core.messages import EngineOutput, EngineRequest
 from core.scheduler.scheduler import Scheduler
-from core.speculation.tally import Tally
+from core.step.schedule import StepResult
 
 
 class Engine:
     """Token ids in, token ids out."""
 
     def __init__(
-        self, scheduler: Scheduler, dispatcher: Dispatcher, max_model_len: int, depth: int
+        self, scheduler: Scheduler, executor: Executor, max_model_len: int, depth: int
     ) -> None:
         """`depth` is how many steps may be launched beyond the one that is waited for."""
         self.scheduler = scheduler
-        self.executor = dispatcher.executor
+        self.model_runner = executor.model_runner
         self.max_model_len = max_model_len
-        self._dispatcher = dispatcher
+        self._executor = executor
         self._depth = depth
-        self._tally = Tally()
-        self._compiling = Backlog()
+        self._tally = SpeculationStats()
+        self._compiling = GrammarQueue()
         self._in_flight: deque[Callable[[], StepResult | None]] = deque()
 
     @property
     def busy(self) -> bool:
-        return self._has_requests or bool(self._in_flight) or self._dispatcher.awaited
+        return self._has_requests or bool(self._in_flight) or self._executor.awaited
 
     @property
     def _has_requests(self) -> bool:
         return self.scheduler.busy or bool(self._compiling)
 
-    def add(self, requests: Iterable[NewRequest]) -> None:
-        self._dispatcher.wake()
+    def add(self, requests: Iterable[EngineRequest]) -> None:
+        self._executor.wake()
         for request in requests:
             (self._compiling if request.grammar else self.scheduler).add(request)
 
@@ -42,15 +43,15 @@ class Engine:
             self._compiling.abort(request_id)
             self.scheduler.abort(request_id)
 
-    def step(self) -> list[Update]:
+    def step(self) -> list[EngineOutput]:
         if self._compiling:
             for request, guide in self._compiling.take(idle=not self.scheduler.busy):
                 self.scheduler.add(request, guide)
-        plan = self.scheduler.plan()
-        if launched := self._dispatcher.launch(plan, self._has_requests):
+        plan = self.scheduler.schedule()
+        if launched := self._executor.launch(plan, self._has_requests):
             self._in_flight.append(launched)
         # A grammar's next mask needs this step's token. A pipeline has other batches to run.
-        waits = not launched or (plan and plan.masks and self.executor.samples)
+        waits = not launched or (plan and plan.masks and self.model_runner.samples)
         updates = []
         while len(self._in_flight) > (0 if waits else self._depth):
             updates += self._commit()
@@ -60,9 +61,9 @@ class Engine:
 
     def close(self) -> None:
         self._compiling.close()
-        self.executor.close()
+        self.model_runner.close()
 
-    def _commit(self) -> list[Update]:
+    def _commit(self) -> list[EngineOutput]:
         result = self._in_flight[0]()  # a step that failed stays in place, and fails again
         self._in_flight.popleft()
         updates = self.scheduler.commit(result) if result else []

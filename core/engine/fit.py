@@ -5,61 +5,63 @@ from contextlib import suppress
 from copy import copy
 from typing import Any
 
-from core.cache.sizing import Budget, size_cache
-from core.engine.blueprint import Blueprint
+from core.engine.cache_size import Budget, size_cache
+from core.engine.meta_model import MetaModel
 from core.errors import StartupError
 from core.kernels.selection import presume_kernels
 from core.loading.source import ModelSource, with_formats
-from core.parallel.layout import Layout
+from core.parallel.layout import ParallelLayout
 from core.platforms import Memory, Platform
 from core.plugins import Registry
 
 _FLAGS = {"tensor_parallel_size": "-tp", "pipeline_parallel_size": "-pp", "quantization": "-q"}
 
 
-def draw_stages(source: ModelSource, platform: Platform, registry: Registry) -> list[Blueprint]:
+def build_stages(source: ModelSource, platform: Platform, registry: Registry) -> list[MetaModel]:
     """One rank of each stage, whose others take as much memory. No kernel is tried."""
-    layout, blueprints = Layout.of(platform.settings), []
+    layout, meta_models = ParallelLayout.of(platform.settings), []
     for stage in range(layout.stages):
-        blueprint = Blueprint.draw(source, platform, registry, layout.groups(stage * layout.tensor))
-        presume_kernels(blueprint.sites, registry, platform)
-        blueprints.append(blueprint)
-    return blueprints
+        meta_model = MetaModel.build(
+            source, platform, registry, layout.groups(stage * layout.tensor)
+        )
+        presume_kernels(meta_model.sites, registry, platform)
+        meta_models.append(meta_model)
+    return meta_models
 
 
-def size_for(blueprint: Blueprint, budget: Budget) -> tuple[int, int]:
+def size_for(meta_model: MetaModel, budget: Budget) -> tuple[int, int]:
     """The pages and the longest request. Raises StartupError if there is no room."""
-    settings = blueprint.platform.settings
-    return size_cache(settings, budget, blueprint.source.max_len, blueprint.max_seqs)
+    settings = meta_model.platform.settings
+    return size_cache(settings, budget, meta_model.source.max_len, meta_model.max_seqs)
 
 
-def check_fit(blueprint: Blueprint, registry: Registry, memory: Memory) -> tuple[int, int]:
+def check_fit(meta_model: MetaModel, registry: Registry, memory: Memory) -> tuple[int, int]:
     """As `size_for`, with advice if the model itself is too large."""
-    budget = blueprint.budget(memory)
+    budget = meta_model.budget(memory)
     try:
-        return size_for(blueprint, budget)
+        return size_for(meta_model, budget)
     except StartupError as error:
         if budget.spare >= budget.page:
             raise
-        advice = "; or ".join(remedies(blueprint, registry, memory))
+        advice = "; or ".join(remedies(meta_model, registry, memory))
         fallback = "Free some memory, lower --max-num-batched-tokens, or choose a smaller model."
         raise StartupError(f"{error} {f'It fits with {advice}.' if advice else fallback}") from None
 
 
-def remedies(blueprint: Blueprint, registry: Registry, memory: Memory) -> list[str]:
+def remedies(meta_model: MetaModel, registry: Registry, memory: Memory) -> list[str]:
     """The fewest devices that would do, and the finest format that would do on these."""
 
     def fits(changes: dict[str, Any]) -> bool:
-        platform = copy(blueprint.platform)
+        platform = copy(meta_model.platform)
         platform.settings = platform.settings.model_copy(update=changes)
         with suppress(StartupError):
-            source = with_formats(blueprint.source, platform.settings, registry)
-            stages = draw_stages(source, platform, registry)
+            source = with_formats(meta_model.source, platform.settings, registry)
+            stages = build_stages(source, platform, registry)
             return all(size_for(each, each.budget(memory)) for each in stages)
         return False
 
-    platform, settings = blueprint.platform, blueprint.platform.settings
-    weights = blueprint.budget(memory).weights
+    platform, settings = meta_model.platform, meta_model.platform.settings
+    weights = meta_model.budget(memory).weights
     formats = ({"quantization": name} for name in ("fp8", "mxfp4") if name != settings.quantization)
     searches: list[Iterator[dict[str, Any]]] = (
         [formats]

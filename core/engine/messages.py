@@ -3,8 +3,8 @@
 from msgspec import Struct
 
 from core.loading.source import ModelSource
+from core.messages import EngineOutput, EngineRequest, SchedulerStats
 from core.parallel.layout import Place
-from core.scheduler.messages import Load, NewRequest, Update
 
 
 class Hello(Struct, tag=True):
@@ -25,14 +25,14 @@ class Start(Struct, tag=True):
     """Whether another rank logs all that this one would."""
 
 
-class Store(Struct, tag=True):
+class StoreAddress(Struct, tag=True):
     """Where a replica's ranks meet. The first tells the supervisor, which tells the others."""
 
     address: str
     port: int
 
 
-class Beat(Struct, tag=True):
+class Heartbeat(Struct, tag=True):
     ticks: int
 
 
@@ -49,16 +49,16 @@ class Ready(Struct, tag=True):
 class Add(Struct, tag=True):
     """Every lane of a replica gets one whenever any does, so that all of them wake."""
 
-    requests: list[NewRequest]
+    requests: list[EngineRequest]
 
 
 class Abort(Struct, tag=True):
     ids: list[int]
 
 
-class Updates(Struct, tag=True):
-    updates: list[Update]
-    load: Load
+class EngineOutputs(Struct, tag=True):
+    updates: list[EngineOutput]
+    load: SchedulerStats
 
 
 class Failed(Struct, tag=True):
@@ -67,5 +67,5 @@ class Failed(Struct, tag=True):
     """Empty if the reason is the whole story."""
 
 
-ToEngine = Start | Store | Add | Abort
-FromEngine = Hello | Store | Beat | Ready | Updates | Failed
+ToEngine = Start | StoreAddress | Add | Abort
+FromEngine = Hello | StoreAddress | Heartbeat | Ready | EngineOutputs | Failed

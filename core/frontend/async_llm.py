@@ -4,10 +4,10 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import Any, NoReturn, Self
 
 from core.frontend.assets import Assets
-from core.frontend.intake import Conversations, Intake, Params, Prompts
+from core.frontend.input_processor import Conversations, InputProcessor, Params, Prompts
+from core.frontend.output_processor import OutputProcessor
 from core.frontend.outputs import RequestOutput
 from core.frontend.stats import Stats
-from core.frontend.switchboard import Switchboard
 from core.frontend.tools import Tool
 from core.plugins.choice import platform_of_ranks
 from core.plugins.configuration import configure
@@ -24,7 +24,7 @@ class AsyncLLM:
     def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
         chosen, registry = configure(**settings, **({"model": model} if model else {}))
         platform = platform_of_ranks(registry, chosen)  # before any download
-        self._switchboard = Switchboard(chosen, registry, platform)
+        self._switchboard = OutputProcessor(chosen, registry, platform)
         self._fleet = self._switchboard.fleet
         self._finalizer = weakref.finalize(self, self._fleet.close)
         try:
@@ -37,8 +37,8 @@ class AsyncLLM:
         self.tokenizer = assets.tokenizer
         self.chat_template = assets.chat_template.text if assets.chat_template else ""
         self.reasoning_syntax, self.tool_syntax = assets.reasoning_syntax, assets.tool_syntax
-        self._intake = Intake(assets, chosen, self.max_model_len)
-        self._close_intake = weakref.finalize(self, self._intake.close)
+        self._input_processor = InputProcessor(assets, chosen, self.max_model_len)
+        self._close_intake = weakref.finalize(self, self._input_processor.close)
 
     def generate(
         self, prompts: Prompts, sampling_params: Params = None, *, priority: int | Sequence[int] = 0
@@ -49,7 +49,9 @@ class AsyncLLM:
         makes this slow, so it may be called from any thread.
         """
         self.check_health()
-        return self._switchboard.stream(self._intake.accept(prompts, sampling_params, priority))
+        return self._switchboard.stream(
+            self._input_processor.accept(prompts, sampling_params, priority)
+        )
 
     def chat(
         self,
@@ -60,7 +62,7 @@ class AsyncLLM:
         **template_options: Any,
     ) -> Stream:
         """`generate` for conversations, with the options of `render_chat`."""
-        prompts = self._intake.chat_prompts(self.render_chat(messages, **template_options))
+        prompts = self._input_processor.chat_prompts(self.render_chat(messages, **template_options))
         return self.generate(prompts, sampling_params, priority=priority)
 
     def render_chat(
@@ -74,11 +76,11 @@ class AsyncLLM:
     ) -> list[str]:
         """The prompt for each conversation, special tokens included. For any thread."""
         options = (add_generation_prompt, continue_final_message, chat_template_kwargs, tools)
-        return self._intake.render(messages, *options)
+        return self._input_processor.render(messages, *options)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """The token ids of a prompt. May be called from any thread."""
-        return self._intake.encode(text, add_special_tokens)
+        return self._input_processor.encode(text, add_special_tokens)
 
     @property
     def ready(self) -> bool:

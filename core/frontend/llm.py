@@ -10,16 +10,16 @@ from rich.console import Console
 from rich.progress import Progress
 
 from core.engine.engine import Engine
+from core.engine.rendezvous import Rendezvous
 from core.engine.start import start_rank
 from core.errors import EngineDeadError
 from core.frontend.assets import Assets
-from core.frontend.generation import Generation
-from core.frontend.intake import Conversations, Intake, Params, Prompts
+from core.frontend.input_processor import Conversations, InputProcessor, Params, Prompts
 from core.frontend.outputs import RequestOutput
 from core.frontend.remote import RemoteEngine
+from core.frontend.request_state import RequestState
 from core.frontend.tools import Tool
-from core.parallel.layout import ALONE, Layout
-from core.parallel.meeting import Meeting
+from core.parallel.layout import ALONE, ParallelLayout
 from core.plugins.choice import platform_of_ranks
 from core.plugins.configuration import configure
 
@@ -32,10 +32,12 @@ class LLM:
         chosen, registry = configure(**settings, **({"model": model} if model else {}))
         platform = platform_of_ranks(registry, chosen)  # before any download
         self._engine: Engine | RemoteEngine | None
-        if (layout := Layout.of(chosen)).world == 1 and not chosen.distributed_executor_backend:
+        if (
+            layout := ParallelLayout.of(chosen)
+        ).world == 1 and not chosen.distributed_executor_backend:
             assets = Assets.load(chosen, registry)
             self._engine = start_rank(
-                chosen, assets.source, registry, Meeting(layout), ALONE
+                chosen, assets.source, registry, Rendezvous(layout), ALONE
             ).lead()
             self.max_model_len = self._engine.max_model_len
         else:
@@ -48,7 +50,7 @@ class LLM:
                 close()
                 raise
         self._tokenizer = assets.tokenizer
-        self._intake = Intake(assets, chosen, self.max_model_len)
+        self._input_processor = InputProcessor(assets, chosen, self.max_model_len)
         # The loop has a thread of its own, where no Ctrl-C can land between two halves of a step.
         self._thread = ThreadPoolExecutor(1, "core-engine")
 
@@ -64,7 +66,7 @@ class LLM:
 
         A lower `priority` runs sooner. `use_tqdm` shows progress on a terminal.
         """
-        generations = self._intake.accept(prompts, sampling_params, priority)
+        generations = self._input_processor.accept(prompts, sampling_params, priority)
         given_up, show_progress = threading.Event(), use_tqdm and sys.stderr.isatty()
         try:
             self._thread.submit(self._run, generations, given_up, show_progress).result()
@@ -86,7 +88,9 @@ class LLM:
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of a list of them."""
         options = (add_generation_prompt, continue_final_message, chat_template_kwargs, tools)
-        prompts = self._intake.chat_prompts(self._intake.render(messages, *options))
+        prompts = self._input_processor.chat_prompts(
+            self._input_processor.render(messages, *options)
+        )
         return self.generate(prompts, sampling_params, priority=priority, use_tqdm=use_tqdm)
 
     def get_tokenizer(self) -> Any:
@@ -96,7 +100,7 @@ class LLM:
     def close(self) -> None:
         """Free the weights and the cache."""
         engine, self._engine = self._engine, None
-        self._intake.close()
+        self._input_processor.close()
         if engine:
             self._thread.submit(engine.close).result()
 
@@ -107,7 +111,7 @@ class LLM:
         self.close()
 
     def _run(
-        self, generations: list[Generation], given_up: threading.Event, show_progress: bool
+        self, generations: list[RequestState], given_up: threading.Event, show_progress: bool
     ) -> None:
         if (engine := self._engine) is None:
             raise EngineDeadError("This LLM was closed. Create another.")

@@ -1,6 +1,6 @@
 from dataclasses import dataclass
 
-from core.scheduler.messages import FinishReason
+from core.messages import FinishReason
 
 
 @dataclass(slots=True)

@@ -4,26 +4,26 @@ import queue
 from collections.abc import Iterable
 from contextlib import suppress
 
+from core.frontend.supervision.replica_pool import ReplicaPool
+from core.messages import EngineOutput, EngineRequest
 from core.plugins import PlatformEntry, Registry
-from core.scheduler.messages import NewRequest, Update
 from core.settings import EngineSettings
-from core.supervision.fleet import Fleet
 
 
 class RemoteEngine:
     def __init__(
         self, settings: EngineSettings, registry: Registry, platform: PlatformEntry
     ) -> None:
-        self._news: queue.SimpleQueue[list[Update]] = queue.SimpleQueue()
+        self._news: queue.SimpleQueue[list[EngineOutput]] = queue.SimpleQueue()
         self._live: set[int] = set()
-        self._fleet = Fleet(settings, registry, platform, self._news.put)
+        self._fleet = ReplicaPool(settings, registry, platform, self._news.put)
         self.start, self.close = self._fleet.start, self._fleet.close
 
     @property
     def busy(self) -> bool:
         return bool(self._live)
 
-    def add(self, requests: list[NewRequest]) -> None:
+    def add(self, requests: list[EngineRequest]) -> None:
         self._live.update(request.id for request in requests)
         self._fleet.add(requests)
 
@@ -31,7 +31,7 @@ class RemoteEngine:
         self._live -= (aborted := set(ids))
         self._fleet.abort(aborted)
 
-    def step(self) -> list[Update]:
+    def step(self) -> list[EngineOutput]:
         self._fleet.check()
         updates = []
         with suppress(queue.Empty):

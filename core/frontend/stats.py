@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from core.scheduler.messages import NewRequest, Update
+from core.messages import EngineOutput, EngineRequest
 
 # vLLM's buckets, so that quantiles can be taken over a fleet that has both.
 _FIRST = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10)
@@ -71,13 +71,13 @@ class Stopwatch:
 
     __slots__ = ("_arrived", "_first", "_last", "_prompt_len", "_queued", "_stats", "_tokens")
 
-    def __init__(self, stats: Stats, request: NewRequest) -> None:
+    def __init__(self, stats: Stats, request: EngineRequest) -> None:
         self._stats, self._prompt_len = stats, len(request.prompt)
         self._arrived = time.monotonic()
         self._first = self._last = self._queued = 0.0
         self._tokens = 0
 
-    def record(self, update: Update, now: float) -> None:
+    def record(self, update: EngineOutput, now: float) -> None:
         stats = self._stats
         if not (update.tokens or update.finish_reason):
             return

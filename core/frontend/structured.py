@@ -6,11 +6,11 @@ from typing import Any
 
 from core.errors import InvalidRequestError, summarize
 from core.frontend.assets import Assets
+from core.frontend.grammar_validator import GrammarValidator, Validation
 from core.frontend.params import SamplingParams, StructuredOutputsParams
 from core.frontend.tokenizer import Tokenizer
-from core.grammars.trials import Trials, Verdict
+from core.messages import GrammarVocabulary
 from core.parsers import ReasoningSyntax, spell
-from core.scheduler.messages import Lexicon
 
 _PARAM = "structured_outputs"
 _WHITESPACE = r"[\x20\x0A\x09]{1,20}"  # bounded, or a small model may write nothing else
@@ -21,9 +21,11 @@ class Grammars:
 
     def __init__(self, assets: Assets) -> None:
         self._assets, self._lock = assets, threading.Lock()
-        self._opened: tuple[Lexicon, Trials] | None = None
+        self._opened: tuple[GrammarVocabulary, GrammarValidator] | None = None
 
-    def write(self, params: SamplingParams, prompt: list[int]) -> tuple[str, Lexicon | None]:
+    def write(
+        self, params: SamplingParams, prompt: list[int]
+    ) -> tuple[str, GrammarVocabulary | None]:
         tokenizer, reasoning = self._assets.tokenizer, self._assets.reasoning_syntax
         if not (demand := params.structured_outputs):
             return "", None
@@ -39,7 +41,7 @@ class Grammars:
         try:
             verdict = trials.judge(answer := _answer(demand))
         except (ValueError, TypeError, RecursionError) as error:
-            verdict = Verdict(summarize(error)[:300])
+            verdict = Validation(summarize(error)[:300])
         if not (fault := verdict.fault):
             answer = answer if verdict.lark is None else {"lark_grammar": verdict.lark}
             parts = [answer | {"name": "answer"}]
@@ -53,12 +55,12 @@ class Grammars:
         if self._opened:
             self._opened[1].close()
 
-    def _open(self, tokenizer: Tokenizer) -> tuple[Lexicon, Trials]:
+    def _open(self, tokenizer: Tokenizer) -> tuple[GrammarVocabulary, GrammarValidator]:
         with self._lock:
             if not self._opened:
                 size, ends = self._assets.source.config["vocab_size"], sorted(self._assets.eos_ids)
-                lexicon = Lexicon(tokenizer.as_json(), tokenizer.size, size, ends)
-                self._opened = lexicon, Trials(lexicon)
+                lexicon = GrammarVocabulary(tokenizer.as_json(), tokenizer.size, size, ends)
+                self._opened = lexicon, GrammarValidator(lexicon)
             return self._opened
 
 

@@ -8,14 +8,14 @@ UNIMPORTABLE = "cannot be imported"
 """How the one fault begins after which the process is still sound."""
 
 
-class Setup(Struct, tag=True):
+class TrialSetup(Struct, tag=True):
     platform: str
     settings: str
     """As JSON."""
     place: Place
 
 
-class Trial(Struct, tag=True):
+class TrialRequest(Struct, tag=True):
     op: str
     spec: bytes
     load: str

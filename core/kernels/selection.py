@@ -9,7 +9,7 @@ from pkgutil import resolve_name
 
 from core.errors import StartupError, suggest, summarize
 from core.kernels.messages import Verdict
-from core.kernels.trials import Trials
+from core.kernels.trials import TrialRunner
 from core.ops import Site
 from core.platforms import Capturer, Platform
 from core.plugins import Kernel, Registry
@@ -68,7 +68,7 @@ def choose_kernels(sites: Sequence[Site], registry: Registry, platform: Platform
                 f"{', '.join(providers)}.{registry.faults()}"
             )
     choices = []
-    with closing(Trials(platform)) as trials:
+    with closing(TrialRunner(platform)) as trials:
         for site in sorted(sites, key=lambda site: not site.op.fusion):
             if site.needed:
                 choice = _choose(site, rivals[site.op.name], registry, platform, trials)
@@ -120,7 +120,7 @@ def _local(kernels: list[Kernel], platform: Platform) -> list[str]:
 
 
 def _choose(
-    site: Site, rivals: list[Kernel], registry: Registry, platform: Platform, trials: Trials
+    site: Site, rivals: list[Kernel], registry: Registry, platform: Platform, trials: TrialRunner
 ) -> Choice:
     forced = platform.settings.kernel.get(site.op.name)
     losers, fitting = {}, []

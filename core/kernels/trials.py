@@ -4,20 +4,20 @@ import signal
 
 import msgspec
 
-from core import pulse
 from core.errors import StartupError
-from core.kernels.messages import UNIMPORTABLE, Setup, Trial, Verdict
+from core.ipc import heartbeat
+from core.ipc.process import Child, describe_exit
+from core.kernels.messages import UNIMPORTABLE, TrialRequest, TrialSetup, Verdict
 from core.kernels.verdicts import VerdictCache
 from core.ops import Site
 from core.platforms import Platform
 from core.plugins import Kernel
-from core.process import Child, describe_exit
 from core.settings import EngineSettings
 
 START_DEADLINE = 300.0
 
 
-class Trials:
+class TrialRunner:
     """The child starts with the first verdict that is not cached, and anew after any failure,
     which may have left it corrupt."""
 
@@ -25,15 +25,15 @@ class Trials:
         kind = type(platform)
         settings = platform.settings.model_dump_json(include=set(EngineSettings.model_fields))
         self._deadline = platform.trial_deadline
-        self._setup = Setup(f"{kind.__module__}:{kind.__qualname__}", settings, platform.place)
+        self._setup = TrialSetup(f"{kind.__module__}:{kind.__qualname__}", settings, platform.place)
         tuning = platform.settings.plugin_settings or ""  # which kernels may read
         self._cache = VerdictCache(platform.settings.cache_dir, f"{platform.fingerprint()}{tuning}")
         self._child: Child[Verdict] | None = None
 
     def judge(self, kernel: Kernel, site: Site, timed: bool) -> Verdict:
         spec = msgspec.json.encode(site.spec)
-        trial = Trial(site.op.path, spec, kernel.load, kernel.repack, timed)
-        with pulse.excused(), self._cache.turn():
+        trial = TrialRequest(site.op.path, spec, kernel.load, kernel.repack, timed)
+        with heartbeat.excused(), self._cache.turn():
             if verdict := self._cache.get(trial):
                 return verdict
             verdict = self._run(trial)
@@ -47,7 +47,7 @@ class Trials:
             self._child.stop()
             self._child = None
 
-    def _run(self, trial: Trial) -> Verdict:
+    def _run(self, trial: TrialRequest) -> Verdict:
         child = self._child or self._start()
         try:
             child.channel.send(trial)
@@ -60,7 +60,7 @@ class Trials:
             return Verdict(f"its process {describe_exit(status)}", lasting=not from_outside)
 
     def _start(self) -> Child[Verdict]:
-        self._child = child = Child[Verdict]("core.kernels.worker", Verdict)
+        self._child = child = Child[Verdict]("core.kernels.trial_process", Verdict)
         try:
             child.channel.send(self._setup)
             if fault := child.channel.receive(START_DEADLINE).fault:

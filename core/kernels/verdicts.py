@@ -10,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from core.kernels.messages import Trial, Verdict
+from core.kernels.messages import TrialRequest, Verdict
 
 
 class VerdictCache:
@@ -33,13 +33,13 @@ class VerdictCache:
                 fcntl.flock(stack.enter_context((self._folder / "lock").open("w")), fcntl.LOCK_EX)
             yield
 
-    def get(self, trial: Trial) -> Verdict | None:
+    def get(self, trial: TrialRequest) -> Verdict | None:
         try:
             return msgspec.json.decode(self._path(trial).read_bytes(), type=Verdict)
         except (OSError, msgspec.DecodeError):
             return None
 
-    def put(self, trial: Trial, verdict: Verdict) -> None:
+    def put(self, trial: TrialRequest, verdict: Verdict) -> None:
         if not verdict.lasting:
             return
         path = self._path(trial)
@@ -49,7 +49,7 @@ class VerdictCache:
             draft.write_bytes(msgspec.json.encode(verdict))
             draft.replace(path)
 
-    def _path(self, trial: Trial) -> Path:
+    def _path(self, trial: TrialRequest) -> Path:
         code = [self._digest(path) for path in (trial.op, trial.load, trial.repack) if path]
         key = hashlib.sha256(msgspec.json.encode([self._fingerprint, trial, code]))
         return self._folder / f"{key.hexdigest()[:32]}.json"

@@ -3,9 +3,10 @@ import math
 import torch
 from torch import Tensor
 
-from core import ops, pulse
+from core import ops
 from core.attention import AttentionBackend, AttentionSpec, Batch, Cache, CacheSpec, attention
 from core.errors import StartupError
+from core.ipc import heartbeat
 from core.layers.cache_scales import find_cache_scale, read_cache_scale
 from core.layers.layer import Context, Layer
 from core.layers.rotary import Rotary
@@ -94,7 +95,7 @@ class Attention(CachingLayer):
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
         """Takes each as [tokens, heads, head_dim], and returns [tokens, heads * head_dim]."""
-        pulse.tick()  # a model need not have a `Stack` to show its progress
+        heartbeat.tick()  # a model need not have a `Stack` to show its progress
         if rotary := self.rotary:
             if self.backend.rotates:
                 return self.site.run(batch, self.cache, q, k, v, rotary.table).flatten(1)

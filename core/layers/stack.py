@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from core import pulse
 from core.attention import Batch
 from core.errors import StartupError
+from core.ipc import heartbeat
 from core.layers.layer import Context, Layer
 from core.parallel import Group
 
@@ -51,7 +51,7 @@ class Stack(nn.ModuleList, Layer):
             x, residual = (each.clone() for each in self.inbox[: len(x)].unbind(1))
         for block in self.own:
             x, residual = block(x, residual, batch)
-            pulse.tick()
+            heartbeat.tick()
         assert residual is not None
         if not self.stages.last:
             torch.stack([x, residual], dim=1, out=self.outbox[: len(x)])

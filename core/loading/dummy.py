@@ -5,7 +5,7 @@ import zlib
 
 import torch
 
-from core import pulse
+from core.ipc import heartbeat
 from core.weights import Checkpoint, Packing, Part, Weight, WeightFormat, Window
 from core.weights.noise import fill_normal, random_weight
 
@@ -56,7 +56,7 @@ class DummyFormat(WeightFormat):
         return self._real.plan(part)
 
     def read(self, part: Part, packing: Packing, window: Window) -> Weight:
-        pulse.tick()
+        heartbeat.tick()
         if not all(window.shape):
             return Weight.empty(packing, *window.shape)
         return random_weight(packing, *window.shape, _STD, _generator(part.module))

@@ -14,8 +14,8 @@ from rich.console import Console
 from rich.progress import DownloadColumn, Progress
 from torch import nn
 
-from core import pulse
 from core.errors import CoreError, StartupError, summarize
+from core.ipc import heartbeat
 from core.layers import Context, Experts, Layer, Model, ModelConfig, Stack
 from core.loading.dummy import DummyCheckpoint, DummyFormat
 from core.loading.read_ahead import ReadAhead
@@ -104,7 +104,7 @@ class PlannedModel:
             for layer, size in sizes.items():
                 ahead.advance(size)
                 layer.load(context)
-                pulse.tick()
+                heartbeat.tick()
                 if size:
                     release_freed_memory()
                 progress.advance(bar, size)

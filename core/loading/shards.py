@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from core import pulse
 from core.errors import StartupError, summarize
+from core.ipc import heartbeat
 from core.weights import Checkpoint
 
 SLICE_BYTES = 32 << 20
@@ -131,7 +131,7 @@ class ShardedCheckpoint(Checkpoint):
             with _open(stored.path) as file:
                 piece.copy_(file.get_slice(stored.key)[*matrix, row : row + len(piece), *columns])
             row += len(piece)
-            pulse.tick()
+            heartbeat.tick()
 
     def will_read(self, name: str, start: float, stop: float) -> None:
         if (key := self.stored_name(name)) and start < stop and hasattr(os, "posix_fadvise"):

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from core import pulse
+from core.ipc import heartbeat
 from core.ops.op import Samples, Spec, op
 from core.parallel import Group
 
@@ -24,7 +24,7 @@ def _try_collective(collective: Any, spec: CollectiveSpec, samples: Samples) -> 
 def all_gather(x: Tensor, group: Group) -> Tensor:
     """Every rank's x, stacked in rank order."""
     gathered = x.new_empty(group.size, *x.shape)
-    pulse.tick()
+    heartbeat.tick()
     if not x.is_meta:
         group.backend.allgather([list(gathered)], [x.contiguous()]).wait()
     return gathered

@@ -39,14 +39,14 @@ class Groups:
 
 
 @dataclass(frozen=True)
-class Layout:
+class ParallelLayout:
     """A replica is the ranks that hold one copy of the model, and so start and fail together. Its
     ranks are numbered stage after stage."""
 
     replicas: int
     tensor: int
     stages: int
-    lanes: int
+    dp_ranks: int
     """Schedulers in a replica. With more than one, every rank has its own."""
 
     @classmethod
@@ -59,7 +59,7 @@ class Layout:
     @property
     def size(self) -> int:
         """Of a replica."""
-        return self.tensor * self.stages * self.lanes
+        return self.tensor * self.stages * self.dp_ranks
 
     @property
     def world(self) -> int:
@@ -70,5 +70,5 @@ class Layout:
         return Groups(
             Group(rank % self.tensor, self.tensor),
             Group(rank // self.tensor % self.stages, self.stages),
-            Group(rank % self.lanes, self.lanes),
+            Group(rank % self.dp_ranks, self.dp_ranks),
         )

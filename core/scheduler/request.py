@@ -2,11 +2,11 @@ import time
 from enum import Enum, auto
 from typing import TYPE_CHECKING
 
-from core.cache.manager import Sequence
-from core.scheduler.messages import FinishReason, NewRequest
+from core.messages import EngineRequest, FinishReason
+from core.scheduler.cache_manager import Sequence
 
 if TYPE_CHECKING:
-    from core.grammars.guide import Guide
+    from core.scheduler.grammar import GrammarMatcher
 
 
 class State(Enum):
@@ -19,7 +19,7 @@ class State(Enum):
 class Request:
     """The scheduler's view of a request. Its tokens are the committed ones only."""
 
-    def __init__(self, new: NewRequest, arrival: int, guide: "Guide | None") -> None:
+    def __init__(self, new: EngineRequest, arrival: int, guide: "GrammarMatcher | None") -> None:
         self.id = new.id
         self.guide = guide
         self.arrived, self.queued = time.monotonic(), 0.0

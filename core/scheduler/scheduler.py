@@ -12,18 +12,19 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from core.cache.manager import CacheManager
-from core.scheduler.messages import Admission, Load, NewRequest, Plan, Scoring, StepResult, Update
+from core.messages import EngineOutput, EngineRequest, SchedulerStats
+from core.scheduler.cache_manager import KVCacheManager
 from core.scheduler.request import Request, State
+from core.step.schedule import Admission, PromptLogprobsSpan, SchedulerOutput, StepResult
 
 if TYPE_CHECKING:
-    from core.grammars.guide import Guide
+    from core.scheduler.grammar import GrammarMatcher
 
 
 @dataclass
 class _Step:
     budget: int
-    plan: Plan = field(default_factory=Plan)
+    plan: SchedulerOutput = field(default_factory=SchedulerOutput)
     entries: list[tuple[Request, int, bool]] = field(default_factory=list)
     """Each request, how much of it is computed after this step, and whether it samples."""
 
@@ -31,7 +32,7 @@ class _Step:
 class Scheduler:
     def __init__(
         self,
-        cache: CacheManager,
+        cache: KVCacheManager,
         max_num_seqs: int,
         max_num_batched_tokens: int,
         lookahead: int = 0,
@@ -55,11 +56,11 @@ class Scheduler:
         return bool(self._requests or self._in_flight)
 
     @property
-    def load(self) -> Load:
+    def load(self) -> SchedulerStats:
         pool = self.cache.pool
-        return Load(len(self._running), pool.size - pool.free, self.preemptions)
+        return SchedulerStats(len(self._running), pool.size - pool.free, self.preemptions)
 
-    def add(self, new: NewRequest, guide: "Guide | None" = None) -> None:
+    def add(self, new: EngineRequest, guide: "GrammarMatcher | None" = None) -> None:
         request = self._requests[new.id] = Request(new, next(self._arrivals), guide)
         heapq.heappush(self._waiting, request)
 
@@ -67,7 +68,7 @@ class Scheduler:
         if request := self._requests.get(request_id):
             self._finish(request)
 
-    def plan(self) -> Plan | None:
+    def schedule(self) -> SchedulerOutput | None:
         """Decodes first, so that streams keep flowing; then prefills, with what budget is left."""
         step = _Step(self._budget)
         starved = self._plan_decodes(step)
@@ -77,7 +78,7 @@ class Scheduler:
         self._in_flight.append(step)
         return step.plan
 
-    def commit(self, result: StepResult) -> list[Update]:
+    def commit(self, result: StepResult) -> list[EngineOutput]:
         """Take the result of the oldest step in flight."""
         updates, finished, page = [], State.FINISHED, self.cache.page_size
         detailed = result.logprobs or result.prompt_logprobs or result.drafted
@@ -92,7 +93,7 @@ class Scheduler:
                     computed = len(sequence.tokens) - 1
                 if computed // page > sequence.published:
                     self.cache.publish(sequence, computed)
-                update = Update(request.id, tokens, request.cached_tokens, request.queued)
+                update = EngineOutput(request.id, tokens, request.cached_tokens, request.queued)
                 if detailed:
                     result.add_details(update, entry, kept)
                 if reason:
@@ -203,7 +204,9 @@ class Scheduler:
         end = min(request.prefill_len, start + step.budget)
         if (scorable := min(end, request.prompt_len - 1) - request.unscored) > 0:
             entry, top = len(step.entries), request.sampling.prompt_logprobs or 0
-            step.plan.scorings.append(Scoring(entry, request.unscored - start, scorable, top))
+            step.plan.scorings.append(
+                PromptLogprobsSpan(entry, request.unscored - start, scorable, top)
+            )
             request.unscored += scorable
         sampled = end == request.prefill_len and request.sampling.max_tokens > 0
         self._enter(request, step, end - start, sampled)

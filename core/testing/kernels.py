@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from core.engine.blueprint import open_platform
+from core.engine.meta_model import open_platform
 from core.errors import suggest
 from core.kernels.compare import mismatch
 from core.ops import Op, Spec

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from core.engine.blueprint import open_platform
+from core.engine.meta_model import open_platform
 from core.platforms import Platform
 from core.plugins.configuration import configure
 from core.testing.checkpoints import write_checkpoint

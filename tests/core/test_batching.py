@@ -36,7 +36,7 @@ def stress(llm, solo, seed):
     while pending or engine.scheduler.busy:
         if pending and rng.random() < 0.3:
             prompt, params = pending.pop()
-            (generation,) = llm._intake.accept(prompt, params, rng.randrange(3))
+            (generation,) = llm._input_processor.accept(prompt, params, rng.randrange(3))
             owners[generation.requests[0].id] = generation
             started.append((prompt, params, generation))
             engine.scheduler.add(generation.requests[0])
@@ -80,5 +80,5 @@ def test_padding_of_a_captured_step_touches_no_request(tiny_llama):
     prompts = [random_tokens(5 + i, seed=i) for i in range(19)]  # runs as 20
     params = SamplingParams(temperature=0, logprobs=1, ignore_eos=True)
     together = [output.outputs for output in llm.generate(prompts, params)]
-    assert (20, 1) in llm._engine.executor._runner._captures
+    assert (20, 1) in llm._engine.model_runner.graph_runner._captures
     assert together == [llm.generate(prompt, params)[0].outputs for prompt in prompts]

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from core.cache.sizing import Budget, explain_length, size_cache
+from core.engine.cache_size import Budget, explain_length, size_cache
 from core.errors import StartupError
 from core.platforms.resources import host_memory, usable_cores
 from core.settings import EngineSettings

@@ -267,7 +267,13 @@ def test_every_rank_and_trial_has_the_same_plugins_and_their_settings(
     with tiny(tiny_llama, **chosen, disable_plugin="rival", guest_notes=notes) as llm:
         assert errors(llm, reference_model(tiny_llama), random_tokens(9), decode=2).max() < 0.002
     assert sorted(path.name.split()[0] for path in notes.iterdir()) == [
-        *("core.engine.worker", "core.engine.worker", "core.kernels.worker", "model", "model")
+        *(
+            "core.engine.rank_process",
+            "core.engine.rank_process",
+            "core.kernels.trial_process",
+            "model",
+            "model",
+        )
     ]
 
 

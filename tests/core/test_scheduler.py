@@ -7,9 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from core.cache.manager import CacheManager
-from core.scheduler.messages import NewRequest, Sampling, StepResult
+from core.messages import EngineRequest, Sampling
+from core.scheduler.cache_manager import KVCacheManager
 from core.scheduler.scheduler import Scheduler
+from core.step.schedule import StepResult
 
 PAGE = 4
 STOP = 0
@@ -36,7 +37,7 @@ def slot_of(pages, at):
 class Rig:
     def __init__(self, pages=64, seqs=8, budget=64, depth=0, caching=True, lookahead=0, stages=1):
         self.scheduler = Scheduler(
-            CacheManager(pages, PAGE, caching), seqs, budget, lookahead, stages
+            KVCacheManager(pages, PAGE, caching), seqs, budget, lookahead, stages
         )
         self.lookahead, self.luck = lookahead, random.Random(0)
         self.depth, self.budget, self.seqs = depth, budget, seqs
@@ -45,13 +46,13 @@ class Rig:
 
     def add(self, prompt, max_tokens=1, priority=0, salt=b"", **sampling):
         sampling = Sampling(max_tokens, **sampling)
-        request = NewRequest(len(self.outputs), list(prompt), sampling, priority, salt)
+        request = EngineRequest(len(self.outputs), list(prompt), sampling, priority, salt)
         self.outputs[request.id], self.scores[request.id] = [], []
         self.scheduler.add(request)
         return request
 
     def step(self):
-        if plan := self.scheduler.plan():
+        if plan := self.scheduler.schedule():
             assert 0 < min(plan.counts) <= sum(plan.counts) <= self.budget
             assert len(set(plan.rows)) == len(plan.rows) <= self.seqs
             self.plans.append(plan)

@@ -42,7 +42,7 @@ def test_output_is_unchanged_through_batches_stops_penalties_and_preemption(tiny
     )
     assert stress(llm, tiny(tiny_llama), seed=3) > 0
     assert llm._engine.scheduler.preemptions > 0
-    assert any(width == 5 for _, width in llm._engine.executor._runner._captures)
+    assert any(width == 5 for _, width in llm._engine.model_runner.graph_runner._captures)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])

@@ -11,11 +11,11 @@ import torch
 
 from core import ops
 from core.attention import AttentionSpec, CacheSpec, attention
+from core.cli.scaffold.command import render
+from core.cli.scaffold.names import Names
 from core.errors import StartupError
 from core.platforms import Memory
 from core.platforms.reference import ReferencePlatform
-from core.scaffold.command import render
-from core.scaffold.names import Names
 from core.testing import check_format, check_kernel, check_model, check_platform, write_checkpoint
 from core.weights import Packing, quantize
 from core_models_common.llama import Llama

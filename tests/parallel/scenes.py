@@ -49,7 +49,9 @@ def two_nodes(home):
 def workers(root):
     found = map(psutil.Process, descendants(root))
     return [
-        each for each in found if not is_gone(each.pid) and "core.engine.worker" in each.cmdline()
+        each
+        for each in found
+        if not is_gone(each.pid) and "core.engine.rank_process" in each.cmdline()
     ]
 
 

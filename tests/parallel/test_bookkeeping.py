@@ -5,20 +5,20 @@ import socket
 
 import pytest
 
-from core.channels import Listener, dial
-from core.scheduler.messages import NewRequest, Sampling, Update
-from core.supervision.ledger import Ledger
-from core.supervision.routing import Router
+from core.frontend.supervision.journal import RequestJournal
+from core.frontend.supervision.routing import ReplicaRouter
+from core.ipc.channels import Listener, dial
+from core.messages import EngineOutput, EngineRequest, Sampling
 
 
 @pytest.mark.parametrize("seed", range(30))
 def test_through_crashes_each_request_gets_its_tokens_once_and_only_poison_fails(seed):
     """The engine gives each request its next numbers, late, and dies on some at their fifth."""
-    generator, ledger, running, in_flight = random.Random(seed), Ledger(), {}, []
+    generator, ledger, running, in_flight = random.Random(seed), RequestJournal(), {}, []
     poison = set(generator.sample(range(12), seed % 3))
     outputs, ends, crashes = {each: [] for each in range(12)}, {}, 0
     for each in outputs:
-        ledger.add(NewRequest(each, [each], Sampling(20)), lane=0)
+        ledger.add(EngineRequest(each, [each], Sampling(20)), lane=0)
     while len(ledger):
         withdrawn, added = ledger.due()
         for ticket in withdrawn.get(0, ()):
@@ -29,7 +29,9 @@ def test_through_crashes_each_request_gets_its_tokens_once_and_only_poison_fails
             updates += ledger.crashed(max_num_seqs=12)
             running, crashes = {}, crashes + 1
         for ticket, state in list(running.items()):
-            in_flight.append(Update(ticket, [state[1]], 0, 0, "length" if state[1] == 19 else None))
+            in_flight.append(
+                EngineOutput(ticket, [state[1]], 0, 0, "length" if state[1] == 19 else None)
+            )
             state[1] += 1
             running.pop(ticket if state[1] == 20 else None, None)
         for update in updates:
@@ -41,11 +43,11 @@ def test_through_crashes_each_request_gets_its_tokens_once_and_only_poison_fails
 
 
 def test_requests_follow_their_prefix_until_that_replica_is_crowded_or_down():
-    router, both = Router([99, 99], page_size=16, prefix_caching=True), [True, True]
-    first, second = (NewRequest(0, [token] * 600, Sampling(1)) for token in (1, 2))
+    router, both = ReplicaRouter([99, 99], page_size=16, prefix_caching=True), [True, True]
+    first, second = (EngineRequest(0, [token] * 600, Sampling(1)) for token in (1, 2))
     assert [router.choose(each, [0, 0], both) for each in (first, second)] == [0, 1]
     assert router.choose(second, [0, 3], both) == 1
-    assert router.choose(NewRequest(0, second.prompt, Sampling(1), salt=b"x"), [0, 3], both) == 0
+    assert router.choose(EngineRequest(0, second.prompt, Sampling(1), salt=b"x"), [0, 3], both) == 0
     assert router.choose(second, [0, 9], both) == 0
     assert router.choose(first, [0, 5], [False, True]) == 1
 

@@ -106,7 +106,7 @@ def test_ranks_whose_plugins_differ_do_not_start(tiny_llama, monkeypatch):
 
 def test_a_rank_that_cannot_use_the_first_ones_kernel_says_so(tiny_llama):
     llm = tiny(tiny_llama)
-    site = llm._engine.executor._runner.model.lm_head.sites[0]
+    site = llm._engine.model_runner.graph_runner.model.lm_head.sites[0]
     with pytest.raises(
         StartupError, match=r"first chose triton for linear .* for the rocm or cuda"
     ):

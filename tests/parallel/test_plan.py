@@ -88,7 +88,7 @@ def test_the_plan_is_what_a_real_run_allocates(plan, model, settings):
     settings |= {"max_num_seqs": 2, "max_model_len": 2048}
     report = plan(model, " ".join(f"--{name}={value}" for name, value in settings.items()))
     with LLM(model, skip_tokenizer_init=True, **settings) as llm:
-        layers = list(llm._engine.executor._runner.model.modules())
+        layers = list(llm._engine.model_runner.graph_runner.model.modules())
         cache = sum(
             t.nbytes for m in layers if hasattr(m, "cache") for t in m.cache.tensors.values()
         )

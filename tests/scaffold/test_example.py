@@ -7,8 +7,8 @@ import pytest
 import torch
 from openai import OpenAI
 
-from core.scaffold.command import render
-from core.scaffold.names import Names
+from core.cli.scaffold.command import render
+from core.cli.scaffold.names import Names
 from core.testing import write_checkpoint
 from tests.support import quantized as q
 from tests.support.checkpoints import random_tokens

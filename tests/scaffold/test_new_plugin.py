@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from core.cli import main
-from core.scaffold.names import LONGEST
+from core.cli.scaffold.names import LONGEST
 from tests.support.contracts import trespasses
 from tests.support.packages import pip, run, run_tests, seeing
 

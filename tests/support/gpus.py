@@ -2,7 +2,7 @@
 
 import torch
 
-from core.engine.blueprint import open_platform
+from core.engine.meta_model import open_platform
 from core.ops import Site
 from core.plugins import Registry
 from core.settings import EngineSettings
@@ -43,7 +43,7 @@ def write_model(folder, family, weights):
 
 def providers(llm):
     """The modules that serve the sites of a model's layers."""
-    modules = llm._engine.executor._runner.model.modules()
+    modules = llm._engine.model_runner.graph_runner.model.modules()
     values = [value for module in modules for value in vars(module).values()]
     values += [each for value in values if isinstance(value, list) for each in value]
     bound = [each for each in values if isinstance(each, Site) and hasattr(each, "run")]

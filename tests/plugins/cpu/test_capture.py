@@ -24,8 +24,8 @@ def replayed_and_eager(folder, **settings):
     expected = [output.outputs for output in eager.generate(PROMPTS, PARAMS)]
     for _ in range(2):  # the second time, the captures have overwritten each other's memory
         assert [output.outputs for output in replaying.generate(PROMPTS, PARAMS)] == expected
-    assert not eager._engine.executor._runner._captures
-    return replaying._engine.executor._runner._captures
+    assert not eager._engine.model_runner.graph_runner._captures
+    return replaying._engine.model_runner.graph_runner._captures
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])

@@ -108,7 +108,7 @@ def test_experts_in_two_formats_are_refused(v3, tmp_path):
 def test_the_real_cache_holds_576_values_a_token_a_layer(v3, platform):
     real = {"kv_lora_rank": 512, "qk_rope_head_dim": 64}
     llm = tiny(v3, platform=platform, load_format="dummy", hf_overrides=real, kv_cache_dtype="fp8")
-    cache = llm._engine.executor._runner.model.model.layers[0].self_attn.attn.cache
+    cache = llm._engine.model_runner.graph_runner.model.model.layers[0].self_attn.attn.cache
     assert sum(tensor[0].nbytes for tensor in cache.tensors.values()) == 16 * 576
 
 

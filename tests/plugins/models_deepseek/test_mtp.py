@@ -6,8 +6,8 @@ from torch.nn.functional import rms_norm
 
 from core import SamplingParams
 from core.errors import StartupError
-from core.executor.rows import Rows
-from core.executor.sampler import Sampler
+from core.worker.request_table import RequestTable
+from core.worker.sampler import Sampler
 from tests.core.test_batching import stress
 from tests.support import checkpoints
 from tests.support import quantized as q
@@ -74,7 +74,7 @@ def mtp(tmp_path_factory):
 @pytest.fixture
 def drafts_seen(monkeypatch):
     """Each draft's context, how many drafts end that context, and the logits it was drawn from."""
-    seen, latest, sample, offer = [], [], Sampler.sample, Rows.offer
+    seen, latest, sample, offer = [], [], Sampler.sample, RequestTable.offer
 
     def watch_sample(self, logits, *rest):
         latest[:] = [logits.clone()]
@@ -86,7 +86,7 @@ def drafts_seen(monkeypatch):
         offer(self, rows, after, drafts, offered)
 
     monkeypatch.setattr(Sampler, "sample", watch_sample)
-    monkeypatch.setattr(Rows, "offer", watch_offer)
+    monkeypatch.setattr(RequestTable, "offer", watch_offer)
     return seen
 
 

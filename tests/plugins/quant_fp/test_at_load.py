@@ -48,7 +48,7 @@ def dequantized(model, settings, head=False):
 
 
 def resident_bytes(llm):
-    layers = list(llm._engine.executor._runner.model.modules())
+    layers = list(llm._engine.model_runner.graph_runner.model.modules())
     weights = [piece[1] for layer in layers for piece in getattr(layer, "pieces", ())]
     tensors = {t.data_ptr(): t.nbytes for w in weights for t in (w.data, w.scales) if t is not None}
     return sum(tensors.values())

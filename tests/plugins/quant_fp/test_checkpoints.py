@@ -114,7 +114,9 @@ def test_a_checkpoint_that_compressed_tensors_wrote(llama, tmp_path, preset):
     model.load_state_dict({name: restored[name] for name in model.state_dict()})
     llm = tiny(tmp_path, dtype="float32")
     assert (
-        llm._engine.executor._runner.model.model.layers[0].mlp.down_proj.matrices[0].packing.scale
+        llm._engine.model_runner.graph_runner.model.model.layers[0]
+        .mlp.down_proj.matrices[0]
+        .packing.scale
     )
     assert errors(llm, model, PROMPT).max() < 0.002
 
@@ -145,7 +147,7 @@ def test_with_dummy_weights_the_lists_decide(llama):
     )
     packed = {
         name.removeprefix("model.layers.")
-        for name, layer in llm._engine.executor._runner.model.named_modules()
+        for name, layer in llm._engine.model_runner.graph_runner.model.named_modules()
         if any(matrix.packing.scale for matrix in getattr(layer, "matrices", ()))
     }
     assert packed == {"1.self_attn.qkv_proj", "1.mlp.gate_up_proj", "1.mlp.down_proj"}
@@ -197,7 +199,9 @@ def test_a_fnuz_platform_gets_the_same_weights(llama, tmp_path, monkeypatch, lay
     monkeypatch.setattr(ReferencePlatform, "quantization", Capabilities("e4m3fnuz"))
     quantized, dequantized = q.convert(llama, tmp_path, *LAYOUTS[layout])
     llm = tiny(quantized, platform="reference", dtype="float32")
-    _, weight, *_ = llm._engine.executor._runner.model.model.layers[0].self_attn.qkv_proj.pieces[0]
+    _, weight, *_ = llm._engine.model_runner.graph_runner.model.model.layers[
+        0
+    ].self_attn.qkv_proj.pieces[0]
     assert weight.packing.element == "e4m3fnuz"
     assert errors(llm, reference_model(dequantized), PROMPT).max() < 0.002
 
@@ -223,7 +227,9 @@ def test_a_platform_that_quantises_activations(
 ):
     monkeypatch.setattr(ReferencePlatform, "quantization", Capabilities(activations={"e4m3fn"}))
     quantized, dequantized = q.convert(llama, tmp_path, config, lambda _: encoder)
-    ours = tiny(quantized, platform="reference", dtype="float32")._engine.executor._runner.model
+    ours = tiny(
+        quantized, platform="reference", dtype="float32"
+    )._engine.model_runner.graph_runner.model
     layer, plain = (m.model.layers[0].mlp.down_proj for m in (ours, reference_model(dequantized)))
     x = torch.randn(5, 288, generator=torch.manual_seed(0)) * 9
     torch.testing.assert_close(layer(x), plain(round_input(x)), atol=1e-3, rtol=0)

@@ -68,7 +68,7 @@ def test_it_passes_its_trials_and_serves(aiter, r1, monkeypatch):
         "mla",
     }
     assert_serves(llm, r1, monkeypatch)
-    assert llm._engine.executor._runner._captures
+    assert llm._engine.model_runner.graph_runner._captures
 
 
 @pytest.mark.full

@@ -31,7 +31,7 @@ def test_as_accurate_as_the_reference_ops(tmp_path, monkeypatch, caplog, target,
     assert {provider for _, provider in providers(llm)} == {"core_triton"}
     assert not [record for record in caplog.records if record.name.startswith("core")]
     ours = errors(llm, model, prompt, decode=6).mean()
-    assert llm._engine.executor._runner._captures
+    assert llm._engine.model_runner.graph_runner._captures
 
     monkeypatch.setattr(Registry, "kernels", ())
     theirs = errors(tiny(folder, **settings), model, prompt, decode=6).mean()
@@ -74,5 +74,5 @@ def test_a_replayed_step_equals_an_eager_one(tiny_llama, monkeypatch, kernel):
     )
     outputs = [[o.outputs for o in llm.generate(prompts, params)] for llm in (eager, replaying)]
     assert outputs[0] == outputs[1]
-    pieces = len(replaying._engine.executor._runner._captures[3, 1].replay.calls)
+    pieces = len(replaying._engine.model_runner.graph_runner._captures[3, 1].replay.calls)
     assert pieces == (5 if kernel else 1)

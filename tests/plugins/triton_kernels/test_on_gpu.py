@@ -6,7 +6,7 @@ from msgspec import structs
 from transformers import AutoTokenizer
 
 from core import LLM, SamplingParams
-from core.engine.blueprint import open_platform
+from core.engine.meta_model import open_platform
 from core.plugins import Registry
 from core.settings import EngineSettings
 from core.testing import check_kernel, check_model, check_platform

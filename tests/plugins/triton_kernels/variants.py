@@ -11,36 +11,41 @@ from pkgutil import resolve_name
 
 import torch
 
-from core.engine.blueprint import Blueprint
-from core.executor.results import Job
+from core.engine.meta_model import MetaModel
 from core.kernels.selection import choose_kernels
 from core.loading.source import describe_at_hand
+from core.messages import Sampling
 from core.ops import Samples
 from core.parallel import Group
 from core.parallel.layout import Groups
 from core.platforms import Tracer
 from core.plugins import Registry
 from core.plugins.choice import choose_platform
-from core.scheduler.messages import Admission, Plan, Sampling, Scoring
 from core.settings import EngineSettings
+from core.step.schedule import Admission, PromptLogprobsSpan, SchedulerOutput
+from core.worker.messages import WorkerInput
 
 
-def random_job(generator, blueprint, max_len):
-    requests = generator.choice([1, 2, 3, generator.randint(1, blueprint.max_seqs)])
+def random_job(generator, meta_model, max_len):
+    requests = generator.choice([1, 2, 3, generator.randint(1, meta_model.max_seqs)])
     counts, checked = [1] * requests, 0
     if generator.random() < 0.6:
         for _ in range(generator.randint(1, 3)):
-            room = min(blueprint.max_tokens - sum(counts), max_len // 4)
+            room = min(meta_model.max_tokens - sum(counts), max_len // 4)
             counts[generator.randrange(requests)] += int(room ** generator.random()) if room else 0
     else:
-        checked = generator.randint(0, blueprint.lookahead)
-    rows = generator.sample(range(blueprint.max_seqs), requests)
+        checked = generator.randint(0, meta_model.lookahead)
+    rows = generator.sample(range(meta_model.max_seqs), requests)
     sampling = Sampling(9, 0, 1, presence_penalty=generator.choice([0, 1]), logit_bias={3: 1.0})
     new = [Admission(row, [0] * 3, 3, 0, [1], sampling) for row in rows[:2]]
     sampled = [i for i in range(requests) if checked or generator.random() < 0.8]
-    scorings = [Scoring(0, 1, counts[0] - 1, 2)] if counts[0] > 1 else []
-    plan = Plan(rows, counts, sampled, generator.randint(4, max_len), new, [(0, 1, 2)], scorings)
-    return Job(plan, dict.fromkeys(range(min(len(sampled), 1)), 2), checked, blueprint.lookahead)
+    scorings = [PromptLogprobsSpan(0, 1, counts[0] - 1, 2)] if counts[0] > 1 else []
+    plan = SchedulerOutput(
+        rows, counts, sampled, generator.randint(4, max_len), new, [(0, 1, 2)], scorings
+    )
+    return WorkerInput(
+        plan, dict.fromkeys(range(min(len(sampled), 1)), 2), checked, meta_model.lookahead
+    )
 
 
 def main(target, ranks, settings):
@@ -49,8 +54,8 @@ def main(target, ranks, settings):
         settings, target
     )
     source = describe_at_hand(settings, registry)
-    blueprint = Blueprint.draw(source, platform, registry, Groups(Group(0, int(ranks))))
-    choices, max_len = choose_kernels(blueprint.sites, registry, platform), source.max_len
+    meta_model = MetaModel.build(source, platform, registry, Groups(Group(0, int(ranks))))
+    choices, max_len = choose_kernels(meta_model.sites, registry, platform), source.max_len
     with platform.launches() as launches:
 
         def keys():
@@ -68,15 +73,15 @@ def main(target, ranks, settings):
                     )
                 )
         tried = keys()
-        blueprint.planned.load(max_len)
-        executor = blueprint.executor(0, max_len, None)
-        executor.rehearse(blueprint.max_tokens)
+        meta_model.planned.load(max_len)
+        executor = meta_model.model_runner(0, max_len, None)
+        executor.profile_run(meta_model.max_tokens)
         warmed = keys()
 
-        executor, generator = blueprint.executor(40000, max_len, None), random.Random(0)
+        executor, generator = meta_model.model_runner(40000, max_len, None), random.Random(0)
         for _ in range(40):
             with Tracer().watching():
-                executor.run(random_job(generator, blueprint, max_len))
+                executor.run(random_job(generator, meta_model, max_len))
         served = keys()
     sets = {"served": served, "unwarmed": served - warmed, "untried": warmed - tried}
     print(json.dumps({name: sorted(map(str, each)) for name, each in sets.items()}))

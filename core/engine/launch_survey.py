@@ -1,0 +1,101 @@
+"""Which compiled kernels serving would launch, found by running its warm-up with no device."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from core.engine.meta_model import MetaModel
+from core.kernels.selection import Choice
+from core.ops import CollectiveSpec, Site
+from core.platforms import Launch, Tracer
+from core.worker import dummy_runs
+
+
+@dataclass
+class Variant:
+    site: Site
+    launch: Launch
+    """The first, which is at the fewest tokens."""
+    tokens: set[int] = field(default_factory=set)
+    decodes: bool = False
+
+
+@dataclass(frozen=True)
+class Survey:
+    variants: list[Variant]
+    layers: dict[tuple[int, int], list[str]]
+    """By how many kernels and torch operations they launch to decode one request."""
+
+
+class _Counter(Tracer):
+    count = 0
+
+    def operation(self, function: Any, args: Any, kwargs: Any) -> Any:
+        self.count += "empty" not in function.name() and "view" not in function.name()
+        return function(*args, **kwargs)
+
+
+def survey(meta_model: MetaModel, choices: list[Choice]) -> Survey:
+    """The meta_model is on a stand-in platform."""
+    max_len = meta_model.planned.context.max_model_len
+    owners: dict[Hashable, Site] = {}
+    variants: dict[Hashable, Variant] = {}
+    counter = _Counter()
+    with meta_model.platform.launches() as launches:
+
+        def attributed(site: Site, run: Callable[..., Any]) -> Callable[..., Any]:
+            def call(*args: Any) -> Any:
+                before, result = len(launches), run(*args)
+                counter.count += isinstance(site.spec, CollectiveSpec)
+                owners.update((launch.variant, site) for launch in launches[before:])
+                return result
+
+            return call
+
+        for choice in choices:
+            choice.bind(None)
+            choice.site.run = attributed(choice.site, choice.site.run)
+        model = meta_model.planned.load(max_len)
+        executor = meta_model.model_runner(0, max_len, None)
+        limits = (meta_model.max_seqs, meta_model.max_tokens, max_len, meta_model.lookahead)
+        for job in dummy_runs.every_size(*limits):
+            launches.clear()
+            executor.run(job)
+            for launch in launches:
+                variant = variants.setdefault(
+                    launch.variant, Variant(owners[launch.variant], launch)
+                )
+                variant.tokens.add(sum(job.plan.counts))
+                variant.decodes |= max(job.plan.counts) == 1
+        layers = _count_by_layer(
+            model, launches, counter, lambda: executor.run(dummy_runs.prompts([1], 2, 0))
+        )
+    return Survey(list(variants.values()), layers)
+
+
+def _count_by_layer(
+    model: nn.Module, launches: list[Launch], counter: _Counter, step: Callable[[], None]
+) -> dict[tuple[int, int], list[str]]:
+    layers = defaultdict(list)
+    counter.paused = True
+
+    def begin(*_: object) -> None:
+        launches.clear()
+        counter.count, counter.paused = 0, False
+
+    def end(layer: nn.Module, *_: object) -> None:
+        layers[len(launches), counter.count].append(names[layer])
+        counter.paused = True
+
+    stacks = ((n, m) for n, m in model.named_modules() if isinstance(m, nn.ModuleList))
+    name, stack = next(stacks, ("", nn.ModuleList()))
+    names = {layer: f"{name}.{index}" for index, layer in enumerate(stack)}
+    for layer in names:
+        layer.register_forward_pre_hook(begin)
+        layer.register_forward_hook(end)
+    with counter.watching():
+        step()
+    return layers

@@ -1,0 +1,204 @@
+"""Checks what a caller asks for, and turns it into the engine's requests.
+
+The engine trusts these requests, so anything that could harm it is refused here.
+"""
+
+import hashlib
+import itertools
+import operator
+import random
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
+from typing import Any, NotRequired, TypedDict, TypeVar
+
+from msgspec.structs import replace
+
+from core.errors import InvalidRequestError
+from core.frontend.assets import Assets
+from core.frontend.chat import Message
+from core.frontend.params import SamplingParams
+from core.frontend.request_state import RequestState
+from core.frontend.structured import Grammars
+from core.frontend.tools import Tool
+from core.messages import EngineRequest, Sampling
+from core.settings import EngineSettings
+
+T = TypeVar("T")
+GREEDY_BELOW = 1e-5
+_CHARACTERS_PER_TOKEN = 8  # more than nearly any text has
+
+
+class PromptDict(TypedDict):
+    """Text, token ids or both; given both, the ids are used."""
+
+    prompt: NotRequired[str]
+    prompt_token_ids: NotRequired[list[int]]
+    cache_salt: NotRequired[str]
+
+
+Prompt = str | list[int] | PromptDict
+Prompts = Prompt | Sequence[Prompt]
+Params = SamplingParams | Sequence[SamplingParams] | None
+Conversations = Sequence[Message] | Sequence[Sequence[Message]]
+
+
+class InputProcessor:
+    def __init__(self, assets: Assets, settings: EngineSettings, max_model_len: int) -> None:
+        self._assets = assets
+        self._vocabulary: int = assets.source.config["vocab_size"]
+        self._max_logprobs = min(settings.max_logprobs, self._vocabulary)
+        if settings.max_logprobs < 0:
+            self._max_logprobs = self._vocabulary
+        self._max_model_len = max_model_len
+        self._seeds = random.Random(settings.seed)
+        self._ids = itertools.count()
+        self._grammars = Grammars(assets)
+
+    def close(self) -> None:
+        self._grammars.close()
+
+    def accept(
+        self, prompts: Prompts, params: Params, priority: int | Sequence[int]
+    ) -> list[RequestState]:
+        """Either every prompt is valid, or this raises and none is accepted."""
+        if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+            listed: list[Any] = [prompts]
+        else:
+            listed = list(prompts)
+            listed = [listed] if listed and isinstance(listed[0], Integral | float) else listed
+        each_params = _per_prompt(params or SamplingParams(), len(listed), "sampling_params")
+        priorities = _per_prompt(priority, len(listed), "priority")
+        rows = zip(listed, each_params, priorities, strict=True)
+        return [self._accept(index, *row) for index, row in enumerate(rows)]
+
+    def render(
+        self,
+        messages: Conversations,
+        add_generation_prompt: bool,
+        continue_final_message: bool,
+        variables: Mapping[str, Any] | None,
+        tools: Sequence[Tool] | None,
+    ) -> list[str]:
+        if not self._assets.chat_template:
+            raise InvalidRequestError("Chat needs a tokenizer. Start with --tokenizer.", "messages")
+        several = len(messages) > 0 and isinstance(messages[0], list | tuple)
+        conversations: Sequence[Any] = messages if several else [messages]
+        options = (add_generation_prompt, continue_final_message, variables or {}, tools)
+        return [self._assets.chat_template.render(each, *options) for each in conversations]
+
+    def chat_prompts(self, texts: list[str]) -> list[PromptDict]:
+        # The template writes whatever special tokens the model expects, BOS included.
+        return [{"prompt": text, "prompt_token_ids": self.encode(text, False)} for text in texts]
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """A huge text is refused by its beginning: the whole could take minutes and gigabytes."""
+        if not (tokenizer := self._assets.tokenizer):
+            message = "There is no tokenizer: send token ids, or start with --tokenizer."
+            raise InvalidRequestError(message, "prompt")
+        size = _CHARACTERS_PER_TOKEN * (self._max_model_len + 1024)
+        while 2 * size < len(text):
+            if len(tokenizer.encode(text[:size], False)) > self._max_model_len + 1024:
+                raise self._too_long(f"{len(text)} characters")
+            size *= 2
+        return tokenizer.encode(text, add_special_tokens)
+
+    def _too_long(self, length: str) -> InvalidRequestError:
+        return InvalidRequestError(
+            f"The prompt has {length}, but the maximum context length is "
+            f"{self._max_model_len} tokens, output included. Shorten it.",
+            "prompt",
+        )
+
+    def _accept(self, index: int, prompt: Any, params: Any, priority: Any) -> RequestState:
+        if not isinstance(params, SamplingParams):
+            message = f"sampling_params should be a SamplingParams, not a {type(params).__name__}."
+            raise InvalidRequestError(message, "sampling_params")
+        if not isinstance(prompt, Mapping):
+            prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
+        text, ids = prompt.get("prompt"), prompt.get("prompt_token_ids")
+        well_formed = isinstance(text, str) if ids is None else not isinstance(ids, str | bytes)
+        if prompt.keys() - PromptDict.__annotations__ or not well_formed:
+            message = 'A prompt is text, token ids, or a dict with "prompt" or "prompt_token_ids".'
+            raise InvalidRequestError(message, "prompt")
+        tokens = self._token_ids(self.encode(str(text)) if ids is None else ids, "prompt")
+        if not tokens:
+            raise InvalidRequestError("The prompt is empty. Send at least one token.", "prompt")
+        if not isinstance(priority, Integral) or abs(int(priority)) >= 2**63:
+            raise InvalidRequestError("priority should be an integer within 64 bits.", "priority")
+
+        sampling = self._sampling(params, len(tokens))
+        grammar, lexicon = self._grammars.write(params, tokens)
+        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
+        salt = str(prompt.get("cache_salt") or "").encode(errors="surrogatepass")
+        requests = []
+        for choice in range(params.n):
+            key = int.from_bytes(hashlib.sha256(f"{seed} {choice}".encode()).digest()[:8]) - 2**63
+            scores = None if choice else params.prompt_logprobs  # the same for every choice
+            own = replace(sampling, key=key, prompt_logprobs=scores)
+            fields = (next(self._ids), tokens, own, int(priority), salt)
+            requests.append(EngineRequest(*fields, grammar=grammar, lexicon=lexicon))
+        return RequestState(index, text, requests, params.model_copy(), self._assets.tokenizer)
+
+    def _sampling(self, params: SamplingParams, prompt_len: int) -> Sampling:
+        def chosen(name: str) -> Any:
+            value = getattr(params, name)
+            return self._assets.defaults.get(name) if value is None else value
+
+        room, wanted = self._max_model_len - prompt_len, chosen("max_tokens")
+        if room < (0 if wanted == 0 else 1):
+            raise self._too_long(f"{prompt_len} tokens")
+        max_tokens = room if wanted is None else min(wanted, room)
+        if params.min_tokens > max_tokens:
+            message = (
+                f"min_tokens is {params.min_tokens}, but at most {max_tokens} can be generated."
+            )
+            raise InvalidRequestError(message, "min_tokens")
+        for name in ("logprobs", "prompt_logprobs"):
+            if (getattr(params, name) or 0) > self._max_logprobs:
+                message = f"--max-logprobs allows at most {self._max_logprobs} alternatives."
+                raise InvalidRequestError(message, name)
+        if params.stop and not self._assets.tokenizer:
+            raise InvalidRequestError("Stop strings need a tokenizer. Use stop_token_ids.", "stop")
+
+        stops = frozenset(self._token_ids(params.stop_token_ids, "stop_token_ids"))
+        stops |= frozenset() if params.ignore_eos else self._assets.eos_ids
+        if params.min_tokens and len(stops) == self._vocabulary:
+            raise InvalidRequestError("min_tokens cannot hold if every token stops.", "min_tokens")
+        self._token_ids(params.logit_bias or (), "logit_bias")
+        return Sampling(
+            max_tokens=max_tokens,
+            temperature=chosen("temperature") if chosen("temperature") >= GREEDY_BELOW else 0,
+            top_k=chosen("top_k") if 0 < chosen("top_k") < self._vocabulary else 0,
+            top_p=chosen("top_p"),
+            min_p=chosen("min_p"),
+            repetition_penalty=chosen("repetition_penalty"),
+            frequency_penalty=params.frequency_penalty,
+            presence_penalty=params.presence_penalty,
+            logit_bias=dict(params.logit_bias or {}),
+            stop_token_ids=stops,
+            min_tokens=params.min_tokens,
+            logprobs=params.logprobs,
+        )
+
+    def _token_ids(self, values: Iterable[Any], param: str) -> list[int]:
+        try:
+            tokens = list(map(operator.index, values))
+        except TypeError:
+            raise InvalidRequestError(f"{param} should hold integer token ids.", param) from None
+        for token in (min(tokens, default=0), max(tokens, default=0)):
+            if not 0 <= token < self._vocabulary:
+                raise InvalidRequestError(
+                    f"{param} has the token id {token}, but this model's ids run from 0 to "
+                    f"{self._vocabulary - 1}.",
+                    param,
+                )
+        return tokens
+
+
+def _per_prompt(value: T | Sequence[T], count: int, name: str) -> Sequence[T]:
+    if not isinstance(value, Sequence):
+        return [value] * count
+    if len(value) != count:
+        message = f"There are {count} prompts but {len(value)} {name}. Give one, or one for each."
+        raise InvalidRequestError(message, name)
+    return value

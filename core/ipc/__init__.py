@@ -1,0 +1,1 @@
+"""Child processes, the typed channels between them, and their heartbeat. Imports no torch."""
