@@ -3,6 +3,16 @@
 from core.attention.backend import AttentionBackend, Cache, CacheSpec
 from core.attention.grouped import AttentionSpec, attention
 from core.attention.latent import IndexSpec, LatentSpec, indexer, mla
+from core.attention.recurrent import (
+    ConvSpec,
+    DeltaRuleSpec,
+    GatedNormSpec,
+    ScanSpec,
+    causal_conv,
+    gated_delta_rule,
+    gated_rms_norm,
+    ssm_scan,
+)
 from core.step.batch import Batch
 from core.step.inputs import AdvanceSpec, advance
 
@@ -13,10 +23,18 @@ __all__ = [
     "Batch",
     "Cache",
     "CacheSpec",
+    "ConvSpec",
+    "DeltaRuleSpec",
+    "GatedNormSpec",
     "IndexSpec",
     "LatentSpec",
+    "ScanSpec",
     "advance",
     "attention",
+    "causal_conv",
+    "gated_delta_rule",
+    "gated_rms_norm",
     "indexer",
     "mla",
+    "ssm_scan",
 ]

@@ -15,7 +15,7 @@ _MOST_SCORES = 1 << 24
 
 @dataclass(frozen=True)
 class Cache:
-    """One layer's cache."""
+    """The tensors of one layer's cache, with their scales."""
 
     tensors: Mapping[str, Tensor]
     """Each is [pages, *the backend's page shape]."""
@@ -24,7 +24,7 @@ class Cache:
     fp8."""
 
     def write(self, name: str, slots: Tensor, values: Tensor) -> None:
-        """For a tensor in the default layout."""
+        """Store `values` at `slots`, in a tensor that has the default layout."""
         stored = self.tensors[name].flatten(0, 1)
         limit = torch.finfo(stored.dtype).max
         stored[slots] = (values.float() / self.scales[name]).clamp(-limit, limit).to(stored.dtype)
@@ -37,22 +37,32 @@ class Cache:
 
 
 class CacheSpec(Struct, frozen=True):
-    """What a layer keeps of each token. One page table serves every layer and tensor."""
+    """A description of what a layer caches, from which its cache group follows."""
 
     tensors: tuple[tuple[str, int, int], ...]
-    """Each one's name, heads and width."""
+    """The name, heads and width of each tensor in a cache entry."""
     dtype: str
     page_size: int
+    """The entries in a page."""
     window: int | None = None
-    """How many of the latest tokens a query sees, itself included."""
+    """How many of the latest tokens a query sees, itself included. Older pages are
+    released, so their entries in the page table may point at another request's values."""
+    ratio: int = 1
+    """How many tokens make one entry. Only the last of them has a slot outside the null page."""
+    per_request: bool = False
+    """Whether an entry is a request's whole recurrent state. A page then holds one, as a slot."""
 
     def __str__(self) -> str:
+        if self.per_request:
+            return f"{self.dtype},state"
         window = f",window={self.window}" if self.window else ""
-        return f"{self.dtype},page={self.page_size}{window}"
+        ratio = f",ratio={self.ratio}" if self.ratio > 1 else ""
+        return f"{self.dtype},page={self.page_size}{window}{ratio}"
 
 
 class AttentionBackend(ABC):
-    """Owns the cache's layout. One instance serves all the layers that share a spec."""
+    """A kernel that reads and writes a cache, and owns its layout. One instance serves all the
+    layers that share a spec."""
 
     rotates = False
     """Whether it applies the spec's rope itself, as it writes the cache. It is then given queries
@@ -75,7 +85,8 @@ class AttentionBackend(ABC):
 
 
 class HostSideBackend(AttentionBackend):
-    """For the references, which loop over requests in Python and so cannot be captured."""
+    """The base of the reference backends, which loop over requests in Python and so cannot be
+    captured."""
 
     def prepare(self, batch: Batch) -> None:
         tables = (batch.page_table[row] for row in batch.rows.tolist())

@@ -5,13 +5,15 @@ it checks its tensors and names the ops it needs, and, once kernels are chosen, 
 """
 
 from core.attention import Batch
-from core.layers.attention import Attention, CachingLayer
+from core.layers.attention import Attention
+from core.layers.caching import CachingLayer
 from core.layers.decoder import Block, Decoder, GatedMLP
 from core.layers.experts import Experts, Router
 from core.layers.latent import LatentAttention, SparseIndex
 from core.layers.layer import Context, Layer
 from core.layers.linear import ColumnLinear, Linear, OutputLinear, QKVLinear, QueryLinear, RowLinear
 from core.layers.model import Model, ModelConfig
+from core.layers.recurrent import GatedDeltaNet, Mamba2
 from core.layers.rotary import Rotary, yarn_magnitude
 from core.layers.rowwise import Activation, LayerNorm, RMSNorm
 from core.layers.stack import Stack
@@ -28,12 +30,14 @@ __all__ = [
     "Decoder",
     "Embedding",
     "Experts",
+    "GatedDeltaNet",
     "GatedMLP",
     "LMHead",
     "LatentAttention",
     "Layer",
     "LayerNorm",
     "Linear",
+    "Mamba2",
     "Model",
     "ModelConfig",
     "OutputLinear",

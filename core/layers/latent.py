@@ -5,7 +5,7 @@ from torch import Tensor
 
 from core import ops
 from core.attention import Batch, IndexSpec, LatentSpec, indexer, mla
-from core.layers.attention import CachingLayer
+from core.layers.caching import CachingLayer
 from core.layers.layer import Context
 from core.layers.rotary import Rotary
 from core.weights import Packing, Part, Weight

@@ -1,11 +1,18 @@
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from torch import Tensor
+
+from core.step.cache_group import CacheGroup
 
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """One step's tokens, request after request. Every tensor is int32 and on the device."""
+    """The tokens of one step, request after request. Every tensor is int32 and on the device.
+
+    `slots` and `page_table` belong to one cache group. A `CachingLayer` is always called with the
+    batch of its own group.
+    """
 
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]
@@ -14,3 +21,5 @@ class Batch:
     context_lens: Tensor  # [requests], tokens cached once this step's are
     rows: Tensor  # [requests], each request's row of the page table
     page_table: Tensor  # [rows, pages]
+    initial_slots: Tensor | None = None  # [requests], for recurrent state: the slot to start from
+    groups: Mapping[CacheGroup, "Batch"] = field(default_factory=dict)  # the other groups' batches
