@@ -1,6 +1,8 @@
 """Small seeded checkpoints, written by transformers."""
 
+from collections.abc import Mapping
 from copy import deepcopy
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 VOCABULARY = 301
 
+_STD = 0.15
 _TOKENS = {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
 _LLAMA = {
     "hidden_size": 96,
@@ -26,14 +29,29 @@ def write_checkpoint(
     model_type: str,
     dtype: torch.dtype = torch.float32,
     shard_size: str = "1GB",
+    *,
+    distributions: Mapping[str, tuple[float, float]] = {},
     **config: Any,
 ) -> Path:
     """Save a seeded model of two narrow layers, with no tokenizer, and return its folder.
 
     `model_type` is as in config.json, and `config` replaces keys of it. Weights are large enough,
-    and biases and gains random enough, that any slip in a model shows.
+    and biases and gains random enough, that any mistake in a model shows. `distributions` gives
+    another mean and standard deviation to the tensors whose names match each glob.
     """
-    values = deepcopy(_TOKENS | _SHAPES.get(model_type, _LLAMA) | config)
+    model = seeded_model(model_type, config, distributions)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    return Path(folder)
+
+
+def seeded_model(
+    model_type: str,
+    config: Mapping[str, Any],
+    distributions: Mapping[str, tuple[float, float]],
+    matrix_std: float = _STD,
+) -> Any:
+    """The transformers model that `write_checkpoint` saves, in fp32."""
+    values = deepcopy({**_TOKENS, **_SHAPES.get(model_type, _LLAMA), **config})
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         model = AutoModelForCausalLM.from_config(
@@ -41,10 +59,11 @@ def write_checkpoint(
         )
         for name, tensor in model.state_dict().items():
             gain = name.endswith("weight") and (tensor.dim() == 1 or name.endswith("_norm.weight"))
+            usual = (1, _STD) if gain else (0, matrix_std if tensor.dim() > 1 else _STD)
+            given = (each for glob, each in distributions.items() if fnmatchcase(name, glob))
             if tensor.is_floating_point():
-                tensor.normal_(1 if gain else 0, 0.15)
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
-    return Path(folder)
+                tensor.normal_(*next(given, usual))
+    return model
 
 
 def random_tokens(count: int, seed: int = 0, vocabulary: int = VOCABULARY) -> list[int]:
