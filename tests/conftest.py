@@ -1,9 +1,12 @@
 import os
+import signal
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support import checkpoints
+from tests.support.startup import skip_trials
 
 # Before anything imports Triton. Tests that compile start processes of their own.
 ON_GPU = os.environ.setdefault("TRITON_INTERPRET", "1") == "0"
@@ -14,17 +17,46 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--trials", action="store_true", help="try kernels in every test")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "trials: kernels face their trials, which others skip")
+    skip_trials.install()
+    # A shell starts a background job with SIGINT ignored, and our children would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(scope="session")
+def run_folder(tmp_path_factory):
+    """A folder that all the xdist workers of this run share."""
+    own = tmp_path_factory.getbasetemp()
+    return own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+
 @pytest.fixture(scope="session", autouse=True)
-def _private_environment(tmp_path_factory):
-    """No setting leaks in, and trials really run: their verdicts start empty."""
+def _private_environment(run_folder, pytestconfig):
+    """No setting leaks in, and the whole run shares one cache of verdicts and compiled kernels."""
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("CORE_")]:
             if name not in ("CORE_CPU_ISA", "CORE_PLATFORM"):
                 patch.delenv(name)
         if not ON_GPU:
             patch.setenv("CORE_PLATFORM", "cpu")  # even where there is one
-        patch.setenv("CORE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        cache = os.environ.get("TESTS_CACHE_DIR") or run_folder / "cache"
+        patch.setenv("CORE_CACHE_DIR", str(Path(cache).resolve()))
+        if not (ON_GPU or pytestconfig.option.trials):
+            patch.setenv(skip_trials.VARIABLE, os.environ["CORE_CACHE_DIR"])
+        patch.setenv("PYTHONPATH", str(Path(skip_trials.__file__).parent), prepend=os.pathsep)
         yield
+
+
+@pytest.fixture(autouse=True)
+def _trials(request, monkeypatch):
+    """Turns trials on for one test. Fixtures of a wider scope start without them."""
+    if request.node.get_closest_marker("trials"):
+        monkeypatch.delenv(skip_trials.VARIABLE, raising=False)
 
 
 @pytest.fixture(scope="session")

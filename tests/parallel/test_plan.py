@@ -1,6 +1,5 @@
 import json
 import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -10,17 +9,15 @@ from core import LLM
 from core.cli import main
 from core.errors import StartupError
 from core.weights import Weight
+from tests.configs import model_argument
 from tests.support.checkpoints import SMOL
-
-CONFIGS = Path(__file__).parents[1] / "configs"
 
 
 @pytest.fixture
 def plan(capsys):
     def run(model, flags=""):
-        name = CONFIGS / model if (CONFIGS / model).exists() else model
         platform = ["--platform=auto"] * ("--gpu " in flags)
-        status = main(["plan", str(name), "--json", *platform, *flags.split()])
+        status = main(["plan", model_argument(model), "--json", *platform, *flags.split()])
         report = json.loads(capsys.readouterr().out)
         assert status == (not report["fits"])
         return report
@@ -62,7 +59,7 @@ def test_405b_needs_eight_mi300x(plan, capsys):
     assert (report["fits"], report["parameters"]) == (True, 405_853_388_800)
     assert report["kv_bytes_per_token_per_device"] == 126 * 2 * 128 * 2
     assert report["decode_tokens_per_second_ceiling"] == pytest.approx(5.3e12 / (405.8e9 / 4), 0.01)
-    assert main(["plan", str(CONFIGS / "llama-3.1-405b"), "--platform=rocm", "--gpu=mi300x"]) == 1
+    assert main(["plan", model_argument("llama-3.1-405b"), "--platform=rocm", "--gpu=mi300x"]) == 1
     assert re.search(r"short by .*It fits with -tp 8\.", capsys.readouterr().out, re.DOTALL)
 
 
@@ -77,7 +74,7 @@ def test_what_cannot_fit_is_refused_before_it_is_downloaded(monkeypatch, tmp_pat
     [
         (SMOL, {}),
         pytest.param(
-            str(CONFIGS / "deepseek-v2-lite"),
+            "deepseek-v2-lite",
             {"load_format": "dummy", "quantization": "mxfp4"},
             marks=pytest.mark.full,
         ),
@@ -87,7 +84,7 @@ def test_what_cannot_fit_is_refused_before_it_is_downloaded(monkeypatch, tmp_pat
 def test_the_plan_is_what_a_real_run_allocates(plan, model, settings):
     settings |= {"max_num_seqs": 2, "max_model_len": 2048}
     report = plan(model, " ".join(f"--{name}={value}" for name, value in settings.items()))
-    with LLM(model, skip_tokenizer_init=True, **settings) as llm:
+    with LLM(model_argument(model), skip_tokenizer_init=True, **settings) as llm:
         layers = list(llm._engine.model_runner.graph_runner.model.modules())
         cache = sum(
             t.nbytes for m in layers if hasattr(m, "cache") for t in m.cache.tensors.values()

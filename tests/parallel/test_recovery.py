@@ -142,7 +142,6 @@ def fragile(install_plugin):
     sys.modules.pop("fragile", None)
 
 
-@pytest.mark.full
 def test_a_request_that_keeps_killing_the_engine_is_failed_alone(fragile, tiny_llama):
     prompts, params = [[5, 6], [66] * 3, [7, 8]], SamplingParams(seed=1, ignore_eos=True)
     expected = tiny(tiny_llama).generate(prompts, params)
@@ -162,7 +161,7 @@ def test_a_hung_step_and_then_hung_loads_end_with_the_first_cause(fragile, tiny_
         tiny(tiny_llama, distributed_executor_backend="mp", **FRAGILE, **limits)
 
 
-@pytest.mark.full
+@pytest.mark.trials
 def test_no_rank_outlives_a_server_that_is_killed_while_it_loads(tiny_llama, tmp_path):
     with serve(
         tmp_path, tiny_llama, *FLAGS, "-tp=2", f"--cache-dir={tmp_path}", wait=False
