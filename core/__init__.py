@@ -1,4 +1,4 @@
-"""Core, an LLM inference and serving engine. Names load on first use, so importing this is free."""
+"""Core, an LLM inference and serving engine. Each name is imported on first use."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -22,7 +22,7 @@ __all__ = [
     "StructuredOutputsParams",
 ]
 
-_HOMES = {
+_MODULES = {
     "LLM": "llm",
     "AsyncLLM": "async_llm",
     "SamplingParams": "params",
@@ -34,4 +34,4 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'core' has no attribute {name!r}")
-    return getattr(import_module(f"core.frontend.{_HOMES.get(name, 'outputs')}"), name)
+    return getattr(import_module(f"core.frontend.{_MODULES.get(name, 'outputs')}"), name)

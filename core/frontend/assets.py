@@ -1,4 +1,4 @@
-"""All that the front end reads from a model's files."""
+"""Loads everything that the front end needs from a model's files."""
 
 import logging
 import time
@@ -21,41 +21,47 @@ from core.settings import EngineSettings, explain
 
 log = logging.getLogger(__name__)
 
-_NEUTRAL = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
+_NEUTRAL_SAMPLING = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
 
 
 @dataclass(frozen=True)
 class Assets:
+    """A model's config, tokenizer, chat template, sampling defaults and output syntaxes."""
+
     source: ModelSource
     tokenizer: Tokenizer | None
     chat_template: ChatTemplate | None
     defaults: dict[str, Any]
-    """For the sampling parameters that a request leaves as None."""
+    """The values of the sampling parameters that a request leaves as None."""
     eos_ids: frozenset[int]
     reasoning_syntax: ReasoningSyntax | None
     tool_syntax: ToolSyntax | None
 
     @classmethod
     def load(cls, settings: EngineSettings, registry: Registry) -> Self:
-        began = time.monotonic()
+        started_at = time.monotonic()
         repository = open_repository(settings)
         source = describe_model(repository, settings, registry)
-        tokenizer = _tokenizer(repository, settings)
-        template, reasoning, calls = None, None, None
+        tokenizer = _load_tokenizer(repository, settings)
+        template, reasoning_syntax, tool_syntax = None, None, None
         if tokenizer:
             override = settings.chat_template and read_template(settings.chat_template)
             text = str(override or tokenizer.pretrained.chat_template or "")
             names = (settings.reasoning_parser, settings.tool_call_parser)
-            reasoning, calls = choose_syntaxes(registry, *names, text, source.config)
-            if not calls and settings.tool_call_parser == "auto" and not lists_tools(text):
-                calls = JSON_CALLS  # which the prompt will then describe
-            tokenizer.show((reasoning.start, reasoning.end) if reasoning else ())
-            tokenizer.show(calls.markers if calls else ())
-            template = ChatTemplate(tokenizer, override, calls)
-        generation = repository.read_json("generation_config.json") or {}
-        defaults = _defaults(generation if settings.generation_config == "auto" else {})
+            reasoning_syntax, tool_syntax = choose_syntaxes(registry, *names, text, source.config)
+            if not tool_syntax and settings.tool_call_parser == "auto" and not lists_tools(text):
+                tool_syntax = JSON_CALLS  # ToolFormatter describes this syntax in the prompt
+            tokenizer.show(
+                (reasoning_syntax.start, reasoning_syntax.end) if reasoning_syntax else ()
+            )
+            tokenizer.show(tool_syntax.markers if tool_syntax else ())
+            template = ChatTemplate(tokenizer, override, tool_syntax)
+        generation_config = repository.read_json("generation_config.json") or {}
+        defaults = _sampling_defaults(
+            generation_config if settings.generation_config == "auto" else {}
+        )
 
-        ends = [generation.get("eos_token_id"), source.config.get("eos_token_id")]
+        ends = [generation_config.get("eos_token_id"), source.config.get("eos_token_id")]
         ends.append(tokenizer and tokenizer.pretrained.eos_token_id)
         listed = (token for end in ends for token in (end if isinstance(end, list) else [end]))
         eos_ids = frozenset(token for token in listed if token is not None)
@@ -65,14 +71,14 @@ class Assets:
             )
         eos_ids = frozenset(token for token in eos_ids if 0 <= token < source.config["vocab_size"])
 
-        log.info("Config and tokenizer: %.1f s", time.monotonic() - began)
+        log.info("Config and tokenizer: %.1f s", time.monotonic() - started_at)
         if settings.load_format != "dummy":
             shards = [str(path) for path in repository.weights()]
             source = replace(source, shards=shards, commit=repository.commit)
-        return cls(source, tokenizer, template, defaults, eos_ids, reasoning, calls)
+        return cls(source, tokenizer, template, defaults, eos_ids, reasoning_syntax, tool_syntax)
 
 
-def _tokenizer(repository: Repository, settings: EngineSettings) -> Tokenizer | None:
+def _load_tokenizer(repository: Repository, settings: EngineSettings) -> Tokenizer | None:
     if settings.skip_tokenizer_init:
         return None
     if settings.tokenizer and settings.tokenizer != settings.model:
@@ -88,14 +94,14 @@ def _tokenizer(repository: Repository, settings: EngineSettings) -> Tokenizer | 
     )
 
 
-def _defaults(generation: dict[str, Any]) -> dict[str, Any]:
-    given: dict[str, Any] = {name: generation.get(name) for name in _NEUTRAL}
+def _sampling_defaults(generation_config: dict[str, Any]) -> dict[str, Any]:
+    given: dict[str, Any] = {name: generation_config.get(name) for name in _NEUTRAL_SAMPLING}
     try:
-        params = SamplingParams(**given, max_tokens=generation.get("max_new_tokens"))
+        params = SamplingParams(**given, max_tokens=generation_config.get("max_new_tokens"))
     except ValidationError as failure:
         error = failure.errors()[0]
         raise StartupError(f"generation_config.json: {error['loc'][0]} {explain(error)}.") from None
-    chosen = params.model_dump(include={*_NEUTRAL, "max_tokens"}, exclude_none=True)
+    chosen = params.model_dump(include={*_NEUTRAL_SAMPLING, "max_tokens"}, exclude_none=True)
     if chosen:
         log.info("Sampling defaults from generation_config.json: %s", chosen)
-    return _NEUTRAL | chosen
+    return _NEUTRAL_SAMPLING | chosen

@@ -1,11 +1,13 @@
+"""The asynchronous Python API, which streams. The HTTP server is built on it."""
+
 import os
 import weakref
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import Any, NoReturn, Self
 
 from core.frontend.assets import Assets
+from core.frontend.async_client import AsyncEngineClient
 from core.frontend.input_processor import Conversations, InputProcessor, Params, Prompts
-from core.frontend.output_processor import OutputProcessor
 from core.frontend.outputs import RequestOutput
 from core.frontend.stats import Stats
 from core.frontend.tools import Tool
@@ -16,42 +18,40 @@ Stream = AsyncGenerator[RequestOutput, None]
 
 
 class AsyncLLM:
-    """The streaming twin of `LLM`, whose engine runs apart and is restarted if it fails.
+    """A model that streams its outputs. Its engine runs in child processes, restarted if they fail.
 
     The constructor blocks until the model is ready. Use the rest from one event loop at a time.
     """
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
-        chosen, registry = configure(**settings, **({"model": model} if model else {}))
-        platform = platform_of_ranks(registry, chosen)  # before any download
-        self._switchboard = OutputProcessor(chosen, registry, platform)
-        self._fleet = self._switchboard.fleet
-        self._finalizer = weakref.finalize(self, self._fleet.close)
+        engine_settings, registry = configure(**settings, **({"model": model} if model else {}))
+        platform = platform_of_ranks(registry, engine_settings)  # fails before any download
+        self._client = AsyncEngineClient(engine_settings, registry, platform)
+        self._pool = self._client.pool
+        self._close_pool = weakref.finalize(self, self._pool.close)
         try:
-            assets = Assets.load(chosen, registry)
-            self.max_model_len = self._fleet.start(assets.source)
+            assets = Assets.load(engine_settings, registry)
+            self.max_model_len = self._pool.start(assets.source)
         except BaseException:
-            self._finalizer()
+            self._close_pool()
             raise
         self.model_name = assets.source.name
         self.tokenizer = assets.tokenizer
         self.chat_template = assets.chat_template.text if assets.chat_template else ""
         self.reasoning_syntax, self.tool_syntax = assets.reasoning_syntax, assets.tool_syntax
-        self._input_processor = InputProcessor(assets, chosen, self.max_model_len)
-        self._close_intake = weakref.finalize(self, self._input_processor.close)
+        self._input_processor = InputProcessor(assets, engine_settings, self.max_model_len)
+        self._close_input_processor = weakref.finalize(self, self._input_processor.close)
 
     def generate(
         self, prompts: Prompts, sampling_params: Params = None, *, priority: int | Sequence[int] = 0
     ) -> Stream:
         """Stream what each step adds to the prompts' choices. Closing the stream aborts them.
 
-        An invalid request raises here, before there is a stream. A long text or a new grammar
-        makes this slow, so it may be called from any thread.
+        An invalid request raises here, before there is a stream. Tokenising a long text or
+        compiling a new grammar makes this call slow, so it is safe to call from any thread.
         """
         self.check_health()
-        return self._switchboard.stream(
-            self._input_processor.accept(prompts, sampling_params, priority)
-        )
+        return self._client.stream(self._input_processor.accept(prompts, sampling_params, priority))
 
     def chat(
         self,
@@ -61,7 +61,7 @@ class AsyncLLM:
         priority: int | Sequence[int] = 0,
         **template_options: Any,
     ) -> Stream:
-        """`generate` for conversations, with the options of `render_chat`."""
+        """Like `generate`, for conversations. It takes the options of `render_chat`."""
         prompts = self._input_processor.chat_prompts(self.render_chat(messages, **template_options))
         return self.generate(prompts, sampling_params, priority=priority)
 
@@ -74,36 +74,36 @@ class AsyncLLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tools: Sequence[Tool] | None = None,
     ) -> list[str]:
-        """The prompt for each conversation, special tokens included. For any thread."""
+        """Return each conversation's prompt, special tokens included. Thread-safe."""
         options = (add_generation_prompt, continue_final_message, chat_template_kwargs, tools)
         return self._input_processor.render(messages, *options)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        """The token ids of a prompt. May be called from any thread."""
+        """Return the token ids of a prompt. Thread-safe."""
         return self._input_processor.encode(text, add_special_tokens)
 
     @property
     def ready(self) -> bool:
-        """False while the engine restarts. Requests are still taken, and wait."""
-        return self._fleet.ready
+        """False while the engine restarts. New requests are still accepted, and wait."""
+        return self._pool.ready
 
     @property
     def stats(self) -> Stats:
-        """Counts and timings. Read them at once: the same object is brought up to date later."""
-        return self._switchboard.stats()
+        """Counts and timings. This is a live object, so copy any value that you want to keep."""
+        return self._client.stats()
 
     def check_health(self) -> None:
         """Raises EngineDeadError if the engine has stopped for good."""
-        self._fleet.check()
+        self._pool.check_health()
 
     async def watch(self) -> NoReturn:
         """Wait until the engine stops, and then raise EngineDeadError with the cause."""
-        await self._switchboard.watch()
+        await self._client.watch()
 
     def close(self) -> None:
         """Stop the engine. Open streams raise EngineDeadError."""
-        self._finalizer()
-        self._close_intake()
+        self._close_pool()
+        self._close_input_processor()
 
     async def __aenter__(self) -> Self:
         return self

@@ -1,4 +1,4 @@
-"""Conversations to prompts. transformers renders the template, in Jinja's sandbox."""
+"""Turns conversations into prompts. transformers renders the template, in Jinja's sandbox."""
 
 import inspect
 from collections.abc import Mapping, Sequence
@@ -6,7 +6,7 @@ from typing import Any
 
 from core.errors import InvalidRequestError, StartupError, summarize
 from core.frontend.tokenizer import Tokenizer
-from core.frontend.tools import Tool, ToolWriter
+from core.frontend.tools import Tool, ToolFormatter
 from core.parsers import ToolSyntax
 from core.settings.files import expand, read_text
 
@@ -14,14 +14,19 @@ Message = Mapping[str, Any]
 
 
 class ChatTemplate:
+    """A model's chat template, or the one that --chat-template gives in its place."""
+
     def __init__(
-        self, tokenizer: Tokenizer, override: str | None, calls: ToolSyntax | None
+        self, tokenizer: Tokenizer, override: str | None, tool_syntax: ToolSyntax | None
     ) -> None:
         self._tokenizer, self._override = tokenizer.pretrained, override
         self.text = str(override or self._tokenizer.chat_template or "")
-        self._tools = ToolWriter(self.text, calls, tokenizer.added_tokens)
-        own = inspect.signature(self._tokenizer.apply_chat_template).parameters
-        self._reserved = {*own, "self", "messages", "conversations"} - {"documents", "kwargs"}
+        self._tool_formatter = ToolFormatter(self.text, tool_syntax, tokenizer.added_tokens)
+        parameters = inspect.signature(self._tokenizer.apply_chat_template).parameters
+        self._reserved = {*parameters, "self", "messages", "conversations"} - {
+            "documents",
+            "kwargs",
+        }
 
     def render(
         self,
@@ -42,11 +47,11 @@ class ChatTemplate:
         for name in self._reserved & variables.keys():
             message = f"chat_template_kwargs may not set {name!r}."
             raise InvalidRequestError(message, "chat_template_kwargs")
-        plain = [_plain(message, "developer" in self.text) for message in messages]
-        plain, tools = self._tools.adapt(plain, tools)
+        normalized = [_normalize(message, "developer" in self.text) for message in messages]
+        normalized, tools = self._tool_formatter.adapt(normalized, tools)
         try:
             return self._tokenizer.apply_chat_template(
-                plain,
+                normalized,
                 tools=tools,
                 chat_template=self._override,
                 add_generation_prompt=add_generation_prompt and not continue_final_message,
@@ -59,8 +64,8 @@ class ChatTemplate:
             raise InvalidRequestError(message, "messages") from None
 
 
-def _plain(message: Message, knows_developer: bool) -> dict[str, Any]:
-    """The message as templates expect it, with one string for its content."""
+def _normalize(message: Message, knows_developer: bool) -> dict[str, Any]:
+    """Return the message as templates expect it, with one string as its content."""
     if not isinstance(message, Mapping) or not isinstance(role := message.get("role"), str):
         raise InvalidRequestError('Each message needs a "role" and a "content".', "messages")
     content = message.get("content") or ""
@@ -75,6 +80,7 @@ def _plain(message: Message, knows_developer: bool) -> dict[str, Any]:
 
 
 def read_template(value: str) -> str:
+    """Return the template that --chat-template gives, as text or as a path, if it compiles."""
     from jinja2 import TemplateError
     from transformers.utils.chat_template_utils import render_jinja_template
 

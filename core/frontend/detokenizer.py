@@ -1,54 +1,66 @@
-"""Tokens to text, a token at a time, so that a stream's pieces join to the whole answer."""
+"""Incremental detokenisation: the streamed deltas join to the text of the whole output."""
 
 from collections.abc import Sequence
 
 from core.frontend.tokenizer import Tokenizer
 
 _REPLACEMENT = "\ufffd"
-_CONTEXT = 4
-_PATIENCE = 16  # tokens to wait for a character, before taking the bytes for invalid
+_PROMPT_CONTEXT_TOKENS = 4
+_MAX_PENDING_TOKENS = 16  # a character that is still incomplete after this many is invalid
 
 
 class Detokenizer:
-    """Decodes a short window, since a token's text depends on its neighbours: it may gain a leading
-    space, or be part of a character. The window slides on at each whole character."""
+    """Turns one choice's tokens into text, a token at a time.
+
+    A token's text depends on its neighbours: it may gain a leading space, or be only part of a
+    character. So a short window of tokens is decoded, which slides on after each complete
+    character.
+    """
 
     _window: list[int]
-    _context: int  # how many of the window's tokens are there only as neighbours
-    _given: int  # how many of the window's characters are out already
-    _waited: int
+    _num_context_tokens: int  # at the window's start; their text was emitted earlier
+    _num_emitted_chars: int  # of the window's text
+    _num_pending_tokens: int  # since the last new character
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special: bool) -> None:
         self._decode, self._fixed_text = tokenizer.decode, tokenizer.fixed_text
         self._skipped = tokenizer.special_ids if skip_special else frozenset()
-        self._slide([token for token in prompt[-_CONTEXT:] if token not in self._skipped])
+        self._slide(
+            [token for token in prompt[-_PROMPT_CONTEXT_TOKENS:] if token not in self._skipped]
+        )
 
     def push(self, token: int) -> str:
+        """Add a token, and return the text that it completes."""
         if token in self._skipped:
             return ""
-        if len(self._window) == self._context and (fixed := self._fixed_text(token)):
+        if len(self._window) == self._num_context_tokens and (fixed := self._fixed_text(token)):
             return fixed
         self._window.append(token)
         text = self._decode(self._window)
-        whole = text.rstrip(_REPLACEMENT)
-        self._waited = 0 if len(whole) > self._given else self._waited + 1
-        if len(whole) == len(text) or self._waited > _PATIENCE:
+        complete = text.rstrip(_REPLACEMENT)
+        self._num_pending_tokens = (
+            0 if len(complete) > self._num_emitted_chars else self._num_pending_tokens + 1
+        )
+        if len(complete) == len(text) or self._num_pending_tokens > _MAX_PENDING_TOKENS:
             return self._flush(text)
-        new, self._given = whole[self._given :], max(self._given, len(whole))
+        new, self._num_emitted_chars = (
+            complete[self._num_emitted_chars :],
+            max(self._num_emitted_chars, len(complete)),
+        )
         return new
 
     def flush(self) -> str:
-        """Whatever was held back for want of a character's last bytes."""
+        """Return the text that was held back because its last character is incomplete."""
         return self._flush(self._decode(self._window))
 
     def _flush(self, text: str) -> str:
-        new = text[self._given :]
-        self._slide(self._window[self._context :])
+        new = text[self._num_emitted_chars :]
+        self._slide(self._window[self._num_context_tokens :])
         return new
 
     def _slide(self, context: list[int]) -> None:
-        # Context that is cut within a character could spoil the bytes that follow it.
+        # If the context begins inside a character, the bytes after it could decode wrongly.
         while _REPLACEMENT in (text := self._decode(context)):
             context = context[1:]
-        self._window, self._context = context, len(context)
-        self._given, self._waited = len(text), 0
+        self._window, self._num_context_tokens = context, len(context)
+        self._num_emitted_chars, self._num_pending_tokens = len(text), 0

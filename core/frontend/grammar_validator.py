@@ -1,5 +1,8 @@
-"""Compiles each new grammar in a child process first. A long chain of rules overflows the
-compiler's stack, and some short regular expressions keep it busy for minutes."""
+"""Checks that a grammar compiles, in a child process, before the engine sees it.
+
+A long chain of rules overflows the compiler's stack, and some short regular expressions keep it
+busy for minutes. Neither may happen in the engine or in the server.
+"""
 
 import hashlib
 import json
@@ -16,90 +19,98 @@ from core.ipc.channels import Channel
 from core.ipc.process import Child, connect_to_parent
 from core.messages import GrammarVocabulary
 
-DEADLINE = 10.0
-_START_DEADLINE = 120.0
-_REMEMBERED = 256
-_STACK_BYTES = 1 << 20  # an eighth of what the engine's threads have
+_COMPILE_SECONDS = 10.0
+_START_SECONDS = 120.0
+_MAX_CACHED_RESULTS = 256
+_STACK_BYTES = 1 << 20  # an eighth of an engine thread's stack, which leaves a margin
 _HEAP_BYTES = 4 << 30
 
 
 class Validation(msgspec.Struct):
-    fault: str = ""
-    """Why it cannot be used."""
+    """The result of compiling one grammar."""
+
+    error: str = ""
+    """Why the grammar cannot be used. Empty if it can."""
     lark: str | None = None
     """The grammar in Lark, if it came in GBNF."""
 
 
 class GrammarValidator:
-    def __init__(self, lexicon: GrammarVocabulary) -> None:
-        self._lexicon = lexicon
-        # A child dies with the thread that started it. With two, one slow grammar delays nobody.
-        self._threads = ThreadPoolExecutor(2, "core-grammar-trials")
+    """Compiles grammars in child processes, with a time limit, and caches the results."""
+
+    def __init__(self, vocabulary: GrammarVocabulary) -> None:
+        self._vocabulary = vocabulary
+        # Each thread keeps its own child, since a child dies with the thread that started it.
+        # There are two, so that one slow grammar does not delay the others.
+        self._threads = ThreadPoolExecutor(2, "core-grammar-validator")
         self._children: dict[int, Child[Validation]] = {}
-        self._verdicts: OrderedDict[bytes, Future[Validation]] = OrderedDict()
+        self._results: OrderedDict[bytes, Future[Validation]] = OrderedDict()
         self._lock = threading.Lock()
 
-    def judge(self, grammar: dict[str, Any]) -> Validation:
-        """Blocks; may be called from any thread. Callers with the same grammar share a trial."""
+    def validate(self, grammar: dict[str, Any]) -> Validation:
+        """Block until the result is known. Thread-safe; equal grammars are compiled once."""
         text = json.dumps(grammar, allow_nan=False)
         digest = hashlib.sha256(text.encode()).digest()
         with self._lock:
-            trial = self._verdicts.pop(digest, None) or self._threads.submit(self._try, text)
-            self._verdicts[digest] = trial
-            if len(self._verdicts) > _REMEMBERED:
-                self._verdicts.popitem(last=False)
+            future = self._results.pop(digest, None) or self._threads.submit(
+                self._compile_in_child, text
+            )
+            self._results[digest] = future
+            if len(self._results) > _MAX_CACHED_RESULTS:
+                self._results.popitem(last=False)
         try:
-            return trial.result()
-        except TimeoutError:  # a busy machine may be to blame, so it may be tried again
+            return future.result()
+        except TimeoutError:  # the machine may just be busy, so this result is not cached
             with self._lock:
-                self._verdicts.pop(digest, None)
-            return Validation(f"it did not compile within {DEADLINE:g} s")
+                self._results.pop(digest, None)
+            return Validation(f"it did not compile within {_COMPILE_SECONDS:g} s")
 
     def close(self) -> None:
         self._threads.shutdown(wait=False)
 
-    def _try(self, grammar: str) -> Validation:
+    def _compile_in_child(self, grammar: str) -> Validation:
         thread = threading.get_ident()
-        for last_chance in (thread not in self._children, True):
+        for is_last_attempt in (thread not in self._children, True):
             child = self._children.get(thread)
             try:
                 if not child:
                     child = self._children[thread] = Child[Validation](__name__, Validation)
-                    child.channel.send(self._lexicon)
-                    if (start := child.channel.receive(_START_DEADLINE)).fault:
+                    child.channel.send(self._vocabulary)
+                    if (start := child.channel.receive(_START_SECONDS)).error:
                         self._children.pop(thread).stop()
                         return start
                 child.channel.send(grammar)
-                return child.channel.receive(DEADLINE)
+                return child.channel.receive(_COMPILE_SECONDS)
             except TimeoutError:
                 self._children.pop(thread).stop()
                 raise
-            except EOFError:  # an old child may have died of something else
+            except EOFError:  # a reused child may have died for another reason, so retry once
                 self._children.pop(thread).stop()
-                if last_chance:
+                if is_last_attempt:
                     break
         return Validation("it is too large, or its parts refer to each other too deeply")
 
 
 def _serve(channel: Channel[GrammarVocabulary | str]) -> None:
+    """The child's main loop: receive the vocabulary, then answer one grammar at a time."""
     from llguidance.gbnf_to_lark import any_to_lark
 
     from core.scheduler.grammar import GrammarCompiler
 
-    def judge(grammar: dict[str, Any]) -> Validation:
+    def validate(grammar: dict[str, Any]) -> Validation:
         given = lark = grammar.get("lark_grammar")
         if given is not None:
             try:
                 lark = grammar["lark_grammar"] = any_to_lark(given)
             except Exception as error:  # it raises nothing more specific
                 return Validation(summarize(error)[:300])
-        fault = compiler.guide(json.dumps({"grammars": [grammar]}), []).fault
-        return Validation(fault) if fault else Validation(lark=None if lark == given else lark)
+        problem = compiler.guide(json.dumps({"grammars": [grammar]}), []).fault
+        return Validation(problem) if problem else Validation(lark=None if lark == given else lark)
 
-    lexicon = channel.receive()
-    assert isinstance(lexicon, GrammarVocabulary)
+    vocabulary = channel.receive()
+    assert isinstance(vocabulary, GrammarVocabulary)
     try:
-        compiler = GrammarCompiler(lexicon)
+        compiler = GrammarCompiler(vocabulary)
     except ValueError as error:
         channel.send(
             Validation(f"llguidance cannot read this model's tokenizer: {summarize(error)}")
@@ -107,7 +118,7 @@ def _serve(channel: Channel[GrammarVocabulary | str]) -> None:
         return
     channel.send(Validation())
     while isinstance(text := channel.receive(), str):
-        channel.send(judge(json.loads(text)))
+        channel.send(validate(json.loads(text)))
 
 
 if __name__ == "__main__":
@@ -115,7 +126,7 @@ if __name__ == "__main__":
     import faulthandler
 
     parent = connect_to_parent(GrammarVocabulary | str)
-    faulthandler.disable()  # a crash here is a verdict, and not worth a trace or a core file
+    faulthandler.disable()  # a crash only means a bad grammar: write no trace and no core file
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with contextlib.suppress(ValueError):  # the limit is lower already
         resource.setrlimit(resource.RLIMIT_DATA, (_HEAP_BYTES, _HEAP_BYTES))

@@ -1,7 +1,4 @@
-"""Checks what a caller asks for, and turns it into the engine's requests.
-
-The engine trusts these requests, so anything that could harm it is refused here.
-"""
+"""Validates a caller's prompts and parameters, and turns them into engine requests."""
 
 import hashlib
 import itertools
@@ -18,18 +15,18 @@ from core.frontend.assets import Assets
 from core.frontend.chat import Message
 from core.frontend.params import SamplingParams
 from core.frontend.request_state import RequestState
-from core.frontend.structured import Grammars
+from core.frontend.structured_outputs import GrammarBuilder
 from core.frontend.tools import Tool
 from core.messages import EngineRequest, Sampling
 from core.settings import EngineSettings
 
 T = TypeVar("T")
 GREEDY_BELOW = 1e-5
-_CHARACTERS_PER_TOKEN = 8  # more than nearly any text has
+_CHARACTERS_PER_TOKEN = 8  # an overestimate for nearly any text
 
 
 class PromptDict(TypedDict):
-    """Text, token ids or both; given both, the ids are used."""
+    """A prompt as text, as token ids, or as both. Given both, the ids are used."""
 
     prompt: NotRequired[str]
     prompt_token_ids: NotRequired[list[int]]
@@ -43,24 +40,29 @@ Conversations = Sequence[Message] | Sequence[Sequence[Message]]
 
 
 class InputProcessor:
+    """Renders chats, tokenises prompts, fills in sampling defaults and assigns request ids.
+
+    The engine trusts its requests, so anything that could harm it is refused here.
+    """
+
     def __init__(self, assets: Assets, settings: EngineSettings, max_model_len: int) -> None:
         self._assets = assets
-        self._vocabulary: int = assets.source.config["vocab_size"]
-        self._max_logprobs = min(settings.max_logprobs, self._vocabulary)
+        self._vocab_size: int = assets.source.config["vocab_size"]
+        self._max_logprobs = min(settings.max_logprobs, self._vocab_size)
         if settings.max_logprobs < 0:
-            self._max_logprobs = self._vocabulary
+            self._max_logprobs = self._vocab_size
         self._max_model_len = max_model_len
         self._seeds = random.Random(settings.seed)
         self._ids = itertools.count()
-        self._grammars = Grammars(assets)
+        self._grammar_builder = GrammarBuilder(assets)
 
     def close(self) -> None:
-        self._grammars.close()
+        self._grammar_builder.close()
 
     def accept(
         self, prompts: Prompts, params: Params, priority: int | Sequence[int]
     ) -> list[RequestState]:
-        """Either every prompt is valid, or this raises and none is accepted."""
+        """Return a state for each prompt. If any is invalid, this raises and none is accepted."""
         if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
             listed: list[Any] = [prompts]
         else:
@@ -69,7 +71,7 @@ class InputProcessor:
         each_params = _per_prompt(params or SamplingParams(), len(listed), "sampling_params")
         priorities = _per_prompt(priority, len(listed), "priority")
         rows = zip(listed, each_params, priorities, strict=True)
-        return [self._accept(index, *row) for index, row in enumerate(rows)]
+        return [self._accept_prompt(index, *row) for index, row in enumerate(rows)]
 
     def render(
         self,
@@ -79,6 +81,7 @@ class InputProcessor:
         variables: Mapping[str, Any] | None,
         tools: Sequence[Tool] | None,
     ) -> list[str]:
+        """Apply the chat template to one conversation, or to each of a list of them."""
         if not self._assets.chat_template:
             raise InvalidRequestError("Chat needs a tokenizer. Start with --tokenizer.", "messages")
         several = len(messages) > 0 and isinstance(messages[0], list | tuple)
@@ -91,7 +94,11 @@ class InputProcessor:
         return [{"prompt": text, "prompt_token_ids": self.encode(text, False)} for text in texts]
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        """A huge text is refused by its beginning: the whole could take minutes and gigabytes."""
+        """Tokenise a prompt.
+
+        A huge text could take minutes and gigabytes. So growing prefixes are tokenised first, and
+        the text is refused as soon as one of them exceeds the context.
+        """
         if not (tokenizer := self._assets.tokenizer):
             message = "There is no tokenizer: send token ids, or start with --tokenizer."
             raise InvalidRequestError(message, "prompt")
@@ -109,7 +116,7 @@ class InputProcessor:
             "prompt",
         )
 
-    def _accept(self, index: int, prompt: Any, params: Any, priority: Any) -> RequestState:
+    def _accept_prompt(self, index: int, prompt: Any, params: Any, priority: Any) -> RequestState:
         if not isinstance(params, SamplingParams):
             message = f"sampling_params should be a SamplingParams, not a {type(params).__name__}."
             raise InvalidRequestError(message, "sampling_params")
@@ -127,24 +134,25 @@ class InputProcessor:
             raise InvalidRequestError("priority should be an integer within 64 bits.", "priority")
 
         sampling = self._sampling(params, len(tokens))
-        grammar, lexicon = self._grammars.write(params, tokens)
+        grammar, vocabulary = self._grammar_builder.build(params, tokens)
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         salt = str(prompt.get("cache_salt") or "").encode(errors="surrogatepass")
         requests = []
         for choice in range(params.n):
             key = int.from_bytes(hashlib.sha256(f"{seed} {choice}".encode()).digest()[:8]) - 2**63
-            scores = None if choice else params.prompt_logprobs  # the same for every choice
-            own = replace(sampling, key=key, prompt_logprobs=scores)
-            fields = (next(self._ids), tokens, own, int(priority), salt)
-            requests.append(EngineRequest(*fields, grammar=grammar, lexicon=lexicon))
+            # The prompt's logprobs are the same for every choice, so only the first computes them.
+            prompt_logprobs = None if choice else params.prompt_logprobs
+            choice_sampling = replace(sampling, key=key, prompt_logprobs=prompt_logprobs)
+            fields = (next(self._ids), tokens, choice_sampling, int(priority), salt)
+            requests.append(EngineRequest(*fields, grammar=grammar, lexicon=vocabulary))
         return RequestState(index, text, requests, params.model_copy(), self._assets.tokenizer)
 
     def _sampling(self, params: SamplingParams, prompt_len: int) -> Sampling:
-        def chosen(name: str) -> Any:
+        def resolved(name: str) -> Any:
             value = getattr(params, name)
             return self._assets.defaults.get(name) if value is None else value
 
-        room, wanted = self._max_model_len - prompt_len, chosen("max_tokens")
+        room, wanted = self._max_model_len - prompt_len, resolved("max_tokens")
         if room < (0 if wanted == 0 else 1):
             raise self._too_long(f"{prompt_len} tokens")
         max_tokens = room if wanted is None else min(wanted, room)
@@ -162,16 +170,16 @@ class InputProcessor:
 
         stops = frozenset(self._token_ids(params.stop_token_ids, "stop_token_ids"))
         stops |= frozenset() if params.ignore_eos else self._assets.eos_ids
-        if params.min_tokens and len(stops) == self._vocabulary:
+        if params.min_tokens and len(stops) == self._vocab_size:
             raise InvalidRequestError("min_tokens cannot hold if every token stops.", "min_tokens")
         self._token_ids(params.logit_bias or (), "logit_bias")
         return Sampling(
             max_tokens=max_tokens,
-            temperature=chosen("temperature") if chosen("temperature") >= GREEDY_BELOW else 0,
-            top_k=chosen("top_k") if 0 < chosen("top_k") < self._vocabulary else 0,
-            top_p=chosen("top_p"),
-            min_p=chosen("min_p"),
-            repetition_penalty=chosen("repetition_penalty"),
+            temperature=resolved("temperature") if resolved("temperature") >= GREEDY_BELOW else 0,
+            top_k=resolved("top_k") if 0 < resolved("top_k") < self._vocab_size else 0,
+            top_p=resolved("top_p"),
+            min_p=resolved("min_p"),
+            repetition_penalty=resolved("repetition_penalty"),
             frequency_penalty=params.frequency_penalty,
             presence_penalty=params.presence_penalty,
             logit_bias=dict(params.logit_bias or {}),
@@ -186,10 +194,10 @@ class InputProcessor:
         except TypeError:
             raise InvalidRequestError(f"{param} should hold integer token ids.", param) from None
         for token in (min(tokens, default=0), max(tokens, default=0)):
-            if not 0 <= token < self._vocabulary:
+            if not 0 <= token < self._vocab_size:
                 raise InvalidRequestError(
                     f"{param} has the token id {token}, but this model's ids run from 0 to "
-                    f"{self._vocabulary - 1}.",
+                    f"{self._vocab_size - 1}.",
                     param,
                 )
         return tokens

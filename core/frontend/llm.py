@@ -1,6 +1,9 @@
+"""The synchronous Python API, for offline batches."""
+
 import os
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,9 +18,10 @@ from core.engine.start import start_rank
 from core.errors import EngineDeadError
 from core.frontend.assets import Assets
 from core.frontend.input_processor import Conversations, InputProcessor, Params, Prompts
+from core.frontend.output_processor import OutputProcessor
 from core.frontend.outputs import RequestOutput
-from core.frontend.remote import RemoteEngine
 from core.frontend.request_state import RequestState
+from core.frontend.sync_client import SyncEngineClient
 from core.frontend.tools import Tool
 from core.parallel.layout import ALONE, ParallelLayout
 from core.plugins.choice import platform_of_ranks
@@ -25,33 +29,35 @@ from core.plugins.configuration import configure
 
 
 class LLM:
-    """A model that runs in this process, or with several ranks in others. Takes `core serve`'s
-    engine flags as keywords."""
+    """A model that generates for a batch of prompts at a time.
+
+    It takes `core serve`'s engine flags as keywords. With one rank, the engine runs in this
+    process. With several, it runs in supervised child processes.
+    """
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
-        chosen, registry = configure(**settings, **({"model": model} if model else {}))
-        platform = platform_of_ranks(registry, chosen)  # before any download
-        self._engine: Engine | RemoteEngine | None
-        if (
-            layout := ParallelLayout.of(chosen)
-        ).world == 1 and not chosen.distributed_executor_backend:
-            assets = Assets.load(chosen, registry)
-            self._engine = start_rank(
-                chosen, assets.source, registry, Rendezvous(layout), ALONE
-            ).lead()
+        engine_settings, registry = configure(**settings, **({"model": model} if model else {}))
+        platform = platform_of_ranks(registry, engine_settings)  # fails before any download
+        self._engine: Engine | SyncEngineClient | None
+        layout = ParallelLayout.of(engine_settings)
+        if layout.world == 1 and not engine_settings.distributed_executor_backend:
+            assets = Assets.load(engine_settings, registry)
+            rank = start_rank(engine_settings, assets.source, registry, Rendezvous(layout), ALONE)
+            self._engine = rank.lead()
             self.max_model_len = self._engine.max_model_len
         else:
-            self._engine = remote = RemoteEngine(chosen, registry, platform)
-            close = weakref.finalize(self, remote.close)
+            self._engine = client = SyncEngineClient(engine_settings, registry, platform)
+            close = weakref.finalize(self, client.close)
             try:
-                assets = Assets.load(chosen, registry)
-                self.max_model_len = remote.start(assets.source)
+                assets = Assets.load(engine_settings, registry)
+                self.max_model_len = client.pool.start(assets.source)
             except BaseException:
                 close()
                 raise
         self._tokenizer = assets.tokenizer
-        self._input_processor = InputProcessor(assets, chosen, self.max_model_len)
-        # The loop has a thread of its own, where no Ctrl-C can land between two halves of a step.
+        self._input_processor = InputProcessor(assets, engine_settings, self.max_model_len)
+        self._output_processor = OutputProcessor()
+        # Ctrl-C is raised in the main thread, so on this one it cannot interrupt a step halfway.
         self._thread = ThreadPoolExecutor(1, "core-engine")
 
     def generate(
@@ -66,13 +72,13 @@ class LLM:
 
         A lower `priority` runs sooner. `use_tqdm` shows progress on a terminal.
         """
-        generations = self._input_processor.accept(prompts, sampling_params, priority)
-        given_up, show_progress = threading.Event(), use_tqdm and sys.stderr.isatty()
+        states = self._input_processor.accept(prompts, sampling_params, priority)
+        cancelled, show_progress = threading.Event(), use_tqdm and sys.stderr.isatty()
         try:
-            self._thread.submit(self._run, generations, given_up, show_progress).result()
+            self._thread.submit(self._run, states, cancelled, show_progress).result()
         finally:
-            given_up.set()
-        return [generation.take() for generation in generations]
+            cancelled.set()
+        return [state.take() for state in states]
 
     def chat(
         self,
@@ -94,7 +100,7 @@ class LLM:
         return self.generate(prompts, sampling_params, priority=priority, use_tqdm=use_tqdm)
 
     def get_tokenizer(self) -> Any:
-        """The transformers tokenizer, or None if there is none."""
+        """Return the transformers tokenizer, or None if there is none."""
         return self._tokenizer and self._tokenizer.pretrained
 
     def close(self) -> None:
@@ -111,25 +117,25 @@ class LLM:
         self.close()
 
     def _run(
-        self, generations: list[RequestState], given_up: threading.Event, show_progress: bool
+        self, states: list[RequestState], cancelled: threading.Event, show_progress: bool
     ) -> None:
         if (engine := self._engine) is None:
             raise EngineDeadError("This LLM was closed. Create another.")
-        owners = {request.id: each for each in generations for request in each.requests}
+        processor = self._output_processor
+        requests = processor.add(states)
         progress = Progress(console=Console(stderr=True), transient=True)
-        bar = progress.add_task("Generating", total=len(owners))
+        bar = progress.add_task("Generating", total=len(requests))
         try:
             if show_progress:
                 progress.start()
-            engine.add([request for each in generations for request in each.requests])
-            while engine.busy and not given_up.is_set():
-                for update in engine.step():
-                    stopped = owners[update.id].apply(update)
-                    if stopped:
-                        engine.abort([update.id])
-                    if stopped or update.finish_reason:
-                        progress.advance(bar)
+            engine.add(requests)
+            # The engine may still have steps in flight after the last request has finished.
+            while (processor.num_unfinished or engine.busy) and not cancelled.is_set():
+                if stopped := processor.process(engine.step(), time.monotonic()):
+                    engine.abort(stopped)
+                if show_progress:
+                    progress.update(bar, completed=len(requests) - processor.num_unfinished)
         finally:  # so that an interrupted call leaves nothing behind for the next
-            engine.abort(owners)
+            engine.abort(processor.abort(request.id for request in requests))
             if show_progress:
                 progress.stop()

@@ -1,3 +1,5 @@
+"""What `LLM` and `AsyncLLM` return. The names follow vLLM's."""
+
 from dataclasses import dataclass
 
 from core.messages import FinishReason
@@ -5,6 +7,8 @@ from core.messages import FinishReason
 
 @dataclass(slots=True)
 class Logprob:
+    """A token's log probability at one position."""
+
     logprob: float
     rank: int
     """1 for the likeliest token."""
@@ -12,12 +16,12 @@ class Logprob:
 
 
 Logprobs = dict[int, Logprob]
-"""One position, by token id: the token that is there, and then the likeliest ones."""
+"""The logprobs at one position, by token id: first the actual token, then the likeliest ones."""
 
 
 @dataclass(slots=True)
 class CompletionOutput:
-    """One choice. In a stream, `text`, `token_ids` and `logprobs` hold only what is new."""
+    """One of a prompt's choices. In a stream, `text`, `token_ids` and `logprobs` are deltas."""
 
     index: int
     text: str
@@ -26,17 +30,18 @@ class CompletionOutput:
     cumulative_logprob: float | None
     finish_reason: FinishReason | None
     stop_reason: str | int | None
-    """The stop string or stop token id that ended it. None for the model's own end of text.
-    With the reason "error": why its grammar could not go on, or None if it crashed the engine."""
+    """The stop string or stop token id that ended the choice, or None for an end-of-text token. If
+    the finish reason is "error", it says why the grammar failed, or is None if the request crashed
+    the engine."""
 
 
 @dataclass(slots=True)
 class RequestOutput:
-    """The choices of one prompt. In a stream, only those that have something new."""
+    """The output for one prompt. In a stream, it holds only the choices that have new output."""
 
     request_id: str
     prompt_index: int
-    """Which of the call's prompts this is."""
+    """The prompt's position among those passed to `generate`."""
     prompt: str | None
     prompt_token_ids: list[int]
     prompt_logprobs: list[Logprobs | None] | None
@@ -45,5 +50,5 @@ class RequestOutput:
     num_cached_tokens: int
     num_drafted_tokens: int
     num_accepted_tokens: int
-    """With speculation: the drafts checked so far, over all choices, and those that were right."""
+    """With speculation: the draft tokens verified so far, over all choices, and those accepted."""
     finished: bool

@@ -1,3 +1,5 @@
+"""The per-request parameters of the Python API. The names follow vLLM's."""
+
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
@@ -10,13 +12,14 @@ def _not_empty(stops: list[str]) -> list[str]:
     return stops
 
 
-def _listed(value: Any) -> Any:
+def _as_list(value: Any) -> Any:
     return [] if value is None else [value] if isinstance(value, str) else value
 
 
 @dataclass(frozen=True, kw_only=True, config=ConfigDict(extra="forbid"))
 class StructuredOutputsParams:
-    """What the output must be. Give exactly one of the first five."""
+    """A constraint on the output. Set exactly one of `json`, `json_object`, `regex`, `choice` and
+    `grammar`."""
 
     json: dict[str, Any] | str | None = None
     """JSON that is valid under this schema."""
@@ -38,7 +41,7 @@ class StructuredOutputsParams:
 
 
 class SamplingParams(BaseModel):
-    """How to continue a prompt. Where a default is None, the model's generation_config decides."""
+    """The sampling parameters of a request. Those left as None come from generation_config.json."""
 
     model_config = ConfigDict(
         extra="forbid", validate_assignment=True, allow_inf_nan=False, use_attribute_docstrings=True
@@ -81,11 +84,11 @@ class SamplingParams(BaseModel):
     """Makes the choices repeatable."""
 
     stop: Annotated[
-        list[str], Field(fail_fast=True), BeforeValidator(_listed), AfterValidator(_not_empty)
+        list[str], Field(fail_fast=True), BeforeValidator(_as_list), AfterValidator(_not_empty)
     ] = []
     """Strings that end a choice."""
 
-    stop_token_ids: Annotated[list[int], Field(fail_fast=True), BeforeValidator(_listed)] = []
+    stop_token_ids: Annotated[list[int], Field(fail_fast=True), BeforeValidator(_as_list)] = []
     """Tokens that end a choice."""
 
     include_stop_str_in_output: bool = False

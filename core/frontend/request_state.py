@@ -1,4 +1,4 @@
-"""Gathers the engine's updates for one prompt into outputs."""
+"""What the front end keeps for one prompt while the engine generates for it."""
 
 from core.frontend.detokenizer import Detokenizer
 from core.frontend.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
@@ -9,6 +9,8 @@ from core.messages import EngineOutput, EngineRequest, FinishReason, TokenLogpro
 
 
 def _logprobs(token: int, scores: TokenLogprobs, tokenizer: Tokenizer | None) -> Logprobs:
+    """Convert the engine's logprobs for one position to the public form."""
+
     def entry(token: int, logprob: float, rank: int) -> Logprob:
         return Logprob(logprob, rank, tokenizer.token_text(token) if tokenizer else "")
 
@@ -18,7 +20,9 @@ def _logprobs(token: int, scores: TokenLogprobs, tokenizer: Tokenizer | None) ->
     return position
 
 
-class _Choice:
+class _ChoiceState:
+    """One of a prompt's `n` choices: its detokenizer, stop check and undelivered output."""
+
     def __init__(
         self,
         index: int,
@@ -30,55 +34,59 @@ class _Choice:
         self._index, self._params, self._tokenizer = index, params, tokenizer
         self._detokenizer = tokenizer and Detokenizer(tokenizer, prompt, params.skip_special_tokens)
         self._scanner = StopScanner(stops, params.include_stop_str_in_output)
-        self._generated = 0
-        self._cumulative = 0.0
+        self._num_generated = 0
+        self._cumulative_logprob = 0.0
         self._stop_reason: str | int | None = None
         self.finish_reason: FinishReason | None = None
-        # Since the last `take`:
+        # The output since the last `take`:
         self._text: list[str] = []
         self._tokens: list[int] = []
         self._logprobs: list[Logprobs] = []
 
-    def apply(self, update: EngineOutput) -> None:
-        for i, token in enumerate(update.tokens):
+    def apply(self, output: EngineOutput) -> None:
+        for i, token in enumerate(output.tokens):
             self._tokens.append(token)
-            self._generated += 1
-            if update.logprobs:
-                self._logprobs.append(_logprobs(token, update.logprobs[i], self._tokenizer))
-                self._cumulative += update.logprobs[i].logprob
-            if update.finish_reason == "stop" and i == len(update.tokens) - 1:
+            self._num_generated += 1
+            if output.logprobs:
+                self._logprobs.append(_logprobs(token, output.logprobs[i], self._tokenizer))
+                self._cumulative_logprob += output.logprobs[i].logprob
+            if output.finish_reason == "stop" and i == len(output.tokens) - 1:
                 self._stop_reason = token if token in self._params.stop_token_ids else None
                 if not self._params.include_stop_str_in_output:
                     break
-            if self._detokenizer and self._write(self._detokenizer.push(token)):
+            if self._detokenizer and self._append_text(self._detokenizer.push(token)):
                 return
-        if update.finish_reason:
-            self.finish_reason = update.finish_reason
-            self._stop_reason = update.fault or self._stop_reason
-            if self._detokenizer and not self._write(self._detokenizer.flush()):
+        if output.finish_reason:
+            self.finish_reason = output.finish_reason
+            self._stop_reason = output.fault or self._stop_reason
+            if self._detokenizer and not self._append_text(self._detokenizer.flush()):
                 self._text.append(self._scanner.flush())
 
-    def _write(self, text: str) -> bool:
-        """Returns whether a stop string ended the choice."""
-        shown, stop = self._scanner.push(text, self._generated > self._params.min_tokens)
-        self._text.append(shown)
+    def _append_text(self, text: str) -> bool:
+        """Return whether a stop string ended the choice."""
+        visible, stop = self._scanner.push(text, self._num_generated > self._params.min_tokens)
+        self._text.append(visible)
         if stop:
             self.finish_reason, self._stop_reason = "stop", stop
         return bool(stop)
 
     def take(self) -> CompletionOutput:
-        # Here and below, fields go by position, at half the cost for every token.
+        # This runs for each streamed token. Positional arguments take half the time of keywords.
         text, tokens, logprobs, cumulative = "".join(self._text), self._tokens, None, None
         self._text, self._tokens = [], []
         if self._params.logprobs is not None:
-            logprobs, cumulative, self._logprobs = self._logprobs, self._cumulative, []
+            logprobs, cumulative, self._logprobs = self._logprobs, self._cumulative_logprob, []
         return CompletionOutput(
             self._index, text, tokens, logprobs, cumulative, self.finish_reason, self._stop_reason
         )
 
 
 class RequestState:
-    """One prompt. Each of its choices is a request of its own to the engine."""
+    """Accumulates the engine's outputs for one prompt, until `take` makes a `RequestOutput` of
+    them.
+
+    Each of the prompt's `n` choices is a separate request to the engine.
+    """
 
     def __init__(
         self,
@@ -93,49 +101,46 @@ class RequestState:
         self._prompt = prompt = requests[0].prompt
         stops = Stops(params.stop)
         self._choices = {
-            r.id: _Choice(i, prompt, params, stops, tokenizer) for i, r in enumerate(requests)
+            r.id: _ChoiceState(i, prompt, params, stops, tokenizer) for i, r in enumerate(requests)
         }
         self._prompt_logprobs: list[Logprobs | None] | None = (
             None if params.prompt_logprobs is None else [None]
         )
         self._cached_tokens = self._drafted = self._accepted = 0
-        self._changed: set[int] = set()
-        self._failed = False
-        self.unfinished = set(self._choices)
+        self._changed: set[int] = set()  # the choices with new output, by request id
+        self._failed = self._finished = False
 
     @property
-    def has_news(self) -> bool:
-        """Nothing is reported until the prompt's logprobs, which every output carries, are in."""
+    def has_output(self) -> bool:
+        """Whether `take` has something to return. Every output carries the prompt's logprobs, so
+        none is ready before they are complete."""
         scores = self._prompt_logprobs
         complete = scores is None or len(scores) == len(self._prompt) or self._failed
         return bool(self._changed) and complete
 
-    def finish_reason(self, request_id: int) -> str:
-        return self._choices[request_id].finish_reason or ""
-
-    def apply(self, update: EngineOutput) -> bool:
-        """Returns True if a stop string ended the choice, and the engine should be told."""
-        if update.id not in self.unfinished:
-            return False
-        if update.id == self.requests[0].id:
-            self._cached_tokens = update.cached_tokens
-        self._failed |= update.finish_reason == "error"
-        self._drafted += update.drafted
-        self._accepted += update.accepted
-        if update.prompt_logprobs and (scored := self._prompt_logprobs):
-            for scores in update.prompt_logprobs:
-                scored.append(_logprobs(self._prompt[len(scored)], scores, self._tokenizer))
-        if not (update.tokens or update.finish_reason):
-            return False
-        choice = self._choices[update.id]
-        choice.apply(update)
-        self._changed.add(update.id)
+    def apply(self, output: EngineOutput) -> FinishReason | None:
+        """Add an output of an unfinished choice. Returns its finish reason, if it ends here."""
+        if output.id == self.requests[0].id:
+            self._cached_tokens = output.cached_tokens
+        self._failed |= output.finish_reason == "error"
+        self._drafted += output.drafted
+        self._accepted += output.accepted
+        if output.prompt_logprobs and (prompt_logprobs := self._prompt_logprobs):
+            for scores in output.prompt_logprobs:
+                prompt_logprobs.append(
+                    _logprobs(self._prompt[len(prompt_logprobs)], scores, self._tokenizer)
+                )
+        if not (output.tokens or output.finish_reason):
+            return None
+        choice = self._choices[output.id]
+        choice.apply(output)
+        self._changed.add(output.id)
         if choice.finish_reason:
-            self.unfinished.remove(update.id)
-        return bool(choice.finish_reason and not update.finish_reason)
+            self._finished = all(each.finish_reason for each in self._choices.values())
+        return choice.finish_reason
 
     def take(self) -> RequestOutput:
-        """All that is new since the last call."""
+        """Return everything that is new since the last call."""
         outputs = [self._choices[request_id].take() for request_id in sorted(self._changed)]
         self._changed.clear()
         return RequestOutput(
@@ -148,5 +153,5 @@ class RequestState:
             self._cached_tokens,
             self._drafted,
             self._accepted,
-            not self.unfinished,
+            self._finished,
         )

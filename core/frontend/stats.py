@@ -1,4 +1,4 @@
-"""What an engine has done, counted as its updates arrive."""
+"""Counters and latency histograms, updated as the engine's outputs arrive."""
 
 import bisect
 import time
@@ -8,29 +8,68 @@ from dataclasses import dataclass, field
 
 from core.messages import EngineOutput, EngineRequest
 
-# vLLM's buckets, so that quantiles can be taken over a fleet that has both.
-_FIRST = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10)
-_NEXT = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 7.5, 10)
-_WHOLE = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960)
-_BOUNDS: dict[str, Sequence[float]] = {
-    "time_to_first_token_seconds": (*_FIRST, 20, 40, 80, 160, 640, 2560),
-    "inter_token_latency_seconds": (*_NEXT, 20, 40, 80),
-    "request_time_per_output_token_seconds": (*_NEXT, 20, 40, 80),
-    "request_queue_time_seconds": (*_WHOLE, 1920, 7680),
-    "request_prefill_time_seconds": (*_WHOLE, 1920, 7680),
-    "request_decode_time_seconds": (*_WHOLE, 1920, 7680),
-    "request_inference_time_seconds": (*_WHOLE, 1920, 7680),
-    "e2e_request_latency_seconds": (*_WHOLE, 1920, 7680),
+# These are vLLM's buckets, so that quantiles can be taken over a mix of both servers.
+_TTFT_BUCKETS = (
+    0.001,
+    0.005,
+    0.01,
+    0.02,
+    0.04,
+    0.06,
+    0.08,
+    0.1,
+    0.25,
+    0.5,
+    0.75,
+    1,
+    2.5,
+    5,
+    7.5,
+    10,
+)
+_ITL_BUCKETS = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 7.5, 10)
+_LATENCY_BUCKETS = (
+    0.3,
+    0.5,
+    0.8,
+    1,
+    1.5,
+    2,
+    2.5,
+    5,
+    10,
+    15,
+    20,
+    30,
+    40,
+    50,
+    60,
+    120,
+    240,
+    480,
+    960,
+)
+_BUCKETS: dict[str, Sequence[float]] = {
+    "time_to_first_token_seconds": (*_TTFT_BUCKETS, 20, 40, 80, 160, 640, 2560),
+    "inter_token_latency_seconds": (*_ITL_BUCKETS, 20, 40, 80),
+    "request_time_per_output_token_seconds": (*_ITL_BUCKETS, 20, 40, 80),
+    "request_queue_time_seconds": (*_LATENCY_BUCKETS, 1920, 7680),
+    "request_prefill_time_seconds": (*_LATENCY_BUCKETS, 1920, 7680),
+    "request_decode_time_seconds": (*_LATENCY_BUCKETS, 1920, 7680),
+    "request_inference_time_seconds": (*_LATENCY_BUCKETS, 1920, 7680),
+    "e2e_request_latency_seconds": (*_LATENCY_BUCKETS, 1920, 7680),
     "request_prompt_tokens": [m * 10**e for e in range(6) for m in (1, 2, 5)],
     "request_generation_tokens": [m * 10**e for e in range(6) for m in (1, 2, 5)],
 }
 
 
 class Histogram:
+    """A histogram with fixed bucket bounds, as Prometheus has them."""
+
     def __init__(self, bounds: Sequence[float]) -> None:
         self.bounds = bounds
         self.counts = [0] * (len(bounds) + 1)
-        """Up to and including each bound, and then beyond the last. Not cumulative."""
+        """The count in each bucket, not cumulative. The last is for values above every bound."""
         self.total = 0.0
 
     def observe(self, value: float) -> None:
@@ -40,77 +79,96 @@ class Histogram:
 
 @dataclass
 class Stats:
-    """Over every replica, since the start. Each choice of each prompt counts as a request."""
+    """The engine's counters and gauges, summed over every replica since the start.
+
+    Each choice of each prompt counts as a request.
+    """
 
     running: int = 0
     waiting: int = 0
     pages: int = 0
     held_pages: int = 0
-    """Those that requests hold. A cached prefix that none holds is free."""
+    """The pages that requests hold. A cached prefix that no request uses counts as free."""
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generated_tokens: int = 0
     drafts: int = 0
-    """Runs of drafted tokens that were checked."""
+    """How many times a sequence of draft tokens was verified."""
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     preemptions: int = 0
     restarts: int = 0
     kernel_fallbacks: int = 0
-    """Layers' ops whose first choice of kernel could not serve."""
+    """How many of the layers' ops could not use their preferred kernel."""
     finished: Counter[str] = field(default_factory=Counter)
-    """By finish reason, or "abort"."""
+    """How many requests ended with each finish reason, or with "abort"."""
     histograms: dict[str, Histogram] = field(
-        default_factory=lambda: {name: Histogram(bounds) for name, bounds in _BOUNDS.items()}
+        default_factory=lambda: {name: Histogram(bounds) for name, bounds in _BUCKETS.items()}
     )
-    """By vLLM's names."""
+    """Keyed by vLLM's metric names, without the `vllm:` prefix."""
 
 
-class Stopwatch:
-    """Follows one request."""
+class RequestTimer:
+    """Records one request's token counts and latencies in a `Stats`."""
 
-    __slots__ = ("_arrived", "_first", "_last", "_prompt_len", "_queued", "_stats", "_tokens")
+    __slots__ = (
+        "_arrived_at",
+        "_first_token_at",
+        "_last_token_at",
+        "_num_tokens",
+        "_prompt_len",
+        "_queue_seconds",
+        "_stats",
+    )
 
     def __init__(self, stats: Stats, request: EngineRequest) -> None:
         self._stats, self._prompt_len = stats, len(request.prompt)
-        self._arrived = time.monotonic()
-        self._first = self._last = self._queued = 0.0
-        self._tokens = 0
+        self._arrived_at = time.monotonic()
+        self._first_token_at = self._last_token_at = self._queue_seconds = 0.0
+        self._num_tokens = 0
 
-    def record(self, update: EngineOutput, now: float) -> None:
+    def record(self, output: EngineOutput, now: float) -> None:
         stats = self._stats
-        if not (update.tokens or update.finish_reason):
+        if not (output.tokens or output.finish_reason):
             return
-        if self._first:
-            stats.histograms["inter_token_latency_seconds"].observe(now - self._last)
+        if self._first_token_at:
+            stats.histograms["inter_token_latency_seconds"].observe(now - self._last_token_at)
         else:
-            self._first, self._queued = now, min(update.queued, now - self._arrived)
-            stats.histograms["time_to_first_token_seconds"].observe(now - self._arrived)
+            self._first_token_at, self._queue_seconds = (
+                now,
+                min(output.queued, now - self._arrived_at),
+            )
+            stats.histograms["time_to_first_token_seconds"].observe(now - self._arrived_at)
             stats.prompt_tokens += self._prompt_len
-            stats.cached_tokens += update.cached_tokens
-        self._last = now
-        self._tokens += len(update.tokens)
-        stats.generated_tokens += len(update.tokens)
-        if update.drafted:
+            stats.cached_tokens += output.cached_tokens
+        self._last_token_at = now
+        self._num_tokens += len(output.tokens)
+        stats.generated_tokens += len(output.tokens)
+        if output.drafted:
             stats.drafts += 1
-            stats.drafted_tokens += update.drafted
-            stats.accepted_tokens += update.accepted
+            stats.drafted_tokens += output.drafted
+            stats.accepted_tokens += output.accepted
 
     def finish(self, reason: str) -> None:
         self._stats.finished[reason] += 1
         if reason == "abort":
             return
-        admitted, decoding = self._arrived + self._queued, self._last - self._first
-        spans = {
-            "request_queue_time_seconds": self._queued,
-            "request_prefill_time_seconds": self._first - admitted,
+        admitted, decoding = (
+            self._arrived_at + self._queue_seconds,
+            self._last_token_at - self._first_token_at,
+        )
+        observations = {
+            "request_queue_time_seconds": self._queue_seconds,
+            "request_prefill_time_seconds": self._first_token_at - admitted,
             "request_decode_time_seconds": decoding,
-            "request_inference_time_seconds": self._last - admitted,
-            "e2e_request_latency_seconds": self._last - self._arrived,
+            "request_inference_time_seconds": self._last_token_at - admitted,
+            "e2e_request_latency_seconds": self._last_token_at - self._arrived_at,
             "request_prompt_tokens": self._prompt_len,
-            "request_generation_tokens": self._tokens,
+            "request_generation_tokens": self._num_tokens,
         }
-        if self._tokens > 1:
-            spans["request_time_per_output_token_seconds"] = decoding / (self._tokens - 1)
-        for name, value in spans.items():
+        if self._num_tokens > 1:
+            observations["request_time_per_output_token_seconds"] = decoding / (
+                self._num_tokens - 1
+            )
+        for name, value in observations.items():
             self._stats.histograms[name].observe(value)

@@ -1,3 +1,5 @@
+"""The tokenizer, with the per-token lookups that streaming and logprobs need."""
+
 import re
 from collections.abc import Iterable
 from functools import cache, cached_property
@@ -23,7 +25,7 @@ def _byte_alphabet() -> dict[str, int]:
 
 
 class Tokenizer:
-    """transformers' tokenizer, used through its Rust core, which threads may share."""
+    """Wraps a transformers tokenizer. It calls the Rust backend, which threads can share."""
 
     def __init__(self, folder: Path) -> None:
         from transformers import AutoTokenizer
@@ -52,7 +54,7 @@ class Tokenizer:
         return self._backend.to_str()
 
     def show(self, markers: Iterable[str]) -> None:
-        """The tokens within these no longer count as special, and so stay in the text."""
+        """Stop treating the tokens in these markers as special, so that parsers get to see them."""
         joined = "\0".join(markers)
         self.special_ids = frozenset(i for i in self.special_ids if self._added[i] not in joined)
 
@@ -69,15 +71,15 @@ class Tokenizer:
         return self._backend.decode(token_ids, skip_special_tokens=False)
 
     def decode_long(self, token_ids: list[int]) -> str:
-        """Slower to begin, but other threads run meanwhile."""
+        """Like `decode`, but releases the GIL, at the price of a higher fixed cost."""
         return self._backend.decode_batch([token_ids], skip_special_tokens=False)[0]
 
     def tail(self, token_ids: list[int]) -> str:
-        """How a prompt ends."""
+        """Return the text of the last few tokens."""
         return self.decode(token_ids[-_TAIL_TOKENS:])
 
     def token_bytes(self, token_id: int) -> bytes:
-        """What the token stands for, which need not be whole characters."""
+        """Return the token's raw bytes, which need not be complete UTF-8 characters."""
         if token_id in self._added:
             return self._added[token_id].encode()
         piece = self._backend.id_to_token(token_id) or ""
@@ -88,7 +90,7 @@ class Tokenizer:
         return piece.replace("\u2581", " ").encode()
 
     def _token_text(self, token_id: int) -> str:
-        """The token alone, or OpenAI's `bytes:` spelling if it is only part of a character."""
+        """Return the token's text, or OpenAI's `bytes:` form if it is only part of a character."""
         data = self.token_bytes(token_id)
         try:
             return data.decode()
@@ -96,7 +98,7 @@ class Tokenizer:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
     def _fixed_text(self, token_id: int) -> str | None:
-        """What the token decodes to after any whole character, if that is always the same."""
+        """Return the token's text if it is the same after any complete character, or else None."""
         if type(self._backend.decoder).__name__ != "ByteLevel":
             return None
         return None if "\ufffd" in (text := self.decode([token_id])) else text

@@ -1,1 +1,1 @@
-"""The front end's side of the ranks: launching, watching and restarting them. No torch."""
+"""Launches the engine's processes, monitors them and restarts them. Imports no torch."""

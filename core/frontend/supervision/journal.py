@@ -1,154 +1,202 @@
-"""What a replica's live requests have been given so far, which is all it takes to resume them.
+"""The record from which a replica's requests are resumed after a crash or a pause.
 
-After a crash, each request that may have been running is a suspect, and runs alone for a few steps
-before the rest go on. One that the engine dies with, alone, twice running, is failed.
+A request may itself be the cause of a crash. So after one, every request that may have been running
+is quarantined: each runs alone for a few steps before the others go on. A request that crashes the
+engine twice in a row while it runs alone is failed.
 """
 
 import itertools
-from collections import defaultdict
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from core.messages import EngineOutput, EngineRequest, ResumeState
 
-_PROBATION = 3  # steps, which is more than can have been in flight
-_STRIKES = 2
-_CRASHES = 4  # for one that gets a little further each time
+_QUARANTINE_STEPS = 3  # more than can be in flight at once
+_MAX_CONSECUTIVE_CRASHES = 2
+_MAX_TOTAL_CRASHES = 4  # for a request that gets through quarantine each time, and crashes later
 
 
 @dataclass(eq=False)
 class _Entry:
+    """A request, with everything that the engine has returned for it so far."""
+
     request: EngineRequest
-    lane: int
-    output: list[int] = field(default_factory=list)
-    scored: int = 0
+    dp_rank: int
+    output_tokens: list[int] = field(default_factory=list)
+    num_prompt_logprobs: int = 0
     cached_tokens: int = -1
-    ticket: int | None = None
-    """Its id in the engine, new for each submission, so that no stale update is taken for its."""
-    probation: int = 0
-    strikes: int = 0
-    crashes: int = 0
+    submission_id: int | None = None
+    """Its id inside the engine, or None while it is not there. Each submission gets a new id, so a
+    late output from an earlier submission is never mistaken for a current one."""
+    quarantine_steps_left: int = 0
+    consecutive_crashes: int = 0
+    total_crashes: int = 0
+    """Both counts include only crashes during which it was the sole running request."""
     paused: bool = False
 
 
 class RequestJournal:
+    """Owns the requests of one replica: which DP rank has each, and how far it has got.
+
+    The front end adds, aborts and pauses requests from its own thread. The supervisor's thread
+    takes the resulting messages for the engine, and records the engine's outputs.
+    """
+
     def __init__(self) -> None:
+        self._lock = threading.Lock()
         self._entries: dict[int, _Entry] = {}
-        self._running: dict[int, _Entry] = {}  # by ticket
-        self._held: dict[int, _Entry] = {}
-        self._suspects: dict[int, _Entry] = {}
-        self._withdrawn: defaultdict[int, list[int]] = defaultdict(list)
-        self._have_lexicon: set[int] = set()  # lanes
-        self._tickets = itertools.count()
+        self._counts = Counter[int]()  # of entries, by DP rank
+        # An entry is submitted, pending, or else paused. A quarantined one is also in that queue.
+        self._submitted: dict[int, _Entry] = {}  # by submission id
+        self._pending: dict[int, _Entry] = {}
+        self._quarantined: dict[int, _Entry] = {}
+        self._pending_aborts: defaultdict[int, list[int]] = defaultdict(list)  # by DP rank
+        self._ranks_with_vocabulary: set[int] = set()
+        self._submission_ids = itertools.count()
 
     @property
-    def working(self) -> bool:
-        return bool(self._running)
+    def has_submitted(self) -> bool:
+        return bool(self._submitted)
 
     @property
-    def suspicious(self) -> bool:
-        return bool(self._suspects)
+    def has_quarantined(self) -> bool:
+        return bool(self._quarantined)
 
     def __len__(self) -> int:
         return len(self._entries)
 
-    def add(self, request: EngineRequest, lane: int) -> None:
-        self._entries[request.id] = self._held[request.id] = _Entry(request, lane)
+    def count(self, dp_rank: int) -> int:
+        return self._counts[dp_rank]
 
-    def abort(self, request_id: int) -> None:
-        if entry := self._entries.get(request_id):
-            self._withdraw(entry)
-            self._forget(entry)
+    def add(self, requests: Iterable[tuple[EngineRequest, int]]) -> None:
+        """Enter requests, each with its DP rank. They are submitted together."""
+        with self._lock:
+            for request, dp_rank in requests:
+                self._entries[request.id] = self._pending[request.id] = _Entry(request, dp_rank)
+                self._counts[dp_rank] += 1
 
-    def pause(self, request_ids: list[int], paused: bool) -> None:
-        """A paused request holds nothing in the engine. It resumes as it would after a crash."""
-        for request_id in request_ids:
-            entry = self._entries.get(request_id)
-            if entry and entry.paused != paused and request_id not in self._suspects:
-                entry.paused = paused
-                self._withdraw(entry)
-                if paused:
-                    self._held.pop(request_id, None)
-                else:
-                    self._held[request_id] = entry
+    def abort(self, request_ids: Iterable[int]) -> None:
+        """Ids that have finished, or that belong to another replica, are ignored."""
+        with self._lock:
+            for request_id in request_ids:
+                if entry := self._entries.get(request_id):
+                    self._withdraw(entry)
+                    self._remove(entry)
 
-    def due(self) -> tuple[dict[int, list[int]], dict[int, list[EngineRequest]]]:
-        """By lane: the tickets to abort, and then the requests to add."""
-        added = defaultdict(list)
-        for entry in list(
-            itertools.islice(self._suspects.values(), 1) if self._suspects else self._held.values()
-        ):
-            if entry.ticket is None:
-                entry.ticket = next(self._tickets)
-                self._running[entry.ticket] = self._held.pop(entry.request.id)
-                progress = ResumeState(list(entry.output), entry.scored, entry.cached_tokens)
-                request = replace(entry.request, id=entry.ticket, progress=progress)
-                if request.lexicon and entry.lane in self._have_lexicon:
-                    request = replace(request, lexicon=None)
-                elif request.lexicon:
-                    self._have_lexicon.add(entry.lane)
-                added[entry.lane].append(request)
-        withdrawn, self._withdrawn = self._withdrawn, defaultdict(list)
-        return withdrawn, added
+    def pause(self, request_ids: Iterable[int], paused: bool) -> None:
+        """A paused request leaves the engine, and later resumes as it would after a crash."""
+        with self._lock:
+            for request_id in request_ids:
+                entry = self._entries.get(request_id)
+                if entry and entry.paused != paused and request_id not in self._quarantined:
+                    entry.paused = paused
+                    self._withdraw(entry)
+                    if paused:
+                        self._pending.pop(request_id, None)
+                    else:
+                        self._pending[request_id] = entry
 
-    def apply(self, updates: list[EngineOutput]) -> list[EngineOutput]:
-        """Returns those that are current, under their requests' own ids."""
+    def take_pending(self) -> tuple[dict[int, list[int]], dict[int, list[EngineRequest]]]:
+        """Return what to send to each DP rank: the submission ids to abort, then the requests."""
+        with self._lock:
+            if self._quarantined:
+                due = [next(iter(self._quarantined.values()))]
+            else:
+                due = list(self._pending.values())
+            requests = defaultdict(list)
+            for entry in due:
+                if entry.submission_id is None:
+                    requests[entry.dp_rank].append(self._submit(entry))
+            aborts, self._pending_aborts = self._pending_aborts, defaultdict(list)
+            return aborts, requests
+
+    def record(self, outputs: list[EngineOutput]) -> list[EngineOutput]:
+        """Return the outputs that are not stale, with submission ids replaced by request ids."""
         current = []
-        for update in updates:
-            if not (entry := self._running.get(update.id)):
-                continue
-            update.id, entry.cached_tokens = entry.request.id, update.cached_tokens
-            entry.output += update.tokens
-            entry.scored += len(update.prompt_logprobs or ())
-            current.append(update)
-            if update.finish_reason:
-                self._forget(entry)
-            elif entry.probation and update.tokens:
-                self._serve_probation(entry)
+        with self._lock:
+            for output in outputs:
+                if not (entry := self._submitted.get(output.id)):
+                    continue
+                output.id, entry.cached_tokens = entry.request.id, output.cached_tokens
+                entry.output_tokens += output.tokens
+                entry.num_prompt_logprobs += len(output.prompt_logprobs or ())
+                current.append(output)
+                if output.finish_reason:
+                    self._remove(entry)
+                elif entry.quarantine_steps_left and output.tokens:
+                    self._count_quarantine_step(entry)
         return current
 
-    def crashed(self, max_num_seqs: int) -> list[EngineOutput]:
-        """Take everything back. Returns the end of a request that is given up on, if any."""
-        running = sorted(self._running.values(), key=lambda e: (e.request.priority, e.ticket))
-        self._withdrawn.clear()
-        self._running.clear()
-        self._have_lexicon.clear()
-        for entry in running:
-            entry.ticket = None
-        self._held = {key: entry for key, entry in self._entries.items() if not entry.paused}
-        if len(running) == 1:
-            (entry,) = running
-            entry.strikes += 1
-            entry.crashes += 1
-            if entry.strikes == _STRIKES or entry.crashes == _CRASHES:
-                self._forget(entry)
+    def record_crash(self, max_num_seqs: int) -> list[EngineOutput]:
+        """Make every request pending again. Returns the final output of one that is now failed."""
+        with self._lock:
+            lost = sorted(
+                self._submitted.values(), key=lambda e: (e.request.priority, e.submission_id)
+            )
+            self._pending_aborts.clear()
+            self._submitted.clear()
+            self._ranks_with_vocabulary.clear()
+            for entry in lost:
+                entry.submission_id = None
+            self._pending = {key: entry for key, entry in self._entries.items() if not entry.paused}
+            if len(lost) == 1 and self._count_crash(entry := lost[0]):
+                self._remove(entry)
                 return [EngineOutput(entry.request.id, [], max(entry.cached_tokens, 0), 0, "error")]
 
-        waiting = defaultdict[int, int](int)
-        for entry in running:
-            waiting[entry.lane] += not entry.output
-            if entry.output or waiting[entry.lane] <= max_num_seqs:  # or it had no row yet
-                entry.probation = _PROBATION
-                self._suspects[entry.request.id] = entry
-        return []
+            # Of the requests with no output yet, only the first max_num_seqs can have been running.
+            unstarted = Counter[int]()
+            for entry in lost:
+                unstarted[entry.dp_rank] += not entry.output_tokens
+                if entry.output_tokens or unstarted[entry.dp_rank] <= max_num_seqs:
+                    entry.quarantine_steps_left = _QUARANTINE_STEPS
+                    self._quarantined[entry.request.id] = entry
+            return []
 
-    def _serve_probation(self, entry: _Entry) -> None:
-        entry.probation -= 1
-        if not entry.probation:
-            entry.strikes = 0
-            del self._suspects[entry.request.id]
-            if self._suspects:
+    def _submit(self, entry: _Entry) -> EngineRequest:
+        entry.submission_id = next(self._submission_ids)
+        self._submitted[entry.submission_id] = self._pending.pop(entry.request.id)
+        resume = ResumeState(
+            list(entry.output_tokens), entry.num_prompt_logprobs, entry.cached_tokens
+        )
+        request = replace(entry.request, id=entry.submission_id, progress=resume)
+        if request.lexicon:  # the grammar vocabulary is large, so each rank is sent it once
+            if entry.dp_rank in self._ranks_with_vocabulary:
+                return replace(request, lexicon=None)
+            self._ranks_with_vocabulary.add(entry.dp_rank)
+        return request
+
+    def _count_crash(self, entry: _Entry) -> bool:
+        """Return whether the request has now crashed the engine too often."""
+        entry.consecutive_crashes += 1
+        entry.total_crashes += 1
+        return (
+            entry.consecutive_crashes == _MAX_CONSECUTIVE_CRASHES
+            or entry.total_crashes == _MAX_TOTAL_CRASHES
+        )
+
+    def _count_quarantine_step(self, entry: _Entry) -> None:
+        entry.quarantine_steps_left -= 1
+        if not entry.quarantine_steps_left:
+            entry.consecutive_crashes = 0
+            del self._quarantined[entry.request.id]
+            if self._quarantined:  # the next one must run alone too
                 self._withdraw(entry)
-                self._held[entry.request.id] = entry
+                self._pending[entry.request.id] = entry
 
     def _withdraw(self, entry: _Entry) -> None:
-        if entry.ticket is not None:
-            self._withdrawn[entry.lane].append(entry.ticket)
-            del self._running[entry.ticket]
-            entry.ticket = None
+        """Take a request out of the engine, if it is there."""
+        if entry.submission_id is not None:
+            self._pending_aborts[entry.dp_rank].append(entry.submission_id)
+            del self._submitted[entry.submission_id]
+            entry.submission_id = None
 
-    def _forget(self, entry: _Entry) -> None:
-        self._running.pop(-1 if entry.ticket is None else entry.ticket, None)
-        for table in (self._entries, self._held, self._suspects):
+    def _remove(self, entry: _Entry) -> None:
+        if entry.submission_id is not None:
+            del self._submitted[entry.submission_id]
+        for table in (self._entries, self._pending, self._quarantined):
             table.pop(entry.request.id, None)
+        self._counts[entry.dp_rank] -= 1

@@ -1,13 +1,14 @@
-"""Every replica, as one engine."""
+"""All the replicas of a model, behind the interface of one engine."""
 
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_EXCEPTION, wait
 
+from core.engine.messages import Ready
 from core.errors import EngineDeadError, StartupError
 from core.frontend.supervision.launchers import open_launcher
-from core.frontend.supervision.routing import ReplicaRouter
+from core.frontend.supervision.router import ReplicaRouter
 from core.frontend.supervision.supervisor import Supervisor
 from core.loading.source import ModelSource
 from core.messages import EngineOutput, EngineRequest, SchedulerStats
@@ -17,104 +18,121 @@ from core.settings import EngineSettings
 
 
 class ReplicaPool:
+    """Routes requests among the replicas, each of which has a supervisor that keeps it running.
+
+    A replica has one scheduler, or with DP attention one on each DP rank. The pool keeps no record
+    of requests: each supervisor's journal has those of its replica.
+    """
+
     def __init__(
         self,
         settings: EngineSettings,
         registry: Registry,
         platform: PlatformEntry,
-        on_news: Callable[[list[EngineOutput]], None],
+        on_outputs: Callable[[list[EngineOutput]], None],
     ) -> None:
-        """`on_news` is called from any thread: with updates, and with none on a `failure`."""
+        """`on_outputs` is called from any thread. It gets an empty list when `failure` is set."""
         self.failure: str | None = None
+        """Why the engine has stopped for good, if it has."""
         self.pages = self.kernel_fallbacks = 0
-        self._settings, self._on_news, self._lanes = (
-            settings,
-            on_news,
-            ParallelLayout.of(settings).dp_ranks,
-        )
+        self._settings, self._on_outputs = settings, on_outputs
         self._launcher, self._closing = open_launcher(settings, platform), threading.Lock()
-        replicas = range(ParallelLayout.of(settings).replicas)
-        self._live: list[set[int]] = [set() for _ in range(len(replicas) * self._lanes)]
-        shared = (settings, registry.inventory(), self._launcher, self._deliver, self._fail)
-        self._supervisors = [Supervisor(replica, *shared) for replica in replicas]
+        layout, plugins = ParallelLayout.of(settings), registry.inventory()
+        self._supervisors = [
+            Supervisor(replica, settings, plugins, self._launcher, on_outputs, self._fail)
+            for replica in range(layout.replicas)
+        ]
+        self._schedulers = [
+            (supervisor, dp_rank)
+            for supervisor in self._supervisors
+            for dp_rank in range(layout.dp_ranks)
+        ]
 
     @property
     def ready(self) -> bool:
-        """Whether a new request would be served now, and not after a restart."""
-        return not self.failure and any(each.ready for each in self._supervisors)
+        """Whether a new request would be served now, rather than after a restart."""
+        return not self.failure and any(supervisor.ready for supervisor in self._supervisors)
 
     @property
     def restarts(self) -> int:
-        return sum(each.restarts for each in self._supervisors)
+        return sum(supervisor.restarts for supervisor in self._supervisors)
 
-    def load(self) -> SchedulerStats:
-        loads = [load for each in self._supervisors for load in each.loads]
-        earlier = sum(each.earlier_preemptions for each in self._supervisors)
+    def request_counts(self) -> list[int]:
+        """Return the number of requests that each scheduler has."""
+        return [supervisor.journal.count(dp_rank) for supervisor, dp_rank in self._schedulers]
+
+    def scheduler_stats(self) -> SchedulerStats:
+        """Return the sum of the schedulers' latest reports."""
+        reports = [stats for each in self._supervisors for stats in each.scheduler_stats]
+        earlier = sum(supervisor.preemptions_before_restart for supervisor in self._supervisors)
         return SchedulerStats(
-            sum(load.running for load in loads),
-            sum(load.held_pages for load in loads),
-            sum(load.preemptions for load in loads) + earlier,
+            sum(stats.running for stats in reports),
+            sum(stats.held_pages for stats in reports),
+            sum(stats.preemptions for stats in reports) + earlier,
         )
 
-    def check(self) -> None:
+    def check_health(self) -> None:
         if self.failure:
             raise EngineDeadError(self.failure)
 
     def start(self, source: ModelSource) -> int:
-        """Block until every replica is ready, and return the longest request that all take."""
+        """Block until every replica is ready, and return the smallest of their max_model_len."""
         for supervisor in self._supervisors:
             supervisor.start(source)
         futures = [supervisor.started for supervisor in self._supervisors]
         for future in wait(futures, return_when=FIRST_EXCEPTION).done:
             future.result()
-        facts, settings = [future.result() for future in futures], self._settings
-        for replica, other in enumerate(facts):
-            first, its = ({"the device": each.device} | each.kernels for each in (facts[0], other))
-            for key in (key for key in first if its.get(key) != first[key]):
-                raise StartupError(
-                    f"For {key}, copy {replica} of the model has {its.get(key)}, and copy 0 has "
-                    f"{first[key]}. Make the hosts alike, or choose with --kernel."
-                )
-        pages = [each.pages for each in facts for _ in range(self._lanes)]
-        self.pages, self.kernel_fallbacks = sum(pages), facts[0].kernel_fallbacks
+        replicas, settings = [future.result() for future in futures], self._settings
+        _check_alike(replicas)
+        pages = [supervisor.started.result().pages for supervisor, _ in self._schedulers]
+        self.pages, self.kernel_fallbacks = sum(pages), replicas[0].kernel_fallbacks
         self._router = ReplicaRouter(pages, settings.block_size, settings.enable_prefix_caching)
-        return min(each.max_model_len for each in facts)
+        return min(replica.max_model_len for replica in replicas)
 
     def add(self, requests: Iterable[EngineRequest]) -> None:
-        ready = [each.ready for each in self._supervisors for _ in range(self._lanes)]
-        routed = defaultdict(list)
+        ready = [supervisor.ready for supervisor, _ in self._schedulers]
+        counts, routed = self.request_counts(), defaultdict(list)
         for request in requests:
-            cache = self._router.choose(request, [len(live) for live in self._live], ready)
-            self._live[cache].add(request.id)
-            routed[cache // self._lanes].append((request, cache % self._lanes))
-        for replica, own in routed.items():
-            self._supervisors[replica].add(own)
+            chosen = self._router.choose(request, counts, ready)
+            counts[chosen] += 1
+            supervisor, dp_rank = self._schedulers[chosen]
+            routed[supervisor].append((request, dp_rank))
+        for supervisor, assigned in routed.items():
+            supervisor.journal.add(assigned)
+            supervisor.wake()
 
-    def abort(self, ids: Iterable[int]) -> None:
-        for request_id in ids:
-            for cache, live in enumerate(self._live):
-                if request_id in live:
-                    live.discard(request_id)
-                    self._supervisors[cache // self._lanes].abort(request_id)
+    def abort(self, ids: list[int]) -> None:
+        if not ids:
+            return
+        for supervisor in self._supervisors:
+            supervisor.journal.abort(ids)
+            supervisor.wake()
 
     def pause(self, ids: list[int], paused: bool) -> None:
         for supervisor in self._supervisors:
-            supervisor.pause(ids, paused)
+            supervisor.journal.pause(ids, paused)
+            supervisor.wake()
 
     def close(self) -> None:
         self._fail("The engine was closed.")
-        if self._closing.acquire(blocking=False):
+        if self._closing.acquire(blocking=False):  # never released: only the first call closes
             for supervisor in self._supervisors:
                 supervisor.close()
             self._launcher.close()
 
-    def _deliver(self, updates: list[EngineOutput]) -> None:
-        self._on_news(updates)
-        if finished := {update.id for update in updates if update.finish_reason}:
-            for live in self._live:
-                live -= finished
-
     def _fail(self, reason: str) -> None:
         if not self.failure:
             self.failure = reason
-            self._on_news([])
+            self._on_outputs([])
+
+
+def _check_alike(replicas: list[Ready]) -> None:
+    """An answer must not depend on which replica gives it, so devices and kernels must match."""
+    first, *others = ({"the device": replica.device} | replica.kernels for replica in replicas)
+    for index, other in enumerate(others, 1):
+        for key, expected in first.items():
+            if other.get(key) != expected:
+                raise StartupError(
+                    f"For {key}, copy {index} of the model has {other.get(key)}, and copy 0 has "
+                    f"{expected}. Make the hosts alike, or choose with --kernel."
+                )

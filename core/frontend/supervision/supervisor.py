@@ -1,16 +1,13 @@
-"""Keeps one replica running, on a thread of its own."""
+"""Starts one replica's ranks, relays its requests and outputs, and restarts it when it fails."""
 
 import io
 import logging
 import os
-import queue
 import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
-from functools import partial
 
 from msgspec.structs import replace
 
@@ -26,93 +23,83 @@ from core.engine.messages import (
 )
 from core.errors import CoreError, StartupError, printable, summarize
 from core.frontend.supervision.journal import RequestJournal
-from core.frontend.supervision.launchers import Launcher
-from core.frontend.supervision.ranks import RankError, Ranks
+from core.frontend.supervision.launchers import Launcher, RankHandle
+from core.frontend.supervision.rank_monitor import RankError, RankMonitor
 from core.loading.source import ModelSource
-from core.messages import EngineOutput, EngineRequest, SchedulerStats
+from core.messages import EngineOutput, SchedulerStats
 from core.parallel.layout import ParallelLayout
 from core.settings import EngineSettings
 
 log = logging.getLogger(__name__)
 
-_FORGIVEN_AFTER = 600.0
+_STABLE_SECONDS = 600.0  # after this long without a crash, earlier crashes no longer count
 
 
 class _ClosedError(Exception):
-    pass
+    """Unwinds the supervisor's thread after `close`."""
 
 
 class Supervisor:
+    """Keeps one replica running, on a thread of its own.
+
+    Other threads hand it work by changing its `journal`, and then calling `wake`.
+    """
+
     def __init__(
         self,
         replica: int,
         settings: EngineSettings,
         plugins: list[str],
         launcher: Launcher,
-        on_updates: Callable[[list[EngineOutput]], None],
+        on_outputs: Callable[[list[EngineOutput]], None],
         on_death: Callable[[str], None],
     ) -> None:
-        """The ranks begin their imports at once. The callbacks run on the supervisor's thread."""
+        """The ranks are launched at once, so that they import torch while the caller loads the
+        tokenizer. The callbacks run on the supervisor's thread."""
+        self._settings, self._layout, self._plugins = settings, ParallelLayout.of(settings), plugins
+        self.journal = RequestJournal()
         self.started: Future[Ready] = Future()
+        """The outcome of the first start."""
         self.ready = False
         self.restarts = 0
-        self.loads = [SchedulerStats()] * ParallelLayout.of(settings).dp_ranks
-        self.earlier_preemptions = 0
-        """Those of the ranks that were restarted."""
-        self._settings, self._layout, self._plugins = settings, ParallelLayout.of(settings), plugins
-        self._numbers = range(replica * self._layout.size, (replica + 1) * self._layout.size)
-        self._launcher, self._on_updates, self._on_death = launcher, on_updates, on_death
+        self.scheduler_stats = [SchedulerStats()] * self._layout.dp_ranks
+        self.preemptions_before_restart = 0
+        self._global_ranks = range(replica * self._layout.size, (replica + 1) * self._layout.size)
+        self._launcher, self._on_outputs, self._on_death = launcher, on_outputs, on_death
         self._source: ModelSource | None = None
-        self._ledger = RequestJournal()
-        self._causes: list[str] = []  # since the replica last showed itself healthy
+        self._crash_causes: list[str] = []  # since the replica last proved healthy
         self._closed = False
-        self._chores: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         reading, writing = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        self._wake, self._waker = io.FileIO(reading), io.FileIO(writing, "w")
+        self._wake_reader, self._wake_writer = io.FileIO(reading), io.FileIO(writing, "w")
         self._thread = threading.Thread(target=self._run, name="core-supervisor", daemon=True)
         self._thread.start()
 
     def start(self, source: ModelSource) -> None:
-        self._ask(lambda: setattr(self, "_source", source))
+        """Tell the ranks which model to load."""
+        self._source = source
+        self.wake()
 
-    def add(self, requests: list[tuple[EngineRequest, int]]) -> None:
-        """Each with its lane."""
-
-        def enter() -> None:
-            for request, lane in requests:
-                self._ledger.add(request, lane)
-
-        self._ask(enter)
-
-    def abort(self, request_id: int) -> None:
-        self._ask(partial(self._ledger.abort, request_id))
-
-    def pause(self, request_ids: list[int], paused: bool) -> None:
-        self._ask(partial(self._ledger.pause, request_ids, paused))
+    def wake(self) -> None:
+        """Interrupt the thread's wait for messages from the ranks."""
+        self._wake_writer.write(b".")
 
     def close(self) -> None:
         self._closed = True
-        self._ask(lambda: None)
+        self.wake()
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
-    def _ask(self, chore: Callable[[], None]) -> None:
-        self._chores.put(chore)
-        self._waker.write(b".")
-
-    def _attend(self) -> None:
-        self._wake.read(1 << 16)
+    def _check_closed(self) -> None:
+        """Also clears the wake-up pipe, so the journal must be read after this, not before."""
+        self._wake_reader.read(1 << 16)
         if self._closed:
             raise _ClosedError
-        with suppress(queue.Empty):
-            while True:
-                self._chores.get_nowait()()
 
     def _run(self) -> None:
         try:
             while True:
                 try:
-                    self._live()
+                    self._run_ranks()
                 except (RankError, StartupError) as error:
                     self._recover(error)
         except _ClosedError:
@@ -125,115 +112,122 @@ class Supervisor:
             else:
                 self.started.set_exception(error)
 
-    def _live(self) -> None:
-        peers = self._launcher.launch(self._numbers, self._attend)
-        names = [
-            "the engine's process"
-            if self._layout.world == 1
-            else f"rank {number}"
-            + ("" if peer.address.startswith("127.") else f" on {peer.address}")
-            for number, peer in zip(self._numbers, peers, strict=True)
-        ]
-        ranks = Ranks(peers, names)
+    def _run_ranks(self) -> None:
+        """Launch the ranks, and serve with them until something raises."""
+        handles = self._launcher.launch(self._global_ranks, self._check_closed)
+        monitor = RankMonitor(handles, list(map(self._rank_name, self._global_ranks, handles)))
         try:
-            facts = self._boot(ranks, names)
+            ready = self._start_ranks(monitor)
             self.ready = True
             if self.started.done():
-                log.info("The engine is back, and resumes %d requests.", len(self._ledger))
-            else:  # what has been promised to clients must hold after a restart
+                log.info("The engine is back, and resumes %d requests.", len(self.journal))
+            else:  # clients rely on this length, so a restart must not choose another
                 self._settings = self._settings.model_copy(
-                    update={"max_model_len": facts.max_model_len}
+                    update={"max_model_len": ready.max_model_len}
                 )
-                self.started.set_result(facts)
-            ranks.start_counting()
-            self._serve(ranks)
+                self.started.set_result(ready)
+            monitor.reset_progress()
+            self._serve(monitor)
         finally:
             self.ready = False
-            loads, self.loads = self.loads, [SchedulerStats()] * len(self.loads)
-            self.earlier_preemptions += sum(load.preemptions for load in loads)
-            ranks.stop()
+            last = self.scheduler_stats
+            self.scheduler_stats = [SchedulerStats()] * len(last)
+            self.preemptions_before_restart += sum(stats.preemptions for stats in last)
+            monitor.stop()
 
-    def _messages(self, ranks: Ranks, working: bool) -> Iterator[tuple[int, FromEngine]]:
-        yield from ranks.poll(self._wake.fileno())
-        self._attend()
+    def _rank_name(self, global_rank: int, handle: RankHandle) -> str:
+        if self._layout.world == 1:
+            return "the engine's process"
+        is_local = handle.address.startswith("127.")
+        return f"rank {global_rank}" if is_local else f"rank {global_rank} on {handle.address}"
+
+    def _poll(self, monitor: RankMonitor, has_work: bool) -> Iterator[tuple[int, FromEngine]]:
+        yield from monitor.poll(self._wake_reader.fileno())
+        self._check_closed()
         if self.ready:
-            ranks.check(working, self._settings.step_timeout, "--step-timeout")
+            monitor.check(has_work, self._settings.step_timeout, "--step-timeout")
         else:
-            ranks.check(working, self._settings.load_timeout, "--load-timeout")
+            monitor.check(has_work, self._settings.load_timeout, "--load-timeout")
 
-    def _boot(self, ranks: Ranks, names: list[str]) -> Ready:
-        begun, ready = False, list[Ready]()
-        while len(ready) < len(names):
-            for rank, message in self._messages(ranks, working=bool(self._source)):
+    def _start_ranks(self, monitor: RankMonitor) -> Ready:
+        """Run the start-up handshake, and return the ranks' `Ready` messages merged into one."""
+        start_sent, ready = False, list[Ready]()
+        while len(ready) < len(monitor.handles):
+            for rank, message in self._poll(monitor, has_work=start_sent):
                 match message:
                     case Hello(plugins):
-                        self._compare(names[rank], plugins)
+                        self._check_plugins(monitor.names[rank], plugins)
                     case StoreAddress():
-                        for peer in ranks.peers[1:]:
-                            peer.channel.post(message)
+                        for handle in monitor.handles[1:]:
+                            handle.channel.post(message)
                     case Ready():
                         ready.append(message)
-            if self._source and not begun:
-                begun, secret = True, secrets.token_hex(16)
-                for rank, peer in enumerate(ranks.peers):
-                    quiet = bool(
-                        self._numbers[0] or rank % (self._layout.tensor * self._layout.dp_ranks)
-                    )
-                    where = (rank, peer.place, peer.address, secret, quiet)
-                    peer.channel.post(Start(self._settings.model_dump_json(), self._source, *where))
+            if self._source and not start_sent:
+                self._send_start(monitor.handles, self._source)
+                start_sent = True
         return replace(ready[0], kernels={k: v for each in ready for k, v in each.kernels.items()})
 
-    def _compare(self, name: str, plugins: list[str]) -> None:
-        lacks, adds = (
-            sorted(set(a) - set(b)) for a, b in ((self._plugins, plugins), (plugins, self._plugins))
-        )
-        if lacks or adds:
-            differences = [
-                f"{verb} {', '.join(items)}"
-                for verb, items in (("lacks", lacks), ("has", adds))
-                if items
-            ]
+    def _send_start(self, handles: list[RankHandle], source: ModelSource) -> None:
+        settings, secret = self._settings.model_dump_json(), secrets.token_hex(16)
+        stage_size = self._layout.tensor * self._layout.dp_ranks
+        for rank, handle in enumerate(handles):
+            # Only the first rank of each stage of the first replica logs. The rest would repeat it.
+            quiet = bool(self._global_ranks[0] or rank % stage_size)
+            start = Start(settings, source, rank, handle.place, handle.address, secret, quiet)
+            handle.channel.post(start)
+
+    def _check_plugins(self, rank_name: str, plugins: list[str]) -> None:
+        ours, theirs = set(self._plugins), set(plugins)
+        differences = [
+            f"{verb} {', '.join(sorted(names))}"
+            for verb, names in (("lacks", ours - theirs), ("has", theirs - ours))
+            if names
+        ]
+        if differences:
             raise StartupError(
-                f"The plugins differ: {name} {' and '.join(differences)}, unlike the front end. "
-                "Install the same wheels everywhere."
+                f"The plugins differ: {rank_name} {' and '.join(differences)}, unlike the front "
+                "end. Install the same wheels everywhere."
             )
 
-    def _serve(self, ranks: Ranks) -> None:
-        leaders, since = ranks.peers[: self._layout.dp_ranks], time.monotonic()
+    def _serve(self, monitor: RankMonitor) -> None:
+        leaders = monitor.handles[: self._layout.dp_ranks]  # the ranks that run a scheduler
+        journal, ready_at = self.journal, time.monotonic()
         while True:
-            withdrawn, added = self._ledger.due()
-            for lane, tickets in withdrawn.items():
-                leaders[lane].channel.post(Abort(tickets))
-            for lane, leader in enumerate(leaders if added else ()):
-                leader.channel.post(Add(added.get(lane, [])))
-            for lane, message in self._messages(ranks, self._ledger.working):
+            aborts, requests = journal.take_pending()
+            for dp_rank, submission_ids in aborts.items():
+                leaders[dp_rank].channel.post(Abort(submission_ids))
+            if requests:  # DP ranks step together, so even those with nothing new must wake
+                for dp_rank, leader in enumerate(leaders):
+                    leader.channel.post(Add(requests.get(dp_rank, [])))
+            for dp_rank, message in self._poll(monitor, journal.has_submitted):
                 if not isinstance(message, EngineOutputs):
                     continue
-                self.loads[lane] = message.load
-                if updates := self._ledger.apply(message.updates):
-                    self._on_updates(updates)
-                    finished = self._causes and any(update.finish_reason for update in updates)
-                    if finished and not self._ledger.suspicious:
-                        self._causes.clear()
-            if self._causes and time.monotonic() - since > _FORGIVEN_AFTER:
-                self._causes.clear()
+                self.scheduler_stats[dp_rank] = message.load
+                if outputs := journal.record(message.updates):
+                    self._on_outputs(outputs)
+                    finished = self._crash_causes and any(each.finish_reason for each in outputs)
+                    if finished and not journal.has_quarantined:
+                        self._crash_causes.clear()
+            if self._crash_causes and time.monotonic() - ready_at > _STABLE_SECONDS:
+                self._crash_causes.clear()
 
     def _recover(self, error: RankError | StartupError) -> None:
-        """Returns if the ranks should be started again."""
-        cause = str(error).rstrip(".")
+        """Prepare for a restart, or raise if there is to be none."""
+        cause, causes = str(error).rstrip("."), self._crash_causes
         if not self.started.done():
             if isinstance(error, StartupError):
                 raise error
-            raise StartupError(error.refusal or f"While starting, {cause}.")
-        self._causes.append(cause)
-        if not self._launcher.restarts or len(self._causes) > self._settings.max_restarts:
-            again = len(self._causes) - 1
+            raise StartupError(error.user_message or f"While starting, {cause}.")
+        causes.append(cause)
+        if not self._launcher.can_restart or len(causes) > self._settings.max_restarts:
+            again = len(causes) - 1
             then = f" It failed again after each of {again} restarts." if again else ""
-            raise CoreError(f"The engine stopped: {self._causes[0]}.{then}")
+            raise CoreError(f"The engine stopped: {causes[0]}.{then}")
         self.restarts += 1
         log.error("Restarting the engine: %s.", printable(cause))
-        if given_up := self._ledger.crashed(self.started.result().max_num_seqs):
+        if failed := self.journal.record_crash(self.started.result().max_num_seqs):
             log.error("A request stopped the engine again while it ran alone, and is failed.")
-            # It counts once, since an engine that every request kills must still be given up on.
-            del self._causes[max(1, len(self._causes) - 1) :]
-            self._on_updates(given_up)
+            # Count that request's crashes as one rather than none. Otherwise an engine that
+            # crashes on every request would be restarted for ever.
+            del causes[max(1, len(causes) - 1) :]
+            self._on_outputs(failed)

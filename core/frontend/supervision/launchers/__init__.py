@@ -1,16 +1,17 @@
-"""Ways to start ranks. Each ends with a channel to every rank, and the rest is the same."""
+"""The ways to start ranks: mp, Ray and torchrun. Each gives a channel to every rank."""
 
 from core.errors import StartupError
-from core.frontend.supervision.launchers.base import Launcher, Peer
+from core.frontend.supervision.launchers.base import Launcher, RankHandle
 from core.frontend.supervision.launchers.local import LocalLauncher
 from core.parallel.layout import ParallelLayout
 from core.plugins import PlatformEntry
 from core.settings import EngineSettings
 
-__all__ = ["Launcher", "Peer", "open_launcher"]
+__all__ = ["Launcher", "RankHandle", "open_launcher"]
 
 
 def open_launcher(settings: EngineSettings, platform: PlatformEntry) -> Launcher:
+    """Return the launcher that --distributed-executor-backend names."""
     world, backend = ParallelLayout.of(settings).world, settings.distributed_executor_backend
     uses_devices = bool(platform.count) and not settings.emulate
     if backend == "torchrun":

@@ -1,3 +1,5 @@
+"""The interface that every launcher implements."""
+
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,27 +9,34 @@ from core.ipc.channels import Channel
 from core.parallel.layout import Place
 
 LOOPBACK = "127.0.0.1"
-WORKER = "core.engine.rank_process"
+RANK_MODULE = "core.engine.rank_process"
 
 
 @dataclass(frozen=True)
-class Peer:
+class RankHandle:
+    """The front end's handle on one rank's process."""
+
     channel: Channel[FromEngine]
     place: Place
     address: str
     kill: Callable[[], None]
-    """Begins to, so that all of a replica can be killed before any is waited for."""
-    fate: Callable[[], str]
-    """Waits for it to end, and says how it did, as in "was killed by SIGSEGV"."""
+    """Does not wait, so that every rank of a replica can be killed before any is waited for."""
+    wait_for_exit: Callable[[], str]
+    """Waits for the process to exit, and describes how it did, as in "was killed by SIGSEGV"."""
 
 
 class Launcher(ABC):
-    restarts = True
+    """Starts rank processes, on this host or on others."""
+
+    can_restart = True
     """False if another program restarts the whole job."""
 
     @abstractmethod
-    def launch(self, ranks: range, check: Callable[[], None]) -> list[Peer]:
-        """On a thread that outlives the ranks. While waiting it calls `check`, which may raise."""
+    def launch(self, ranks: range, check: Callable[[], None]) -> list[RankHandle]:
+        """Start these global ranks. Call it on a thread that outlives them.
+
+        While it waits it calls `check`, which raises to cancel the launch.
+        """
 
     def close(self) -> None:  # noqa: B027
-        """After every rank has been killed."""
+        """Release the launcher's resources, after every rank has been killed."""

@@ -1,4 +1,4 @@
-"""torchrun's processes as one model. The first is the front end, with its rank in a child."""
+"""The `torchrun` backend, as the first of torchrun's processes sees it."""
 
 import os
 import secrets
@@ -9,32 +9,32 @@ from collections.abc import Callable
 
 from core.engine.messages import FromEngine
 from core.errors import StartupError
-from core.frontend.supervision.launchers.base import LOOPBACK, Launcher, Peer
-from core.frontend.supervision.launchers.local import child_peer
+from core.frontend.supervision.launchers.base import LOOPBACK, Launcher, RankHandle
+from core.frontend.supervision.launchers.local import spawn_rank
 from core.ipc.channels import Listener
 from core.ipc.process import Child
 from core.parallel.layout import Place
 
-HERALD = "core.frontend.supervision.launchers.torchrun_rank"
+_PUBLISHER_MODULE = "core.frontend.supervision.launchers.torchrun_rank"
 
 
 def detected() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ
 
 
-def number(name: str) -> int:
+def env_int(name: str) -> int:
     return int(os.environ[name])
 
 
 def own_place() -> Place:
-    return Place(number("LOCAL_RANK"), number("LOCAL_WORLD_SIZE"))
+    return Place(env_int("LOCAL_RANK"), env_int("LOCAL_WORLD_SIZE"))
 
 
 def _own_address() -> str:
-    """The one by which this host reaches torchrun's store. No packet is sent."""
-    if number("WORLD_SIZE") == number("LOCAL_WORLD_SIZE"):
+    """Return the address from which this host reaches torchrun's store. No packet is sent."""
+    if env_int("WORLD_SIZE") == env_int("LOCAL_WORLD_SIZE"):
         return LOOPBACK
-    master = (os.environ["MASTER_ADDR"], number("MASTER_PORT"))
+    master = (os.environ["MASTER_ADDR"], env_int("MASTER_PORT"))
     family, kind, _, _, target = socket.getaddrinfo(*master, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, kind) as probe:
         probe.connect(target)
@@ -48,31 +48,37 @@ def _own_address() -> str:
 
 
 class TorchrunLauncher(Launcher):
-    restarts = False
+    """Uses the processes that torchrun started as the ranks of one model.
+
+    The first process is the front end, and runs rank 0 as its child. The others connect to it.
+    """
+
+    can_restart = False
 
     def __init__(self, world: int, timeout: float) -> None:
-        if not detected() or number("WORLD_SIZE") != world:
+        if not detected() or env_int("WORLD_SIZE") != world:
             raise StartupError(
                 f"Start this with `torchrun --nproc-per-node {world} -m core serve`."
             )
         self._world, self._timeout, self._address = world, timeout, _own_address()
-        self._peers: dict[int, Peer] = {}
-        self._gathering = threading.Lock()
+        self._handles: dict[int, RankHandle] = {}
+        self._connecting = threading.Lock()
 
-    def launch(self, ranks: range, check: Callable[[], None]) -> list[Peer]:
-        first = [child_peer(own_place(), self._address)] if 0 in ranks else []
-        with self._gathering:
-            if len(self._peers) < self._world - 1:
-                self._gather(check)
-        return first + [self._peers[rank] for rank in ranks if rank]
+    def launch(self, ranks: range, check: Callable[[], None]) -> list[RankHandle]:
+        first = [spawn_rank(own_place(), self._address)] if 0 in ranks else []
+        with self._connecting:
+            if len(self._handles) < self._world - 1:
+                self._accept_ranks(check)
+        return first + [self._handles[rank] for rank in ranks if rank]
 
-    def _gather(self, check: Callable[[], None]) -> None:
+    def _accept_ranks(self, check: Callable[[], None]) -> None:
         secret, deadline = secrets.token_hex(16), time.monotonic() + self._timeout
-        herald = Child[None](HERALD, None)  # since this process has no torch to reach the store
+        # This process does not import torch, so a child writes our address to torchrun's store.
+        publisher = Child[None](_PUBLISHER_MODULE, None)
         try:
             with Listener(self._address, secret) as listener:
-                herald.channel.send((self._address, listener.port, secret))
-                while missing := sorted(set(range(1, self._world)) - self._peers.keys()):
+                publisher.channel.send((self._address, listener.port, secret))
+                while missing := sorted(set(range(1, self._world)) - self._handles.keys()):
                     check()
                     if time.monotonic() > deadline:
                         raise StartupError(
@@ -84,7 +90,9 @@ class TorchrunLauncher(Launcher):
                     except TimeoutError:
                         continue
                     address = channel.socket.getpeername()[0]
-                    peer = Peer(channel, greeting.place, address, channel.close, lambda: "has gone")
-                    self._peers[greeting.rank] = peer
+                    handle = RankHandle(
+                        channel, greeting.place, address, channel.close, lambda: "has gone"
+                    )
+                    self._handles[greeting.rank] = handle
         finally:
-            herald.stop()
+            publisher.stop()

@@ -1,0 +1,137 @@
+"""How `AsyncLLM` reaches its engine: outputs cross to the event loop, and become streams."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import contextmanager, suppress
+from typing import NoReturn
+
+from core.errors import EngineDeadError
+from core.frontend.output_processor import OutputProcessor
+from core.frontend.outputs import RequestOutput
+from core.frontend.request_state import RequestState
+from core.frontend.stats import Stats
+from core.frontend.supervision.replica_pool import ReplicaPool
+from core.messages import EngineOutput
+from core.plugins import PlatformEntry, Registry
+from core.settings import EngineSettings
+
+# A stream is paused once its consumer is this many tokens behind, plus so many for each choice.
+_MAX_UNREAD_TOKENS = 1024
+_MAX_UNREAD_PER_CHOICE = 32
+
+
+class OutputCollector:
+    """The queue between the output processor and the consumer of one stream.
+
+    It queues request states rather than outputs, so a slow consumer gets fewer, larger deltas. If
+    the consumer falls far behind, its requests are paused until it has caught up.
+    """
+
+    def __init__(self, pool: ReplicaPool, request_ids: list[int]) -> None:
+        self._pool, self._request_ids = pool, request_ids
+        self.ready: dict[RequestState, None] = {}
+        """The states that have output to take, as an ordered set."""
+        self._waiter: asyncio.Future[None] | None = None
+        self._unread_tokens = 0
+        self._max_unread = _MAX_UNREAD_TOKENS + _MAX_UNREAD_PER_CHOICE * len(request_ids)
+        self._paused = False
+
+    def put(self, state: RequestState, num_tokens: int) -> None:
+        if state.has_output:
+            self.ready[state] = None
+            self.wake()
+        self._unread_tokens += num_tokens
+        if self._unread_tokens > self._max_unread and self.ready and not self._paused:
+            self._paused = True
+            self._pool.pause(self._request_ids, True)
+
+    def take(self) -> RequestOutput:
+        """Return the new output of the state that has been ready longest."""
+        state = next(iter(self.ready))
+        del self.ready[state]
+        output = state.take()
+        for choice in output.outputs:
+            self._unread_tokens -= len(choice.token_ids)
+        return output
+
+    def wait(self, loop: asyncio.AbstractEventLoop) -> asyncio.Future[None]:
+        """Return a future for the next `wake`. The consumer has caught up, so any pause ends."""
+        self._pool.check_health()
+        if self._paused:
+            self._pool.pause(self._request_ids, False)
+        self._unread_tokens, self._paused = 0, False
+        self._waiter = asyncio.Future(loop=loop)
+        return self._waiter
+
+    def wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+
+class AsyncEngineClient:
+    """Sends requests to a replica pool, and streams their outputs on the caller's event loop."""
+
+    def __init__(
+        self, settings: EngineSettings, registry: Registry, platform: PlatformEntry
+    ) -> None:
+        self._stats = Stats()
+        self._output_processor = OutputProcessor(self._stats)
+        self._collectors: set[OutputCollector] = set()  # to wake if the engine dies
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self.pool = ReplicaPool(settings, registry, platform, self._on_outputs)
+
+    def stats(self) -> Stats:
+        """Refresh the gauges. The counters and histograms are updated as outputs arrive."""
+        stats, scheduler = self._stats, self.pool.scheduler_stats()
+        unfinished = self._output_processor.num_unfinished
+        stats.running = min(scheduler.running, unfinished)
+        stats.waiting = unfinished - stats.running
+        stats.pages, stats.held_pages = self.pool.pages, scheduler.held_pages
+        stats.preemptions, stats.restarts = scheduler.preemptions, self.pool.restarts
+        stats.kernel_fallbacks = self.pool.kernel_fallbacks
+        return stats
+
+    async def stream(self, states: list[RequestState]) -> AsyncGenerator[RequestOutput, None]:
+        """Run these prompts. Closing the generator aborts whichever have not finished."""
+        request_ids = [request.id for state in states for request in state.requests]
+        loop, remaining = asyncio.get_running_loop(), len(states)
+        with self._collecting(request_ids) as collector:
+            try:
+                self.pool.add(self._output_processor.add(states, collector.put))
+                while remaining:
+                    while not collector.ready:
+                        await collector.wait(loop)
+                    output = collector.take()
+                    remaining -= output.finished
+                    yield output
+            finally:
+                self.pool.abort(self._output_processor.abort(request_ids))
+
+    async def watch(self) -> NoReturn:
+        """Wait until the engine stops for good, and raise the cause."""
+        with self._collecting([]) as collector:
+            await collector.wait(asyncio.get_running_loop())
+        raise EngineDeadError(self.pool.failure)
+
+    @contextmanager
+    def _collecting(self, request_ids: list[int]) -> Iterator[OutputCollector]:
+        self._loop = asyncio.get_running_loop()
+        self.pool.check_health()
+        self._collectors.add(collector := OutputCollector(self.pool, request_ids))
+        try:
+            yield collector
+        finally:
+            self._collectors.discard(collector)
+
+    def _on_outputs(self, outputs: list[EngineOutput]) -> None:
+        """Runs on a supervisor's thread."""
+        if self._loop:
+            with suppress(RuntimeError):  # the loop has closed, so nobody is waiting
+                self._loop.call_soon_threadsafe(self._process, outputs, time.monotonic())
+
+    def _process(self, outputs: list[EngineOutput], now: float) -> None:
+        self.pool.abort(self._output_processor.process(outputs, now))
+        if self.pool.failure:
+            for collector in self._collectors:
+                collector.wake()
