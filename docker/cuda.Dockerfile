@@ -1,4 +1,4 @@
-# Core for NVIDIA GPUs. This file has never been built; docs/development.md says what was tested.
+# Core for NVIDIA GPUs. docs/install.md says how to run it, and what was tested.
 #   docker build -f docker/cuda.Dockerfile -t core:cuda .
 # Any base will do whose python3 is 3.11 or newer, with pip and a CUDA build of torch 2.11 or newer.
 ARG BASE=pytorch/pytorch:2.11.0-cuda13.0-cudnn9-runtime

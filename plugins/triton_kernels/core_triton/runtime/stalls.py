@@ -1,4 +1,4 @@
-"""Notices what a ready engine must not do: compile a kernel, capture a graph or wait for the GPU."""
+"""Notices what a ready engine must not do: compile, capture a graph or wait for the GPU."""
 
 import warnings
 from collections.abc import Callable, Iterator
