@@ -1,11 +1,11 @@
-"""`--load-format dummy`: noise that depends only on a tensor's name, and keeps activations
-finite."""
+"""`--load-format dummy`: random weights, seeded by tensor name, that keep activations finite."""
 
 import zlib
 
 import torch
 
 from core.ipc import heartbeat
+from core.loading.names import TensorNames
 from core.weights import Checkpoint, Packing, Part, Weight, WeightFormat, Window
 from core.weights.noise import fill_normal, random_weight
 
@@ -17,9 +17,14 @@ def _generator(name: str) -> torch.Generator:
 
 
 class DummyCheckpoint(Checkpoint):
+    """A checkpoint with no files, which makes up every tensor that is expected of it."""
+
     synthetic = True
 
-    def __init__(self, dtype: torch.dtype) -> None:
+    def __init__(
+        self, dtype: torch.dtype, optional_prefix: str = "", wrapped: bool = False
+    ) -> None:
+        self._names = TensorNames(optional_prefix, "", wrapped)
         self._dtype = dtype
         self._shapes: dict[str, tuple[int, ...]] = {}
 
@@ -28,6 +33,9 @@ class DummyCheckpoint(Checkpoint):
 
     def stored_name(self, name: str) -> None:
         return None
+
+    def aliases(self, name: str) -> list[str]:
+        return self._names.aliases(name)
 
     def describe(self, name: str) -> tuple[torch.dtype, tuple[int, ...]]:
         return self._dtype, self._shapes[name]
@@ -45,7 +53,7 @@ class DummyCheckpoint(Checkpoint):
 
 
 class DummyFormat(WeightFormat):
-    """Plans as the real format does, and then makes the packed weights up."""
+    """A format that plans as the real one does, and returns random weights in its packing."""
 
     def __init__(self, real: WeightFormat) -> None:
         self.checkpoint = real.checkpoint

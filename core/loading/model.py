@@ -57,7 +57,7 @@ class PlannedModel:
                 f"{summarize(error)}. --log-level debug shows where."
             ) from None
 
-        _cut(model, source, groups)
+        _keep_own_stage(model, mtp, source, groups)
         planned = cls(model, _context(source, model, platform, registry, groups), mtp)
         checkpoint = planned.context.checkpoint
         try:
@@ -74,17 +74,8 @@ class PlannedModel:
             )
         for name, parameter in model.named_parameters():
             checkpoint.expect(name, tuple(parameter.shape))
-        strays = [
-            name
-            for name in checkpoint.unexpected()
-            if not any(fnmatch(name, pattern) for pattern in model.unused_tensors)
-        ]
-        if strays and groups.stages.size == 1 and not platform.settings.enable_expert_parallel:
-            log.warning(
-                "The model has no use for %d of the checkpoint's tensors, such as %r. If that is "
-                "not intended, config.json does not match the weights.",
-                *(len(strays), strays[0]),
-            )
+        if groups.stages.size == 1 and not platform.settings.enable_expert_parallel:
+            _warn_of_unused_tensors(model, checkpoint)  # otherwise other ranks use them
         return planned
 
     def nbytes(self) -> int:
@@ -114,6 +105,7 @@ class PlannedModel:
         if not quiet:
             log.info("Weights: %s, in %.1f s%s", log_size(sum(sizes.values())), seconds, speed)
         self.model.after_load()
+        context.checkpoint.close()
         for name, buffer in self.model.named_buffers():
             if buffer.is_meta:
                 raise StartupError(
@@ -133,8 +125,26 @@ class PlannedModel:
         yield from sorted(layers, key=lambda item: item[1].late)
 
 
-def _cut(model: Model, source: ModelSource, groups: Groups) -> None:
-    """Keep this stage's blocks, if the model can be spread as it is asked to."""
+def _warn_of_unused_tensors(model: Model, checkpoint: Checkpoint) -> None:
+    if not isinstance(checkpoint, ShardedCheckpoint):
+        return
+    unused = [
+        stored
+        for stored, names in checkpoint.unused_by_decoder().items()
+        if not any(fnmatch(name, pattern) for name in names for pattern in model.unused_tensors)
+    ]
+    if unused:
+        log.warning(
+            "The model has no use for %d of the checkpoint's tensors, such as %r. If that is "
+            "not intended, config.json does not match the weights.",
+            *(len(unused), unused[0]),
+        )
+
+
+def _keep_own_stage(
+    model: Model, mtp: nn.Module | None, source: ModelSource, groups: Groups
+) -> None:
+    """Drop the blocks of other pipeline stages. The MTP layer belongs to the last stage."""
     stacks = [module for module in model.modules() if isinstance(module, Stack)]
     if groups.stages.size > 1 and len(stacks) != 1:
         owner = (
@@ -146,6 +156,9 @@ def _cut(model: Model, source: ModelSource, groups: Groups) -> None:
         )
     for stack in stacks:
         stack.keep(groups.stages)
+    if not groups.stages.last:
+        for name in [name for name, module in model.named_modules() if module is mtp]:
+            model.set_submodule(name, nn.Identity())
 
 
 def _add_mtp(model: Model, source: ModelSource, settings: EngineSettings) -> nn.Module | None:
@@ -172,9 +185,10 @@ def _context(
 
     checkpoint: Checkpoint
     if source.shards is None:
-        checkpoint = DummyCheckpoint(getattr(torch, stored))
+        checkpoint = DummyCheckpoint(getattr(torch, stored), model.optional_prefix, source.wrapped)
     else:
-        checkpoint = ShardedCheckpoint([*map(Path, source.shards)], model.optional_prefix)
+        paths = [Path(shard) for shard in source.shards]
+        checkpoint = ShardedCheckpoint(paths, model.optional_prefix, source.wrapped)
     weights: WeightFormat = Unquantized(checkpoint)
     if source.reader:
         weights = registry.load(source.reader)(checkpoint, source.config["quantization_config"])

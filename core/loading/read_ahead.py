@@ -1,4 +1,4 @@
-"""Has the disk fetch a rank's next slices while it repacks and uploads the present ones."""
+"""Prefetches a rank's next weights from disk while it repacks and uploads the current ones."""
 
 from collections import deque
 from collections.abc import Mapping
@@ -6,30 +6,38 @@ from concurrent.futures import ThreadPoolExecutor
 
 from core.weights import Checkpoint, Packing, Part
 
-WINDOW = 1 << 30
+PREFETCH_BYTES = 1 << 30
 
 
 class ReadAhead:
+    """A thread that asks the kernel for weights, at most `PREFETCH_BYTES` ahead of the loader."""
+
     def __init__(self, checkpoint: Checkpoint, parts: Mapping[Part, Packing]) -> None:
         """The parts are in the order in which they will be read."""
-        self._checkpoint, self._coming = checkpoint, deque(parts.items())
+        self._checkpoint, self._queue = checkpoint, deque(parts.items())
         self._thread = ThreadPoolExecutor(1, "core-read-ahead")
-        self._ahead = 0
+        self._bytes_ahead = 0
 
     def advance(self, consumed: int) -> None:
-        """So many more bytes of weights are about to be read."""
-        self._ahead -= consumed
-        while self._coming and self._ahead < WINDOW:
-            part, packing = self._coming.popleft()
-            self._ahead += packing.nbytes(part.rows.width, part.columns.width)
-            # Columns are scattered over every page of their rows, so only rows can be left out.
-            share, size = (
-                (part.columns, part.inputs) if part.transposed else (part.rows, part.outputs)
-            )
-            index, count = part.slab[1:] if part.slab else (0, 1)
-            span = [(index + edge / size) / count for edge in (share.start, share.stop)]
-            for name in (part.tensor, f"{part.module}.weight_packed"):
-                self._thread.submit(self._checkpoint.will_read, name, *span)
+        """Note that the loader is about to read `consumed` more bytes."""
+        self._bytes_ahead -= consumed
+        while self._queue and self._bytes_ahead < PREFETCH_BYTES:
+            part, packing = self._queue.popleft()
+            self._bytes_ahead += packing.nbytes(part.rows.width, part.columns.width)
+            self._thread.submit(self._prefetch, part.as_stored(self._checkpoint))
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
+
+    def _prefetch(self, part: Part) -> None:
+        # A range of columns touches every page of its rows, so only rows can be skipped.
+        rows, size = part.stored_outputs(part.rows.span), part.outputs * part.section[1]
+        index, count = part.slab[1:] if part.slab else (0, 1)
+        by_outputs = [(index + min(edge / size, 1)) / count for edge in (rows.start, rows.stop)]
+        by_inputs = [
+            (index + edge / part.inputs) / count for edge in (part.columns.start, part.columns.stop)
+        ]
+        self._checkpoint.will_read(part.tensor, *(by_inputs if part.transposed else by_outputs))
+        # Quantised codes are stored by output, under a name that extends the tensor's.
+        for suffix in ("_packed", "_blocks"):
+            self._checkpoint.will_read(part.tensor + suffix, *by_outputs)

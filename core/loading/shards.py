@@ -1,24 +1,33 @@
-"""Checkpoints in safetensors files."""
+"""Checkpoints in safetensors files.
+
+safetensors validates each file. The data is then read through a mapping of our own, which can stay
+open while the pages that have been copied are dropped from this process's resident memory.
+"""
 
 import json
 import math
+import mmap
 import os
+import re
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 
 from core.errors import StartupError, summarize
 from core.ipc import heartbeat
+from core.loading.names import TensorNames, find_decoder_prefix
 from core.weights import Checkpoint
 
 SLICE_BYTES = 32 << 20
-_HINT = 1 << 20  # the kernel cuts a longer one short
+_OPEN_SHARDS = 16
+_PREFETCH_BYTES = 1 << 20  # Linux truncates a longer posix_fadvise request
+_LAYER_LIST = re.compile(r".*?\.(?=\d+\.)")  # `model.layers.` in `model.layers.3.mlp`
 
 _DTYPES = {
     "F64": torch.float64,
@@ -38,20 +47,24 @@ _DTYPES = {
 
 
 @dataclass(frozen=True)
-class _Stored:
+class _TensorInfo:
+    """A tensor's entry in the header of its shard."""
+
     path: Path
     key: str
     dtype: str
     shape: tuple[int, ...]
+    start: int
+    stop: int
+    """The tensor's bytes are at these offsets in the file."""
 
 
 @contextmanager
-def _open(path: Path) -> Iterator[Any]:
+def _reporting_damage(path: Path) -> Iterator[None]:
     if not path.exists():
         raise StartupError(f"The shard {path} is missing. Download or copy it again.")
     try:
-        with safe_open(path, framework="pt") as file:
-            yield file
+        yield
     except (SafetensorError, OSError) as error:
         raise StartupError(
             f"The shard {path} is truncated, damaged or unreadable ({summarize(error)}). "
@@ -59,96 +72,124 @@ def _open(path: Path) -> Iterator[Any]:
         ) from None
 
 
-def _offsets(path: Path) -> dict[str, list[int]]:
-    """Where each tensor begins and ends in the file, which safetensors does not tell."""
-    with path.open("rb") as file:
+def _read_header(path: Path) -> Iterator[_TensorInfo]:
+    with _reporting_damage(path), safe_open(path, framework="pt"), path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(length))
     header.pop("__metadata__", None)
-    return {key: [8 + length + at for at in item["data_offsets"]] for key, item in header.items()}
+    for key, entry in sorted(header.items()):
+        start, stop = (8 + length + offset for offset in entry["data_offsets"])
+        yield _TensorInfo(path, key, entry["dtype"], tuple(entry["shape"]), start, stop)
+
+
+class _OpenShard:
+    """A shard's file descriptor and memory mapping, which close with the last reference to it."""
+
+    def __init__(self, path: Path) -> None:
+        # Validated again, since reading past the end of a file that has shrunk is a SIGBUS.
+        with _reporting_damage(path), safe_open(path, framework="pt"):
+            self.descriptor = os.open(path, os.O_RDONLY)
+            weakref.finalize(self, os.close, self.descriptor)
+            self.mapping = mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_COPY)
 
 
 class ShardedCheckpoint(Checkpoint):
-    def __init__(self, paths: Sequence[Path], optional_prefix: str) -> None:
-        """Reads every header, and no data."""
-        self._prefix = optional_prefix
-        self._tensors: dict[str, _Stored] = {}
+    """A checkpoint in one or more safetensors files."""
+
+    def __init__(self, paths: Sequence[Path], optional_prefix: str, wrapped: bool = False) -> None:
+        """Reads every header, and no data. `wrapped` says that the model is a wrapper's decoder."""
+        self._tensors: dict[str, _TensorInfo] = {}
         self._expected: set[str] = set()
-        self._offsets = cache(_offsets)
+        self._open = lru_cache(_OPEN_SHARDS)(_OpenShard)
         for path in paths:
-            with _open(path) as file:
-                for key in file.keys():  # noqa: SIM118
-                    if other := self._tensors.get(key):
-                        raise StartupError(
-                            f"Both {other.path} and {path} hold {key}. Remove the stale file."
-                        )
-                    view = file.get_slice(key)
-                    self._tensors[key] = _Stored(path, key, view.get_dtype(), (*view.get_shape(),))
+            for info in _read_header(path):
+                if (other := self._tensors.setdefault(info.key, info)) is not info:
+                    raise StartupError(
+                        f"Both {other.path} and {path} hold {info.key}. Remove the stale file."
+                    )
+        self.decoder_prefix = find_decoder_prefix(self._tensors)
+        self._names = TensorNames(optional_prefix, self.decoder_prefix, wrapped)
+        self._wrapped = wrapped
 
     def names(self) -> list[str]:
         return list(self._tensors)
 
     def stored_name(self, name: str) -> str | None:
-        return next(
-            (n for n in (name, name.removeprefix(self._prefix)) if n in self._tensors), None
-        )
+        return next((each for each in self._names.candidates(name) if each in self._tensors), None)
+
+    def aliases(self, name: str) -> list[str]:
+        return self._names.aliases(name)
 
     def describe(self, name: str) -> tuple[torch.dtype, tuple[int, ...]]:
-        stored = self._find(name)
-        if stored.dtype not in _DTYPES:
-            raise StartupError(f"{stored.key} is stored as {stored.dtype}, which Core cannot read.")
-        return _DTYPES[stored.dtype], stored.shape
+        info = self._find(name)
+        if info.dtype not in _DTYPES:
+            raise StartupError(f"{info.key} is stored as {info.dtype}, which Core cannot read.")
+        return _DTYPES[info.dtype], info.shape
 
     def expect(self, name: str, *shapes: tuple[int, ...]) -> torch.dtype:
-        stored = self._find(name)
-        shape = stored.shape
-        joined = (shape[0] * shape[1], shape[2]) if len(shape) == 3 else shape  # a stack's rows
-        if shape not in shapes and joined not in shapes:
+        info = self._find(name)
+        if info.shape not in shapes and _flatten_stack(info.shape) not in shapes:
             raise StartupError(
-                f"{stored.key} in {stored.path} has the shape {list(stored.shape)}, but the config "
+                f"{info.key} in {info.path} has the shape {list(info.shape)}, but the config "
                 f"implies {' or '.join(str(list(shape)) for shape in shapes)}. Check that "
                 "config.json and any --hf-overrides belong to these weights."
             )
-        self._expected.add(stored.key)
+        self._expected.add(info.key)
         return self.describe(name)[0]
 
     def read_into(self, out: torch.Tensor, name: str, row: int = 0, column: int = 0) -> None:
-        stored = self._find(name)
-        if not stored.shape:
-            with _open(stored.path) as file:
-                out.copy_(file.get_tensor(stored.key))
-            return
         if not out.numel():
             return
-        self.bytes_read += out.numel() * _DTYPES[stored.dtype].itemsize
+        info, (dtype, shape) = self._find(name), self.describe(name)
+        mapping = self._open(info.path).mapping
+        stored = torch.frombuffer(mapping, dtype=dtype, count=math.prod(shape), offset=info.start)
+        if not shape:
+            out.copy_(stored[0])
+            return
+        stored = stored.view(_flatten_stack(shape) if out.dim() < len(shape) else shape)
+        self.bytes_read += out.numel() * dtype.itemsize
         columns = [slice(column, column + out.shape[1])] if out.dim() > 1 else []
-        matrix: list[int] = []
-        if (len(stored.shape), out.dim()) == (3, 2):  # rows of one matrix in a stack
-            *matrix, row = divmod(row, stored.shape[1])
-        row_bytes = math.prod(stored.shape[1 + len(matrix) :]) * _DTYPES[stored.dtype].itemsize
-        for piece in out.split(max(1, SLICE_BYTES // max(1, row_bytes))):
-            # Opened anew each time: closing drops the mapped pages, which count as resident.
-            with _open(stored.path) as file:
-                piece.copy_(file.get_slice(stored.key)[*matrix, row : row + len(piece), *columns])
+        row_bytes = stored[0].nbytes
+        for piece in out.split(max(1, SLICE_BYTES // row_bytes)):
+            piece.copy_(stored[row : row + len(piece), *columns])
+            mapping.madvise(mmap.MADV_DONTNEED)  # mapped pages count as resident memory
             row += len(piece)
             heartbeat.tick()
 
     def will_read(self, name: str, start: float, stop: float) -> None:
         if (key := self.stored_name(name)) and start < stop and hasattr(os, "posix_fadvise"):
-            path = self._tensors[key].path
-            first, end = self._offsets(path)[key]
-            span = (first + int(share * (end - first)) for share in (start, stop))
-            with path.open("rb") as file:
-                for at in range(next(span), next(span), _HINT):
-                    os.posix_fadvise(file.fileno(), at, _HINT, os.POSIX_FADV_WILLNEED)
+            info = self._tensors[key]
+            first, end = (info.start + int(at * (info.stop - info.start)) for at in (start, stop))
+            shard = self._open(info.path)
+            for offset in range(first, end, _PREFETCH_BYTES):
+                os.posix_fadvise(shard.descriptor, offset, _PREFETCH_BYTES, os.POSIX_FADV_WILLNEED)
 
     def unexpected(self) -> list[str]:
         return sorted(self._tensors.keys() - self._expected)
 
-    def _find(self, name: str) -> _Stored:
+    def unused_by_decoder(self) -> dict[str, list[str]]:
+        """The unexpected tensors, each with the names that the model may have for it.
+
+        Of a wrapper, only those in the decoder's layers count: the rest are its towers.
+        """
+        names = self.unexpected()
+        if self._wrapped:
+            lists = {match[0] for name in self._expected if (match := _LAYER_LIST.match(name))}
+            names = [name for name in names if name.startswith(tuple(lists))]
+        return {name: self._names.model_names(name) for name in names}
+
+    def close(self) -> None:
+        self._open.cache_clear()
+
+    def _find(self, name: str) -> _TensorInfo:
         if key := self.stored_name(name):
             return self._tensors[key]
         raise StartupError(
             f"The checkpoint has no tensor {name}, which the config implies. A shard may be "
             "missing, or config.json may belong to other weights."
         )
+
+
+def _flatten_stack(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape of a stack of matrices when they are laid one below the other."""
+    return (shape[0] * shape[1], *shape[2:]) if len(shape) > 2 else shape

@@ -1,12 +1,14 @@
 """Reads a model's config into plain data, so that the engine never has to import transformers."""
 
 import logging
-from difflib import get_close_matches
+import re
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct, structs
 
-from core.errors import StartupError, printable, suggest, summarize
+from core.errors import StartupError, printable, suggest
+from core.loading.config import StoredConfig
+from core.loading.rope import max_positions
 from core.plugins import Registry
 from core.settings import DEFAULT_MODEL, EngineSettings
 
@@ -18,6 +20,7 @@ log = logging.getLogger(__name__)
 FALLBACK = "*"
 """The name of the model entry that is offered every architecture without one of its own."""
 
+_NOT_GENERATIVE = re.compile(r"For\w*(Classification|Retrieval|QuestionAnswering|Embedding)$")
 _DEEPSEEK = [f"Deepseek{version}ForCausalLM" for version in ("V2", "V3", "V32")]
 
 
@@ -35,6 +38,11 @@ class ModelSource(Struct, frozen=True):
     """If they come from the hub. A rank that lacks them downloads them, once it knows they fit."""
     fallback: bool = False
 
+    @property
+    def wrapped(self) -> bool:
+        """Whether the model is the decoder of a multimodal checkpoint."""
+        return "wrapper_config" in self.config
+
 
 def open_repository(settings: EngineSettings) -> "Repository":
     from core.loading.repository import Repository
@@ -50,25 +58,20 @@ def describe_model(
     repository: "Repository", settings: EngineSettings, registry: Registry
 ) -> ModelSource:
     """All that the config says, checked before any weights are downloaded."""
-    name, raw = repository.name, repository.read_json("config.json")
-    if raw is None:
-        raise StartupError(f"{name} has no config.json. Name a model in transformers' format.")
-    _warn_of_misspelt_overrides(raw, settings)
-    raw = _split_rope(raw) | _split_rope(settings.hf_overrides)
-    architecture, fallback = _architecture(name, raw, settings, registry)
-    formats = _formats(name, raw.get("quantization_config"), settings, registry)
-    config = _with_defaults(name, raw)
-    if fallback:
+    name, stored = repository.name, StoredConfig.read(repository, settings.hf_overrides)
+    config = stored.decoder()
+    architecture, fallback = _choose_architecture(name, config, settings, registry)
+    formats = _formats(name, stored.quantization, settings, registry)
+    if fallback or "wrapper_config" in config:
         config["architectures"] = [architecture]
-        if not isinstance(config.get("vocab_size"), int):
-            raise StartupError(
-                f"{name} is a {printable(architecture)}, which no plugin provides and no fallback "
-                "can run: its config has no vocab_size"
-                f"{', as it is multimodal' if 'text_config' in config else ''}. Choose a "
-                f"decoder-only text model, or install a plugin for it.{registry.faults()}"
-            )
+    if fallback and not isinstance(config.get("vocab_size"), int):
+        raise StartupError(
+            f"{name} is a {printable(architecture)}, which no plugin provides and no fallback "
+            "can run: its config has no vocab_size. Choose a model that generates text, or "
+            f"install a plugin for it.{registry.faults()}"
+        )
 
-    max_len = _positions(name, config) or settings.max_model_len or 2048
+    max_len = max_positions(name, config) or settings.max_model_len or 2048
     if (settings.max_model_len or 0) > max_len:
         raise StartupError(
             f"--max-model-len {settings.max_model_len} is beyond the {max_len} positions that "
@@ -101,68 +104,55 @@ def describe_at_hand(settings: EngineSettings, registry: Registry) -> ModelSourc
     return source
 
 
-def _warn_of_misspelt_overrides(raw: dict[str, Any], settings: EngineSettings) -> None:
-    """A new key is fine, since configs leave defaults out; one that is nearly an old key is not."""
-    for key in settings.hf_overrides.keys() - raw.keys():
-        if near := get_close_matches(key, raw, n=1, cutoff=0.9):
-            log.warning("--hf-overrides adds %r, where config.json has %r.", key, near[0])
+def _architectures(config: dict[str, Any]) -> list[str]:
+    """Those that a config names, or else the causal language model of its type."""
+    named = config.get("architectures") or _causal_architecture(config)
+    return [str(each) for each in (named if isinstance(named, list) else [named]) if each]
 
 
-def _positions(name: str, config: dict[str, Any]) -> int:
-    """How many the model knows, or 0 if its config does not say."""
-    rope, stretched = config.get("rope_parameters") or {}, 0
-    if rope.get("rope_type") == "yarn" and (factor := rope.get("factor")):
-        original = rope["original_max_position_embeddings"]
-        if not isinstance(factor, int | float) or not isinstance(original, int):
-            raise StartupError(f"The rope scaling of {name} should hold numbers, not {rope}.")
-        stretched = int(original * factor)
-    return max(config.get("max_position_embeddings") or 0, stretched)
+def _causal_architecture(config: dict[str, Any]) -> str | None:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    return MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(str(config.get("model_type")))
 
 
-def _split_rope(config: dict[str, Any]) -> dict[str, Any]:
-    """Keep the base apart from the scaling, so that overriding one cannot reset the other."""
-    config = dict(config)
-    rope = config.get("rope_parameters")
-    if isinstance(rope, dict) and ("rope_theta" in rope or "rope_type" in rope):
-        scaling = dict(config.pop("rope_parameters"))
-        config["rope_scaling"] = config.get("rope_scaling") or scaling
-        if "rope_theta" in scaling:
-            config["rope_theta"] = scaling.pop("rope_theta")
-    return config
-
-
-def _architecture(
-    name: str, raw: dict[str, Any], settings: EngineSettings, registry: Registry
+def _choose_architecture(
+    name: str, config: dict[str, Any], settings: EngineSettings, registry: Registry
 ) -> tuple[str, bool]:
-    """And whether it goes to the fallback."""
-    named = raw.get("architectures")
-    if not named:
-        from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    """The architecture to build, and whether the fallback builds it.
 
-        named = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(str(raw.get("model_type")))
-    if not named:
+    A wrapper with no entry of its own is served by the class of its decoder.
+    """
+    wrapper = config.get("wrapper_config")
+    candidates = _architectures(wrapper or config)
+    if wrapper and candidates and _NOT_GENERATIVE.search(candidates[0]):
+        wrapper = None
+    if wrapper:
+        candidates += [*_architectures(config), *filter(None, [_causal_architecture(config)])]
+    if not candidates:
         raise StartupError(f'The config.json of {name} names no "architectures". Add the key.')
-    candidates = [str(each) for each in named] if isinstance(named, list) else [str(named)]
-    first, native = candidates[0], sorted(registry.models.keys() - {FALLBACK})
+    # transformers can build a decoder only as its own class for the type, or inside its wrapper.
+    wanted = (wrapper and _causal_architecture(config)) or candidates[0]
+    native = sorted(registry.models.keys() - {FALLBACK})
     if settings.model_impl == "transformers":
         if FALLBACK not in registry.models:
             raise StartupError(
                 "--model-impl transformers needs the models_common plugin, which is not at work. "
                 f"Enable it, or drop the flag.{registry.faults()}"
             )
-        return first, True
+        return wanted, True
     for candidate in candidates:
         if candidate in native:
             return candidate, False
-    if FALLBACK in registry.models and settings.model_impl == "auto" and first not in _DEEPSEEK:
+    if FALLBACK in registry.models and settings.model_impl == "auto" and wanted not in _DEEPSEEK:
         if faults := registry.faults():
-            log.warning("No plugin that works provides %s.%s", printable(first), faults)
-        return first, True
-    fix = "the core-llm-deepseek wheel" if first in _DEEPSEEK else "a plugin for it"
-    if FALLBACK in registry.models and first not in _DEEPSEEK:
+            log.warning("No plugin that works provides %s.%s", printable(wanted), faults)
+        return wanted, True
+    fix = "the core-llm-deepseek wheel" if wanted in _DEEPSEEK else "a plugin for it"
+    if FALLBACK in registry.models and wanted not in _DEEPSEEK:
         fix += f", or drop --model-impl {settings.model_impl}"
     raise StartupError(
-        f"{name} is a {printable(first)}, which no installed plugin provides; there are "
+        f"{name} is a {printable(wanted)}, which no installed plugin provides; there are "
         f"{', '.join(native)}. Install {fix}.{registry.faults()}"
     )
 
@@ -195,25 +185,3 @@ def _formats(
             "--quantize-head, --quant-exp-bits and --deepspeed-fp-bits need a format. Add -q."
         )
     return readers.get(method or ""), makers.get(wanted or "")
-
-
-def _with_defaults(name: str, raw: dict[str, Any]) -> dict[str, Any]:
-    from transformers import CONFIG_MAPPING, PreTrainedConfig
-
-    model_type = str(raw.get("model_type"))
-    kind = CONFIG_MAPPING[model_type] if model_type in CONFIG_MAPPING else PreTrainedConfig  # noqa: SIM401
-    try:
-        config = kind.from_dict(_with_infinities(raw))
-        aliases = {alias: getattr(config, alias) for alias in config.attribute_map}
-        return config.to_dict() | aliases
-    except Exception as error:
-        raise StartupError(f"The config of {name} is not valid: {summarize(error)}") from None
-
-
-def _with_infinities(value: Any) -> Any:
-    """A copy, in which transformers' `{"__float__": "Infinity"}` is a number."""
-    if isinstance(value, dict):
-        if value.keys() == {"__float__"}:
-            return float(value["__float__"])
-        return {key: _with_infinities(each) for key, each in value.items()}
-    return [_with_infinities(each) for each in value] if isinstance(value, list) else value

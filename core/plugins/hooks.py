@@ -20,7 +20,7 @@ from core.plugins.declarations import (
     SettingsEntry,
 )
 
-API_VERSION = 1
+API_VERSION = 2
 """Of all that docs/api.md lists. It goes up by one with each release that adds to that page."""
 
 hookspec = pluggy.HookspecMarker("core")

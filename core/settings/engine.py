@@ -79,7 +79,11 @@ class ModelSettings(Settings):
     """Where hub downloads are kept. Unset, Hugging Face's cache."""
 
     hf_overrides: JsonObject = {}
-    """A JSON object whose keys replace those of the model's config.json."""
+    """A JSON object whose keys replace those of the model's config.json, and of its decoder's
+    config if that is nested."""
+
+    language_model_only: bool = False
+    """Accepted for compatibility. Core always loads only the decoder of a multimodal model."""
 
     trust_remote_code: bool = False
     """Accepted for compatibility. Core never runs a checkpoint's code."""

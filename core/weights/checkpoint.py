@@ -4,10 +4,13 @@ import torch
 
 
 class Checkpoint(ABC):
-    """Named tensors. Layers first `expect` theirs, so that any fault shows before one is read."""
+    """A set of named tensors. Layers `expect` theirs first, so errors show before any is read."""
 
     synthetic = False
     """True for dummy weights: it holds nothing, and makes up whatever is expected of it."""
+
+    decoder_prefix = ""
+    """In a multimodal checkpoint, what the stored names of the decoder's tensors begin with."""
 
     bytes_read = 0
 
@@ -17,8 +20,11 @@ class Checkpoint(ABC):
 
     @abstractmethod
     def stored_name(self, name: str) -> str | None:
-        """What the files call the tensor, since they may leave a prefix off. None if it is
-        absent."""
+        """What the files call the tensor, whose prefix may differ. None if it is absent."""
+
+    def aliases(self, name: str) -> list[str]:
+        """Every name that a quantization_config may use for a module, such as a wrapper's."""
+        return [name]
 
     def __contains__(self, name: str) -> bool:
         return self.stored_name(name) is not None
@@ -44,8 +50,11 @@ class Checkpoint(ABC):
         return out
 
     def will_read(self, name: str, start: float, stop: float) -> None:  # noqa: B027
-        """A hint, from any thread, about that fraction of a tensor, which need not exist."""
+        """Prefetch that fraction of a tensor, if it exists. Any thread may call this."""
 
     def unexpected(self) -> list[str]:
         """The tensors that no layer asked for."""
         return []
+
+    def close(self) -> None:  # noqa: B027
+        """Release open files. A later read opens them again."""

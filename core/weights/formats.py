@@ -32,6 +32,10 @@ class Part:
     row_share: Share | None = None
     column_share: Share | None = None
     """What this rank holds of it, if not all."""
+    section: tuple[int, int] = (0, 1)
+    """Its matrix in `slab` holds the outputs of several parts: which this is, of how many."""
+    interleaved: bool = False
+    """Those parts alternate output by output, instead of following one another."""
 
     @property
     def rows(self) -> Share:
@@ -44,6 +48,43 @@ class Part:
     @property
     def tensor(self) -> str:
         return self.slab[0] if self.slab else f"{self.module}.weight"
+
+    def as_stored(self, checkpoint: Checkpoint) -> "Part":
+        """Without its `slab`, if this checkpoint gives the matrix a tensor of its own."""
+        own = (f"{self.module}.weight", f"{self.module}.weight_packed")
+        if self.slab and any(name in checkpoint for name in own):
+            return replace(self, transposed=False, slab=None, section=(0, 1), interleaved=False)
+        return self
+
+    def stored_outputs(self, span: slice) -> slice:
+        """Where those outputs lie in the stored matrix, which may hold other sections too."""
+        index, count = self.section
+        if self.interleaved:
+            return slice(span.start * count + index, span.stop * count, count)
+        return slice(span.start + index * self.outputs, span.stop + index * self.outputs, 1)
+
+    def expect_bias(self, checkpoint: Checkpoint) -> None:
+        """A bias is `{module}.bias`, or a row of the slab's `{tensor}_bias`."""
+        if name := self._stacked_bias(checkpoint):
+            assert self.slab
+            checkpoint.expect(name, (self.slab[2], self.outputs * self.section[1]))
+        else:
+            checkpoint.expect(f"{self.module}.bias", (self.outputs,))
+
+    def read_bias(self, checkpoint: Checkpoint) -> torch.Tensor:
+        """This rank's share of the bias, in fp32 on the host, padded with zeros as its rows are."""
+        bias = torch.zeros(self.rows.width)
+        if name := self._stacked_bias(checkpoint):
+            assert self.slab
+            row = checkpoint.read(name, slice(self.slab[1], self.slab[1] + 1))[0]
+            bias[: len(self.rows)] = row[self.stored_outputs(self.rows.span)]
+        else:
+            checkpoint.read_into(bias[: len(self.rows)], f"{self.module}.bias", self.rows.start)
+        return bias
+
+    def _stacked_bias(self, checkpoint: Checkpoint) -> str | None:
+        stacked = self.slab and f"{self.module}.bias" not in checkpoint
+        return f"{self.tensor}_bias" if stacked else None
 
 
 @dataclass(frozen=True)
@@ -101,16 +142,16 @@ class WeightFormat(ABC):
 
 
 class Unquantized(WeightFormat):
+    """The format of a checkpoint in fp32, fp16 or bf16."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
 
     def plan(self, part: Part) -> Packing:
-        rows, columns = (
-            (part.inputs, part.outputs) if part.transposed else (part.outputs, part.inputs)
-        )
-        dtype = self.checkpoint.expect(
-            part.tensor, (rows * (part.slab[2] if part.slab else 1), columns)
-        )
+        part = part.as_stored(self.checkpoint)
+        rows, columns = _stored_shape(part)
+        count = part.slab[2] if part.slab else 1
+        dtype = self.checkpoint.expect(part.tensor, (count * rows, columns))
         if dtype not in FULL_PRECISION:
             raise StartupError(
                 f"{part.tensor} is stored as {dtype}, but config.json has no quantization_config "
@@ -119,11 +160,24 @@ class Unquantized(WeightFormat):
         return Packing(str(dtype).removeprefix("torch."))
 
     def read(self, part: Part, packing: Packing, window: Window) -> Weight:
+        part = part.as_stored(self.checkpoint)
         weight = Weight.empty(packing, *window.shape)
-        out, row, column = weight.data, window.rows.start, window.columns.start
+        outputs = part.stored_outputs(window.rows)
+        # Interleaved outputs are read together with those between them, which are then dropped.
+        run = weight.data
+        if outputs.step > 1:
+            run = run.new_empty(max(0, outputs.stop - outputs.start), window.shape[1])
+        top = part.slab[1] * _stored_shape(part)[0] if part.slab else 0
         if part.transposed:
-            out, row, column = out.T, column, row
-        if part.slab:
-            row += part.slab[1] * (part.inputs if part.transposed else part.outputs)
-        self.checkpoint.read_into(out, part.tensor, row, column)
+            self.checkpoint.read_into(run.T, part.tensor, top + window.columns.start, outputs.start)
+        else:
+            self.checkpoint.read_into(run, part.tensor, top + outputs.start, window.columns.start)
+        if outputs.step > 1:
+            weight.data.copy_(run[:: outputs.step])
         return weight
+
+
+def _stored_shape(part: Part) -> tuple[int, int]:
+    """The rows and columns of the full-precision matrix that holds the part."""
+    outputs = part.outputs * part.section[1]
+    return (part.inputs, outputs) if part.transposed else (outputs, part.inputs)

@@ -99,11 +99,14 @@ def _paste(whole: Weight, row: int, weight: Weight, rows: slice, columns: slice)
 def to_fnuz(weight: Weight) -> Weight:
     """The same bytes mean half as much in e4m3fnuz, whose NaN is e4m3fn's negative zero."""
     assert weight.scales is not None
+    # An e8m0 scale is an exponent, so adding 1 doubles it. Its byte 255 is NaN.
+    is_exponent = weight.packing.scale == "e8m0"
+    doubled = weight.scales.clamp(max=253) + 1 if is_exponent else weight.scales * 2
     return replace(
         weight,
         packing=structs.replace(weight.packing, element="e4m3fnuz"),
         data=weight.data.where(weight.data != 0x80, 0),
-        scales=weight.scales * 2,
+        scales=doubled,
         input_scale=weight.input_scale * 2,
     )
 

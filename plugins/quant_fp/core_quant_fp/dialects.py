@@ -35,7 +35,7 @@ def _block(size: Any) -> tuple[int, int]:
 
 
 def _fp8(config: Config) -> Rules:
-    if config.get("fmt", "e4m3") != "e4m3":
+    if config.get("fmt", "e4m3") not in ("e4m3", "float8_e4m3fn"):
         _unsupported("fmt", config["fmt"])
     packing = FP8
     if config.get("weight_block_size"):
@@ -46,6 +46,11 @@ def _fp8(config: Config) -> Rules:
     if config.get("activation_scheme") == "static":
         packing = replace(packing, activations=_STATIC_INPUTS)
     return Rules([_excluded(config, "ignored_layers", "modules_to_not_convert")], Scheme(packing))
+
+
+def _mxfp4(config: Config) -> Rules:
+    """gpt-oss's format. It is weight-only: the model was trained with 16-bit activations."""
+    return Rules([_excluded(config, "modules_to_not_convert")], Scheme(MXFP4))
 
 
 def _fbgemm(config: Config) -> Rules:
@@ -124,6 +129,7 @@ def _core_fp(config: Config) -> Rules:
 
 _DIALECTS: dict[str, Callable[[Config], Rules]] = {
     "fp8": _fp8,
+    "mxfp4": _mxfp4,
     "fbgemm_fp8": _fbgemm,
     "compressed-tensors": _compressed_tensors,
     "quark": _quark,

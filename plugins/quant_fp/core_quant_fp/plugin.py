@@ -11,9 +11,10 @@ _MAKER = "core_quant_fp.quantizer:Quantizer"
 @hookimpl
 def core_quant_formats() -> Iterable[QuantFormatEntry]:
     yield QuantFormatEntry("fp8", reads=_READER, makes=_MAKER)
+    yield QuantFormatEntry("mxfp4", reads=_READER, makes=_MAKER)
     for method in ("compressed-tensors", "fbgemm_fp8", "quark", "core_fp"):
         yield QuantFormatEntry(method, reads=_READER)
-    for name in ("mxfp4", *(f"fp{bits}" for bits in range(2, 8)), "deepspeedfp"):
+    for name in (*(f"fp{bits}" for bits in range(2, 8)), "deepspeedfp"):
         yield QuantFormatEntry(name, makes=_MAKER)
 
 

@@ -10,7 +10,9 @@ import torch
 
 from core.errors import StartupError
 from core.weights import Checkpoint, Packing, Part, Unquantized, Weight, WeightFormat, Window
+from core_quant_fp import stacked
 from core_quant_fp.dialects import Config, parse
+from core_quant_fp.recipes import MXFP4
 from core_quant_fp.schemes import Scheme
 
 _BYTES = (torch.uint8, torch.float8_e8m0fnu)
@@ -21,6 +23,8 @@ def _code_dtype(packing: Packing) -> torch.dtype:
 
 
 class QuantizedCheckpoint(WeightFormat):
+    """The format of a checkpoint that has a quantization_config."""
+
     quantized = True
 
     def __init__(self, checkpoint: Checkpoint, config: Config) -> None:
@@ -31,7 +35,11 @@ class QuantizedCheckpoint(WeightFormat):
         self.granule = math.lcm(self.granule, *sides)
 
     def plan(self, part: Part) -> Packing:
-        scheme = self._rules.scheme(part)
+        if stacked.holds(self.checkpoint, part):
+            stacked.expect(self.checkpoint, part)
+            return MXFP4
+        names = [part.module, part.tensor] if part.slab else [part.module]
+        scheme = self._rules.scheme([a for name in names for a in self.checkpoint.aliases(name)])
         if self.checkpoint.synthetic:
             return scheme.packing if scheme and part.role == "linear" else self._plain.plan(part)
         codes = self._find(part, "weight_packed", "weight")
@@ -57,6 +65,8 @@ class QuantizedCheckpoint(WeightFormat):
     def read(self, part: Part, packing: Packing, window: Window) -> Weight:
         if not packing.scale:
             return self._plain.read(part, packing, window)
+        if stacked.holds(self.checkpoint, part):
+            return stacked.read(self.checkpoint, part, packing, window)
         codes, scales = self._find(part, "weight_packed", "weight"), self._scale_name(part)
         assert codes
         assert scales

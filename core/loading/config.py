@@ -1,0 +1,158 @@
+"""Reads config.json into the decoder's config, as plain data.
+
+A multimodal checkpoint is a wrapper: its config nests the decoder's under a key such as
+`text_config`. Core serves that decoder, so the rest of Core sees one flat config.
+"""
+
+import logging
+from dataclasses import dataclass
+from difflib import get_close_matches
+from typing import TYPE_CHECKING, Any
+
+from core.errors import StartupError, summarize
+from core.loading.rope import override_config
+
+if TYPE_CHECKING:
+    from core.loading.repository import Repository
+
+log = logging.getLogger(__name__)
+
+Config = dict[str, Any]
+
+_DECODER_KEYS = ("text_config", "llm_config", "language_config", "thinker_config")
+_IDENTITY_KEYS = ("architectures", "model_type", "auto_map")
+"""These describe one level of a nested config, and never pass to another."""
+_QUANTIZATION_KEYS = ("quantization_config", "compression_config")
+_STANDARD_SIZES = ("num_hidden_layers", "hidden_size", "vocab_size")
+"""Some of transformers' config classes compute these, and leave them out of `to_dict`."""
+
+
+@dataclass(frozen=True)
+class StoredConfig:
+    """A checkpoint's config.json with --hf-overrides applied, before transformers' defaults."""
+
+    name: str
+    levels: list[Config]
+    """The whole config, then each one nested in it, down to the decoder's."""
+    quantization: Any
+
+    @classmethod
+    def read(cls, repository: "Repository", overrides: Config) -> "StoredConfig":
+        name, stored = repository.name, repository.read_json("config.json")
+        if stored is None:
+            raise StartupError(f"{name} has no config.json. Name a model in transformers' format.")
+        _warn_of_misspelt_overrides(_levels(stored), overrides)
+        levels = _levels(_with_overrides(stored, overrides))
+        return cls(name, levels, _quantization(levels, repository))
+
+    def decoder(self) -> Config:
+        """The decoder's config with transformers' defaults.
+
+        For a wrapper, it also has the keys that only the wrapper sets, and the wrapper's whole
+        config under `wrapper_config`.
+        """
+        try:
+            config = self._decoder()
+        except Exception as error:
+            raise StartupError(
+                f"The config of {self.name} is not valid: {summarize(error)}"
+            ) from None
+        return config | ({"quantization_config": self.quantization} if self.quantization else {})
+
+    def _decoder(self) -> Config:
+        stored = self.levels[0]
+        parsed = _parse(stored)
+        outer = _to_dict(parsed)
+        if len(self.levels) == 1 and "text_config" not in parsed.sub_configs:
+            return outer
+        if stored.get("is_encoder_decoder"):
+            return outer
+
+        inner = parsed
+        while key := next((k for k in _DECODER_KEYS if getattr(inner, k, None)), None):
+            inner = getattr(inner, key)
+            inner = _parse(inner) if isinstance(inner, dict) else inner  # an unknown wrapper
+        decoder = _to_dict(inner)
+        config = {k: v for k, v in outer.items() if k not in _IDENTITY_KEYS} | decoder
+        config["wrapper_config"] = outer
+        config["dtype"] = decoder.get("dtype") or outer.get("dtype")
+        # transformers ties by the wrapper's flag. Older checkpoints have only the decoder's.
+        config["tie_word_embeddings"] = bool(
+            outer.get("tie_word_embeddings")
+            or ("tie_word_embeddings" not in stored and decoder.get("tie_word_embeddings"))
+        )
+        if eos_ids := _stated_eos_ids(self.levels):
+            config["eos_token_id"] = eos_ids
+        return config
+
+
+def _decoder_key(config: Config) -> str | None:
+    return next((key for key in _DECODER_KEYS if isinstance(config.get(key), dict)), None)
+
+
+def _levels(config: Config) -> list[Config]:
+    key = _decoder_key(config)
+    return [config, *(_levels(config[key]) if key else ())]
+
+
+def _with_overrides(config: Config, overrides: Config) -> Config:
+    """An override reaches the decoder whether it is given at the top or under the nested key."""
+    key = _decoder_key(config)
+    if not key or not isinstance(nested := overrides.get(key, {}), dict):
+        return override_config(config, overrides)
+    inner = {k: v for k, v in overrides.items() if k not in (key, *_IDENTITY_KEYS)} | nested
+    outer = {k: v for k, v in overrides.items() if k in _IDENTITY_KEYS}
+    # A key that both levels have changes in both, so that the wrapper's value cannot win.
+    outer |= {k: v for k, v in inner.items() if k in config and k not in _IDENTITY_KEYS}
+    return config | outer | {key: _with_overrides(config[key], inner)}
+
+
+def _warn_of_misspelt_overrides(levels: list[Config], overrides: Config) -> None:
+    """A new key is fine, since configs leave defaults out. One close to an existing key is not."""
+    known = {key for level in levels for key in level}
+    for key in {key for level in _levels(overrides) for key in level} - known:
+        if near := get_close_matches(key, known, n=1, cutoff=0.9):
+            log.warning("--hf-overrides adds %r, where config.json has %r.", key, near[0])
+
+
+def _quantization(levels: list[Config], repository: "Repository") -> Any:
+    """The quantisation settings, from whichever level or file has them."""
+    for key in _QUANTIZATION_KEYS:
+        if stated := [level[key] for level in levels if key in level]:
+            return next(filter(None, stated), None)
+    separate = repository.read_json("hf_quant_config.json") or {}
+    settings, producer = separate.get("quantization"), separate.get("producer")
+    if isinstance(settings, dict) and settings.get("quant_algo"):
+        method = producer.get("name") if isinstance(producer, dict) else None
+        return settings | {"quant_method": method or settings["quant_algo"]}
+    return None
+
+
+def _stated_eos_ids(levels: list[Config]) -> list[Any]:
+    """Those of every level. A class's default is left out: it may be an ordinary token here."""
+    stated = (level.get("eos_token_id") for level in levels)
+    ids = (each for ids in stated for each in (ids if isinstance(ids, list) else [ids]))
+    return list(dict.fromkeys(each for each in ids if each is not None))
+
+
+def _parse(stored: Config) -> Any:
+    from transformers import CONFIG_MAPPING, PreTrainedConfig
+
+    model_type = str(stored.get("model_type"))
+    kind = CONFIG_MAPPING[model_type] if model_type in CONFIG_MAPPING else PreTrainedConfig  # noqa: SIM401
+    return kind.from_dict(_with_infinities(stored))
+
+
+def _to_dict(parsed: Any) -> Config:
+    values = parsed.to_dict()
+    computed = [name for name in _STANDARD_SIZES if name not in values and hasattr(parsed, name)]
+    return values | {name: getattr(parsed, name) for name in (*parsed.attribute_map, *computed)}
+
+
+def _with_infinities(value: Any) -> Any:
+    """A copy in which transformers' `{"__float__": "Infinity"}` is a number."""
+    if isinstance(value, dict):
+        if value.keys() == {"__float__"}:
+            return float(value["__float__"])
+        return {key: _with_infinities(each) for key, each in value.items()}
+    return [_with_infinities(each) for each in value] if isinstance(value, list) else value
