@@ -14,7 +14,7 @@ from core.kernels import workloads
 from core.kernels.compare import difference
 from core.kernels.selection import Choice, choose_kernels
 from core.kernels.workloads import Size, Workload
-from core.loading.source import describe_at_hand
+from core.loading.source import describe_without_download
 from core.ops import Samples
 from core.parallel.layout import ParallelLayout
 from core.platforms import Platform
@@ -29,7 +29,7 @@ from core.weights import Quantized
 def run(settings: BenchKernelsSettings, registry: Registry) -> int:
     log.configure(settings.log_level)
     choose_platform(registry, settings.platform, settings.emulate)
-    source = describe_at_hand(settings, registry)
+    source = describe_without_download(settings, registry)
     platform = open_platform(settings, registry)
     meta_model = MetaModel.build(source, platform, registry, ParallelLayout.of(settings).groups())
     choices = [each for each in choose_kernels(meta_model.sites, registry, platform) if each.kernel]

@@ -59,7 +59,7 @@ def _host() -> Iterator[Finding]:
 
 def _plugins(registry: Registry) -> Iterator[Finding]:
     for plugin in registry.plugins:
-        topic, faults = f"plugin {plugin.name}", plugin.audit()
+        topic, faults = f"plugin {plugin.name}", plugin.all_errors()
         for fault in faults:
             detail = f"{plugin.distribution} is broken: {fault.problem}"
             yield Finding(topic, detail, "fault", fault.fix)

@@ -1,7 +1,4 @@
-"""Makes a command's flags from its settings class, and reads them.
-
-A flag outranks a `CORE_*` variable, which outranks the `--config` file.
-"""
+"""Makes a command's flags from its settings class, and parses them."""
 
 import argparse
 import os
@@ -16,27 +13,30 @@ from pydantic.fields import FieldInfo
 from core.errors import StartupError, suggest
 from core.plugins import Command, Registry
 from core.plugins.configuration import create, plugin_fields, select
-from core.plugins.faults import Fault
+from core.plugins.faults import PluginError
 from core.plugins.plugin import settings_class
 from core.settings import ModelSettings, Settings
+from core.settings.api1 import MOVED_TO_PLUGINS
 from core.settings.base import flag
-from core.settings.files import expand, read_settings
-from core.settings.plugins import Selection
+from core.settings.files import check_keys
+from core.settings.plugins import PluginSelection
+from core.settings.text import expand
 
 Fields = Mapping[str, FieldInfo]
-_EXACT: dict[str, Any] = {"argument_default": argparse.SUPPRESS, "allow_abbrev": False}
+_PARSER_OPTIONS: dict[str, Any] = {"argument_default": argparse.SUPPRESS, "allow_abbrev": False}
 """A flag that is not given sets nothing, and none may be shortened."""
 
 
 def select_plugins(argv: Sequence[str]) -> Registry:
     """Plugins bring the commands and flags, so the options that select them are read first."""
-    parser = argparse.ArgumentParser("core", "core COMMAND [options]", **_EXACT, add_help=False)
+    parser = argparse.ArgumentParser(
+        "core", "core COMMAND [options]", **_PARSER_OPTIONS, add_help=False
+    )
     parser.add_argument("--config")
-    add_flags(parser, Selection.model_fields)
+    add_flags(parser, PluginSelection.model_fields)
     values = vars(parser.parse_known_args([*map(hyphenate, argv)])[0])
     path = values.pop("config", None)
-    read = read_settings(expand(path), Selection.model_fields, lambda _: True) if path else {}
-    return select(values, _merge(values, read, path))
+    return select(values, expand(path) if path else None)
 
 
 def parse_settings(command: Command, argv: Sequence[str], registry: Registry) -> Settings:
@@ -44,7 +44,7 @@ def parse_settings(command: Command, argv: Sequence[str], registry: Registry) ->
     if other := registry.commands.get(command.also_takes or ""):
         with suppress(StartupError):
             kind = type(kind.__name__, (kind, _settings_of(other, registry)), {})
-    groups = {"choosing plugins": Selection.model_fields}
+    groups = {"choosing plugins": PluginSelection.model_fields}
     for plugin in registry.plugins if issubclass(kind, ModelSettings) else ():
         groups[f"options of the plugin {plugin}"] = {
             name: field
@@ -54,7 +54,8 @@ def parse_settings(command: Command, argv: Sequence[str], registry: Registry) ->
         }
     names = {*kind.model_fields, *(name for fields in groups.values() for name in fields)}
 
-    parser = _parser(command, kind, groups)
+    formats = [name for name, entry in registry.quant_formats.items() if entry.makes]
+    parser = _parser(command, kind, groups, {"quantization": formats})
     arguments, unknown = parser.parse_known_args([*map(hyphenate, argv)])
     values = vars(arguments)
     for word in unknown:
@@ -70,45 +71,35 @@ def parse_settings(command: Command, argv: Sequence[str], registry: Registry) ->
             f"Both {positional!r} and {flag(name)} {values[name]!r} were given. Keep one."
         )
 
-    # One file or environment may serve several commands, so each passes over the others' keys.
-    known, origins = _all_names(registry), {}
+    # One file or environment may serve several commands, so each ignores the others' keys.
+    known = _all_names(registry)
     _warn_of_misspelt_variables(known)
-    if path := values.pop("config", None):
-        absent = tuple(f"{p.name}_".replace("-", "_") for p in registry.plugins if p.disabled)
-        read = read_settings(
-            expand(path),
-            known,
-            lambda name: name.removeprefix("no_").startswith(absent),
-            registry.faults(),
-        )
-        origins = _merge(values, {k: v for k, v in read.items() if k in names}, path)
-    for name in Selection.model_fields.keys() - kind.model_fields.keys():
+    config_file = expand(path) if (path := values.pop("config", None)) else None
+    if config_file:
+        disabled = tuple(f"{p.name}_".replace("-", "_") for p in registry.plugins if p.disabled)
+
+        def of_disabled_plugin(name: str) -> bool:
+            return name.removeprefix("no_").startswith(disabled)
+
+        check_keys(config_file, known, of_disabled_plugin, registry.faults())
+    for name in PluginSelection.model_fields.keys() - kind.model_fields.keys():
         values.pop(name, None)
-    return create(kind, values, registry, origins)
+    return create(kind, values, registry, config_file)
 
 
 def _settings_of(command: Command, registry: Registry) -> type[Settings]:
     try:
         return settings_class(command.settings, Settings)
-    except Fault as fault:
-        raise StartupError(registry.blame(command.load, fault)) from None
+    except PluginError as fault:
+        raise StartupError(registry.explain(command.load, fault)) from None
 
 
 def _all_names(registry: Registry) -> set[str]:
-    names = {*Selection.model_fields, *plugin_fields(registry)}
+    names = {*PluginSelection.model_fields, *plugin_fields(registry), *MOVED_TO_PLUGINS}
     for command in registry.commands.values():
         with suppress(StartupError):
             names |= _settings_of(command, registry).model_fields.keys()
     return names
-
-
-def _merge(values: dict[str, Any], read: Mapping[str, Any], path: str) -> dict[str, str]:
-    """Add what only the file sets, and say where each of those came from."""
-    origins = {}
-    for name, value in read.items():
-        if name not in values and not os.environ.get(f"CORE_{name.upper()}"):
-            values[name], origins[name] = value, f"{path}: {flag(name)[2:]}"
-    return origins
 
 
 def _warn_of_misspelt_variables(known: set[str]) -> None:
@@ -124,14 +115,17 @@ def hyphenate(word: str) -> str:
 
 
 def _parser(
-    command: Command, kind: type[Settings], groups: Mapping[str, Fields]
+    command: Command,
+    kind: type[Settings],
+    groups: Mapping[str, Fields],
+    installed: Mapping[str, Sequence[str]],
 ) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog=f"core {command.name}",
         usage=f"%(prog)s {f'[{kind.positional.upper()}] ' if kind.positional else ''}[options]",
         description=f"{command.help}.",
         epilog="Each option is also a variable: --max-model-len is CORE_MAX_MODEL_LEN.",
-        **_EXACT,
+        **_PARSER_OPTIONS,
     )
     if kind.positional:
         name = kind.positional
@@ -139,17 +133,25 @@ def _parser(
             "positional", nargs="?", metavar=name.upper(), help=f"The same as {flag(name)}."
         )
     parser.add_argument("--config", metavar="FILE", help="Options in a YAML or TOML file.")
-    own = {k: v for k, v in kind.model_fields.items() if k not in Selection.model_fields}
-    add_flags(parser, own, kind.short_flags)
+    own = {k: v for k, v in kind.model_fields.items() if k not in PluginSelection.model_fields}
+    add_flags(parser, own, kind.short_flags, installed)
     for title, fields in groups.items():
         add_flags(parser.add_argument_group(title), fields)
     return parser
 
 
-def add_flags(parser: Any, fields: Fields, short_flags: Mapping[str, str] = {}) -> None:
+def add_flags(
+    parser: Any,
+    fields: Fields,
+    short_flags: Mapping[str, str] = {},
+    installed: Mapping[str, Sequence[str]] = {},
+) -> None:
+    """`installed` has, by setting, the values that plugins provide, to list in its help."""
     for name, field in fields.items():
         short = [short_flags[name]] if name in short_flags else []
-        parser.add_argument(*short, flag(name), dest=name, help=_help(field), **_shape(field))
+        choices = f" Installed: {', '.join(installed[name])}." if installed.get(name) else ""
+        text = _help(field) + choices.replace("%", "%%")
+        parser.add_argument(*short, flag(name), dest=name, help=text, **_argument_options(field))
 
 
 def _help(field: FieldInfo) -> str:
@@ -159,7 +161,7 @@ def _help(field: FieldInfo) -> str:
     return text.replace("%", "%%")
 
 
-def _shape(field: FieldInfo) -> dict[str, Any]:
+def _argument_options(field: FieldInfo) -> dict[str, Any]:
     annotation = field.annotation
     if annotation is bool:
         return {"action": argparse.BooleanOptionalAction}
@@ -167,7 +169,9 @@ def _shape(field: FieldInfo) -> dict[str, Any]:
         return {"metavar": "|".join(map(str, get_args(annotation)))}
     if get_origin(annotation) is list:
         return {"metavar": "VALUE", "nargs": "+", "action": "extend"}
-    if field in Selection.model_fields.values():  # one word, lest it swallow the model's name
+    if (
+        field in PluginSelection.model_fields.values()
+    ):  # one word, or it would take the model's name too
         return {"metavar": "NAME[,NAME]", "action": "append"}
     if annotation == dict[str, str]:
         return {"metavar": "KEY=VALUE", "action": "append"}

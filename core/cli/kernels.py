@@ -7,7 +7,7 @@ from core.cli.builds import report_builds
 from core.engine.meta_model import MetaModel, open_platform
 from core.errors import StartupError
 from core.kernels.selection import choose_kernels
-from core.loading.source import describe_at_hand
+from core.loading.source import describe_without_download
 from core.parallel import Group
 from core.parallel.layout import ParallelLayout
 from core.plugins import Registry
@@ -22,7 +22,7 @@ def run(settings: KernelsSettings, registry: Registry) -> int:
     if settings.target and settings.emulate:
         raise StartupError("--target and --emulate each name a GPU. Keep one.")
     entry = choose_platform(registry, settings.platform, settings.target or settings.emulate)
-    source = describe_at_hand(settings, registry)
+    source = describe_without_download(settings, registry)
     if settings.target:
         platform = registry.load(entry.load).stand_in(settings, settings.target)
     else:

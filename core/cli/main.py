@@ -29,7 +29,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _silence_closed_pipes() -> bool:
-    """Whether a reader such as `head` has gone. Python would try it again on its way out."""
+    """Point closed output pipes, as after `| head`, at /dev/null, and say if there were any.
+
+    Otherwise Python would fail again as it flushes them at exit.
+    """
     poller = select.poll()
     for descriptor in (1, 2):
         poller.register(descriptor, 0)
@@ -40,7 +43,7 @@ def _silence_closed_pipes() -> bool:
 
 
 def _run(argv: Sequence[str]) -> int:
-    from core.cli.flags import parse_settings, select_plugins  # where Ctrl-C is already caught
+    from core.cli.flags import parse_settings, select_plugins  # late, so that Ctrl-C is caught
     from core.plugins.configuration import announce
     from core.settings import EngineSettings, ModelSettings
 
@@ -64,10 +67,10 @@ def _run(argv: Sequence[str]) -> int:
 
 
 def _find_command(argv: Sequence[str], registry: "Registry") -> tuple[str, list[str]] | None:
-    """Its name and its options. With none, the help is printed."""
+    """The command's name and options. If there is no command, print the help instead."""
     from core.cli.flags import add_flags, hyphenate
     from core.settings.base import flag
-    from core.settings.plugins import Selection
+    from core.settings.plugins import PluginSelection
 
     commands = registry.commands
     listing = "\n".join(f"  {name:<17}{commands[name].help}" for name in sorted(commands))
@@ -80,7 +83,7 @@ def _find_command(argv: Sequence[str], registry: "Registry") -> tuple[str, list[
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"core {core.__version__}")
-    add_flags(parser, Selection.model_fields)
+    add_flags(parser, PluginSelection.model_fields)
     parser.add_argument("command", nargs="?", help=argparse.SUPPRESS)
     parser.add_argument("options", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     arguments = parser.parse_args([*map(hyphenate, argv)])
@@ -96,7 +99,7 @@ def _find_command(argv: Sequence[str], registry: "Registry") -> tuple[str, list[
         parser.error(f"there is no command {name!r}.{advice}{registry.faults()}")
     early = [
         f"{flag(key)}={value}"
-        for key in Selection.model_fields
+        for key in PluginSelection.model_fields
         for value in getattr(arguments, key) or ()
     ]
     return name, early + options

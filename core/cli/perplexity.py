@@ -7,7 +7,7 @@ from core.errors import StartupError
 from core.plugins import Registry
 from core.settings import EngineSettings
 from core.settings.evaluation import PerplexitySettings
-from core.settings.files import read_text
+from core.settings.text import read_text
 
 
 def run(settings: PerplexitySettings, registry: Registry) -> int:

@@ -21,27 +21,30 @@ def _describe(plugin: Plugin, registry: Registry) -> Iterator[str]:
     if plugin.disabled:
         yield f"{plugin}: left out by {plugin.disabled}"
         return
-    if plugin.fault:
-        yield f"{plugin}: broken: {plugin.fault.problem}"
-        yield f"  fix: {plugin.fault.fix}"
+    if plugin.error:
+        yield f"{plugin}: broken: {plugin.error.problem}"
+        yield f"  fix: {plugin.error.fix}"
         return
-    flaws, platforms = plugin.audit(), {p.name: _probe(p) for p in plugin.records("platforms")}
+    path_errors, platforms = (
+        plugin.all_errors(),
+        {p.name: _probe(p) for p in plugin.records("platforms")},
+    )
     states = {state for state, _ in platforms.values()}
     state = "broken" if "broken" in states else states.pop() if len(states) == 1 else "ready"
-    yield f"{plugin}: {'partly broken' if flaws else state}"
-    for flaw in flaws:
-        yield f"  fault: {flaw.problem}"
-        yield f"  fix: {flaw.fix}"
+    yield f"{plugin}: {'partly broken' if path_errors else state}"
+    for error in path_errors:
+        yield f"  fault: {error.problem}"
+        yield f"  fix: {error.fix}"
     for name, (state, detail) in platforms.items():
         yield f"  platform {name}: {state}: {detail}"
     for kind in plugin.declarations:
         names = [record.name for record in plugin.records(kind)]
         if kind == "settings":
             names = [flag(name) for each in plugin.settings() for name in each.model_fields]
-        if names and kind != "platforms":
+        if names and kind not in ("platforms", "install_hints"):
             yield f"  {kind.replace('_', ' ')}: {', '.join(names)}"
-    for name, loser in registry.overrides(plugin):
-        yield f"  overrides {name} of {loser}"
+    for name, other in registry.overrides(plugin):
+        yield f"  overrides {name} of {other}"
 
 
 def _probe(platform: PlatformEntry) -> tuple[str, str]:

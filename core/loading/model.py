@@ -1,9 +1,9 @@
-"""Builds a model without memory, plans it against its checkpoint, and later fills it."""
+"""Builds a model on the meta device, checks it against its checkpoint, and loads its weights."""
 
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from pathlib import Path
@@ -24,7 +24,7 @@ from core.loading.source import FALLBACK, ModelSource
 from core.log import size as log_size
 from core.parallel.layout import Groups
 from core.platforms import Platform
-from core.platforms.resources import release_freed_memory
+from core.platforms.resources import release_freed_memory, usable_cores
 from core.plugins import Registry
 from core.settings import EngineSettings
 from core.weights import Checkpoint, Unquantized, WeightFormat
@@ -34,6 +34,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class PlannedModel:
+    """A model on the meta device, whose layers have been checked against the checkpoint."""
+
     model: Model
     context: Context
     mtp: nn.Module | None
@@ -66,7 +68,8 @@ class PlannedModel:
         except StartupError as error:
             if not source.fallback:
                 raise
-            raise StartupError(f"{error}{registry.faults()}") from None  # one may have provided it
+            # A broken plugin may be why the model went to the fallback.
+            raise StartupError(f"{error}{registry.faults()}") from None
         if groups.attention.size > 1 and not any(isinstance(m, Experts) for m in model.modules()):
             raise StartupError(
                 f"{source.name} has no experts for --enable-dp-attention to share. Use -dp "
@@ -90,7 +93,7 @@ class PlannedModel:
         quiet = not log.isEnabledFor(logging.INFO) or context.platform.absent
         ahead, began = ReadAhead(context.checkpoint, context.parts), time.monotonic()
         progress = Progress(*columns, console=Console(stderr=True), disable=quiet)
-        with progress, closing(ahead):
+        with progress, closing(ahead), _share_of_cores(context.platform):
             bar = progress.add_task("Loading weights", total=sum(sizes.values()))
             for layer, size in sizes.items():
                 ahead.advance(size)
@@ -123,6 +126,20 @@ class PlannedModel:
     def _layers(self) -> Iterator[tuple[str, Layer]]:
         layers = [(n, m) for n, m in self.model.named_modules() if isinstance(m, Layer)]
         yield from sorted(layers, key=lambda item: item[1].late)
+
+
+@contextmanager
+def _share_of_cores(platform: Platform) -> Iterator[None]:
+    """Weights are converted on the CPU, by all of a host's ranks at once.
+
+    torch would give each rank a thread for every core of the machine.
+    """
+    threads = torch.get_num_threads()
+    torch.set_num_threads(min(threads, max(1, usable_cores() // platform.place.count)))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _warn_of_unused_tensors(model: Model, checkpoint: Checkpoint) -> None:

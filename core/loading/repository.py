@@ -10,7 +10,7 @@ from huggingface_hub import HfApi, errors, snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
 
 from core.errors import StartupError, summarize
-from core.settings.files import expand
+from core.settings.text import expand
 
 log = logging.getLogger(__name__)
 

@@ -21,10 +21,11 @@ FALLBACK = "*"
 """The name of the model entry that is offered every architecture without one of its own."""
 
 _NOT_GENERATIVE = re.compile(r"For\w*(Classification|Retrieval|QuestionAnswering|Embedding)$")
-_DEEPSEEK = [f"Deepseek{version}ForCausalLM" for version in ("V2", "V3", "V32")]
 
 
 class ModelSource(Struct, frozen=True):
+    """What the front end tells the ranks about a model: its config, formats and files."""
+
     name: str
     architecture: str
     config: dict[str, Any]
@@ -35,7 +36,7 @@ class ModelSource(Struct, frozen=True):
     shards: list[str] | None = None
     """None for dummy weights."""
     commit: str | None = None
-    """If they come from the hub. A rank that lacks them downloads them, once it knows they fit."""
+    """Set for a hub model. A rank downloads missing shards once it knows that the model fits."""
     fallback: bool = False
 
     @property
@@ -57,7 +58,7 @@ def open_repository(settings: EngineSettings) -> "Repository":
 def describe_model(
     repository: "Repository", settings: EngineSettings, registry: Registry
 ) -> ModelSource:
-    """All that the config says, checked before any weights are downloaded."""
+    """Read and check the config, before any weights are downloaded."""
     name, stored = repository.name, StoredConfig.read(repository, settings.hf_overrides)
     config = stored.decoder()
     architecture, fallback = _choose_architecture(name, config, settings, registry)
@@ -89,19 +90,22 @@ def download_weights(source: ModelSource, settings: EngineSettings) -> ModelSour
 
 
 def with_formats(source: ModelSource, settings: EngineSettings, registry: Registry) -> ModelSource:
-    """As it would be under other settings."""
+    """The same source with the weight formats that other settings ask for."""
     config = source.config.get("quantization_config")
     reader, quantizer = _formats(source.name, config, settings, registry)
     return structs.replace(source, reader=reader, quantizer=quantizer)
 
 
-def describe_at_hand(settings: EngineSettings, registry: Registry) -> ModelSource:
-    """Weights that are at hand say how they are stored. None are downloaded just for that."""
+def describe_without_download(settings: EngineSettings, registry: Registry) -> ModelSource:
+    """Describe the model with its real shards if they are all on disk, else with dummy weights."""
     repository = open_repository(settings)
     source, shards = describe_model(repository, settings, registry), repository.shards()
     if settings.load_format != "dummy" and shards and all(path.exists() for path in shards):
         return structs.replace(source, shards=[str(path) for path in shards])
     return source
+
+
+describe_at_hand = describe_without_download
 
 
 def _architectures(config: dict[str, Any]) -> list[str]:
@@ -137,19 +141,21 @@ def _choose_architecture(
     if settings.model_impl == "transformers":
         if FALLBACK not in registry.models:
             raise StartupError(
-                "--model-impl transformers needs the models_common plugin, which is not at work. "
-                f"Enable it, or drop the flag.{registry.faults()}"
+                "--model-impl transformers needs a plugin that provides the fallback, and none is "
+                f"loaded. Enable it, or drop the flag.{registry.faults()}"
             )
         return wanted, True
     for candidate in candidates:
         if candidate in native:
             return candidate, False
-    if FALLBACK in registry.models and settings.model_impl == "auto" and wanted not in _DEEPSEEK:
+    wheel = next(filter(None, (registry.wheel_for("model", each) for each in candidates)), None)
+    can_fall_back = FALLBACK in registry.models and not wheel
+    if can_fall_back and settings.model_impl == "auto":
         if faults := registry.faults():
             log.warning("No plugin that works provides %s.%s", printable(wanted), faults)
         return wanted, True
-    fix = "the core-llm-deepseek wheel" if wanted in _DEEPSEEK else "a plugin for it"
-    if FALLBACK in registry.models and wanted not in _DEEPSEEK:
+    fix = f"the {wheel} wheel" if wheel else "a plugin for it"
+    if can_fall_back:
         fix += f", or drop --model-impl {settings.model_impl}"
     raise StartupError(
         f"{name} is a {printable(wanted)}, which no installed plugin provides; there are "
@@ -162,7 +168,11 @@ def _formats(
 ) -> tuple[str | None, str | None]:
     readers = {key: each.reads for key, each in registry.quant_formats.items() if each.reads}
     makers = {key: each.makes for key, each in registry.quant_formats.items() if each.makes}
-    absent = f"For fp8, MXFP4 and fpX, install the core-llm-quant-fp wheel.{registry.faults()}"
+
+    def install_advice(format: str) -> str:
+        wheel = registry.wheel_for("quant_format", format)
+        return f"Install {f'the {wheel} wheel' if wheel else 'a plugin for it'}.{registry.faults()}"
+
     method = (
         str(config.get("quant_method") if isinstance(config, dict) else config) if config else None
     )
@@ -170,18 +180,15 @@ def _formats(
         advice = f"It reads {', '.join(readers)}. Or use the unquantised model, with -q."
         raise StartupError(
             f"The weights of {name} are quantised with {method!r}, which this installation cannot "
-            f"read. {advice if readers else absent}"
+            f"read. {advice if readers else install_advice(method)}"
         )
     wanted = settings.quantization
     if wanted and wanted != method and wanted not in makers:
         advice = f"It can make {', '.join(makers)}.{suggest(wanted, makers)}"
         raise StartupError(
             f"-q {wanted} is not what {name} is stored in, nor a format that this installation can "
-            f"make. {advice if makers else absent}"
+            f"make. {advice if makers else install_advice(wanted)}"
         )
-    options = (settings.quantize_head, settings.quant_exp_bits, settings.deepspeed_fp_bits)
-    if any(options) and wanted not in makers:
-        raise StartupError(
-            "--quantize-head, --quant-exp-bits and --deepspeed-fp-bits need a format. Add -q."
-        )
+    if settings.quantize_head and wanted not in makers:
+        raise StartupError("--quantize-head needs a format to quantise to. Add -q.")
     return readers.get(method or ""), makers.get(wanted or "")

@@ -12,12 +12,14 @@ from core.plugins.declarations import (
     SettingsEntry,
 )
 from core.plugins.environment import TorchBuild, package_folder, torch_build
+from core.plugins.hints import InstallHint
 from core.plugins.hooks import hookimpl
 from core.plugins.registry import Registry
 
 __all__ = [
     "Command",
     "Finding",
+    "InstallHint",
     "Kernel",
     "ModelEntry",
     "NotApplicableError",

@@ -10,7 +10,7 @@ from core.settings import EngineSettings
 
 
 def choose_platform(registry: Registry, name: str, target: str | None = None) -> PlatformEntry:
-    """With a `target`, the hardware need not be here."""
+    """The named platform, or the best that applies. With a `target`, no hardware is probed."""
     platforms = registry.platforms
     if name != "auto" and name not in platforms:
         advice = suggest(name, platforms) or f" Install its wheel, such as core-llm-{name}."
@@ -20,7 +20,7 @@ def choose_platform(registry: Registry, name: str, target: str | None = None) ->
         )
     candidates = platforms.values() if name == "auto" else [platforms[name]]
     if target:
-        return _intact(registry, _for_target(registry, list(candidates), target))
+        return _check_importable(registry, _for_target(registry, list(candidates), target))
     reasons = []
     for entry in sorted(candidates, key=lambda entry: -entry.priority):
         try:
@@ -36,22 +36,22 @@ def choose_platform(registry: Registry, name: str, target: str | None = None) ->
                 "chooses another."
             ) from None
         else:
-            return _intact(registry, entry)
+            return _check_importable(registry, entry)
     raise StartupError(f"{' '.join(reasons)} `core plugins` lists the platforms that do.")
 
 
 def platform_of_ranks(registry: Registry, settings: EngineSettings) -> PlatformEntry:
-    """For a front end, whose own host needs no device if a cluster runs the ranks."""
+    """The platform as a front end sees it. Its host needs no device if Ray runs the ranks."""
     elsewhere = settings.distributed_executor_backend == "ray" and os.environ.get("RAY_ADDRESS")
     if elsewhere and settings.platform in registry.platforms:
         return registry.platforms[settings.platform]
     return choose_platform(registry, settings.platform, settings.emulate)
 
 
-def _intact(registry: Registry, entry: PlatformEntry) -> PlatformEntry:
+def _check_importable(registry: Registry, entry: PlatformEntry) -> PlatformEntry:
     plugin = registry.owner(entry.load)
-    if plugin and (flaw := plugin.flaws.get(entry.load)):
-        raise StartupError(f"{plugin.blame(flaw)} --platform chooses another than {entry.name}.")
+    if plugin and (error := plugin.path_errors.get(entry.load)):
+        raise StartupError(f"{plugin.explain(error)} --platform chooses another than {entry.name}.")
     return entry
 
 

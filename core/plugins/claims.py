@@ -1,9 +1,9 @@
-"""Who has which name. The first to claim one keeps it, unless another says `override=True`."""
+"""Name conflicts between plugins. The first to declare a name keeps it, unless overridden."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-from core.plugins.faults import Fault
+from core.plugins.faults import PluginError
 from core.plugins.plugin import KERNELS, Plugin, settings_class
 from core.settings import EngineSettings, Settings
 
@@ -18,17 +18,19 @@ def check_claims(plugin: Plugin, earlier: Sequence[Plugin]) -> None:
     for claim in _claims(plugin):
         kind, name, overrides = claim
         if kind == "kernels" and name.endswith("=reference"):
-            raise Fault(f"{name} is the name of the op's own code", "Rename the provider.")
+            raise PluginError(f"{name} is the name of the op's own code", "Rename the provider.")
         if (owner := owners.get(claim)) is None:
             owners[claim] = plugin
             continue
         what = kind.replace("_", " ")
         if owner is plugin:
-            raise Fault(f"{name} is twice among its {what}", "Keep one.")
+            raise PluginError(f"{name} is twice among its {what}", "Keep one.")
         if overrides:
-            raise Fault(f"it overrides {name}, as {owner} already does", "Disable one of the two.")
+            raise PluginError(
+                f"it overrides {name}, as {owner} already does", "Disable one of the two."
+            )
         fix = "Rename it, or declare it with override=True to replace that one."
-        raise Fault(
+        raise PluginError(
             f"{name} is already among the {what} of {owner}",
             "Begin its name with the plugin's." if kind == "settings" else fix,
         )
@@ -43,10 +45,10 @@ def _claims(plugin: Plugin) -> Iterator[_Claim]:
 
 
 def _options(plugins: Sequence[Plugin]) -> dict[_Claim, object]:
-    """Those of the engine and of commands, which share a command line with plugins' settings."""
+    """The options of the engine and of commands, which a plugin's settings must not reuse."""
     owners: dict[str, object] = {}
     for command in (each for plugin in plugins for each in plugin.records("commands")):
-        with suppress(Fault):
+        with suppress(PluginError):
             names = settings_class(command.settings, Settings).model_fields
             owners |= dict.fromkeys(names, f"`core {command.name}`")
     owners |= dict.fromkeys(EngineSettings.model_fields, "the engine")

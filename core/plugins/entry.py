@@ -1,4 +1,4 @@
-"""Imports one plugin's entry module and calls its hooks. Whatever is amiss raises a `Fault`."""
+"""Imports one plugin's entry module and calls its hooks. Any problem raises `PluginError`."""
 
 import inspect
 import re
@@ -12,7 +12,7 @@ import pluggy
 
 import core
 from core.errors import suggest
-from core.plugins.faults import FAILURES, Fault
+from core.plugins.faults import FAILURES, PluginError
 from core.plugins.hooks import API_VERSION, DECLARES, Hooks
 from core.plugins.paths import PATH, read_source
 
@@ -28,7 +28,7 @@ def read_declarations(point: EntryPoint) -> dict[str, tuple[Any, ...]]:
     except FAILURES as error:
         # One that was written for a later Core most likely failed on a name that this one lacks.
         _refuse_newer(_written_version(point))
-        raise Fault.of(f"importing {point.value}", error) from None
+        raise PluginError.of(f"importing {point.value}", error) from None
     _check_version(module, point)
     _check_hooks(module)
 
@@ -53,7 +53,7 @@ def _written_version(point: EntryPoint) -> int:
 
 def _refuse_newer(version: int) -> None:
     if version > API_VERSION:
-        raise Fault(
+        raise PluginError(
             f"it needs plugin API {version}, and Core {core.__version__} has API {API_VERSION}",
             "Upgrade Core, or install an older release of the plugin.",
         )
@@ -61,15 +61,15 @@ def _refuse_newer(version: int) -> None:
 
 def _check_version(module: object, point: EntryPoint) -> None:
     if inspect.isroutine(module) or inspect.isclass(module):
-        raise Fault(
+        raise PluginError(
             f"its entry point names {point.value}, which is not a module",
             f'In pyproject.toml, write {point.name} = "{point.module}".',
         )
     version, line = getattr(module, "CORE_API", None), f"`CORE_API = {API_VERSION}`"
     if version is None:
-        raise Fault("it declares no API version", f"Add {line} to {point.value}.")
+        raise PluginError("it declares no API version", f"Add {line} to {point.value}.")
     if type(version) is not int or version < 1:
-        raise Fault(f"its CORE_API is {version!r}", f"Write a whole number, as in {line}.")
+        raise PluginError(f"its CORE_API is {version!r}", f"Write a whole number, as in {line}.")
     _refuse_newer(version)
 
 
@@ -78,12 +78,12 @@ def _check_hooks(module: object) -> None:
         if options := getattr(function, "core_impl", None):  # hookimpl's mark
             if (hook := options.get("specname") or name) not in _HOOKS:
                 advice = suggest(hook, _HOOKS) or f"The hooks are {', '.join(_HOOKS)}."
-                raise Fault(f"there is no hook {hook}", advice.strip())
+                raise PluginError(f"there is no hook {hook}", advice.strip())
             if inspect.signature(function).parameters:
-                raise Fault(f"{name} has parameters", "Remove them: hooks take none.")
+                raise PluginError(f"{name} has parameters", "Remove them: hooks take none.")
         elif name.startswith("core_") and (near := get_close_matches(name, _HOOKS, 1, 0.85)):
             rename = f", and name it {near[0]}" if near[0] != name else ""
-            raise Fault(
+            raise PluginError(
                 f"{name} is not marked as a hook", f"Put core.plugins' @hookimpl above it{rename}."
             )
 
@@ -95,22 +95,26 @@ def _call(manager: pluggy.PluginManager, kind: str) -> tuple[Any, ...]:
     try:
         for result in getattr(manager.hook, hook)():
             if not isinstance(result, Iterable):
-                raise Fault(f"{hook} returned a bare {type(result).__name__}", fix)
+                raise PluginError(f"{hook} returned a bare {type(result).__name__}", fix)
             records += result
     except FAILURES as error:
-        raise Fault.of(hook, error) from None
+        raise PluginError.of(hook, error) from None
     for record in records:
         if not isinstance(record, expected):
-            raise Fault(f"{hook} gave a {type(record).__name__}", fix)
+            raise PluginError(f"{hook} gave a {type(record).__name__}", fix)
         _check_fields(hook, record)
     return tuple(records)
 
 
 def _check_fields(hook: str, record: Any) -> None:
-    """Those that are read for every plugin together, where one's slip would stop them all."""
+    """Check the fields that are compared across plugins, where one bad value would break all."""
     for path in paths_in(record):
         if not isinstance(path, str) or not PATH.fullmatch(path):
-            raise Fault(f"{hook} names its code as {path!r}", 'Write a "module:attribute" string.')
+            raise PluginError(
+                f"{hook} names its code as {path!r}", 'Write a "module:attribute" string.'
+            )
     for name, kind in _TYPES.items():
         if hasattr(record, name) and not isinstance(value := getattr(record, name), kind):
-            raise Fault(f"{hook} gives {name}={value!r}", f"Its type should be {kind.__name__}.")
+            raise PluginError(
+                f"{hook} gives {name}={value!r}", f"Its type should be {kind.__name__}."
+            )

@@ -1,8 +1,10 @@
 """What is installed, found out without importing it."""
 
 import runpy
+import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib.machinery import PathFinder
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 
 
@@ -19,10 +21,18 @@ class TorchBuild:
         return f"{self.version}, built for {toolkits or 'the CPU only'}"
 
 
+def find_module(name: str, folders: Sequence[str] | None = None) -> ModuleSpec | None:
+    """Ask every finder that an import would, such as the one that an editable install adds.
+
+    Unlike `importlib.util.find_spec`, this ignores `sys.modules`, where a front end blocks torch.
+    """
+    return next(filter(None, (finder.find_spec(name, folders) for finder in sys.meta_path)), None)
+
+
 def package_folder(name: str) -> Path | None:
-    """Found by the path, since a front end bars torch from `sys.modules`."""
-    spec = PathFinder.find_spec(name)
-    return Path(spec.origin).parent if spec and spec.origin else None
+    """Where a top-level package is installed, or None if it is not. It is not imported."""
+    spec = find_module(name)
+    return Path(spec.origin).parent if spec and spec.origin and spec.has_location else None
 
 
 def torch_build() -> TorchBuild | None:

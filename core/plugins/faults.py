@@ -5,18 +5,20 @@ import traceback
 from core.errors import CoreError, printable, summarize
 
 FAILURES = (Exception, SystemExit)
-"""What a plugin's code may raise and harm only that plugin. Ctrl-C is still the user's."""
+"""The exceptions that break only the plugin that raised them. Ctrl-C is not among them."""
 
 
-class Fault(CoreError):
+class PluginError(CoreError):
+    """A problem with a plugin, together with the fix to suggest."""
+
     def __init__(self, problem: str, fix: str) -> None:
         self.problem, self.fix = printable(problem).rstrip("."), printable(fix)
         super().__init__(f"{self.problem}{'' if self.problem.endswith('?') else '.'} {self.fix}")
 
     @classmethod
-    def of(cls, doing: str, error: BaseException) -> "Fault":
-        """For an exception that a plugin's code raised."""
-        if isinstance(error, Fault):
+    def of(cls, doing: str, error: BaseException) -> "PluginError":
+        """Describe an exception that a plugin's code raised."""
+        if isinstance(error, PluginError):
             return error
         fix = "Upgrade the plugin, or tell its author."
         missing = error.name or "" if isinstance(error, ImportError) else ""
@@ -24,10 +26,10 @@ class Fault(CoreError):
             fix = "Import only what Core's docs/api.md lists, or upgrade Core."
         elif missing and isinstance(error, ModuleNotFoundError):
             fix = f"Install the package that provides {missing}, or reinstall the plugin."
-        return cls(f"{doing} raised {summarize(error).rstrip('.: ')}{_place(error)}", fix)
+        return cls(f"{doing} raised {summarize(error).rstrip('.: ')}{_location(error)}", fix)
 
 
-def _place(error: BaseException) -> str:
+def _location(error: BaseException) -> str:
     """The plugin's own line: the first that ran in a module's body, or in a hook."""
     for frame in traceback.extract_tb(error.__traceback__):
         if frame.name == "<module>" or frame.name.startswith("core_"):

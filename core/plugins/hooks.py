@@ -19,9 +19,10 @@ from core.plugins.declarations import (
     QuantFormatEntry,
     SettingsEntry,
 )
+from core.plugins.hints import InstallHint
 
 API_VERSION = 2
-"""Of all that docs/api.md lists. It goes up by one with each release that adds to that page."""
+"""The version of what docs/api.md lists. Each release that adds to that page raises it by one."""
 
 hookspec = pluggy.HookspecMarker("core")
 hookimpl = pluggy.HookimplMarker("core")
@@ -35,7 +36,7 @@ class Hooks(Protocol):
 
     @hookspec
     def core_kernels(self) -> Iterable[Kernel]:
-        """Implementations of ops. One whose op no layer uses lies dormant."""
+        """Implementations of ops. One whose op no layer uses is ignored."""
 
     @hookspec
     def core_attention_backends(self) -> Iterable[Kernel]:
@@ -61,6 +62,10 @@ class Hooks(Protocol):
     def core_settings(self) -> Iterable[SettingsEntry]:
         """Settings of the plugin's own, which every command that takes a model accepts."""
 
+    @hookspec
+    def core_install_hints(self) -> Iterable[InstallHint]:
+        """Wheels to recommend for models, formats and parsers that are not installed."""
+
 
 DECLARES: dict[str, type] = {
     "platforms": PlatformEntry,
@@ -71,5 +76,6 @@ DECLARES: dict[str, type] = {
     "output_parsers": OutputParserEntry,
     "commands": Command,
     "settings": SettingsEntry,
+    "install_hints": InstallHint,
 }
-"""The record that each hook, less its `core_` prefix, returns."""
+"""The record type that each hook returns, by the hook's name without `core_`."""

@@ -12,10 +12,11 @@ from pkgutil import resolve_name
 from typing import Any
 
 from core.errors import suggest, summarize
+from core.plugins.environment import find_module
 from core.settings import ModelSettings, PluginSettings
 
 PATH = re.compile(r"(?!\d)\w+(\.(?!\d)\w+)*:(?!\d)\w+(\.(?!\d)\w+)*")
-_MAKES_NAMES = re.compile(r"import \*|^def __getattr__|\b(globals|vars|setattr|exec)\(", re.M)
+_DYNAMIC_NAMES = re.compile(r"import \*|^def __getattr__|\b(globals|vars|setattr|exec)\(", re.M)
 
 
 def configured(path: str, settings: ModelSettings | None) -> Any:
@@ -32,8 +33,8 @@ def configured(path: str, settings: ModelSettings | None) -> Any:
     return code
 
 
-def dead_end(path: str) -> str | None:
-    """Why the path leads nowhere. None if it may be right, which only an import can settle."""
+def check_path(path: str) -> str | None:
+    """Why the path cannot be imported, judged from the source. None if it may be right."""
     module, _, attribute = path.partition(":")
     name = attribute.partition(".")[0]
     if hasattr(sys.modules.get(module), name):
@@ -48,13 +49,13 @@ def dead_end(path: str) -> str | None:
         names = [s.get_name() for s in symtable.symtable(source, module, "exec").get_symbols()]
     except (SyntaxError, ValueError) as error:
         return summarize(error)
-    if name in names or _MAKES_NAMES.search(source):
+    if name in names or _DYNAMIC_NAMES.search(source):
         return None
     return f"{module} has no {name}.{suggest(name, names)}".rstrip(".")
 
 
 def read_source(module: str) -> str | None:
-    """None if it has none, or if it cannot be found without running its packages."""
+    """The module's source. None if it has none, or cannot be found without importing."""
     spec, steps = None, module.split(".")
     for depth in range(1, len(steps) + 1):
         name, folders = ".".join(steps[:depth]), spec and spec.submodule_search_locations
@@ -75,4 +76,4 @@ def read_source(module: str) -> str | None:
 def _find(name: str, folders: list[str] | None) -> ModuleSpec | None:
     if module := sys.modules.get(name):
         return module.__spec__ or ModuleSpec(name, None, is_package=True)
-    return next(filter(None, (finder.find_spec(name, folders) for finder in sys.meta_path)), None)
+    return find_module(name, folders)

@@ -9,8 +9,8 @@ from types import MappingProxyType
 from typing import Any, Self
 
 from core.plugins.entry import paths_in, read_declarations
-from core.plugins.faults import FAILURES, Fault
-from core.plugins.paths import dead_end
+from core.plugins.faults import FAILURES, PluginError
+from core.plugins.paths import check_path
 from core.settings import PluginSettings, Settings
 
 ROOT_WHEEL = "core-llm"
@@ -19,14 +19,16 @@ KERNELS = ("kernels", "attention_backends")
 
 @dataclass(frozen=True)
 class Plugin:
+    """An installed plugin, with its declarations or the reason that it has none."""
+
     name: str
     distribution: str
-    """With its version."""
+    """The name and version of the wheel that it came in."""
     declarations: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
-    fault: Fault | None = None
+    error: PluginError | None = None
     """Why it is broken. A broken plugin declares nothing."""
-    flaws: Mapping[str, Fault] = field(default_factory=dict)
-    """By path, those of its paths that lead nowhere. The rest of the plugin works."""
+    path_errors: Mapping[str, PluginError] = field(default_factory=dict)
+    """Its `module:attribute` paths that name nothing. The rest of the plugin works."""
     disabled: str | None = None
     """The option that left it out. It was never imported."""
 
@@ -34,8 +36,8 @@ class Plugin:
         return f"{self.name} ({self.distribution})"
 
     @classmethod
-    def at(cls, point: EntryPoint) -> Self:
-        """Not yet imported."""
+    def from_entry_point(cls, point: EntryPoint) -> Self:
+        """The plugin before it is imported."""
         dist = point.dist
         return cls(point.name, f"{dist.name} {dist.version}" if dist else point.value)
 
@@ -45,66 +47,72 @@ class Plugin:
             for entry in declarations.get("settings", ()):
                 _check_defaults(settings_class(entry.load, PluginSettings))
         except FAILURES as error:
-            return self.broken(Fault.of("loading it", error))
+            return self.broken(PluginError.of("loading it", error))
         paths = (p for records in declarations.values() for r in records for p in paths_in(r))
         fix = "Correct the path in the plugin, or reinstall it."
-        flaws = {
-            path: Fault(f"it names {path}, but {why}", fix)
+        path_errors = {
+            path: PluginError(f"it names {path}, but {why}", fix)
             for path in dict.fromkeys(paths)
-            if (why := dead_end(path))
+            if (why := check_path(path))
         }
-        return replace(self, declarations=MappingProxyType(declarations), flaws=flaws)
+        return replace(self, declarations=MappingProxyType(declarations), path_errors=path_errors)
 
-    def broken(self, fault: Fault) -> Self:
-        return replace(self, declarations={}, flaws={}, fault=fault)
+    def broken(self, error: PluginError) -> Self:
+        return replace(self, declarations={}, path_errors={}, error=error)
 
     @property
     def wheel(self) -> str:
         return _canonical(self.distribution.partition(" ")[0])
 
-    def answers_to(self, name: str) -> bool:
+    def is_named(self, name: str) -> bool:
         return _canonical(name) in (_canonical(self.name), self.wheel)
 
     def records(self, kind: str) -> Iterator[Any]:
-        """Those on offer. One whose path is wrong is withheld, unless it is a platform or a kernel:
-        those are chosen automatically, and the choice has to say why it could not take them."""
+        """Its records of one kind, without those whose path is wrong.
+
+        Platforms and kernels stay, so that the automatic choice can report why it skipped them.
+        """
         for record in self.declarations.get(kind, ()):
-            if kind in ("platforms", *KERNELS) or self.flaws.keys().isdisjoint(paths_in(record)):
+            if kind in ("platforms", *KERNELS) or self.path_errors.keys().isdisjoint(
+                paths_in(record)
+            ):
                 yield record
 
     def settings(self) -> list[type[PluginSettings]]:
         return [resolve_name(entry.load) for entry in self.records("settings")]
 
-    def faults(self) -> list[Fault]:
+    def errors(self) -> list[PluginError]:
         """All that is known to be wrong with it."""
-        return [self.fault] if self.fault else list(self.flaws.values())
+        return [self.error] if self.error else list(self.path_errors.values())
 
-    def audit(self) -> list[Fault]:
-        """As `faults`, after importing its commands' settings, which an engine has no need of."""
-        faults = self.faults()
+    def all_errors(self) -> list[PluginError]:
+        """`errors`, and those found by importing its commands' settings, which engines skip."""
+        errors = self.errors()
         for command in self.records("commands"):
             try:
                 settings_class(command.settings, Settings)
-            except Fault as fault:
-                faults.append(fault)
-        return faults
+            except PluginError as error:
+                errors.append(error)
+        return errors
 
-    def blame(self, fault: Fault) -> str:
-        return f"The plugin {self} is {'broken' if self.fault else 'partly broken'}: {fault}"
+    def explain(self, error: PluginError) -> str:
+        return f"The plugin {self} is {'broken' if self.error else 'partly broken'}: {error}"
 
 
 def settings_class(path: str, base: type[Settings]) -> type[Settings]:
     try:
         kind = resolve_name(path)
         if not isinstance(kind, type) or not issubclass(kind, base):
-            raise Fault(
+            raise PluginError(
                 f"{path} is not a {base.__name__}", f"Derive it from core.settings.{base.__name__}."
             )
         kind.model_rebuild()  # which raises for an annotation that names nothing
     except FAILURES as error:
-        raise Fault.of(f"importing the settings {path}", error) from None
+        raise PluginError.of(f"importing the settings {path}", error) from None
     if reserved := kind.model_fields.keys() & {"config", "help"}:
-        raise Fault(f"{path} has a setting {min(reserved)}, which is Core's flag", "Rename it.")
+        raise PluginError(
+            f"{path} has a setting {min(reserved)}, which is Core's flag", "Rename it."
+        )
     return kind
 
 
@@ -113,12 +121,12 @@ def _check_defaults(kind: type[Settings]) -> None:
     defaults: dict[str, Any] = {}
     for name, each in kind.model_fields.items():
         if each.is_required():
-            raise Fault(f"its setting {name} has no default", "Give it one, such as None.")
+            raise PluginError(f"its setting {name} has no default", "Give it one, such as None.")
         defaults[name] = each.get_default(call_default_factory=True, validated_data=defaults)
     try:
         kind(**defaults).model_dump_json()
     except FAILURES as error:
-        raise Fault.of(f"checking the defaults of {kind.__name__}", error) from None
+        raise PluginError.of(f"checking the defaults of {kind.__name__}", error) from None
 
 
 def _canonical(name: str) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from importlib.metadata import entry_points
 from typing import Any, Self
 
@@ -16,11 +17,11 @@ from core.plugins.declarations import (
     QuantFormatEntry,
 )
 from core.plugins.entry import paths_in
-from core.plugins.faults import FAILURES, Fault
+from core.plugins.faults import FAILURES, PluginError
 from core.plugins.paths import configured
 from core.plugins.plugin import KERNELS, ROOT_WHEEL, Plugin
 from core.settings import ModelSettings
-from core.settings.plugins import Selection
+from core.settings.plugins import PluginSelection
 
 GROUP = "core.plugins"
 ESSENTIAL = "builtin"
@@ -33,19 +34,19 @@ class Registry:
     plugins: tuple[Plugin, ...]
 
     @classmethod
-    def discover(cls, selection: Selection | None = None) -> Self:
+    def discover(cls, selection: PluginSelection | None = None) -> Self:
         """Import the plugins that the engine's settings select, or else the `CORE_*` variables."""
-        selection = selection or Selection.create()
-        found = [(Plugin.at(point), point) for point in entry_points(group=GROUP)]
+        selection = selection or PluginSelection.create()
+        found = [(Plugin.from_entry_point(point), point) for point in entry_points(group=GROUP)]
         plugins: list[Plugin] = []
-        for plugin, point in sorted(found, key=lambda pair: _seniority(pair[0])):
-            if option := _excluding(plugin, selection):
+        for plugin, point in sorted(found, key=lambda pair: _load_order(pair[0])):
+            if option := _disabling_option(plugin, selection):
                 plugins.append(replace(plugin, disabled=option))
                 continue
             plugin = plugin.loaded(point)
             try:
                 check_claims(plugin, plugins)
-            except Fault as fault:
+            except PluginError as fault:
                 plugin = plugin.broken(fault)
             plugins.append(plugin)
         return cls(tuple(plugins))
@@ -74,12 +75,19 @@ class Registry:
     def commands(self) -> Mapping[str, Command]:
         return self._named("commands")
 
+    def wheel_for(self, kind: str, name: str) -> str | None:
+        """The wheel that an `InstallHint` recommends for a name, if there is a hint for it."""
+        hints = (hint for hint in self._named("install_hints").values() if hint.kind == kind)
+        return next((hint.wheel for hint in hints if fnmatchcase(name, hint.pattern)), None)
+
     def load(self, path: str, settings: ModelSettings | None = None) -> Any:
-        """Import the code that a record names. A failure is put down to the record's plugin."""
+        """Import the code that a record names. An error names the record's plugin."""
         try:
             return configured(path, settings)
         except FAILURES as error:
-            raise StartupError(self.blame(path, Fault.of(f"importing {path}", error))) from None
+            raise StartupError(
+                self.explain(path, PluginError.of(f"importing {path}", error))
+            ) from None
 
     def owner(self, path: str) -> Plugin | None:
         """The plugin that declares a record with this path."""
@@ -89,12 +97,12 @@ class Registry:
                 return plugin
         return None
 
-    def blame(self, path: str, fault: Fault) -> str:
+    def explain(self, path: str, fault: PluginError) -> str:
         plugin = self.owner(path)
-        return plugin.blame(plugin.flaws.get(path, fault)) if plugin else str(fault)
+        return plugin.explain(plugin.path_errors.get(path, fault)) if plugin else str(fault)
 
     def overrides(self, plugin: Plugin) -> Iterator[tuple[str, Plugin]]:
-        """The names that it takes over, each with the plugin that loses it."""
+        """The names that the plugin overrides, each with the plugin that first declared it."""
         for kind in plugin.declarations.keys() - {"settings"}:
             names = {record.name for record in plugin.records(kind) if record.override}
             for other in self.plugins:
@@ -102,13 +110,13 @@ class Registry:
                 yield from ((record.name, other) for record in theirs if record.name in names)
 
     def inventory(self) -> list[str]:
-        """Equal wherever the same plugins are at work."""
+        """The loaded plugins and their versions, for checking that all ranks have the same."""
         selected = (plugin for plugin in self.plugins if not plugin.disabled)
-        return [f"{p.name} ({p.distribution}{', broken' * bool(p.fault)})" for p in selected]
+        return [f"{p.name} ({p.distribution}{', broken' * bool(p.error)})" for p in selected]
 
     def faults(self) -> str:
         """Sentences to append to a "not found" error, since a plugin's absence may be its cause."""
-        faults = "".join(f" {p.blame(fault)}" for p in self.plugins for fault in p.faults())
+        faults = "".join(f" {p.explain(fault)}" for p in self.plugins for fault in p.errors())
         for option in ("--plugins", "--disable-plugin"):
             if absent := [str(plugin) for plugin in self.plugins if plugin.disabled == option]:
                 faults += f" {option} leaves out {', '.join(absent)}."
@@ -119,17 +127,17 @@ class Registry:
         return {r.name: r for r in sorted(records, key=lambda record: record.override)}
 
 
-def _seniority(plugin: Plugin) -> tuple[bool, bool, str, str]:
-    """Core's own come first, so a newcomer is the one refused for taking a name."""
+def _load_order(plugin: Plugin) -> tuple[bool, bool, str, str]:
+    """Core's own plugins load first, so that they win a name conflict."""
     wheel = plugin.wheel
     return wheel != ROOT_WHEEL, not wheel.startswith(ROOT_WHEEL), plugin.name, wheel
 
 
-def _excluding(plugin: Plugin, selection: Selection) -> str | None:
+def _disabling_option(plugin: Plugin, selection: PluginSelection) -> str | None:
     if (plugin.name, plugin.wheel) == (ESSENTIAL, ROOT_WHEEL):
         return None
-    if any(map(plugin.answers_to, selection.disable_plugin)):
+    if any(map(plugin.is_named, selection.disable_plugin)):
         return "--disable-plugin"
     if selection.plugins is None or plugin.wheel == ROOT_WHEEL:
         return None
-    return None if any(map(plugin.answers_to, selection.plugins)) else "--plugins"
+    return None if any(map(plugin.is_named, selection.plugins)) else "--plugins"

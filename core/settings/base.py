@@ -1,17 +1,23 @@
-from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+"""The base of every settings class, and the order in which its sources apply."""
 
-from pydantic import BeforeValidator, ValidationError
-from pydantic_settings import BaseSettings, SettingsConfigDict
+import os
+from collections.abc import Mapping
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any, ClassVar, Self, TypeVar
+
+from pydantic import ValidationError
+from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from core.errors import StartupError, suggest
+from core.settings.files import file_source
 
-Listed = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
-"""For a list, which may be given as its one item."""
+_config_file: ContextVar[Path | None] = ContextVar("config_file", default=None)
+"""Carries the file from `resolve` to `settings_customise_sources`, whose signature is fixed."""
 
 
 def flag(field: str) -> str:
-    """A field that would shadow a method of pydantic's begins with `as_`."""
+    """The flag of a field. `as_json` gives `--json`: a field `json` would shadow pydantic's."""
     return "--" + field.removeprefix("as_").replace("_", "-")
 
 
@@ -47,28 +53,67 @@ class Settings(BaseSettings):
 
     short_flags: ClassVar[dict[str, str]] = {}
 
+    _other_keywords: ClassVar[tuple[str, ...]] = ()
+
     @classmethod
     def create(cls, origins: Mapping[str, str] = {}, /, **values: Any) -> Self:
         """Validate `values` over the environment, raising StartupError for a bad one.
 
         `origins` says where a value came from, if not from its flag.
         """
-        for name in values.keys() - cls.model_fields.keys():
-            raise StartupError(f"There is no setting {name!r}.{suggest(name, cls.model_fields)}")
-        try:
-            return cls(**values)
-        except ValidationError as failure:
-            problems = []
-            for error in failure.errors():
-                name = str(error["loc"][0]) if error["loc"] else ""
-                given = name in values or error["type"] == "missing"
-                source = name and (flag(name) if given else f"CORE_{name.upper()}")
-                source = origins.get(name, source)
-                key = [f"{step}" for step in error["loc"][1:]]
-                problems.append(" ".join([source, *key, explain(error)]).strip())
-            raise StartupError("; ".join(problems)) from None
+        return resolve(cls, values, origins=origins)
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        """A flag or keyword outranks a variable, which outranks the `--config` file."""
+        path = _config_file.get()
+        file = [file_source(settings_cls, path)] if path else []
+        return init_settings, env_settings, *file, dotenv_settings, file_secret_settings
+
+
+S = TypeVar("S", bound=Settings)
+
+
+def resolve(
+    kind: type[S],
+    values: Mapping[str, Any],
+    config_file: Path | None = None,
+    origins: Mapping[str, str] = {},
+) -> S:
+    """Build settings from the values, the environment and a file, or raise StartupError."""
+
+    def origin(name: str, missing: bool) -> str:
+        variable = f"CORE_{name.upper()}"
+        if name in values or missing:
+            return origins.get(name, flag(name))
+        in_file = config_file and not os.environ.get(variable)
+        return f"{config_file}: {flag(name)[2:]}" if in_file else variable
+
+    token = _config_file.set(config_file)
+    try:
+        for name in values.keys() - kind.model_fields.keys() - set(kind._other_keywords):
+            raise StartupError(f"There is no setting {name!r}.{suggest(name, kind.model_fields)}")
+        return kind(**values)
+    except ValidationError as failure:
+        problems = []
+        for error in failure.errors():
+            name, *keys = [str(step) for step in error["loc"]] or [""]
+            source = name and origin(name, error["type"] == "missing")
+            problems.append(" ".join([source, *keys, explain(error)]).strip())
+        raise StartupError("; ".join(problems)) from None
+    finally:
+        _config_file.reset(token)
 
 
 class ReportSettings(Settings):
+    """The options of a command that prints a report."""
+
     as_json: bool = False
     """Print JSON."""

@@ -1,34 +1,13 @@
-import json
 import os
-import re
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from core.settings.base import Settings
-from core.settings.files import expand
-from core.settings.plugins import Selection
+from core.settings.model import ModelSettings
+from core.settings.plugins import PluginSelection
 from core.settings.speculation import SpeculativeConfig
-
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-def _count(value: Any) -> Any:
-    """Read vLLM's suffixes: 8k is 8,000 and 8K is 8,192."""
-    if isinstance(value, bool):
-        raise ValueError(f"should be a number, not {value}")
-    if isinstance(value, str) and (match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG])", value)):
-        base = 1024 if match[2].isupper() else 1000
-        return round(float(match[1]) * base ** ("kmg".index(match[2].lower()) + 1))
-    return value
-
-
-def _json(value: Any) -> Any:
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except json.JSONDecodeError as error:
-        raise ValueError(f"is not valid JSON: {error}") from None
+from core.settings.types import Count, ExpandedPath, FromJson, Lowercase, NameOrPath
 
 
 def _assignments(value: Any) -> Any:
@@ -47,71 +26,16 @@ def _dtype(value: Any) -> Any:
     return (aliases | {"float": "float32", "fp32": "float32"}).get(name, name)
 
 
-def _lowercase(value: Any) -> Any:
-    return value.lower() if isinstance(value, str) else value
-
-
 def _default_cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "core")
 
 
 Ranks = Annotated[int, Field(ge=1, le=1024)]
-Count = Annotated[int, BeforeValidator(_count), Field(gt=0)]
-ExpandedPath = Annotated[Path, AfterValidator(expand)]
-Location = Annotated[str, BeforeValidator(lambda v: os.fspath(v) if isinstance(v, Path) else v)]
-JsonObject = Annotated[dict[str, JsonValue], BeforeValidator(_json)]
 Dtype = Annotated[Literal["auto", "float32", "float16", "bfloat16"], BeforeValidator(_dtype)]
 
 
-class ModelSettings(Settings):
-    """Which model, and in what format."""
-
-    positional: ClassVar[str | None] = "model"
-    short_flags: ClassVar[dict[str, str]] = {"quantization": "-q"}
-
-    model: Location | None = None
-    """A Hugging Face name or a folder. Unset, a small chat model."""
-
-    revision: str | None = None
-    """The branch, tag or commit of a hub model."""
-
-    download_dir: ExpandedPath | None = None
-    """Where hub downloads are kept. Unset, Hugging Face's cache."""
-
-    hf_overrides: JsonObject = {}
-    """A JSON object whose keys replace those of the model's config.json, and of its decoder's
-    config if that is nested."""
-
-    language_model_only: bool = False
-    """Accepted for compatibility. Core always loads only the decoder of a multimodal model."""
-
-    trust_remote_code: bool = False
-    """Accepted for compatibility. Core never runs a checkpoint's code."""
-
-    quantization: Annotated[str | None, BeforeValidator(_lowercase)] = None
-    """Quantise at load: fp8, mxfp4, fp2 to fp7, or deepspeedfp. A quantised checkpoint needs
-    no flag."""
-
-    quantize_head: bool = False
-    """With -q, quantise the head too, and with it an embedding that is tied to it."""
-
-    quant_exp_bits: int | None = Field(default=None, ge=1)
-    """With -q fp2 to fp7, how many of the bits are the exponent."""
-
-    deepspeed_fp_bits: int | None = Field(default=None, ge=1)
-    """With -q deepspeedfp, the bits per weight: 4, 6, 8 or 12."""
-
-    log_level: Annotated[
-        Literal["debug", "info", "warning", "error"], BeforeValidator(_lowercase)
-    ] = "info"
-    """The least severe messages to log."""
-
-    plugin_settings: JsonObject = {}
-    """The settings that plugins bring, as one JSON object. Each is also an option by itself."""
-
-
-class EngineSettings(Selection, ModelSettings):
-    """What `LLM`, `AsyncLLM` and every command that runs a model accept."""
+class EngineSettings(PluginSelection, ModelSettings):
+    """The options of `LLM`, `AsyncLLM` and every command that runs a model."""
 
     short_flags: ClassVar[dict[str, str]] = {
         "quantization": "-q",
@@ -120,41 +44,40 @@ class EngineSettings(Selection, ModelSettings):
         "data_parallel_size": "-dp",
     }
 
-    tokenizer: Location | None = None
+    tokenizer: NameOrPath | None = None
     """A name or folder to take the tokenizer from, in place of the model's."""
 
     skip_tokenizer_init: bool = False
     """Load no tokenizer: prompts and outputs are token ids only."""
 
-    chat_template: Location | None = None
+    chat_template: NameOrPath | None = None
     """A Jinja chat template, or a file that holds one, in place of the tokenizer's."""
 
-    reasoning_parser: Annotated[str, BeforeValidator(_lowercase)] = "auto"
+    reasoning_parser: Annotated[str, Lowercase] = "auto"
     """The syntax of the model's reasoning, or `none`. `auto` goes by the chat template."""
 
-    tool_call_parser: Annotated[str, BeforeValidator(_lowercase)] = "auto"
+    tool_call_parser: Annotated[str, Lowercase] = "auto"
     """The syntax of the model's tool calls, or `none`. `auto` goes by the chat template."""
 
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"
     """`dummy` makes random weights from the config alone, for benchmarks."""
 
-    model_impl: Annotated[
-        Literal["auto", "native", "transformers", "vllm"], BeforeValidator(_lowercase)
-    ] = "auto"
+    model_impl: Annotated[Literal["auto", "native", "transformers", "vllm"], Lowercase] = "auto"
     """`auto` runs an architecture that no plugin provides through transformers' code.
     `transformers` always does so, and `native`, or vLLM's `vllm`, never."""
 
-    platform: Annotated[str, BeforeValidator(_lowercase)] = "auto"
+    platform: Annotated[str, Lowercase] = "auto"
     """Where to run. `auto` takes the best that applies; `core plugins` lists them."""
 
-    emulate: Annotated[str | None, BeforeValidator(_lowercase)] = None
+    emulate: Annotated[str | None, Lowercase] = None
     """Run a GPU's own kernels on the CPU, very slowly, to check them. A target, such as gfx942."""
 
     tensor_parallel_size: Ranks = 1
-    """Cut every layer among this many devices. Under torchrun, unset is all that are left."""
+    """Shard every layer across this many devices. Under torchrun, the default is every rank
+    that -pp and -dp leave."""
 
     pipeline_parallel_size: Ranks = 1
-    """Give runs of layers to this many groups of devices."""
+    """Split the layers into this many pipeline stages."""
 
     data_parallel_size: Ranks = 1
     """Serve this many copies of the model behind one port."""
@@ -166,7 +89,7 @@ class EngineSettings(Selection, ModelSettings):
     """Give each of the -tp times -dp ranks its own requests and cache. They share the experts."""
 
     distributed_executor_backend: Literal["mp", "ray", "torchrun"] | None = None
-    """What starts the ranks. Unset, torchrun if it started this command, and otherwise `mp`."""
+    """What starts the ranks. Default: torchrun if it started this command, and otherwise `mp`."""
 
     step_timeout: float = Field(default=60, ge=2)
     """Restart ranks that have work and make no progress for this many seconds."""
@@ -175,7 +98,7 @@ class EngineSettings(Selection, ModelSettings):
     """Give up on a start that makes no progress for this many seconds."""
 
     max_restarts: int = Field(default=5, ge=0)
-    """Stop for good after this many restarts with no request served between them."""
+    """Exit after this many restarts in a row with no request served."""
 
     dtype: Dtype = "auto"
     """Precision. On a CPU, `auto` keeps weights as stored, computes in fp32, caches in fp16.
@@ -193,29 +116,30 @@ class EngineSettings(Selection, ModelSettings):
     """Refuse to start if a multiply, attention or MoE is left on the slow reference."""
 
     enforce_eager: bool = False
-    """Dispatch every step from Python, and replay no captured ones."""
+    """Run every step eagerly, with no graph capture."""
 
     cache_dir: ExpandedPath = Field(default_factory=_default_cache_dir)
-    """Where machine code, tuned tiles and trial verdicts are kept. Unset, ~/.cache/core."""
+    """Where compiled kernels, tuned tiles and trial results are kept. Default: ~/.cache/core."""
 
     max_model_len: Annotated[
         Annotated[Count, Field(ge=2)] | None,
         BeforeValidator(lambda n: None if n in (-1, "-1", "auto") else n),
     ] = None
-    """The most tokens in a prompt plus its output. Unset, the model's limit or what fits."""
+    """The most tokens in a prompt plus its output. Default: the model's limit, or less if
+    the cache cannot hold that."""
 
     max_num_seqs: Annotated[Count, Field(le=1 << 16)] | None = None
-    """The most requests that run at once. Unset, the platform chooses."""
+    """The most requests that run at once. Default: set by the platform."""
 
     max_num_batched_tokens: Count | None = None
-    """The most tokens in one step. Unset, the platform chooses."""
+    """The most tokens in one step. Default: set by the platform."""
 
     async_scheduling: bool = True
-    """Plan the next step while this one runs."""
+    """Schedule the next step while this one runs."""
 
     gpu_memory_utilization: float | None = Field(default=None, gt=0, le=1)
-    """The share of the device's memory for weights, activations and cache. Unset, the platform
-    chooses; a CPU takes little."""
+    """The share of the device's memory for weights, activations and cache. Default: set by the
+    platform; on a CPU, a small cache."""
 
     kv_cache_memory_bytes: Count | None = None
     """The size of the KV cache, such as 2G, in place of --gpu-memory-utilization."""
@@ -227,16 +151,16 @@ class EngineSettings(Selection, ModelSettings):
     """Tokens per page of the KV cache."""
 
     enable_prefix_caching: bool = True
-    """Reuse the cached pages of prompts that begin alike."""
+    """Reuse the cached pages of prompts that share a prefix."""
 
-    speculative_config: Annotated[SpeculativeConfig | None, BeforeValidator(_json)] = None
+    speculative_config: Annotated[SpeculativeConfig | None, FromJson] = None
     """Speculative decoding, as JSON: {"method": "mtp" or "ngram", "num_speculative_tokens": N}."""
 
     generation_config: Literal["auto", "none", "vllm"] = "auto"
     """`auto` takes sampling defaults from the model. `none`, or vLLM's `vllm`, does not."""
 
     seed: int | None = None
-    """Makes requests that bring no seed repeatable, given the same order of arrival."""
+    """Makes requests without a seed of their own repeatable, given the same order of arrival."""
 
     max_logprobs: int = Field(default=20, ge=-1)
     """The most alternatives per token that a request may ask for. -1 is all."""

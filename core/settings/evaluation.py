@@ -1,9 +1,12 @@
 from pydantic import Field
 
-from core.settings.engine import Count, EngineSettings, ExpandedPath
+from core.settings.engine import EngineSettings
+from core.settings.types import Count, ExpandedPath
 
 
 class PerplexitySettings(EngineSettings):
+    """The options of `core eval perplexity`."""
+
     text: ExpandedPath
     """The text file to score."""
 
@@ -11,4 +14,4 @@ class PerplexitySettings(EngineSettings):
     """The text is scored in separate windows of this many tokens."""
 
     limit: Count | None = None
-    """Score only so many tokens from the start."""
+    """Score only this many tokens from the start."""

@@ -1,19 +1,68 @@
-"""Reading `--config FILE`."""
+"""The file that `--config` names, as a pydantic-settings source."""
 
-import codecs
-import os
 import tomllib
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 import yaml
+from pydantic_settings import (
+    BaseSettings,
+    PydanticBaseSettingsSource,
+    TomlConfigSettingsSource,
+    YamlConfigSettingsSource,
+)
 
 from core.errors import StartupError, suggest, summarize
+from core.settings.text import expand, read_text
+
+__all__ = ["check_keys", "expand", "file_source", "read_text"]
 
 
-class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, where YAML would keep the last without a word."""
+def file_source(kind: type[BaseSettings], path: Path) -> PydanticBaseSettingsSource:
+    """The file's values for the fields of `kind`. Its other keys may be for other commands."""
+    return _TomlSource(kind, path) if _is_toml(path) else _YamlSource(kind, path)
+
+
+def check_keys(
+    path: Path, known: Collection[str], may_be_unknown: Callable[[str], bool], advice: str
+) -> None:
+    """Refuse a missing file, which a source would skip, and any key that is not a known setting."""
+    for key, value in _parse(path).items():
+        name, _ = _field_value(key, value, known)
+        if name not in known and not may_be_unknown(name):
+            raise StartupError(
+                f"{path}: there is no setting {key!r}.{suggest(name, known)}{advice}"
+            )
+
+
+class _FlagStyleKeys:
+    """A mixin for file sources, which lets a key be spelled as its flag is. Null means unset."""
+
+    def __init__(self, kind: type[BaseSettings], path: Path) -> None:
+        self._fields = kind.model_fields
+        super().__init__(kind, path)  # type: ignore[call-arg]
+
+    def _read_file(self, file_path: Any) -> dict[str, Any]:
+        values = {}
+        for key, stated in _parse(file_path).items():
+            name, value = _field_value(key, stated, self._fields)
+            if name in values:
+                raise StartupError(f"{file_path} sets {key!r} twice. Keep one.")
+            values[name] = value
+        return {k: v for k, v in values.items() if k in self._fields and v is not None}
+
+
+class _YamlSource(_FlagStyleKeys, YamlConfigSettingsSource):
+    """The settings in a YAML file."""
+
+
+class _TomlSource(_FlagStyleKeys, TomlConfigSettingsSource):
+    """The settings in a TOML file."""
+
+
+class _StrictYamlLoader(yaml.SafeLoader):
+    """A YAML loader that refuses a repeated key, where PyYAML would silently keep the last."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -24,64 +73,33 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
     def construct_document(self, node: yaml.Node) -> Any:
-        """A setting that looks like a decimal or a date stays text, for its field to read: the
-        name 1.10 is not 1.1."""
+        """Leave decimals and dates as text for the field to parse: the name 1.10 is not 1.1."""
         for _, value in node.value if isinstance(node, yaml.MappingNode) else ():
             if value.tag.endswith((":float", ":timestamp")):
                 value.tag = self.DEFAULT_SCALAR_TAG
         return super().construct_document(node)
 
 
-def expand(path: str | Path) -> Path:
-    """As `Path.expanduser`, but a ~name that is nobody's stays as it is."""
-    return Path(os.path.expanduser(path))  # noqa: PTH111
-
-
-def read_text(path: Path) -> str:
-    """A text file as editors save it: UTF-8 or UTF-16, with any line endings."""
-    try:
-        with path.open("rb") as file:
-            wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        return path.read_text("utf-16" if wide else "utf-8-sig")
-    except OSError as error:
-        raise StartupError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeError as error:
-        raise StartupError(f"{path} is not UTF-8 ({error}). Save it as UTF-8.") from None
-
-
-def read_settings(
-    path: Path,
-    known: Collection[str],
-    excused: Callable[[str], bool] = lambda name: False,
-    advice: str = "",
-) -> dict[str, Any]:
-    """The file's values by field name. Keys may have hyphens or underscores; null means unset.
-
-    A key that is neither known nor excused is an error, which ends with the advice.
-    """
-    suffix = path.suffix.lower()
-    if suffix not in (".yaml", ".yml", ".toml"):
+def _is_toml(path: Path) -> bool:
+    if (suffix := path.suffix.lower()) not in (".yaml", ".yml", ".toml"):
         raise StartupError(f"--config takes a .yaml, .yml or .toml file, not {path}.")
-    text = read_text(path)
+    return suffix == ".toml"
+
+
+def _parse(path: Path) -> dict[Any, Any]:
+    is_toml, text = _is_toml(path), read_text(path)
     try:
-        document = tomllib.loads(text) if suffix == ".toml" else yaml.load(text, _Loader)
+        document = tomllib.loads(text) if is_toml else yaml.load(text, _StrictYamlLoader)
     except (ValueError, yaml.YAMLError) as error:
         raise StartupError(f"Cannot parse {path}: {summarize(error)}") from None
     if not isinstance(document, dict | None):
         raise StartupError(f"{path} should hold keys with values, such as `max-model-len: 4096`.")
+    return document or {}
 
-    values = {}
-    for key, value in (document or {}).items():
-        name = str(key).removeprefix("--").replace("-", "_")
-        if name not in known and name.removeprefix("no_") in known and isinstance(value, bool):
-            name, value = name.removeprefix("no_"), not value
-        if name not in known:
-            if excused(name):
-                continue
-            raise StartupError(
-                f"{path}: there is no setting {key!r}.{suggest(name, known)}{advice}"
-            )
-        if name in values:
-            raise StartupError(f"{path} sets {key!r} twice. Keep one.")
-        values[name] = value
-    return {name: value for name, value in values.items() if value is not None}
+
+def _field_value(key: Any, value: Any, fields: Collection[str]) -> tuple[str, Any]:
+    """Turn `max-model-len` into `max_model_len`, and `no-NAME: true` into `NAME: false`."""
+    name = str(key).removeprefix("--").replace("-", "_")
+    if name not in fields and name.removeprefix("no_") in fields and isinstance(value, bool):
+        return name.removeprefix("no_"), not value
+    return name, value

@@ -1,13 +1,14 @@
 from typing import Annotated
 
-from pydantic import BeforeValidator
-
-from core.settings.base import Listed, ReportSettings
-from core.settings.engine import Count, EngineSettings
+from core.settings.base import ReportSettings
+from core.settings.engine import EngineSettings
+from core.settings.types import Count, GpuName, Listed
 
 
 class KernelsSettings(EngineSettings):
-    target: Annotated[str | None, BeforeValidator(lambda name: name and str(name).lower())] = None
+    """The options of `core kernels`."""
+
+    target: GpuName = None
     """Choose for a GPU that need not be here, such as gfx942 or sm_90. No trial is run."""
 
     compile: bool = False
@@ -15,8 +16,10 @@ class KernelsSettings(EngineSettings):
 
 
 class BenchKernelsSettings(EngineSettings, ReportSettings):
+    """The options of `core bench kernels`."""
+
     decode: Annotated[list[Count], Listed] = [1, 32, 256]
-    """The numbers of requests to time a decode step of."""
+    """The batch sizes at which to time a decode step."""
 
     prefill: Annotated[list[Count], Listed] = [2048]
     """The lengths of prompt to time."""

@@ -1,13 +1,11 @@
 """Which plugins load, and the settings that they bring."""
 
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args, get_origin
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 
 from core.settings.base import Settings
-
-if TYPE_CHECKING:
-    from core.settings.engine import ModelSettings
+from core.settings.model import ModelSettings
 
 
 def _names(value: Any) -> Any:
@@ -20,12 +18,12 @@ def _names(value: Any) -> Any:
 Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
 
 
-class Selection(Settings):
-    """Every command takes these, and reads them before it imports any plugin."""
+class PluginSelection(Settings):
+    """The options that choose plugins. Every command reads them before it imports any."""
 
     plugins: Annotated[tuple[str, ...] | None, BeforeValidator(_names)] = None
     """Load only these plugins, beside those in Core's own wheel. Names or distributions, with
-    commas between. Unset, all that are installed."""
+    commas between. Default: all that are installed."""
 
     disable_plugin: Names = Field(default_factory=tuple)
     """Do not import this plugin. A name or a distribution. May be repeated."""
@@ -38,10 +36,13 @@ class PluginSettings(Settings):
     """
 
     @classmethod
-    def of(cls, settings: "ModelSettings") -> Self:
+    def of(cls, settings: ModelSettings) -> Self:
         """The values that an engine was started with, which are the same in all its processes."""
         given = settings.plugin_settings
         return cls.create(**{name: given[name] for name in cls.model_fields if name in given})
+
+    def check_against(self, settings: ModelSettings) -> None:
+        """Raise StartupError if these values conflict with the engine's. Called before a start."""
 
     @field_validator("*", mode="before")
     @classmethod

@@ -4,11 +4,13 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 
 
 class SpeculativeConfig(BaseModel):
+    """The value of --speculative-config. vLLM's names for MTP, `FAMILY_mtp`, all mean `mtp`."""
+
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     method: Annotated[
         Literal["mtp", "ngram"],
-        BeforeValidator(lambda name: "mtp" if name == "deepseek_mtp" else name),
+        BeforeValidator(lambda name: "mtp" if str(name).endswith("_mtp") else name),
     ]
     num_speculative_tokens: int = Field(ge=1, le=32)
     prompt_lookup_min: int | None = Field(default=None, ge=1, le=32)

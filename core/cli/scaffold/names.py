@@ -4,12 +4,12 @@ import keyword
 import re
 import sys
 from dataclasses import dataclass
-from importlib.machinery import PathFinder
 from importlib.metadata import distributions
 from typing import Self
 
 from core.errors import StartupError
 from core.plugins import Registry
+from core.plugins.environment import find_module
 
 LONGEST = 30  # so that the templates' lines stay within their own limit
 _RESERVED = {"auto", "build", "conftest", "dist", "reference", "tests"}
@@ -18,8 +18,10 @@ _ANOTHER = "Choose another with --name."
 
 @dataclass(frozen=True)
 class Names:
+    """A new plugin's name as a distribution, a Python package and an architecture."""
+
     name: str
-    """Of the distribution, and of the format or platform."""
+    """The name of the distribution, and of the format or platform."""
     package: str
     architecture: str
 
@@ -41,7 +43,7 @@ class Names:
     def _python_owner(self) -> str | None:
         if keyword.iskeyword(self.package) or self.package in sys.stdlib_module_names:
             return "it is part of Python"
-        module = PathFinder.find_spec(self.package)
+        module = find_module(self.package)
         if module and module.origin:  # and not just a folder, such as the one to be filled
             return f"a module of that name is at {module.origin}"
         if any(distributions(name=self.name)):

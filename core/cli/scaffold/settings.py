@@ -1,10 +1,11 @@
 from typing import ClassVar, Literal
 
-from core.settings import Settings
-from core.settings.engine import ExpandedPath
+from core.settings import ExpandedPath, Settings
 
 
 class NewPluginSettings(Settings):
+    """The options of `core new-plugin`."""
+
     positional: ClassVar[str | None] = "dir"
 
     dir: ExpandedPath
@@ -14,4 +15,4 @@ class NewPluginSettings(Settings):
     """An architecture, a weight format, or a device with its kernels."""
 
     name: str | None = None
-    """Of the package, and of what it provides. Unset, the folder's."""
+    """The name of the package, and of what it provides. Default: the folder's."""

@@ -1,8 +1,10 @@
 from collections.abc import Iterable
 
-from core.plugins import Command, QuantFormatEntry, hookimpl
+from core.plugins import Command, QuantFormatEntry, SettingsEntry, hookimpl
 
-CORE_API = 1
+CORE_API = 2
+
+READ_ONLY_FORMATS = ("compressed-tensors", "fbgemm_fp8", "quark", "core_fp")
 
 _READER = "core_quant_fp.reader:QuantizedCheckpoint"
 _MAKER = "core_quant_fp.quantizer:Quantizer"
@@ -12,10 +14,15 @@ _MAKER = "core_quant_fp.quantizer:Quantizer"
 def core_quant_formats() -> Iterable[QuantFormatEntry]:
     yield QuantFormatEntry("fp8", reads=_READER, makes=_MAKER)
     yield QuantFormatEntry("mxfp4", reads=_READER, makes=_MAKER)
-    for method in ("compressed-tensors", "fbgemm_fp8", "quark", "core_fp"):
+    for method in READ_ONLY_FORMATS:
         yield QuantFormatEntry(method, reads=_READER)
     for name in (*(f"fp{bits}" for bits in range(2, 8)), "deepspeedfp"):
         yield QuantFormatEntry(name, makes=_MAKER)
+
+
+@hookimpl
+def core_settings() -> Iterable[SettingsEntry]:
+    yield SettingsEntry("core_quant_fp.settings:FormatSettings")
 
 
 @hookimpl
