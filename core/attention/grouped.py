@@ -1,10 +1,10 @@
 """The `attention` op: causal attention in which a group of query heads shares each KV head."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from core.attention.backend import AttentionBackend, Cache, CacheSpec, HostSideBackend
 from core.attention.trial import rotated, trial_steps
@@ -13,6 +13,8 @@ from core.step.batch import Batch
 
 
 class AttentionSpec(Spec, frozen=True):
+    """The spec of `attention`. It counts only this rank's heads."""
+
     heads: int
     kv_heads: int
     head_dim: int
@@ -20,51 +22,91 @@ class AttentionSpec(Spec, frozen=True):
     cache: CacheSpec
     rotary_dim: int = 0
     interleaved: bool = False
+    sinks: bool = False
+    """Whether v is followed by an fp32 logit for each head, which joins only the denominator of
+    the softmax. It is neither scaled nor capped."""
+    soft_cap: float = 0
+    """If not 0, a scaled score s becomes soft_cap * tanh(s / soft_cap)."""
+    chunked: bool = False
+    """Whether positions form chunks of `cache.window`, and a query sees only its own chunk."""
+    shared_kv: bool = False
+    """Whether some calls have None for k and v. Such a call writes nothing: an earlier one has
+    cached the step's tokens."""
+
+    @property
+    def tolerance(self) -> float:
+        return 2e-4 if self.soft_cap else 0  # the trial's scores are then large
 
 
 def _try_attention(
     backend: AttentionBackend, spec: AttentionSpec, samples: Samples
 ) -> Iterator[Tensor]:
     heads = [spec.heads, spec.kv_heads, spec.kv_heads]
-    for batch, cache in trial_steps(backend, samples):
+    sinks = [samples.normal(spec.heads, dtype="float32") + 4] if spec.sinks else []
+    for step, (batch, cache) in enumerate(trial_steps(backend, samples)):
         q, k, v = samples.normal(len(batch.slots), sum(heads), spec.head_dim).split(heads, dim=1)
-        # Scores of a fixed spread, wide enough that a wrong scale or mask shows.
-        q.mul_(2 / spec.scale / spec.head_dim**0.5)
-        q, k, more = rotated(backend, samples, batch, q, k, spec.rotary_dim)
-        yield backend(batch, cache, q, k, v, *more)
-
-
-def _heads_first(x: Tensor) -> Tensor:
-    return x.float().transpose(0, 1)[None]
+        # Scores spread widely enough that a wrong scale or mask shows, and at times a missing cap.
+        spread = max(2, spec.soft_cap / 3 if step % 2 == 0 else 0)
+        q.mul_(spread / spec.scale / spec.head_dim**0.5)
+        q, k, table = rotated(backend, samples, batch, q, k, spec.rotary_dim)
+        other_q = -q  # taken now, since a backend may rotate q in place
+        yield backend(batch, cache, q, k, v, *sinks, *table)
+        if spec.shared_kv:
+            yield backend(batch, cache, other_q, None, None, *sinks, *table)
 
 
 class ReferenceAttention(HostSideBackend):
-    """Takes q [tokens, heads, head_dim], k and v [tokens, kv_heads, head_dim]; returns q's shape.
+    """Causal attention of q [tokens, heads, head_dim] over k and v [tokens, kv_heads, head_dim].
+    The result has q's shape.
 
     The step's own keys and values are read back from the cache, rounded as older ones are.
     """
 
     spec: AttentionSpec
 
-    def __call__(self, batch: Batch, cache: Cache, *inputs: Tensor) -> Tensor:
-        q, k, v = inputs
-        cache.write("k", batch.slots, k)
-        cache.write("v", batch.slots, v)
+    def __call__(self, batch: Batch, cache: Cache, *inputs: Any) -> Tensor:
+        q, k, v, *sinks = inputs
+        if k is not None:
+            cache.write("k", batch.slots, k)
+            cache.write("v", batch.slots, v)
 
+        window, size = self.spec.cache.window, self.spec.cache.page_size
         out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
         for pages, length, spans in self.requests(self.spec.heads):
-            keys, values = (_heads_first(cache.read(name, pages, length)) for name in "kv")
+            if not spans:
+                continue
+            first_query = length - (spans[-1].stop - spans[0].start)
+            start = max(0, first_query + 1 - window) // size * size if window else 0
+            keys, values = (cache.read(x, pages[start // size :], length - start) for x in "kv")
+            key_positions = torch.arange(start, length, device=q.device)
             for span in spans:
-                age = batch.positions[span, None] - torch.arange(length, device=q.device)
-                out[span] = scaled_dot_product_attention(
-                    _heads_first(q[span]),
-                    keys,
-                    values,
-                    attn_mask=(age >= 0) & (age < (self.spec.cache.window or length)),
-                    scale=self.spec.scale,
-                    enable_gqa=True,
-                )[0].transpose(0, 1)
+                visible = self._visible(batch.positions[span, None], key_positions)
+                out[span] = self._attend(q[span].float(), keys, values, visible, *sinks)
         return out
+
+    def _visible(self, queries: Tensor, keys: Tensor) -> Tensor:
+        """Return the mask for those positions of queries and keys."""
+        window, causal = self.spec.cache.window, keys <= queries
+        if not window:
+            return causal
+        if self.spec.chunked:
+            return causal & (keys // window == queries // window)
+        return causal & (keys > queries - window)
+
+    def _attend(
+        self, q: Tensor, keys: Tensor, values: Tensor, visible: Tensor, sinks: Tensor | None = None
+    ) -> Tensor:
+        spec = self.spec
+        groups = q.unflatten(1, (spec.kv_heads, -1)) * spec.scale
+        scores = torch.einsum("qhgd,khd->hgqk", groups, keys)
+        if spec.soft_cap:
+            scores = (scores / spec.soft_cap).tanh() * spec.soft_cap
+        scores = scores.masked_fill(~visible, -torch.inf)
+        if sinks is not None:
+            column = sinks.view(spec.kv_heads, -1, 1, 1).expand(-1, -1, len(q), 1)
+            scores = torch.cat([scores, column], dim=-1)
+        weights = scores.softmax(-1)[..., : len(keys)]
+        return torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1, 2)
 
 
 attention = Op(

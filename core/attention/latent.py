@@ -16,8 +16,12 @@ from core.attention.trial import rotated, trial_steps
 from core.ops import Op, Samples, Spec
 from core.step.batch import Batch
 
+_SPARSE_TOP_K = 2048  # as in the published models; a `LatentSpec` does not give it
+
 
 class LatentSpec(Spec, frozen=True):
+    """The spec of `mla`. A `sparse` layer attends only to the positions that an indexer chose."""
+
     heads: int
     latent_dim: int
     rope_dim: int
@@ -28,6 +32,8 @@ class LatentSpec(Spec, frozen=True):
 
 
 class IndexSpec(Spec, frozen=True):
+    """The spec of `indexer`."""
+
     heads: int
     head_dim: int
     top_k: int
@@ -44,20 +50,25 @@ def _ascending(chosen: Tensor, count: int) -> Tensor:
 
 def _try_mla(backend: AttentionBackend, spec: LatentSpec, samples: Samples) -> Iterator[Tensor]:
     widths = [spec.latent_dim, spec.rope_dim]
-    for batch, cache in trial_steps(backend, samples):
+    beyond = _SPARSE_TOP_K * 8 // 7 if spec.sparse else 0
+    for batch, cache in trial_steps(backend, samples, beyond):
         tokens, selected = len(batch.slots), None
         q = samples.normal(tokens, spec.heads, sum(widths), std=2 / spec.scale / sum(widths) ** 0.5)
         if spec.sparse:
-            age = batch.positions[:, None] - torch.arange(1100, device=samples.device)
-            selected = _ascending((age >= 0) & (age % 3 == 0), 300)
+            # Only the short steps take a full top-k, which is slow for many tokens.
+            count, skipped = (_SPARSE_TOP_K, 8) if tokens <= 8 else (300, 2)
+            age = batch.positions[:, None] - torch.arange(beyond + 128, device=samples.device)
+            selected = _ascending((age >= 0) & (age % skipped != 1), count)
         q, q_rope = q.split(widths, -1)
         latents, keys = samples.normal(tokens, sum(widths)).split(widths, -1)
-        q_rope, keys, more = rotated(backend, samples, batch, q_rope, keys[:, None], spec.rope_dim)
-        yield backend(batch, cache, q, q_rope, latents, keys[:, 0], selected, *more)
+        q_rope, keys, table = rotated(backend, samples, batch, q_rope, keys[:, None], spec.rope_dim)
+        yield backend(batch, cache, q, q_rope, latents, keys[:, 0], selected, *table)
 
 
 class ReferenceLatentAttention(HostSideBackend):
-    """Takes absorbed queries [tokens, heads, latent_dim], their rope parts [tokens, heads,
+    """Attention over cached latents, in absorbed form.
+
+    Takes absorbed queries [tokens, heads, latent_dim], their rope parts [tokens, heads,
     rope_dim], the new latents and rope keys [tokens, each], and the indexer's positions or None.
 
     Returns each head's mixture of latents, [tokens, heads, latent_dim].
@@ -84,17 +95,20 @@ class ReferenceLatentAttention(HostSideBackend):
 
 
 def _try_index(backend: AttentionBackend, spec: IndexSpec, samples: Samples) -> Iterator[Tensor]:
-    def whole(*shape: int) -> Tensor:  # so that every score is exact, and ties are real ties
+    def integers(*shape: int) -> Tensor:  # so that every score is exact, and ties are real ties
         return samples.normal(*shape).round()
 
-    for batch, cache in trial_steps(backend, samples):
+    for step, (batch, cache) in enumerate(trial_steps(backend, samples, spec.top_k * 9 // 8)):
+        top_k = spec.top_k if step else min(spec.top_k, 100)  # the first step's prompts are short
         tokens = len(batch.slots)
-        inputs = whole(tokens, spec.heads, spec.head_dim), whole(tokens, spec.head_dim)
-        yield backend(batch, cache, *inputs, whole(tokens, spec.heads), min(spec.top_k, 100))
+        inputs = integers(tokens, spec.heads, spec.head_dim), integers(tokens, spec.head_dim)
+        yield backend(batch, cache, *inputs, integers(tokens, spec.heads), top_k)
 
 
 class ReferenceIndexer(HostSideBackend):
-    """Takes queries [tokens, heads, head_dim], new keys [tokens, head_dim], weights [tokens, heads]
+    """The indexer, which chooses the positions that each token attends to.
+
+    Takes queries [tokens, heads, head_dim], new keys [tokens, head_dim], weights [tokens, heads]
     and top_k. A position scores the weighted sum over heads of ReLU(query . key).
 
     Returns each token's top_k positions in ascending order, padded with -1. Ties go to the earlier.

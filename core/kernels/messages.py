@@ -1,30 +1,41 @@
-"""What passes between the engine and the process that runs its trials."""
+"""The messages between the engine and the process that runs its kernel trials."""
 
 from msgspec import Struct
 
 from core.parallel import Place
 
 UNIMPORTABLE = "cannot be imported"
-"""How the one fault begins after which the process is still sound."""
+"""The start of the only fault after which the trial process can be used again."""
 
 
 class TrialSetup(Struct, tag=True):
+    """The first message, which tells the process what platform to open."""
+
     platform: str
     settings: str
-    """As JSON."""
+    """The engine's settings, as JSON."""
     place: Place
 
 
 class TrialRequest(Struct, tag=True):
+    """A request to try one kernel on one spec. Code is named by "module:attribute" paths."""
+
     op: str
+    spec_class: str
     spec: bytes
     load: str
     repack: str | None
+    sizes: tuple[int, ...] = ()
     timed: bool = False
 
 
 class Verdict(Struct, frozen=True):
+    """The result of a trial."""
+
     fault: str | None = None
-    lasting: bool = True
-    """False if the same trial may end otherwise tomorrow, as after running out of memory."""
+    """Why the kernel failed, or None if it passed."""
+    cacheable: bool = True
+    """False if the same trial may end differently later, as after running out of memory."""
     seconds: float = 0
+    packages: tuple[str, ...] = ()
+    """The top-level packages that the trial process had imported."""

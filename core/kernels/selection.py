@@ -7,13 +7,13 @@ from contextlib import closing
 from dataclasses import dataclass
 from pkgutil import resolve_name
 
-from core.errors import StartupError, suggest, summarize
+from core.errors import StartupError, suggest
+from core.kernels.fit import kernel_misfit
 from core.kernels.messages import Verdict
 from core.kernels.trials import TrialRunner
 from core.ops import Site
 from core.platforms import Capturer, Platform
 from core.plugins import Kernel, Registry
-from core.plugins.faults import FAILURES
 from core.plugins.paths import configured
 from core.settings import EngineSettings
 
@@ -195,7 +195,4 @@ def _flag_fallbacks(
 def _misfit(kernel: Kernel, site: Site, platform: Platform) -> str | None:
     if platform.name not in kernel.platforms:
         return f"it is for the {' or '.join(kernel.platforms)} platform"
-    try:
-        return kernel.check(site.spec, platform)
-    except FAILURES as error:
-        return f"its check raised {summarize(error)}"
+    return kernel_misfit(kernel, site.spec, platform)

@@ -1,6 +1,7 @@
 """The disposable process in which kernels are imported and tried."""
 
 import resource
+import sys
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     from core.platforms import Platform
 
 
-def judge(trial: TrialRequest, platform: "Platform") -> Verdict:
+def run_trial(trial: TrialRequest, platform: "Platform") -> Verdict:
     from core.kernels import workloads
     from core.kernels.compare import mismatch
     from core.ops import Samples
@@ -26,12 +27,12 @@ def judge(trial: TrialRequest, platform: "Platform") -> Verdict:
     try:
         for path in filter(None, (trial.load, trial.repack)):
             resolve_name(path)
-    except FAILURES as error:  # installing a library may mend it, and asking again is cheap
-        return Verdict(f"{UNIMPORTABLE}: {summarize(error)}", lasting=False)
+    except FAILURES as error:  # a library may be installed later, and retrying is cheap
+        return Verdict(f"{UNIMPORTABLE}: {summarize(error)}", cacheable=False)
     try:
         op = resolve_name(trial.op)
-        spec = msgspec.json.decode(trial.spec, type=op.spec)
-        if fault := mismatch(op, spec, trial.load, trial.repack, platform):
+        spec = msgspec.json.decode(trial.spec, type=resolve_name(trial.spec_class))
+        if fault := mismatch(op, spec, trial.load, trial.repack, platform, trial.sizes):
             return Verdict(fault)
         if not trial.timed:
             return Verdict()
@@ -39,8 +40,13 @@ def judge(trial: TrialRequest, platform: "Platform") -> Verdict:
         kernel = configured(trial.load, platform.settings)
         workload = workloads.build(op, spec, kernel, samples, workloads.Size(32))
         return Verdict(seconds=platform.time(workload.call) if workload else 0)
-    except Exception as error:  # as for want of memory, or of a compiler that may yet be installed
-        return Verdict(f"raised {summarize(error)}", lasting=False)
+    except Exception as error:  # such as running out of memory, or a missing compiler
+        return Verdict(f"raised {summarize(error)}", cacheable=False)
+
+
+def _imported_packages() -> tuple[str, ...]:
+    names = {name.partition(".")[0] for name in list(sys.modules)} - sys.stdlib_module_names
+    return tuple(sorted(name for name in names if not name.startswith("__")))
 
 
 def main() -> None:
@@ -54,7 +60,8 @@ def main() -> None:
         return channel.send(Verdict(summarize(error)))
     channel.send(Verdict())
     while True:
-        channel.send(judge(channel.receive(), platform))
+        verdict = run_trial(channel.receive(), platform)
+        channel.send(msgspec.structs.replace(verdict, packages=_imported_packages()))
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import msgspec
 from core.errors import StartupError
 from core.ipc import heartbeat
 from core.ipc.process import Child, describe_exit
+from core.kernels.fit import trial_sizes
 from core.kernels.messages import UNIMPORTABLE, TrialRequest, TrialSetup, Verdict
 from core.kernels.verdicts import VerdictCache
 from core.ops import Site
@@ -17,23 +18,29 @@ from core.settings import EngineSettings
 START_DEADLINE = 300.0
 
 
+def _class_path(instance: object) -> str:
+    return f"{type(instance).__module__}:{type(instance).__qualname__}"
+
+
 class TrialRunner:
-    """The child starts with the first verdict that is not cached, and anew after any failure,
-    which may have left it corrupt."""
+    """The client of the trial process. It starts the process for the first verdict that is not
+    cached, and restarts it after any failure, which may have left it corrupt."""
 
     def __init__(self, platform: Platform) -> None:
-        kind = type(platform)
+        self._platform = platform
         settings = platform.settings.model_dump_json(include=set(EngineSettings.model_fields))
         self._deadline = platform.trial_deadline
-        self._setup = TrialSetup(f"{kind.__module__}:{kind.__qualname__}", settings, platform.place)
+        self._setup = TrialSetup(_class_path(platform), settings, platform.place)
         tuning = platform.settings.plugin_settings or ""  # which kernels may read
         self._cache = VerdictCache(platform.settings.cache_dir, f"{platform.fingerprint()}{tuning}")
         self._child: Child[Verdict] | None = None
 
     def judge(self, kernel: Kernel, site: Site, timed: bool) -> Verdict:
-        spec = msgspec.json.encode(site.spec)
-        trial = TrialRequest(site.op.path, spec, kernel.load, kernel.repack, timed)
-        with heartbeat.excused(), self._cache.turn():
+        """Return the kernel's verdict for the site, from the cache or from a new trial."""
+        spec = (_class_path(site.spec), msgspec.json.encode(site.spec))
+        sizes = trial_sizes(kernel, site.spec, self._platform)
+        trial = TrialRequest(site.op.path, *spec, kernel.load, kernel.repack, sizes, timed)
+        with heartbeat.excused(), self._cache.lock(trial):
             if verdict := self._cache.get(trial):
                 return verdict
             verdict = self._run(trial)
@@ -53,11 +60,11 @@ class TrialRunner:
             child.channel.send(trial)
             return child.channel.receive(self._deadline)
         except TimeoutError:
-            return Verdict(f"did not finish in {self._deadline:g} s", lasting=False)
+            return Verdict(f"did not finish in {self._deadline:g} s", cacheable=False)
         except EOFError:
             status = child.exit_status()
             from_outside = -status in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
-            return Verdict(f"its process {describe_exit(status)}", lasting=not from_outside)
+            return Verdict(f"its process {describe_exit(status)}", cacheable=not from_outside)
 
     def _start(self) -> Child[Verdict]:
         self._child = child = Child[Verdict]("core.kernels.trial_process", Verdict)

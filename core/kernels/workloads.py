@@ -1,4 +1,4 @@
-"""One realistic call of an op, to time, with the least work that it must do."""
+"""A realistic call of each op, for timing, with the bytes and arithmetic of its roofline."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,12 +9,16 @@ import torch
 
 from core import ops
 from core.attention import AttentionBackend, Batch, Cache
+from core.attention.recurrent_trial import state_batch
 from core.attention.trial import rotated
 from core.ops import Op, Samples, Spec
+from core.ops.experts import sample_experts
 
 
 @dataclass(frozen=True)
 class Size:
+    """The size of the step that a workload belongs to."""
+
     tokens: int
     context: int = 1024
     decoding: bool = True
@@ -23,15 +27,17 @@ class Size:
 
 @dataclass(frozen=True)
 class Workload:
+    """A call to time, with the least bytes that it must move and its multiply-adds."""
+
     call: Callable[[], Any]
     nbytes: float
     macs: float = 0
     element: str = "bfloat16"
-    """What is multiplied."""
+    """The type of the values that it multiplies."""
 
 
 def build(op: Op, spec: Spec, implementation: Any, samples: Samples, size: Size) -> Workload | None:
-    """None for an op that has no workload."""
+    """Return None for an op that has no workload."""
     if op.name not in _BUILDERS:
         return None
     return _BUILDERS[op.name](
@@ -55,23 +61,24 @@ def _linear(linear: Any, spec: ops.LinearSpec, samples: Samples, size: Size) -> 
 
 
 def _experts(experts: Any, spec: ops.ExpertsSpec, samples: Samples, size: Size) -> Workload:
-    count = spec.stand_ins(samples, 16)
+    stacks, options = sample_experts(spec, samples, 16)
+    count = stacks[0].stack
     tokens = max(1, size.tokens * count // spec.experts)  # so that each gets its usual rows
-    shapes = [(spec.gate_up, 2 * spec.inner, spec.width), (spec.down, spec.width, spec.inner)]
+    shapes = [(spec.gate_up, (1 + spec.gated) * spec.inner, spec.width)]
+    shapes += [(spec.down, spec.width, spec.inner)]
     x, scheme = samples.normal(tokens, spec.width), spec.gate_up.activations
     weights, ids = samples.normal(tokens, count, dtype="float32").softmax(-1).topk(spec.top_k)
     inputs = (x, ops.quantize(x, scheme, 1) if scheme else None)
-    stacks = [samples.weight(*shape, count) for shape in shapes]
-    call = partial(experts, *inputs, *stacks, ids.int(), weights, None, spec.kind)
+    call = partial(experts, *inputs, *stacks, ids.int(), weights, None, spec.kind, **options)
     nbytes = len(ids.unique()) * sum(packing.nbytes(*shape) for packing, *shape in shapes)
-    macs = ids.numel() * 3 * spec.inner * spec.width
+    macs = ids.numel() * (2 + spec.gated) * spec.inner * spec.width
     return Workload(call, nbytes + 2 * x.nbytes, macs, _element(spec, spec.gate_up))
 
 
 def _step(
     backend: AttentionBackend, samples: Samples, size: Size
 ) -> tuple[Batch, Cache, float, float]:
-    """Also gives the bytes of the cache that it reads, and its pairs of a query and a key."""
+    """Return a batch, its cache, the cache bytes that it reads, and its query-key pairs."""
     spec = backend.spec.cache
     requests, count = (size.tokens, 1) if size.decoding else (1, size.tokens)
     length = max(size.context if size.decoding else 0, count)
@@ -100,10 +107,9 @@ def _attention(backend: AttentionBackend, spec: Any, samples: Samples, size: Siz
     batch, cache, nbytes, pairs = _step(backend, samples, size)
     heads = [spec.heads, spec.kv_heads, spec.kv_heads]
     q, k, v = samples.normal(size.tokens, sum(heads), spec.head_dim).split(heads, dim=1)
-    q, k, more = rotated(
-        backend, samples, batch, q, k, spec.rotary_dim, max(size.context, size.tokens)
-    )
-    call = partial(backend, batch, cache, q, k, v, *more)
+    q, k, table = rotated(backend, samples, batch, q, k, spec.rotary_dim)
+    sinks = [samples.normal(spec.heads, dtype="float32")] if spec.sinks else []
+    call = partial(backend, batch, cache, q, k, v, *sinks, *table)
     return Workload(call, nbytes + 2 * q.nbytes, 2 * pairs * spec.heads * spec.head_dim)
 
 
@@ -113,11 +119,11 @@ def _mla(backend: AttentionBackend, spec: Any, samples: Samples, size: Size) -> 
     q, q_rope = samples.normal(size.tokens, spec.heads, sum(widths), std=0.1).split(widths, -1)
     latents, keys = samples.normal(size.tokens, 1, sum(widths)).split(widths, -1)
     longest = max(size.context, size.tokens)
-    q_rope, keys, more = rotated(backend, samples, batch, q_rope, keys, spec.rope_dim, longest)
+    q_rope, keys, table = rotated(backend, samples, batch, q_rope, keys, spec.rope_dim)
     if spec.sparse:  # all of the context is selected
         at = torch.arange(longest, dtype=torch.int32, device=samples.device)
         selected = at.where(at <= batch.positions[:, None], -1)
-    call = partial(backend, batch, cache, q, q_rope, latents[:, 0], keys[:, 0], selected, *more)
+    call = partial(backend, batch, cache, q, q_rope, latents[:, 0], keys[:, 0], selected, *table)
     return Workload(call, nbytes + 2 * q.nbytes, pairs * spec.heads * (sum(widths) + widths[0]))
 
 
@@ -129,16 +135,77 @@ def _indexer(backend: AttentionBackend, spec: Any, samples: Samples, size: Size)
     return Workload(call, nbytes, pairs * spec.heads * spec.head_dim)
 
 
+def _recurrent(
+    backend: AttentionBackend, samples: Samples, size: Size, inputs: list[Any], macs: int
+) -> Workload:
+    """`macs` is for each token and state value. Each request reads one state and stores another,
+    so that repeated calls give the same result."""
+    requests, count = (size.tokens, 1) if size.decoding else (1, size.tokens)
+    slots = range(1, requests + 1)
+    batch = state_batch(samples, tuple((s, count, {count - 1: s + requests}) for s in slots))
+    tensors = {
+        name: samples.normal(2 * requests + 1, *shape, dtype=backend.spec.cache.dtype)
+        for name, shape in backend.page_shapes().items()
+    }
+    backend.prepare(batch)
+    call = partial(backend, batch, Cache(tensors, dict.fromkeys(tensors, 1.0)), *inputs)
+    nbytes = sum(x.nbytes for x in (*inputs, *(t[1:] for t in tensors.values())) if x is not None)
+    return Workload(call, nbytes, size.tokens * macs * sum(t[0].numel() for t in tensors.values()))
+
+
+def _conv(backend: AttentionBackend, spec: Any, samples: Samples, size: Size) -> Workload:
+    weight = samples.normal(spec.kernel_size, spec.channels, dtype="float32")
+    bias = samples.normal(spec.channels, dtype="float32") if spec.bias else None
+    inputs = [samples.normal(size.tokens, spec.channels), weight, bias]
+    return _recurrent(backend, samples, size, inputs, 1)
+
+
+def _delta_rule(backend: AttentionBackend, spec: Any, samples: Samples, size: Size) -> Workload:
+    keys, heads = (spec.key_heads, spec.key_dim), (spec.value_heads,)
+    shapes = (keys, keys, (*heads, spec.value_dim), heads, heads)
+    inputs = [samples.normal(size.tokens, *shape) for shape in shapes]
+    inputs += [-samples.normal(*heads, dtype="float32").abs() for _ in range(2)]
+    return _recurrent(backend, samples, size, inputs, 3)
+
+
+def _scan(backend: AttentionBackend, spec: Any, samples: Samples, size: Size) -> Workload:
+    groups = (spec.groups, spec.state_dim)
+    shapes = ((spec.heads, spec.head_dim), groups, groups, (spec.heads,))
+    inputs = [samples.normal(size.tokens, *shape) for shape in shapes]
+    inputs += [-samples.normal(spec.heads, dtype="float32").abs() for _ in range(3)]
+    return _recurrent(backend, samples, size, inputs, 2)
+
+
 def _norm(norm: Any, spec: Any, samples: Samples, size: Size) -> Workload:
     x, residual = (samples.normal(size.tokens, spec.width) for _ in range(2))
     rest = (1e-5, spec.scheme, 1.0) if hasattr(spec, "scheme") else (None, 1e-5)
-    return Workload(partial(norm, x, residual, samples.normal(spec.width), *rest), 4 * x.nbytes)
+    dtype = "float32" if getattr(spec, "fp32_weight", False) else None
+    weight = samples.normal(spec.width, dtype=dtype)
+    return Workload(partial(norm, x, residual, weight, *rest), 4 * x.nbytes)
 
 
 def _activation(activation: Any, spec: Any, samples: Samples, size: Size) -> Workload:
     x = samples.normal(size.tokens, spec.width * (1 + spec.gated))
-    rounding = (spec.scheme, 1.0) if hasattr(spec, "scheme") else ()
-    return Workload(partial(activation, x, spec.kind, spec.gated, *rounding), 1.25 * x.nbytes)
+    quantization = (spec.scheme, 1.0) if hasattr(spec, "scheme") else ()
+    options = {"swiglu": spec.swiglu} if getattr(spec, "swiglu", None) else {}
+    call = partial(activation, x, spec.kind, spec.gated, *quantization, **options)
+    return Workload(call, 1.25 * x.nbytes)
+
+
+def _gated_mul(gated_mul: Any, spec: ops.GateSpec, samples: Samples, size: Size) -> Workload:
+    x, gate = samples.normal(size.tokens, spec.width), samples.normal(*spec.gate_shape(size.tokens))
+    return Workload(partial(gated_mul, x, gate, spec.kind), 2 * x.nbytes + gate.nbytes)
+
+
+def _soft_cap(soft_cap: Any, spec: ops.SoftCapSpec, samples: Samples, size: Size) -> Workload:
+    logits = samples.normal(size.tokens if size.decoding else 1, spec.width, std=10)
+    return Workload(partial(soft_cap, logits, 30.0), logits.nbytes + 4 * logits.numel())
+
+
+def _gated_norm(norm: Any, spec: Any, samples: Samples, size: Size) -> Workload:
+    x, gate = (samples.normal(size.tokens, spec.groups * spec.width) for _ in range(2))
+    weight = samples.normal(x.shape[1], dtype="float32")
+    return Workload(partial(norm, x, gate, weight, 1e-5, spec), 3 * x.nbytes)
 
 
 def _quantize(quantize: Any, spec: ops.QuantizeSpec, samples: Samples, size: Size) -> Workload:
@@ -168,6 +235,12 @@ _BUILDERS: dict[str, Callable[[Any, Any, Samples, Size], Workload]] = {
     "indexer": _indexer,
     **dict.fromkeys(("rms_norm", "layer_norm", "rms_norm_quantize"), _norm),
     **dict.fromkeys(("activation", "activation_quantize"), _activation),
+    "causal_conv": _conv,
+    "gated_delta_rule": _delta_rule,
+    "ssm_scan": _scan,
+    "gated_rms_norm": _gated_norm,
+    "gated_mul": _gated_mul,
+    "soft_cap": _soft_cap,
     "quantize": _quantize,
     "route": _route,
     "sample": _sample,

@@ -5,21 +5,24 @@ it checks its tensors and names the ops it needs, and, once kernels are chosen, 
 """
 
 from core.attention import Batch
-from core.layers.attention import Attention
+from core.layers.attention import Attention, SharedKVAttention
 from core.layers.caching import CachingLayer
-from core.layers.decoder import Block, Decoder, GatedMLP
-from core.layers.experts import Experts, Router
+from core.layers.decoder import Block, Decoder
+from core.layers.experts import Experts, StackedLayout
 from core.layers.latent import LatentAttention, SparseIndex
 from core.layers.layer import Context, Layer
 from core.layers.linear import ColumnLinear, Linear, OutputLinear, QKVLinear, QueryLinear, RowLinear
+from core.layers.mlp import MLP, GatedMLP
 from core.layers.model import Model, ModelConfig
 from core.layers.recurrent import GatedDeltaNet, Mamba2
 from core.layers.rotary import Rotary, yarn_magnitude
-from core.layers.rowwise import Activation, LayerNorm, RMSNorm
-from core.layers.stack import Stack
+from core.layers.router import Router, SharedExpertGate
+from core.layers.rowwise import Activation, Gate, LayerNorm, RMSNorm
+from core.layers.stack import Handoff, Stack
 from core.layers.vocabulary import Embedding, LMHead
 
 __all__ = [
+    "MLP",
     "Activation",
     "Attention",
     "Batch",
@@ -30,8 +33,10 @@ __all__ = [
     "Decoder",
     "Embedding",
     "Experts",
+    "Gate",
     "GatedDeltaNet",
     "GatedMLP",
+    "Handoff",
     "LMHead",
     "LatentAttention",
     "Layer",
@@ -47,7 +52,10 @@ __all__ = [
     "Rotary",
     "Router",
     "RowLinear",
+    "SharedExpertGate",
+    "SharedKVAttention",
     "SparseIndex",
     "Stack",
+    "StackedLayout",
     "yarn_magnitude",
 ]

@@ -1,3 +1,6 @@
+"""The layers of multi-head and grouped-query attention."""
+
+import torch
 from torch import Tensor
 
 from core.attention import AttentionSpec, Batch, attention
@@ -6,10 +9,11 @@ from core.ipc import heartbeat
 from core.layers.caching import CachingLayer
 from core.layers.layer import Context
 from core.layers.rotary import Rotary
+from core.platforms import Platform
 
 
 class Attention(CachingLayer):
-    """Rotates q and k if there is a `rotary`, caches k and v, and attends causally."""
+    """Causal attention, which rotates q and k if it has a `rotary`, and caches k and v."""
 
     def __init__(
         self,
@@ -20,13 +24,25 @@ class Attention(CachingLayer):
         rotary: Rotary | None = None,
         scale: float | None = None,
         window: int | None = None,
+        chunked: bool = False,
+        sinks: bool = False,
+        soft_cap: float | None = None,
+        shared_kv: bool = False,
     ) -> None:
+        """A query sees the last `window` tokens or, if `chunked`, those of its own chunk of that
+        size. With `sinks`, the parent module's tensor `sinks` [heads] joins each softmax. Scores
+        are limited to `soft_cap` by a tanh. `shared_kv` lets a `SharedKVAttention` read the cache.
+        """
         super().__init__()
         if heads % kv_heads:
             raise StartupError(f"{heads} attention heads cannot share {kv_heads} KV heads evenly.")
+        if (chunked and not window) or (window or 0) < 0:
+            raise StartupError(f"An attention window or chunk must be positive, not {window}.")
         self.heads, self.kv_heads, self.head_dim = heads, kv_heads, head_dim
-        self.rotary, self.window = rotary, window
+        self.rotary, self.window, self.chunked = rotary, window, chunked
         self.scale = float(head_dim**-0.5 if scale is None else scale)
+        self.has_sinks, self.soft_cap, self.shared_kv = sinks, float(soft_cap or 0), shared_kv
+        self._sinks: tuple[Tensor, ...] = ()
 
     def plan(self, context: Context, name: str) -> None:
         queries, keys = context.split_heads(self.heads, self.kv_heads)
@@ -36,14 +52,76 @@ class Attention(CachingLayer):
             self.rope = self.rotary.site(context, *shape)
         tensors = [(each, keys.width, self.head_dim) for each in "kv"]
         cache = self.plan_cache(context, name, *tensors, window=self.window, scaled_as="kv")
-        spec = AttentionSpec(context.dtype, *shape, self.scale, cache, *rope)
+        variant = (self.has_sinks, self.soft_cap, self.chunked, self.shared_kv)
+        spec = AttentionSpec(context.dtype, *shape, self.scale, cache, *rope, *variant)
         self.site = context.site(attention, spec)
+        self._plan_sinks(context, name)
+
+    def _plan_sinks(self, context: Context, name: str) -> None:
+        self._sinks_name = f"{name.rpartition('.')[0]}.sinks"
+        if self.has_sinks:
+            context.checkpoint.expect(self._sinks_name, (self.heads,))
+
+    def load(self, context: Context) -> None:
+        super().load(context)
+        self._load_sinks(context)
+
+    def _load_sinks(self, context: Context) -> None:
+        if self.has_sinks:
+            own = context.split_heads(self.heads, self.kv_heads)[0]
+            self._sinks = (
+                context.read_tensor(self._sinks_name, (self.heads,), torch.float32, own),
+            )
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
         """Takes each as [tokens, heads, head_dim], and returns [tokens, heads * head_dim]."""
-        heartbeat.tick()  # a model need not have a `Stack` to show its progress
+        return self._attend(q, k, v, batch)
+
+    def _attend(self, q: Tensor, k: Tensor | None, v: Tensor | None, batch: Batch) -> Tensor:
+        heartbeat.tick()  # shows progress even in a model that has no `Stack`
+        extras = self._sinks
         if rotary := self.rotary:
+            rope = (batch.positions, rotary.table, rotary.interleaved)
             if self.backend.rotates:
-                return self.site.run(batch, self.cache, q, k, v, rotary.table).flatten(1)
-            q, k = self.rope.run(q, k, batch.positions, rotary.table, rotary.interleaved)
-        return self.site.run(batch, self.cache, q, k, v).flatten(1)
+                extras = (*extras, rotary.table)
+            elif k is None:  # the op needs keys, so it is given some of the queries
+                q = self.rope.run(q, q[:, : self.backend.spec.kv_heads], *rope)[0]
+            else:
+                q, k = self.rope.run(q, k, *rope)
+        return self.site.run(batch, self.cache, q, k, v, *extras).flatten(1)
+
+
+class SharedKVAttention(Attention):
+    """Attention over the keys and values of an earlier layer, with no cache of its own."""
+
+    def __init__(self, source: Attention) -> None:
+        """It attends exactly as `source` does, which must be built with `shared_kv=True`."""
+        if not source.shared_kv:
+            raise StartupError("The source of a SharedKVAttention needs shared_kv=True.")
+        shape = (source.heads, source.kv_heads, source.head_dim)
+        super().__init__(*shape, rotary=source.rotary, window=source.window, sinks=source.has_sinks)
+        self._source = [source]  # in a list, so that it is not registered as a submodule
+
+    @property
+    def source(self) -> Attention:
+        return self._source[0]
+
+    def plan(self, context: Context, name: str) -> None:
+        self.site = self.source.site  # one backend, so both agree on the cache's layout
+        if self.rotary:
+            self.rope = self.source.rope
+        self._plan_sinks(context, name)
+
+    def load(self, context: Context) -> None:
+        self._load_sinks(context)
+
+    @property
+    def page_bytes(self) -> int:
+        return 0
+
+    def allocate(self, pages: int, platform: Platform) -> None:
+        self.cache = self.source.cache
+
+    def forward(self, q: Tensor, batch: Batch) -> Tensor:  # type: ignore[override]
+        """Takes q [tokens, heads, head_dim], and returns [tokens, heads * head_dim]."""
+        return self._attend(q, None, None, batch)

@@ -5,26 +5,14 @@ from collections.abc import Iterable
 from torch import Tensor, nn
 
 from core.attention import Batch
-from core.layers.linear import ColumnLinear, RowLinear
-from core.layers.rowwise import Activation, RMSNorm
+from core.layers.rowwise import RMSNorm
 from core.layers.stack import Stack
 from core.layers.vocabulary import Embedding
 
 
-class GatedMLP(nn.Module):
-    def __init__(self, hidden: int, width: int, activation: str, *, bias: bool = False) -> None:
-        super().__init__()
-        self.gate_up_proj = ColumnLinear(hidden, {"gate_proj": width, "up_proj": width}, bias=bias)
-        self.down_proj = RowLinear(width, hidden, bias=bias)
-        self.act = Activation(activation, width, gated=True, feeds=self.down_proj)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(self.act(self.gate_up_proj(x)))
-
-
 class Block(nn.Module):
-    """Attention and then an MLP, each after a norm. A norm also adds the branch before it to the
-    residual, so a block returns its last branch and the residual apart."""
+    """A pre-norm transformer block: attention and then an MLP. Each residual add is fused into the
+    next norm, so the block returns the MLP's output and the residual separately."""
 
     def __init__(
         self, hidden: int, eps: float, attention: nn.Module, mlp: nn.Module, mlp_name: str = "mlp"
@@ -43,6 +31,8 @@ class Block(nn.Module):
 
 
 class Decoder(nn.Module):
+    """An embedding, a stack of blocks and a final norm."""
+
     def __init__(self, embedding: Embedding, blocks: Iterable[nn.Module], norm: nn.Module) -> None:
         super().__init__()
         self.embed_tokens = embedding

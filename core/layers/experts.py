@@ -1,68 +1,44 @@
-"""A mixture of experts: a router, and the experts it chooses among."""
+"""The experts of a mixture-of-experts layer."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from core import ops
 from core.errors import StartupError
-from core.layers.decoder import GatedMLP
+from core.layers.input_quantizer import InputQuantizer
 from core.layers.layer import Context, Layer
-from core.layers.linear import Linear
-from core.layers.rounding import Rounding
+from core.layers.mlp import MLP, GatedMLP
+from core.layers.router import Routing, SharedExpertGate
 from core.layers.rowwise import activation_kind
+from core.ops.experts import experts_options
 from core.parallel.shares import Share, split, whole
-from core.weights import Part
-from core.weights.formats import Role
+from core.weights import Part, Weight
 from core.weights.matrix import Matrix
 
-Routing = tuple[Tensor, Tensor]
-"""Each token's experts, and their weights."""
+_GATE, _UP, _DOWN = range(3)
 
 
-class Router(Linear):
-    """Scores experts in fp32, and is never quantised at load."""
+@dataclass(frozen=True)
+class StackedLayout:
+    """The layout of a checkpoint that stores all of a layer's experts in two tensors, shaped
+    [experts, 2 * width, hidden] and [experts, hidden, width]."""
 
-    role: Role = "router"
-
-    def __init__(self, hidden: int, experts: int, top_k: int, **rule: Any) -> None:
-        """`rule` holds further fields of `ops.RouteSpec`. A bias is `e_score_correction_bias`."""
-        super().__init__(hidden, experts)
-        self.rule = spec = ops.RouteSpec("float32", experts, top_k, **rule)
-        size, uneven = divmod(experts, spec.groups)
-        limited = spec.top_groups < spec.groups
-        if (
-            uneven
-            or top_k > size * min(spec.top_groups, spec.groups)
-            or (limited and size < spec.group_best)
-        ):
-            raise StartupError(f"The config asks for a routing that cannot be done: {spec}.")
-
-    def dtype(self, context: Context) -> str:
-        return "float32"
-
-    def plan(self, context: Context, name: str) -> None:
-        super().plan(context, name)
-        self.route = context.site(ops.route, self.rule)
-        self.bias_name = f"{name}.e_score_correction_bias"
-        if self.rule.bias:
-            context.checkpoint.expect(self.bias_name, (self.rule.experts,))
-
-    def load(self, context: Context) -> None:
-        super().load(context)
-        self.bias = None
-        if self.rule.bias:
-            self.bias = context.read_tensor(self.bias_name, (self.rule.experts,), torch.float32)
-
-    def forward(self, x: Tensor) -> Routing:  # type: ignore[override]
-        return self.route.run(super().forward(x.float()), self.bias, self.rule)
+    transposed: bool = False
+    """Whether each unquantised matrix is stored as [inputs, outputs]."""
+    interleaved: bool = False
+    """Whether gate and up rows alternate. Otherwise all the gate's rows come first."""
+    names: tuple[str, str] = ("gate_up_proj", "down_proj")
+    """The two tensors' names within the layer. The biases of NAME are NAME_bias."""
 
 
 class Experts(Layer):
-    """Gated MLPs, of which each token meets `top_k`."""
+    """A set of MLPs, of which each token goes through `top_k`.
+
+    Ranks hold a slice of every expert's width or, with expert parallelism, some whole experts.
+    """
 
     def __init__(
         self,
@@ -74,75 +50,78 @@ class Experts(Layer):
         activation: str = "silu",
         parts: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
         joined: bool = False,
-        shared: GatedMLP | None = None,
+        shared: GatedMLP | MLP | None = None,
+        shared_gate: SharedExpertGate | None = None,
+        gated: bool = True,
+        bias: bool = False,
+        swiglu: ops.Swiglu | None = None,
+        weight_inputs: bool = False,
+        stacked: StackedLayout | None = None,
     ) -> None:
         """`parts` names an expert's gate, up and down projections, as in `experts.7.gate_proj`.
-        If `joined`, each is instead one tensor [count * width, hidden] for all experts.
+        If `joined`, each is instead one tensor [count * width, hidden] for all experts. With
+        `stacked`, the checkpoint's stacked tensors are read if it has them.
 
-        `shared` is a sibling that every token meets. It is run here, and added as it is.
+        `shared` is a sibling module that every token goes through. This layer runs it, scales it
+        by the sigmoid of `shared_gate` if there is one, and adds it to the result.
+
+        Experts that are not `gated` have no gate projection. `swiglu` replaces the activation.
+        With `weight_inputs`, a routing weight scales the expert's input and not its output.
         """
         super().__init__()
         self.hidden, self.width, self.count, self.top_k = hidden, width, count, top_k
-        self.parts, self.joined, self.kind = parts, joined, activation_kind(activation)
-        self.shared = [shared]  # a list, so that it is not taken for a child
-        if shared:
-            shared.down_proj.sums = False  # one sum over ranks serves both
+        self.parts, self.joined, self.stacked = parts, joined, stacked
+        self.kind = "silu" if swiglu else activation_kind(activation)
+        self.gated, self.has_bias, self.swiglu = gated, bias, swiglu
+        self.weight_inputs = weight_inputs
+        self._siblings = (shared, shared_gate)  # in a tuple, so that they are not submodules
 
     def plan(self, context: Context, name: str) -> None:
-        dtype, self.group = context.dtype, context.groups.experts
-        self.own, inner = whole(self.count), split(self.width, context.format.granule, self.group)
+        self.group = context.groups.experts
+        self.local, inner = whole(self.count), split(self.width, context.format.granule, self.group)
         if context.platform.settings.enable_expert_parallel:
-            self.own, inner = split(self.count, 1, self.group), whole(self.width)
-        held = self.own.width
+            self.local, inner = split(self.count, 1, self.group), whole(self.width)
         gate_up = Part("", self.width, self.hidden, row_share=inner)
         down = Part("", self.hidden, self.width, transposed=self.joined, column_share=inner)
         self.matrices = [
-            self._stack(context, name, [0, 1], gate_up),
-            self._stack(context, name, [2], down),
+            self._plan_matrix(context, name, [_GATE, _UP] if self.gated else [_UP], gate_up),
+            self._plan_matrix(context, name, [_DOWN], down),
         ]
-        packings = (self.matrices[0].packing, self.matrices[1].packing)
-        spec = ops.ExpertsSpec(
-            dtype,
-            self.hidden,
-            inner.width,
-            held,
-            self.top_k,
-            self.kind,
-            *packings,
-            held < self.count,
-        )
-        self.fusion = context.site(ops.experts, spec)
-        self.roundings = [Rounding.of(matrix, context) for matrix in self.matrices]
-        self.rounding = self.roundings[0]
-        self.sum = context.collective(ops.all_reduce, self.hidden, self.group)
-        self.lanes = context.groups.attention
-        self.gather = context.collective(ops.all_gather, self.hidden, self.lanes)
+        self._quantizers = [InputQuantizer.of(matrix, context) for matrix in self.matrices]
+        self.input_quantizer = self._quantizers[0]
+        self._plan_sites(context, inner.width)
 
-        site = partial(context.site, unless=self.fusion)
-        mixture = ops.MixtureSpec(dtype, self.hidden, held, self.top_k)
-        self.dispatch, self.combine = site(ops.dispatch, mixture), site(ops.combine, mixture)
-        self.act = site(ops.activation, ops.ActivationSpec(dtype, self.kind, inner.width, True))
-        self.sites = [
-            site(
-                ops.grouped_linear,
-                ops.LinearSpec(dtype, m.outputs // held, m.inputs, m.packing, False),
-            )
-            for m in self.matrices
-        ]
+        self._all_reduce = context.collective(ops.all_reduce, self.hidden, self.group)
+        self._dp_group = context.groups.attention
+        gather = partial(context.collective, ops.all_gather, group=self._dp_group)
+        self._gather_tokens = gather(self.hidden)
+        self._gather_routing = gather(2 * self.top_k, dtype="int32")
 
     def locate(self, name: str, expert: int, projection: int, like: Part) -> Part:
-        """Where the checkpoint has an expert's gate (0), up (1) or down (2) projection."""
+        """Return where the checkpoint has an expert's gate (0), up (1) or down (2) projection."""
         each = self.parts[projection]
         slab = (f"{name}.{each}", expert, self.count) if self.joined else None
-        return replace(like, module=f"{name}.{expert}.{each}", slab=slab)
+        part = replace(like, module=f"{name}.{expert}.{each}", slab=slab)
+        if not (stacked := self.stacked):
+            return part
+        slab = (f"{name}.{stacked.names[projection == _DOWN]}", expert, self.count)
+        part = replace(part, slab=slab, transposed=stacked.transposed)
+        if projection == _DOWN or not self.gated:
+            return part
+        return replace(part, section=(projection, 2), interleaved=stacked.interleaved)
 
-    def _stack(self, context: Context, name: str, projections: list[int], like: Part) -> Matrix:
+    def _plan_matrix(
+        self, context: Context, name: str, projections: list[int], like: Part
+    ) -> Matrix:
+        """Plan one stack of matrices, with those projections of every local expert."""
         parts = []
-        for slot in range(self.own.start, self.own.start + self.own.width):
+        for slot in range(self.local.start, self.local.start + self.local.width):
             expert = min(slot, self.count - 1)  # a slot past the last expert is all padding
-            rows = like.row_share if slot < self.own.stop else Share(0, 0, like.outputs)
-            share = replace(like, row_share=rows)
-            parts += [self.locate(name, expert, each, share) for each in projections]
+            rows = like.row_share if slot < self.local.stop else Share(0, 0, like.outputs)
+            own = replace(like, row_share=rows)
+            parts += [self.locate(name, expert, each, own) for each in projections]
+        for part in parts if self.has_bias else ():
+            part.expect_bias(context.checkpoint)
         matrix, *others = context.plan_matrices(parts)
         if others:
             raise StartupError(
@@ -151,8 +130,45 @@ class Experts(Layer):
             )
         return matrix
 
+    def _plan_sites(self, context: Context, inner: int) -> None:
+        dtype, local = context.dtype, self.local.width
+        top_k = 1 if self.weight_inputs else self.top_k
+        self._spec = ops.ExpertsSpec(
+            *(dtype, self.hidden, inner, local, top_k, self.kind),
+            *(self.matrices[0].packing, self.matrices[1].packing),
+            partial=local < self.count,
+            gated=self.gated,
+            bias=self.has_bias,
+            swiglu=self.swiglu,
+        )
+        self.fusion = context.site(ops.experts, self._spec)
+
+        unfused = partial(context.site, unless=self.fusion)
+        mixture = ops.MixtureSpec(dtype, self.hidden, local, top_k)
+        self._dispatch, self._combine = (
+            unfused(ops.dispatch, mixture),
+            unfused(ops.combine, mixture),
+        )
+        activation = ops.ActivationSpec(dtype, self.kind, inner, self.gated, self.swiglu)
+        self._activation = unfused(ops.activation, activation)
+        self._grouped = []
+        for matrix in self.matrices:
+            shape = (matrix.outputs // local, matrix.inputs)
+            spec = ops.LinearSpec(dtype, *shape, matrix.packing, False, expert_bias=self.has_bias)
+            self._grouped.append(unfused(ops.grouped_linear, spec))
+
+        def scaling(kind: str) -> ops.Site:
+            return context.site(ops.gated_mul, ops.GateSpec(dtype, kind, self.hidden, "token"))
+
+        if self.weight_inputs:
+            self._scale_input = scaling("identity")
+        if self._siblings[1]:
+            self._scale_shared = scaling("sigmoid")
+
     def nbytes(self, context: Context) -> int:
-        return sum(matrix.nbytes for matrix in self.matrices)
+        biases = sum(matrix.outputs for matrix in self.matrices) if self.has_bias else 0
+        weights = sum(matrix.nbytes for matrix in self.matrices)
+        return weights + biases * getattr(torch, context.dtype).itemsize
 
     def work(self, tokens: int) -> tuple[float, float]:
         touched = 1 - (1 - self.top_k / self.count) ** tokens  # if routing is uniform
@@ -161,47 +177,94 @@ class Experts(Layer):
         return touched * size, tokens * self.top_k * elements / self.count
 
     def load(self, context: Context) -> None:
-        sites = [self.fusion] * 2 if self.fusion.fused else self.sites
-        self.weights = [
-            site.place(
-                context.read_matrix(matrix, self.own.width, self.group), context.platform.device
-            )
-            for site, matrix in zip(sites, self.matrices, strict=True)
-        ]
-        for index, rounding in enumerate(self.roundings):
-            if rounding and rounding.scheme.scale == "static":  # one scale, over every rank's
-                own = torch.tensor([self.weights[index].input_scale])
-                spread = self.own.width < self.count and not context.platform.absent
-                rounding.scale = (context.widest(self.group, own) if spread else own).item()
-                self.weights[index] = replace(self.weights[index], input_scale=rounding.scale)
+        self.weights = [self._load_weight(context, index) for index in range(2)]
+        self._biases = [self._load_bias(context, index) for index in range(2) if self.has_bias]
+        self._options = experts_options(self._spec, self._biases)
+
+    def _load_weight(self, context: Context, index: int) -> Weight:
+        weight = context.read_matrix(self.matrices[index], self.local.width, self.group)
+        site = self.fusion if self.fusion.fused else self._grouped[index]
+        weight = site.place(weight, context.platform.device)
+        quantizer = self._quantizers[index]
+        if quantizer and quantizer.scheme.scale == "static":  # one scale for all ranks' experts
+            scale = torch.tensor([weight.input_scale])
+            if self._spec.partial and not context.platform.absent:
+                scale = context.widest(self.group, scale)
+            quantizer.scale = scale.item()
+            weight = replace(weight, input_scale=quantizer.scale)
+        return weight
+
+    def _load_bias(self, context: Context, index: int) -> Tensor:
+        matrix = self.matrices[index]
+        # Ranks that each hold a slice of an expert sum their outputs, so only one adds its bias.
+        added_elsewhere = index == 1 and self.group.rank and not self._spec.partial
+        if added_elsewhere or context.platform.absent:
+            bias = torch.zeros(matrix.outputs)
+        else:
+            bias = torch.cat([part.read_bias(context.checkpoint) for part, _ in matrix.parts])
+        dtype = getattr(torch, context.dtype)
+        return bias.view(self.local.width, -1).to(context.platform.device, dtype)
 
     def forward(self, x: Tensor, routing: Routing) -> Tensor:
-        shared = self.shared[0](x) if self.shared[0] else None
-        if not (self.gather and self.sum):
-            out = self._mix(x, *routing, shared)
-            return self.sum(out) if self.sum else out
-        # Every lane's tokens visit every rank's experts. The weights ride with the ids, as bits.
-        choices = torch.cat([routing[0], routing[1].view(torch.int32)], dim=1)
-        ids, weights = (
-            each.contiguous() for each in self.gather(choices).flatten(0, 1).chunk(2, 1)
-        )
-        out = self.sum(
-            self._mix(self.gather(x).flatten(0, 1), ids, weights.view(torch.float32), None)
-        )
-        own = out.chunk(self.lanes.size)[self.lanes.rank]
-        return own if shared is None else own + shared
+        shared, complete = self._run_shared(x)
+        if not self._all_reduce:
+            return self._mix(x, *routing, shared)
+        if self._gather_tokens and self._gather_routing:
+            # With data-parallel attention, every rank's tokens visit every rank's experts. The
+            # weights are viewed as int32, so that one collective moves them with the ids.
+            packed = torch.cat([routing[0], routing[1].view(torch.int32)], dim=1)
+            gathered = self._gather_routing(packed).flatten(0, 1)
+            ids, weights = (each.contiguous() for each in gathered.chunk(2, dim=1))
+            tokens = self._gather_tokens(x).flatten(0, 1)
+            out = self._all_reduce(self._mix(tokens, ids, weights.view(torch.float32), None))
+            out = out.chunk(self._dp_group.size)[self._dp_group.rank]
+        elif complete:
+            out = self._all_reduce(self._mix(x, *routing, None))
+        else:  # one all-reduce serves the routed and the shared experts
+            return self._all_reduce(self._mix(x, *routing, shared))
+        return out if shared is None else out + shared
+
+    def _run_shared(self, x: Tensor) -> tuple[Tensor | None, bool]:
+        """Return the shared expert's output, and whether it is already summed over ranks."""
+        mlp, gate = self._siblings
+        if mlp is None:
+            return None, False
+        if type(mlp).forward in (MLP.forward, GatedMLP.forward):
+            out, complete = mlp.partial(x), False
+        else:  # it may compute anything after its last projection
+            out, complete = mlp(x), mlp.down_proj.sums
+        return self._scale_shared.run(out, gate(x), "sigmoid") if gate else out, complete
 
     def _mix(self, x: Tensor, ids: Tensor, weights: Tensor, shared: Tensor | None) -> Tensor:
-        if (held := self.own.width) < self.count:
-            here = (ids >= self.own.start) & (ids < self.own.stop)
-            ids, weights = (ids - self.own.start).masked_fill(~here, held), weights * here
-        if self.fusion.fused:
-            rounded = self.rounding(x) if self.rounding else None
-            return self.fusion.run(x, rounded, *self.weights, ids, weights, shared, self.kind)
-        copies, offsets, places = self.dispatch.run(x, ids, held)
-        inner = self.act.run(self._project(0, copies, offsets), self.kind, True)
-        return self.combine.run(self._project(1, inner, offsets), places, weights, shared)
+        """Return this rank's part of the weighted sum of experts, plus `shared`."""
+        if not self.weight_inputs:
+            return self._run_experts(x, ids, weights, shared)
+        for own_ids, weight in zip(ids.split(1, dim=1), weights.split(1, dim=1), strict=True):
+            scaled = self._scale_input.run(x, weight.to(x.dtype), "identity")
+            shared = self._run_experts(
+                scaled, own_ids.contiguous(), torch.ones_like(weight), shared
+            )
+        assert shared is not None
+        return shared
 
-    def _project(self, which: int, x: Tensor, offsets: Tensor) -> Tensor:
-        rounding = self.roundings[which]
-        return self.sites[which].run(rounding(x) if rounding else x, self.weights[which], offsets)
+    def _run_experts(
+        self, x: Tensor, ids: Tensor, weights: Tensor, shared: Tensor | None
+    ) -> Tensor:
+        local = self.local
+        if self._spec.partial:
+            here = (ids >= local.start) & (ids < local.stop)
+            ids, weights = (ids - local.start).masked_fill(~here, local.width), weights * here
+        if self.fusion.fused:
+            inputs = (x, self.input_quantizer(x) if self.input_quantizer else None, *self.weights)
+            return self.fusion.run(*inputs, ids, weights, shared, self.kind, **self._options)
+        copies, offsets, places = self._dispatch.run(x, ids, local.width)
+        swiglu = {"swiglu": self.swiglu} if self.swiglu else {}
+        inner = self._project(0, copies, offsets)
+        inner = self._activation.run(inner, self.kind, self.gated, **swiglu)
+        return self._combine.run(self._project(1, inner, offsets), places, weights, shared)
+
+    def _project(self, index: int, x: Tensor, offsets: Tensor) -> Tensor:
+        quantizer = self._quantizers[index]
+        bias = {"bias": self._biases[index]} if self.has_bias else {}
+        rows = quantizer(x) if quantizer else x
+        return self._grouped[index].run(rows, self.weights[index], offsets, **bias)

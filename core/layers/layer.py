@@ -1,3 +1,5 @@
+"""The base class of layers, and the context in which they are planned and loaded."""
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -5,6 +7,7 @@ from functools import partial
 import torch
 from torch import nn
 
+from core.layers.quantized_inputs import QuantizedInputs
 from core.ops import CollectiveSpec, Op, Site, Spec, all_gather
 from core.parallel import Group, Share, shares
 from core.parallel.layout import Groups
@@ -15,7 +18,8 @@ from core.weights.matrix import Matrix, plan_matrices
 
 @dataclass
 class Context:
-    """What layers are planned and loaded with."""
+    """Everything that a layer needs to plan and load itself: the device, the checkpoint and the
+    ranks. It also collects the sites and matrices that layers declare."""
 
     platform: Platform
     precision: Precision
@@ -26,6 +30,7 @@ class Context:
     groups: Groups
     sites: dict[tuple[str, Spec], Site] = field(default_factory=dict)
     parts: dict[Part, Packing] = field(default_factory=dict)
+    quantized_inputs: QuantizedInputs = field(default_factory=QuantizedInputs)
 
     @property
     def dtype(self) -> str:
@@ -33,12 +38,12 @@ class Context:
 
     @property
     def group(self) -> Group:
-        """The ranks among which each layer is cut."""
+        """The tensor-parallel group, among whose ranks each layer is sharded."""
         return self.groups.tensor
 
     @property
     def max_tokens(self) -> int:
-        """In a step, with its padding and drafts."""
+        """The most tokens in a step, including padding and drafts."""
         settings, speculation = self.platform.settings, self.platform.settings.speculative_config
         drafts = speculation.num_speculative_tokens if speculation else 0
         budget = settings.max_num_batched_tokens or self.platform.max_num_batched_tokens
@@ -54,13 +59,14 @@ class Context:
         return site
 
     def collective(
-        self, op: Op, width: int, group: Group | None = None
+        self, op: Op, width: int, group: Group | None = None, dtype: str | None = None
     ) -> Callable[[torch.Tensor], torch.Tensor] | None:
-        """`op` over the group, for rows of that width. None for a rank alone."""
+        """Return a function that runs `op` over the group on rows of that width, or None if the
+        group has one rank. The defaults are the tensor-parallel group and the compute dtype."""
         among = group or self.group
         if among.size == 1:
             return None
-        site = self.site(op, CollectiveSpec(self.dtype, width))
+        site = self.site(op, CollectiveSpec(dtype or self.dtype, width))
         return lambda x: site.run(x, among)
 
     def split(self, width: int) -> Share:
@@ -81,7 +87,7 @@ class Context:
         return matrices
 
     def read_matrix(self, matrix: Matrix, stack: int = 1, group: Group | None = None) -> Weight:
-        """On the host; or, for a platform whose device is absent, with no values."""
+        """Read a matrix into host memory. If the device is absent, it has no values."""
         if self.platform.absent:
             with self.platform.device:
                 return Weight.empty(matrix.packing, matrix.outputs // stack, matrix.inputs, stack)
@@ -94,8 +100,8 @@ class Context:
         dtype: torch.dtype | None = None,
         rows: Share | None = None,
     ) -> torch.Tensor:
-        """A small tensor, or a share of its rows, on the device. It has the compute dtype unless
-        another is given."""
+        """Read a small tensor, or a share of its rows, onto the device. It has the compute dtype
+        unless another is given."""
         shape = (rows.width, *shape[1:]) if rows else tuple(shape)
         tensor = torch.zeros(shape, dtype=dtype or getattr(torch, self.dtype))
         self.checkpoint.read_into(
@@ -104,19 +110,22 @@ class Context:
         return tensor.to(self.platform.device)
 
     def widest(self, group: Group, peaks: torch.Tensor) -> torch.Tensor:
-        """While loading: the maximum over the group's ranks."""
+        """Return the elementwise maximum over the group's ranks. It is for use while loading."""
         return all_gather(peaks.to(self.platform.device), group).amax(0).cpu()
 
 
 class Layer(nn.Module):
+    """A module that declares its tensors and ops in `plan`, and reads the tensors in `load`."""
+
     late = False
-    """It borrows from other layers, and so is planned and loaded after them."""
+    """Whether it depends on other layers, and so is planned and loaded after them."""
 
     def plan(self, context: Context, name: str) -> None:
         """Expect tensors and declare sites. `name` is this layer's path in the model."""
 
     def nbytes(self, context: Context) -> int:
-        """The device memory that `load` will take, small vectors aside. Kernels are bound."""
+        """The device memory that `load` will take, ignoring small vectors. Kernels have been chosen
+        when this is called."""
         return 0
 
     def work(self, tokens: int) -> tuple[float, float]:

@@ -1,4 +1,4 @@
-"""Projections. Each class states how it is cut among ranks."""
+"""Projections. Each class states how it is sharded among ranks."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from core import ops
+from core.layers.input_quantizer import InputQuantizer
 from core.layers.layer import Context, Layer
-from core.layers.rounding import Rounding
 from core.parallel.shares import Share, whole
 from core.weights import Part, Quantized, Weight
 from core.weights.formats import Role
@@ -63,8 +63,8 @@ class Linear(Layer):
         dtype = self.dtype(context)
         wider = None if dtype == context.dtype else dtype
         self.matrices = context.plan_matrices(self.locate(context, name), wider)
-        self.roundings = [Rounding.of(matrix, context) for matrix in self.matrices]
-        self.rounding = self.roundings[0]
+        self._quantizers = [InputQuantizer.of(matrix, context) for matrix in self.matrices]
+        self.input_quantizer = self._quantizers[0]
         self.sites: list[ops.Site] = []
         for matrix in self.matrices:
             for part, _ in matrix.parts if self.has_bias else ():
@@ -83,18 +83,20 @@ class Linear(Layer):
 
     def load(self, context: Context) -> None:
         self.pieces = []
-        for site, matrix, rounding in zip(self.sites, self.matrices, self.roundings, strict=True):
+        for site, matrix, quantizer in zip(
+            self.sites, self.matrices, self._quantizers, strict=True
+        ):
             weight = self._weight(context, matrix, site)
             bias = self._bias(context, matrix) if self.has_bias else None
-            self.pieces.append((site, weight, bias, rounding))
-            if rounding:
-                rounding.scale = weight.input_scale
+            self.pieces.append((site, weight, bias, quantizer))
+            if quantizer:
+                quantizer.scale = weight.input_scale
 
     def forward(self, x: Tensor | Quantized) -> Tensor:
         outputs = []
-        for site, weight, bias, rounding in self.pieces:
-            if rounding and isinstance(x, Tensor):
-                outputs.append(site.run(rounding(x), weight, bias).view(*x.shape[:-1], -1))
+        for site, weight, bias, quantizer in self.pieces:
+            if quantizer and isinstance(x, Tensor):
+                outputs.append(site.run(quantizer(x), weight, bias).view(*x.shape[:-1], -1))
             else:
                 outputs.append(site.run(x, weight, bias))
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=-1)
@@ -103,9 +105,9 @@ class Linear(Layer):
         return site.place(context.read_matrix(matrix), context.platform.device)
 
     def _bias(self, context: Context, matrix: Matrix) -> Tensor:
-        parts = (part for part, _ in matrix.parts)
+        parts, dtype = (part for part, _ in matrix.parts), getattr(torch, self.dtype(context))
         return torch.cat(
-            [context.read_tensor(f"{p.module}.bias", (p.outputs,), rows=p.rows) for p in parts]
+            [context.read_tensor(f"{p.module}.bias", (p.outputs,), dtype, p.rows) for p in parts]
         )
 
 
@@ -121,7 +123,7 @@ class RowLinear(Linear):
     summed."""
 
     sums = True
-    """False if its owner sums over ranks in its place."""
+    """A subclass sets this to False if its results are never to be summed over ranks."""
 
     def columns(self, context: Context) -> Share:
         return context.split(self.inputs)
@@ -129,18 +131,22 @@ class RowLinear(Linear):
     def plan(self, context: Context, name: str) -> None:
         super().plan(context, name)
         width = sum(matrix.outputs for matrix in self.matrices)
-        self.sum = context.collective(ops.all_reduce, width) if self.sums else None
+        self._all_reduce = context.collective(ops.all_reduce, width) if self.sums else None
 
     def forward(self, x: Tensor | Quantized) -> Tensor:
         out = super().forward(x)
-        return self.sum(out) if self.sum else out
+        return self._all_reduce(out) if self._all_reduce else out
+
+    def partial(self, x: Tensor | Quantized) -> Tensor:
+        """Return this rank's part of the result, for a caller that sums over ranks itself."""
+        return super().forward(x)
 
     def _bias(self, context: Context, matrix: Matrix) -> Tensor:
         return super()._bias(context, matrix) * (context.group.rank == 0)
 
 
 class QKVLinear(Linear):
-    """The fused query, key and value projection, cut by heads. Returns each as [tokens, heads,
+    """The fused query, key and value projection, sharded by heads. Returns each as [tokens, heads,
     head_dim]."""
 
     def __init__(
@@ -150,32 +156,51 @@ class QKVLinear(Linear):
         kv_heads: int,
         head_dim: int,
         *,
-        parts: tuple[str, str, str] | None = ("q_proj", "k_proj", "v_proj"),
+        parts: tuple[str, ...] | None = ("q_proj", "k_proj", "v_proj"),
+        gated: bool = False,
         **options: Any,
     ) -> None:
-        """`parts` names the three in the checkpoint; None if it stores them fused."""
-        self.widths = [count * head_dim for count in (heads, kv_heads, kv_heads)]
+        """`parts` names the projections in the checkpoint, or is None if it stores the three
+        fused. With only one or two names, there is only q, or q and k.
+
+        If `gated`, each head's query rows are followed by as many for an output gate, which is
+        returned last, as [tokens, heads * head_dim].
+        """
+        counts = (heads * (1 + gated), kv_heads, kv_heads)[: len(parts) if parts else 3]
+        self.widths = [count * head_dim for count in counts]
         outputs = dict(zip(parts, self.widths, strict=True)) if parts else sum(self.widths)
         super().__init__(inputs, outputs, **options)
-        self.heads, self.head_dim = (heads, kv_heads), head_dim
+        self.heads, self.head_dim, self.gated = (heads, kv_heads), head_dim, gated
 
     def rows(self, context: Context, index: int, outputs: int) -> list[Share]:
         queries, keys = context.split_heads(*self.heads)
-        self.counts = [queries.width, keys.width, keys.width]
-        shares = [share * self.head_dim for share in (queries, keys, keys)]
+        self.counts = [queries.width] * (1 + self.gated) + [keys.width] * (len(self.widths) - 1)
+        heads = [self._queries_then_gates(queries) if self.gated else [queries], [keys], [keys]]
         if not isinstance(self.outputs, int):
-            return [shares[index]]
-        if context.group.size == 1:
+            return [share * self.head_dim for share in heads[index]]
+        if context.group.size == 1 and not self.gated:
             return [whole(outputs)]
-        return [s + at for s, at in zip(shares, [0, *accumulate(self.widths)], strict=False)]
+        starts = zip(heads, [0, *accumulate(self.widths)], strict=False)
+        return [share * self.head_dim + start for shares, start in starts for share in shares]
+
+    @staticmethod
+    def _queries_then_gates(queries: Share) -> list[Share]:
+        """Pick the alternating query and gate heads apart, so that each lies contiguous."""
+        padding = [Share(0, 0, 1, 1)] * (queries.width - len(queries))
+        shares = []
+        for first in (2 * queries.start, 2 * queries.start + 1):
+            shares += [Share(at, at + 1, 1, 1) for at in range(first, 2 * queries.stop, 2)]
+            shares += padding
+        return shares
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
         fused = super().forward(x).view(len(x), -1, self.head_dim)
-        return fused.split_with_sizes(self.counts, dim=1)
+        split = fused.split_with_sizes(self.counts, dim=1)
+        return (split[0], *split[2:], split[1].flatten(1)) if self.gated else split
 
 
 class QueryLinear(Linear):
-    """A projection to the queries of `LatentAttention`, cut by heads."""
+    """A projection to the queries of `LatentAttention`, sharded by heads."""
 
     def __init__(self, inputs: int, heads: int, head_dim: int, **options: Any) -> None:
         super().__init__(inputs, heads * head_dim, **options)
@@ -186,7 +211,7 @@ class QueryLinear(Linear):
 
 
 class OutputLinear(RowLinear):
-    """The projection after attention, whose inputs are cut as the heads are."""
+    """The projection after attention, whose inputs are sharded as the heads are."""
 
     def __init__(
         self, heads: int, kv_heads: int, head_dim: int, outputs: int, **options: Any

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from core import ops
 from core.errors import StartupError
@@ -18,8 +19,8 @@ def yarn_magnitude(factor: float, strength: float = 1) -> float:
     return 1 + 0.1 * strength * math.log(factor) if factor > 1 else 1
 
 
-def _slowed(frequencies: Tensor, share: Tensor, factor: float) -> Tensor:
-    """Each frequency, moved by `share` of the way to being `factor` times lower."""
+def _interpolate(frequencies: Tensor, share: Tensor, factor: float) -> Tensor:
+    """Blend each frequency with one `factor` times lower, which gets the weight `share`."""
     share = share.clamp(0, 1)
     return frequencies / factor * share + frequencies * (1 - share)
 
@@ -27,20 +28,20 @@ def _slowed(frequencies: Tensor, share: Tensor, factor: float) -> Tensor:
 def _llama3(frequencies: Tensor, p: Parameters) -> tuple[Tensor, float]:
     turns = frequencies * p["original_max_position_embeddings"] / math.tau
     fast, slow = p["high_freq_factor"], p["low_freq_factor"]
-    return _slowed(frequencies, (fast - turns) / (fast - slow), p["factor"]), 1
+    return _interpolate(frequencies, (fast - turns) / (fast - slow), p["factor"]), 1
 
 
 def _yarn(frequencies: Tensor, p: Parameters) -> tuple[Tensor, float]:
     pairs, factor = len(frequencies), p["factor"]
 
-    def pair_that_makes(turns: float) -> float:
-        """Which pair turns that often within the original context."""
+    def correction_dim(turns: float) -> float:
+        """Return the index of the pair that turns that often within the original context."""
         inverse = p["original_max_position_embeddings"] / (turns * math.tau)
         return pairs * math.log(inverse, p["rope_theta"])
 
     first, last = (
-        pair_that_makes(p.get("beta_fast") or 32),
-        pair_that_makes(p.get("beta_slow") or 1),
+        correction_dim(p.get("beta_fast") or 32),
+        correction_dim(p.get("beta_slow") or 1),
     )
     if p.get("truncate", True):
         first, last = math.floor(first), math.ceil(last)
@@ -55,25 +56,33 @@ def _yarn(frequencies: Tensor, p: Parameters) -> tuple[Tensor, float]:
         )
     else:
         magnitude = yarn_magnitude(factor)
-    return _slowed(frequencies, share, factor), magnitude
+    return _interpolate(frequencies, share, factor), magnitude
+
+
+def _proportional(frequencies: Tensor, p: Parameters) -> tuple[Tensor, float]:
+    """The table spans the whole head, but only the first pairs rotate."""
+    rotating = int(p.get("partial_rotary_factor", 1) * len(frequencies))
+    return pad(frequencies[:rotating], (0, len(frequencies) - rotating)) / p.get("factor", 1), 1
 
 
 _SCALINGS: dict[str, Callable[[Tensor, Parameters], tuple[Tensor, float]]] = {
     "default": lambda frequencies, p: (frequencies, 1),
     "linear": lambda frequencies, p: (frequencies / p["factor"], 1),
     "llama3": _llama3,
+    "proportional": _proportional,
     "yarn": _yarn,
 }
 
 
 class Rotary(Layer):
-    """Build one from the config's `rope_parameters`, and hand it to every `Attention`."""
+    """The table of rotary embeddings. Build one from the config's `rope_parameters`, and pass it to
+    every `Attention` that uses them."""
 
     def __init__(self, head_dim: int, parameters: Parameters, *, interleaved: bool = False) -> None:
         super().__init__()
-        self.width = int(head_dim * parameters.get("partial_rotary_factor", 1))
-        self.interleaved = interleaved
         kind = parameters.get("rope_type", "default")
+        fraction = 1 if kind == "proportional" else parameters.get("partial_rotary_factor", 1)
+        self.width, self.interleaved = int(head_dim * fraction), interleaved
         if kind not in _SCALINGS:
             raise StartupError(
                 f"The rope scaling {kind!r} is not supported; these are: {', '.join(_SCALINGS)}."

@@ -1,13 +1,15 @@
-"""Norms and activations."""
+"""Norms, activations and gates."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
+import torch
 from torch import Tensor, nn
 
 from core import ops
 from core.errors import StartupError
+from core.layers.input_quantizer import find_quantizer
 from core.layers.layer import Context, Layer
-from core.layers.rounding import first_rounding
+from core.ops.gating import GATES
 from core.ops.rowwise import ACTIVATIONS
 from core.weights import Quantized
 
@@ -15,7 +17,11 @@ _ALIASES = {"swish": "silu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu
 
 
 class _Norm(Layer):
+    """The base of the norms, which add a residual before they normalise."""
+
     op: ClassVar[ops.Op]
+    offset = 0.0
+    weighted = True
 
     def __init__(
         self,
@@ -26,26 +32,35 @@ class _Norm(Layer):
         heads: tuple[int, int] | None = None,
     ) -> None:
         """With `heads`, each head of an input [tokens, heads, width] has weights of its own. Give
-        their number, and the number of KV heads that they follow from rank to rank."""
+        the numbers of heads and of KV heads, which together decide each rank's share."""
         super().__init__()
         self.width, self.eps, self.has_bias, self.heads = width, eps, bias, heads
         self.shape = (heads[0], width) if heads else (width,)
 
     def plan(self, context: Context, name: str) -> None:
-        self.names = [f"{name}.weight", f"{name}.bias"][: 1 + self.has_bias]
-        for tensor in self.names:
-            context.checkpoint.expect(tensor, self.shape)
+        self._name = name
+        if self.weighted:
+            context.checkpoint.expect(f"{name}.weight", self.shape)
+        if self.has_bias:
+            context.checkpoint.expect(f"{name}.bias", self.shape)
         self.share = context.split_heads(*self.heads)[0] if self.heads else None
         heads = self.share.width if self.share else 0
-        self.site = context.site(
-            self.op, ops.NormSpec(context.dtype, self.width, self.has_bias, heads)
-        )
+        # In bf16, 1 + w would lose all that w says below 1/256.
+        self.fp32_weight = bool(self.offset) and context.dtype != "float32"
+        spec = ops.NormSpec(context.dtype, self.width, self.has_bias, heads, self.fp32_weight)
+        self.site = context.site(self.op, spec)
 
     def load(self, context: Context) -> None:
-        self.weight, *rest = (
-            context.read_tensor(n, self.shape, rows=self.share) for n in self.names
-        )
-        self.bias = rest[0] if rest else None
+        dtype = torch.float32 if self.fp32_weight else getattr(torch, context.dtype)
+        if self.weighted:
+            weight = context.read_tensor(f"{self._name}.weight", self.shape, dtype, self.share)
+            self.weight = weight + self.offset if self.offset else weight
+        else:
+            shape = (self.share.width, self.width) if self.share else self.shape
+            self.weight = torch.ones(shape, dtype=dtype, device=context.platform.device)
+        self.bias = None
+        if self.has_bias:
+            self.bias = context.read_tensor(f"{self._name}.bias", self.shape, rows=self.share)
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Returns the norm of x + residual, and that sum, which is the next residual."""
@@ -53,38 +68,56 @@ class _Norm(Layer):
 
 
 class LayerNorm(_Norm):
+    """A norm that subtracts the mean and divides by the standard deviation."""
+
     op = ops.layer_norm
 
 
 class RMSNorm(_Norm):
+    """A norm that divides by the root mean square."""
+
     op = ops.rms_norm
     late = True
 
     def __init__(
-        self, width: int, eps: float, *, feeds: nn.Module | None = None, **options: Any
+        self,
+        width: int,
+        eps: float,
+        *,
+        feeds: nn.Module | None = None,
+        offset: float = 0.0,
+        weighted: bool = True,
+        **options: Any,
     ) -> None:
-        """If the module that it `feeds` quantises its input, the norm does that in passing."""
+        """If the module that it `feeds` quantises its input, the norm's kernel does that too.
+
+        It multiplies by `offset` + weight. A norm that is not `weighted` reads no tensor.
+        """
         super().__init__(width, eps, **options)
-        self.feeds = [None if options else feeds]  # a list, so that it is not taken for a child
+        self.offset, self.weighted = offset, weighted
+        self._consumer = [None if options else feeds]  # in a list, so that it is not a submodule
 
     def plan(self, context: Context, name: str) -> None:
         super().plan(context, name)
-        self.wanted = first_rounding(self.feeds[0], self.width)
-        if self.wanted:
-            spec = ops.QuantizeSpec(context.dtype, self.width, self.wanted.scheme)
+        self._quantizer = find_quantizer(self._consumer[0], self.width)
+        if self._quantizer:
+            fields = (context.dtype, self.width, self._quantizer.scheme)
+            spec = ops.QuantizeSpec(*fields)
+            if self.fp32_weight:
+                spec = ops.NormQuantizeSpec(*fields, fp32_weight=True)
             self.fusion = context.site(ops.rms_norm_quantize, spec)
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        if not (wanted := self.wanted):
+        if not (quantizer := self._quantizer):
             return super().forward(x, residual)
-        inputs = (x, residual, self.weight, self.eps, wanted.scheme, wanted.scale)
-        out, total, rounded = self.fusion.run(*inputs)
-        wanted.attach(out, rounded)
+        inputs = (x, residual, self.weight, self.eps, quantizer.scheme, quantizer.scale)
+        out, total, quantized = self.fusion.run(*inputs)
+        quantizer.remember(out, quantized)
         return out, total
 
 
 def activation_kind(name: str) -> str:
-    """Our name for the function that transformers calls `name`."""
+    """Return Core's name for the function that transformers calls `name`."""
     if (kind := _ALIASES.get(name, name)) not in ACTIVATIONS:
         known = ", ".join(sorted({*ACTIVATIONS, *_ALIASES}))
         raise StartupError(f"The activation {name!r} is not supported; these are: {known}.")
@@ -92,29 +125,57 @@ def activation_kind(name: str) -> str:
 
 
 class Activation(Layer):
-    """The function that transformers calls `name`, on the outputs of a `ColumnLinear`. If `gated`,
-    it takes [gate, up] side by side, each `width` wide."""
+    """The function that transformers calls `name`, applied to the output of a `ColumnLinear`. If
+    `gated`, it takes [gate, up] side by side, each `width` wide."""
 
     late = True
 
     def __init__(
         self, name: str, width: int, *, gated: bool = False, feeds: nn.Module | None = None
     ) -> None:
-        """With `feeds`, the result may be quantised, and is then good for that layer alone."""
+        """With `feeds`, the result may be quantised, and only that layer can then take it."""
         super().__init__()
-        self.kind, self.width, self.gated, self.feeds = activation_kind(name), width, gated, [feeds]
+        self.kind, self.width, self.gated = activation_kind(name), width, gated
+        self._consumer = [feeds]  # in a list, so that it is not a submodule
 
     def plan(self, context: Context, name: str) -> None:
         dtype, width, kind = context.dtype, context.split(self.width).width, self.kind
-        self.wanted = first_rounding(self.feeds[0], width)
-        if self.wanted:
-            fused = ops.ActivationQuantizeSpec(dtype, width, self.wanted.scheme, kind, self.gated)
+        self._quantizer = quantizer = find_quantizer(self._consumer[0], width)
+        if quantizer:
+            fused = ops.ActivationQuantizeSpec(dtype, width, quantizer.scheme, kind, self.gated)
             self.site = context.site(ops.activation_quantize, fused)
         else:
-            self.site = context.site(
-                ops.activation, ops.ActivationSpec(dtype, kind, width, self.gated)
-            )
+            plain = ops.ActivationSpec(dtype, kind, width, self.gated)
+            self.site = context.site(ops.activation, plain)
 
     def forward(self, x: Tensor) -> Tensor | Quantized:
-        rounding = (self.wanted.scheme, self.wanted.scale) if self.wanted else ()
-        return self.site.run(x, self.kind, self.gated, *rounding)
+        if quantizer := self._quantizer:
+            return self.site.run(x, self.kind, self.gated, quantizer.scheme, quantizer.scale)
+        return self.site.run(x, self.kind, self.gated)
+
+
+class Gate(Layer):
+    """A product x * f(gate), where `kind` names f: an activation, "sigmoid" or "identity"."""
+
+    def __init__(
+        self,
+        kind: str,
+        width: int,
+        *,
+        per: Literal["value", "token", "tensor"] = "value",
+        heads: tuple[int, int] | None = None,
+    ) -> None:
+        """`per` says whether the gate is [tokens, width], [tokens, 1] or [1, 1]. With `heads`, the
+        numbers of query and KV heads, `width` is that of one head, and ranks have their own heads.
+        """
+        super().__init__()
+        self.kind = kind if kind in GATES else activation_kind(kind)
+        self.width, self.per, self.heads = width, per, heads
+
+    def plan(self, context: Context, name: str) -> None:
+        width = self.width * (context.split_heads(*self.heads)[0].width if self.heads else 1)
+        spec = ops.GateSpec(context.dtype, self.kind, width, self.per)
+        self.site = context.site(ops.gated_mul, spec)
+
+    def forward(self, x: Tensor, gate: Tensor) -> Tensor:
+        return self.site.run(x, gate, self.kind)

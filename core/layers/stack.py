@@ -1,6 +1,8 @@
-"""A model's blocks, which is where a pipeline cuts it."""
+"""A model's sequence of blocks, and its division into pipeline stages."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,12 +11,71 @@ from torch import Tensor, nn
 from core.attention import Batch
 from core.errors import StartupError
 from core.ipc import heartbeat
+from core.layers.attention import SharedKVAttention
 from core.layers.layer import Context, Layer
 from core.parallel import Group
 
+_ALIGNMENT = 16  # bytes
+
+
+@dataclass(frozen=True)
+class Handoff:
+    """The description of a tensor [tokens, *shape] that a block passes to the next block."""
+
+    shape: tuple[int, ...]
+    dtype: str | None = None
+    """Its name in torch. The default is the compute dtype."""
+
+
+class _StageBuffer:
+    """The tensors that cross one boundary between stages, packed into a row of bytes a token.
+
+    The buffer never moves, so a captured step can use it while transfers stay outside the capture.
+    """
+
+    def __init__(self, handoffs: Sequence[Handoff | None], compute_dtype: str) -> None:
+        self._fields: list[tuple[slice, torch.dtype, tuple[int, ...]] | None] = []
+        self.row_bytes = 0
+        for handoff in handoffs:
+            if handoff is None:
+                self._fields.append(None)
+                continue
+            dtype = getattr(torch, handoff.dtype or compute_dtype)
+            end = self.row_bytes + math.prod(handoff.shape) * dtype.itemsize
+            self._fields.append((slice(self.row_bytes, end), dtype, tuple(handoff.shape)))
+            self.row_bytes = -(-end // _ALIGNMENT) * _ALIGNMENT
+
+    def allocate(self, context: Context) -> None:
+        self.rows = context.platform.zeros((context.max_tokens, self.row_bytes), torch.uint8)
+        self._views = [
+            field and self.rows[:, field[0]].view(field[1]).view(-1, *field[2])
+            for field in self._fields
+        ]
+
+    def read(self, tokens: int) -> list[Any]:
+        return [None if view is None else view[:tokens].clone() for view in self._views]
+
+    def write(self, tensors: Sequence[Tensor | None]) -> None:
+        found, declared = (
+            [None if x is None else (list(x.shape[1:]), x.dtype) for x in each]
+            for each in (tensors, self._views)
+        )
+        if found != declared:
+            raise StartupError(
+                f"The last block of a pipeline stage returns {found} for each token, but its "
+                f"`hands_on` declares {declared}. Correct the model, or use -tp in place of -pp."
+            )
+        for view, tensor in zip(self._views, tensors, strict=True):
+            if view is not None and tensor is not None:
+                view[: len(tensor)].copy_(tensor)
+
 
 class Stack(nn.ModuleList, Layer):
-    """Each block takes and returns a branch and a residual, both [tokens, width].
+    """The blocks of a model, of which each pipeline stage keeps a run.
+
+    A block is called as `block(x, residual, batch, *extras)` and returns `(x, residual, *extras)`.
+    Unless those results are two tensors [tokens, width], its attribute `hands_on` describes them
+    all: a `Handoff` for each, or None for a result that is None.
 
     A block that is appended later, for drafting, belongs to the last stage and is not run here.
     """
@@ -22,49 +83,90 @@ class Stack(nn.ModuleList, Layer):
     def __init__(self, blocks: Iterable[nn.Module], width: int) -> None:
         super().__init__(blocks)
         self.depth, self.width = len(self), width
-        self.stages, self.own = Group(), list(self)
-        self._sending: Any = None
+        self.stages, self._local_blocks = Group(), list(self)
+        self._received: Sequence[Handoff | None] = ()
+        self._sent: Sequence[Handoff | None] = ()
+        self._pending_send: Any = None
+
+    @property
+    def first(self) -> bool:
+        """Whether this is the first stage. Later ones ignore the tensors passed to `forward`."""
+        return self.stages.rank == 0
 
     def keep(self, stages: Group) -> None:
-        """Before planning: drop the blocks of other stages. The last has the head, so it gets no
-        more than any other."""
-        if stages.size > self.depth:
-            raise StartupError(f"-pp {stages.size} is more than the {self.depth} layers. Lower it.")
-        first, end = (-(-self.depth * n // stages.size) for n in (stages.rank, stages.rank + 1))
-        self.stages, self.own = stages, self.own[first:end]
+        """Drop the blocks of other stages. Called before planning."""
+        start, end = self._stage_bounds(stages.size)[stages.rank : stages.rank + 2]
+        default = (Handoff((self.width,)),) * 2
+        if start:
+            self._received = getattr(self[start - 1], "hands_on", default)
+        if not stages.last:
+            self._sent = getattr(self[end - 1], "hands_on", default)
+        self.stages, self._local_blocks = stages, self._local_blocks[start:end]
         for index in range(len(self)):
-            if not (first <= index < end or index >= end == self.depth):
+            if not (start <= index < end or (stages.last and index >= end)):
                 self[index] = nn.Identity()
 
+    def _stage_bounds(self, count: int) -> list[int]:
+        """Return each stage's first block, and then the depth.
+
+        Stages are as even as possible, and the last, which also has the LM head, is rounded down.
+        Layers that share a KV cache stay in one stage.
+        """
+        if count > self.depth:
+            raise StartupError(f"-pp {count} is more than the {self.depth} layers. Lower it.")
+        blocks = self._local_blocks
+        depths = {layer: depth for depth, block in enumerate(blocks) for layer in block.modules()}
+        spans = [
+            (depths.get(layer.source, depth), depth)
+            for layer, depth in depths.items()
+            if isinstance(layer, SharedKVAttention)
+        ]
+        cuts = [cut for cut in range(1, self.depth) if not any(a < cut <= b for a, b in spans)]
+        if count > len(cuts) + 1:
+            raise StartupError(
+                f"-pp {count} would separate layers that share a KV cache. This model allows at "
+                f"most -pp {len(cuts) + 1}."
+            )
+        bounds = [0]
+        for stage in range(1, count):
+            even, spare = -(-self.depth * stage // count), count - 1 - stage
+            allowed = [cut for cut in cuts[: len(cuts) - spare] if cut > bounds[-1]]
+            bounds.append(min((abs(cut - even), cut) for cut in allowed)[1])
+        return [*bounds, self.depth]
+
+    def plan(self, context: Context, name: str) -> None:
+        self._inbox = _StageBuffer(self._received, context.dtype)
+        self._outbox = _StageBuffer(self._sent, context.dtype)
+
     def nbytes(self, context: Context) -> int:
-        each = 2 * context.max_tokens * self.width * getattr(torch, context.dtype).itemsize
-        return 2 * each * (self.stages.size > 1)
+        return context.max_tokens * (self._inbox.row_bytes + self._outbox.row_bytes)
 
     def load(self, context: Context) -> None:
-        if self.stages.size > 1:
-            # Fixed, so that a captured step can read and write them, and transfers stay outside.
-            shape = (2, context.max_tokens, 2, self.width)
-            self.inbox, self.outbox = context.platform.zeros(shape, getattr(torch, context.dtype))
+        for buffer in (self._inbox, self._outbox):
+            if buffer.row_bytes:
+                buffer.allocate(context)
 
-    def forward(self, x: Tensor, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
-        if self.stages.rank:
-            x, residual = (each.clone() for each in self.inbox[: len(x)].unbind(1))
-        for block in self.own:
-            x, residual = block(x, residual, batch)
+    def forward(
+        self, x: Tensor, residual: Tensor | None, batch: Batch, *extras: Tensor | None
+    ) -> tuple[Tensor, ...]:
+        state: Sequence[Any] = (x, residual, *extras) if self.first else self._inbox.read(len(x))
+        for block in self._local_blocks:
+            state = block(state[0], state[1], batch, *state[2:])
             heartbeat.tick()
-        assert residual is not None
         if not self.stages.last:
-            torch.stack([x, residual], dim=1, out=self.outbox[: len(x)])
-        return x, residual
+            self._outbox.write(state)
+        return tuple(state)
 
     def receive(self, tokens: int) -> None:
-        if self.stages.rank and self.stages.backend:
-            self.stages.backend.recv([self.inbox[:tokens]], self.stages.rank - 1, 0).wait()
+        if not self.first and self.stages.backend:
+            self.stages.backend.recv([self._inbox.rows[:tokens]], self.stages.rank - 1, 0).wait()
 
     def send(self, tokens: int) -> None:
-        """Waits only for the send before, so that this stage can go on to its next batch."""
+        """Start sending. It waits only for the previous send, so this stage can go on."""
         if not self.stages.last and self.stages.backend:
-            if self._sending:
-                self._sending.wait()
-            self._sent = self.outbox[:tokens].clone()
-            self._sending = self.stages.backend.send([self._sent], self.stages.rank + 1, 0)
+            if self._pending_send:
+                self._pending_send.wait()
+            self._in_flight = self._outbox.rows[:tokens].clone()
+            self._pending_send = self.stages.backend.send(
+                [self._in_flight], self.stages.rank + 1, 0
+            )

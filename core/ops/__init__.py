@@ -15,6 +15,7 @@ from core.ops.experts import (
     grouped_linear,
     route,
 )
+from core.ops.gating import GateSpec, SoftCapSpec, gated_mul, soft_cap
 from core.ops.linear import (
     EmbeddingSpec,
     HeadLinearSpec,
@@ -27,6 +28,7 @@ from core.ops.lookup import LookupSpec, lookup
 from core.ops.op import Op, Samples, Site, Spec, op
 from core.ops.quantize import (
     ActivationQuantizeSpec,
+    NormQuantizeSpec,
     QuantizeSpec,
     activation_quantize,
     quantize,
@@ -36,6 +38,7 @@ from core.ops.rowwise import (
     ActivationSpec,
     NormSpec,
     RopeSpec,
+    Swiglu,
     activation,
     layer_norm,
     rms_norm,
@@ -49,11 +52,13 @@ __all__ = [
     "CollectiveSpec",
     "EmbeddingSpec",
     "ExpertsSpec",
+    "GateSpec",
     "HeadLinearSpec",
     "LinearSpec",
     "LogitsSpec",
     "LookupSpec",
     "MixtureSpec",
+    "NormQuantizeSpec",
     "NormSpec",
     "Op",
     "QuantizeSpec",
@@ -61,7 +66,9 @@ __all__ = [
     "RouteSpec",
     "Samples",
     "Site",
+    "SoftCapSpec",
     "Spec",
+    "Swiglu",
     "activation",
     "activation_quantize",
     "all_gather",
@@ -70,6 +77,7 @@ __all__ = [
     "dispatch",
     "embedding",
     "experts",
+    "gated_mul",
     "grouped_linear",
     "head_linear",
     "layer_norm",
@@ -84,4 +92,5 @@ __all__ = [
     "rope",
     "route",
     "sample",
+    "soft_cap",
 ]

@@ -1,4 +1,4 @@
-"""The ops in which the ranks of a group meet."""
+"""The collectives, which every rank of a group calls together."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -11,13 +11,20 @@ from core.parallel import Group
 
 
 class CollectiveSpec(Spec, frozen=True):
+    """The spec of a collective on rows of `width` values."""
+
     width: int
 
 
 def _try_collective(collective: Any, spec: CollectiveSpec, samples: Samples) -> Iterator[Tensor]:
     """A trial has one process, so this shows only that the library works on the device. Ranks
-    check their sums when they meet."""
-    yield collective(samples.normal(5, spec.width), samples.group())
+    check a real sum when they connect."""
+    group = samples.group()
+    for tokens in samples.token_counts(5):
+        if spec.dtype == "int32":
+            yield collective(samples.integers(2**31 - 1, tokens, spec.width), group)
+        else:
+            yield collective(samples.normal(tokens, spec.width), group)
 
 
 @op(CollectiveSpec, _try_collective, capturable=False)
@@ -34,7 +41,7 @@ def all_gather(x: Tensor, group: Group) -> Tensor:
 def all_reduce(x: Tensor, group: Group) -> Tensor:
     """The sum of every rank's x, which may be overwritten.
 
-    Summed in rank order. A ring sums each row in an order that depends on its place in the batch.
+    It sums in rank order, because a ring's order depends on a row's place in the batch.
     """
     total, *others = all_gather(x, group).float()
     for other in others:

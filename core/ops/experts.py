@@ -1,7 +1,7 @@
 """A mixture of experts in four ops: route, dispatch, multiply by group, and combine. The last
 three also come fused."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any, Literal
@@ -9,16 +9,16 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from core.ops.linear import LinearSpec, exact, multiply
+from core.ops.linear import LinearSpec, dequantized, multiply
 from core.ops.op import Samples, Spec, op
 from core.ops.quantize import quantize
-from core.ops.rowwise import activation
+from core.ops.rowwise import Swiglu, activation
 from core.weights import Packing, Quantized, Weight
-
-_TOKENS = (1, 37)
 
 
 class RouteSpec(Spec, frozen=True):
+    """The spec of `route`, which is also its rule for choosing and weighting experts."""
+
     experts: int
     top_k: int
     scoring: Literal["softmax", "sigmoid"] = "softmax"
@@ -27,20 +27,25 @@ class RouteSpec(Spec, frozen=True):
     groups: int = 1
     top_groups: int = 1
     group_best: int = 1
-    """Experts come only from the top groups, which rank by the sum of so many best scores."""
+    """Experts come only from the `top_groups` best groups. A group's score is the sum of its
+    `group_best` best scores."""
     norm: float = 0
-    """Weights are divided by this p-norm of theirs, unless it is 0,"""
+    """Weights are divided by this p-norm of theirs, unless it is 0."""
     scale: float = 1
-    """and then multiplied by this."""
+    """Weights are multiplied by this, after any division by their norm."""
 
 
 class MixtureSpec(Spec, frozen=True):
+    """The spec of `dispatch` and `combine`."""
+
     width: int
     experts: int
     top_k: int
 
 
 class ExpertsSpec(Spec, frozen=True):
+    """The spec of `experts`. `inner` and `experts` count only what this rank holds."""
+
     width: int
     inner: int
     experts: int
@@ -50,17 +55,16 @@ class ExpertsSpec(Spec, frozen=True):
     down: Packing
     partial: bool = False
     """Whether other ranks hold some of the experts."""
-
-    def stand_ins(self, samples: Samples, few: int) -> int:
-        """How many experts to make up. A library may choose its kernels by their number, so where
-        libraries compete it is the real one, if that is not too large."""
-        each = self.gate_up.nbytes(3 * self.inner, self.width)
-        real = samples.platform.times_rivals and self.experts * each < 4 << 30
-        return max(self.top_k, self.experts if real else min(self.experts, few))
+    gated: bool = True
+    """If False, `gate_up` is only an up projection, and the call has `gated=False`."""
+    bias: bool = False
+    """Whether the call has the keyword `biases`."""
+    swiglu: Swiglu | None = None
+    """If set, it replaces the gated "silu", and is passed as the keyword `swiglu`."""
 
     @property
     def tolerance(self) -> float:
-        """A slight difference in the first multiply can move an input of the next by a code."""
+        """A slight difference in the first multiply can change the second's quantised input."""
         if scheme := self.down.activations:
             return 0.06 if scheme.packing.bits == 8 else 0.2
         return 4 * torch.finfo(getattr(torch, self.dtype)).eps
@@ -68,7 +72,7 @@ class ExpertsSpec(Spec, frozen=True):
 
 def _try_route(route: Any, spec: RouteSpec, samples: Samples) -> Iterator[Any]:
     bias = samples.normal(spec.experts, std=0.3) if spec.bias else None
-    for tokens in _TOKENS:
+    for tokens in samples.token_counts(1, 37):
         yield route(samples.normal(tokens, spec.experts), bias, spec)
 
 
@@ -76,14 +80,14 @@ def _try_route(route: Any, spec: RouteSpec, samples: Samples) -> Iterator[Any]:
 def route(logits: Tensor, bias: Tensor | None, spec: RouteSpec) -> tuple[Tensor, Tensor]:
     """From fp32 logits [tokens, experts], each token's int32 experts, best first, and weights."""
     scores = logits.softmax(-1) if spec.scoring == "softmax" else logits.sigmoid()
-    merit = scores if bias is None else scores + bias
+    choice_scores = scores if bias is None else scores + bias
     if spec.top_groups < spec.groups:
-        grouped = merit.unflatten(-1, (spec.groups, -1))
-        ranks = grouped.topk(spec.group_best).values.sum(-1)
-        rejected = ranks.topk(spec.groups - spec.top_groups, largest=False).indices
-        mask = torch.zeros_like(ranks).scatter_(-1, rejected, -torch.inf)
-        merit = (grouped + mask[..., None]).flatten(-2)
-    ids = merit.topk(spec.top_k).indices
+        grouped = choice_scores.unflatten(-1, (spec.groups, -1))
+        group_scores = grouped.topk(spec.group_best).values.sum(-1)
+        rejected = group_scores.topk(spec.groups - spec.top_groups, largest=False).indices
+        mask = torch.zeros_like(group_scores).scatter_(-1, rejected, -torch.inf)
+        choice_scores = (grouped + mask[..., None]).flatten(-2)
+    ids = choice_scores.topk(spec.top_k).indices
     weights = scores.gather(-1, ids)
     if spec.norm:
         weights = weights / (weights.norm(spec.norm, dim=-1, keepdim=True) + 1e-20)
@@ -91,7 +95,7 @@ def route(logits: Tensor, bias: Tensor | None, spec: RouteSpec) -> tuple[Tensor,
 
 
 def _try_dispatch(dispatch: Any, spec: MixtureSpec, samples: Samples) -> Iterator[Any]:
-    for tokens in _TOKENS:
+    for tokens in samples.token_counts(1, 37):
         ids = samples.integers(spec.experts + 1, tokens, spec.top_k)
         yield dispatch(samples.normal(tokens, spec.width), ids, spec.experts)
 
@@ -111,25 +115,29 @@ def dispatch(x: Tensor, ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tens
 
 def _try_grouped_linear(grouped: Any, spec: LinearSpec, samples: Samples) -> Iterator[Tensor]:
     weight = samples.weight(spec.packing, spec.outputs, spec.inputs, stack=3)
-    for offsets in ([0, 1, 1, 2], [0, 0, 37, 40]):
+    options = {"bias": samples.normal(3, spec.outputs)} if spec.expert_bias else {}
+    for offsets in ([0, 1, 1, 2], *([0, 0, rows, rows + 3] for rows in samples.token_counts(37))):
         x = samples.input(offsets[-1], spec.inputs, spec.packing)
-        yield grouped(x, weight, samples.tensor(offsets))
+        yield grouped(x, weight, samples.tensor(offsets), **options)
 
 
 @op(LinearSpec, _try_grouped_linear, tolerance=3e-5, heavy=True, capturable=False)
-def grouped_linear(x: Tensor | Quantized, weight: Weight, offsets: Tensor) -> Tensor:
-    """Rows `offsets[e]` to `offsets[e + 1]` meet matrix e of the stack. Later rows of the result
-    may hold anything."""
-    rows = exact(x)
+def grouped_linear(
+    x: Tensor | Quantized, weight: Weight, offsets: Tensor, bias: Tensor | None = None
+) -> Tensor:
+    """Multiply rows `offsets[e]` to `offsets[e + 1]` by matrix e of the stack, and add row e of
+    the bias [stack, outputs]. Later rows of the result may hold anything."""
+    rows = dequantized(x)
     out = rows.new_empty(len(rows), weight.outputs, dtype=x.dtype)
     for expert, (start, stop) in enumerate(pairwise(offsets.tolist())):
         if start < stop:
-            out[start:stop] = multiply(rows[start:stop], weight, expert)
+            product = multiply(rows[start:stop], weight, expert)
+            out[start:stop] = product if bias is None else product + bias[expert]
     return out
 
 
 def _try_combine(combine: Any, spec: MixtureSpec, samples: Samples) -> Iterator[Tensor]:
-    for tokens in _TOKENS:
+    for tokens in samples.token_counts(1, 37):
         y = samples.normal(tokens * spec.top_k, spec.width)
         places = samples.integers(len(y), tokens, spec.top_k)
         weights = samples.normal(tokens, spec.top_k, dtype="float32")
@@ -150,19 +158,50 @@ def combine(y: Tensor, places: Tensor, weights: Tensor, shared: Tensor | None) -
     return (total if shared is None else total + shared).to(y.dtype)
 
 
+def experts_options(spec: ExpertsSpec, biases: Sequence[Tensor]) -> dict[str, Any]:
+    """Return the keywords for a call of `experts`: only those whose spec fields are set."""
+    options: dict[str, Any] = {} if spec.gated else {"gated": False}
+    if spec.bias:
+        options["biases"] = tuple(biases)
+    if spec.swiglu:
+        options["swiglu"] = spec.swiglu
+    return options
+
+
+def sample_experts(
+    spec: ExpertsSpec, samples: Samples, few: int, std: float = 1
+) -> tuple[list[Weight], dict[str, Any]]:
+    """Return random `gate_up` and `down` stacks, and the keywords for inputs of that `std`.
+
+    There are `few` experts, except where kernels compete: a vendor's library may choose its code
+    by the number of experts, so there it is the real one if that takes less than 4 GiB.
+    """
+    nbytes = spec.experts * spec.gate_up.nbytes((2 + spec.gated) * spec.inner, spec.width)
+    real = samples.platform.times_rivals and nbytes < 4 << 30
+    count = max(spec.top_k, spec.experts if real else min(spec.experts, few))
+    stacks = [
+        samples.weight(spec.gate_up, (1 + spec.gated) * spec.inner, spec.width, count),
+        samples.weight(spec.down, spec.width, spec.inner, count),
+    ]
+    biases = [samples.normal(count, each.outputs, std=std) for each in stacks if spec.bias]
+    return stacks, experts_options(spec, biases)
+
+
 def _try_experts(experts: Any, spec: ExpertsSpec, samples: Samples) -> Iterator[Tensor]:
-    count = spec.stand_ins(samples, 4)
-    gate_up = samples.weight(spec.gate_up, 2 * spec.inner, spec.width, count)
-    down = samples.weight(spec.down, spec.width, spec.inner, count)
-    gate_up, down = (replace(weight, input_scale=0.02) for weight in (gate_up, down))
-    for load in (0, 5, 37, 131):  # rows for each expert
-        tokens = max(1, load * count // spec.top_k)
-        x, scheme = samples.normal(tokens, spec.width), spec.gate_up.activations
+    std = spec.swiglu.limit * 0.7 if spec.swiglu else 1  # so that some values pass the limit
+    stacks, options = sample_experts(spec, samples, 4, std)
+    gate_up, down = (replace(weight, input_scale=0.02) for weight in stacks)
+    count = gate_up.stack
+    usual = (max(1, rows_per_expert * count // spec.top_k) for rows_per_expert in (0, 5, 37, 131))
+    for tokens in samples.token_counts(*usual):
+        x, scheme = samples.normal(tokens, spec.width, std=std), spec.gate_up.activations
         ids = samples.normal(tokens, count + spec.partial, dtype="float32").topk(spec.top_k).indices
         weights = samples.normal(tokens, spec.top_k, dtype="float32") * (ids < count)
-        rounded = quantize(x, scheme, gate_up.input_scale) if scheme else None
-        for shared in (None, samples.normal(tokens, spec.width, std=0.3))[: 1 if load else 2]:
-            yield experts(x, rounded, gate_up, down, ids.int(), weights, shared, spec.kind)
+        inputs = (x, quantize(x, scheme, gate_up.input_scale) if scheme else None, gate_up, down)
+        yield experts(*inputs, ids.int(), weights, None, spec.kind, **options)
+        if tokens == 1:
+            shared = samples.normal(tokens, spec.width, std=0.3 * std**2)
+            yield experts(*inputs, ids.int(), weights, shared, spec.kind, **options)
 
 
 @op(ExpertsSpec, _try_experts, tolerance=3e-5, fusion=True, capturable=False)
@@ -175,18 +214,23 @@ def experts(
     weights: Tensor,
     shared: Tensor | None,
     kind: str,
+    gated: bool = True,
+    biases: tuple[Tensor, Tensor] | None = None,
+    swiglu: Swiglu | None = None,
 ) -> Tensor:
-    """All that follows routing, with a gated activation of that `kind`.
+    """Run each token through its experts, with the activation `kind`, and combine the results.
 
-    `rounded` is x as `gate_up` takes it. An id equal to the size of the stack is an expert of
-    another rank, and has the weight 0.
+    `rounded` is x quantised for `gate_up`, if that takes quantised inputs. An id equal to the size
+    of the stack is an expert of another rank, and has the weight 0. `biases` are those of
+    `gate_up` and `down`, each [stack, outputs]; the routing weights scale the second too.
     """
 
-    def project(rows: Tensor, weight: Weight) -> Tensor:
+    def project(rows: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
         scheme = weight.packing.activations
         inputs = quantize(rows, scheme, weight.input_scale) if scheme else rows
-        return grouped_linear(inputs, weight, offsets)
+        return grouped_linear(inputs, weight, offsets, bias)
 
+    gate_up_bias, down_bias = biases or (None, None)
     copies, offsets, places = dispatch(x, ids, gate_up.stack)
-    inner = activation(project(copies, gate_up), kind, True)
-    return combine(project(inner, down), places, weights, shared)
+    inner = activation(project(copies, gate_up, gate_up_bias), kind, gated, swiglu)
+    return combine(project(inner, down, down_bias), places, weights, shared)

@@ -9,16 +9,20 @@ from torch import Tensor
 from core.ops.op import Samples, Spec, op
 from core.weights import Packing, Quantized, Weight
 
-_PIECE = 1 << 20  # elements to dequantise at once
+_CHUNK = 1 << 20  # elements to dequantise at once
 
 
 class LinearSpec(Spec, frozen=True):
+    """The spec of `linear` and `grouped_linear`."""
+
     outputs: int
     inputs: int
     packing: Packing
     bias: bool
     rounded: bool = False
     """Whether a kernel may round its input to the weights' dtype."""
+    expert_bias: bool = False
+    """Whether `grouped_linear` is given the keyword `bias`."""
 
     @property
     def tolerance(self) -> float:
@@ -26,6 +30,8 @@ class LinearSpec(Spec, frozen=True):
 
 
 class HeadLinearSpec(Spec, frozen=True):
+    """The spec of `head_linear`. The widths are those of one head."""
+
     heads: int
     outputs: int
     inputs: int
@@ -33,23 +39,25 @@ class HeadLinearSpec(Spec, frozen=True):
 
 
 class EmbeddingSpec(Spec, frozen=True):
+    """The spec of `embedding`."""
+
     vocabulary: int
     width: int
     packing: Packing
 
 
 def multiply(x: Tensor, weight: Weight, index: int = 0) -> Tensor:
-    """x times the transpose of one matrix of the stack, which is never widened all at once."""
+    """Multiply x by the transpose of one matrix of the stack, dequantising a chunk at a time."""
     first, last = index * weight.outputs, (index + 1) * weight.outputs
-    piece = _PIECE if x.is_cpu else _PIECE * 32
-    step = weight.outputs if weight.data.dtype == x.dtype else max(1, piece // weight.inputs)
-    pieces = (slice(start, min(start + step, last)) for start in range(first, last, step))
-    products = [x @ weight.dequantize(rows, x.dtype).T for rows in pieces]
+    chunk = _CHUNK if x.is_cpu else _CHUNK * 32
+    step = weight.outputs if weight.data.dtype == x.dtype else max(1, chunk // weight.inputs)
+    chunks = (slice(start, min(start + step, last)) for start in range(first, last, step))
+    products = [x @ weight.dequantize(rows, x.dtype).T for rows in chunks]
     return products[0] if len(products) == 1 else torch.cat(products, dim=-1)
 
 
-def exact(x: Tensor | Quantized) -> Tensor:
-    """Matrix units multiply codes, and scale the sums, so nothing is rounded to 16 bits first."""
+def dequantized(x: Tensor | Quantized) -> Tensor:
+    """Dequantise to fp32, since matrix units scale the sums and never round x to 16 bits."""
     return x.dequantize(torch.float32) if isinstance(x, Quantized) else x
 
 
@@ -60,7 +68,7 @@ def _try_linear(linear: Any, spec: LinearSpec, samples: Samples) -> Iterator[Ten
         lengths: tuple[int, ...] = (1, 37, 259)
     else:  # the long batch is what costs time, so the largest matrices get a shorter one
         lengths = (1, 5, 131 if spec.outputs * spec.inputs < 1 << 24 else 19)
-    for tokens in lengths:
+    for tokens in samples.token_counts(*lengths):
         x = samples.input(tokens, spec.inputs, spec.packing)
         # Inputs that are rounded already, so that kernels agree whether they round or not.
         if spec.rounded and isinstance(x, Tensor):
@@ -72,28 +80,29 @@ def _try_linear(linear: Any, spec: LinearSpec, samples: Samples) -> Iterator[Ten
 def linear(x: Tensor | Quantized, weight: Weight, bias: Tensor | None) -> Tensor:
     """x [..., inputs] times the weight's transpose, plus bias [outputs].
 
-    x is quantised if, and as, the weight's packing says.
+    x is quantised if the weight's packing has `activations`.
     """
-    out = multiply(exact(x), weight)
+    out = multiply(dequantized(x), weight)
     return (out if bias is None else out + bias).to(x.dtype)
 
 
 def _try_head_linear(linear: Any, spec: HeadLinearSpec, samples: Samples) -> Iterator[Tensor]:
     weight = samples.weight(spec.packing, spec.outputs, spec.inputs, stack=spec.heads)
-    for tokens in (1, 37):
+    for tokens in samples.token_counts(1, 37):
         yield linear(samples.normal(tokens, spec.heads, spec.inputs + 8)[..., :-8], weight)
 
 
 @op(HeadLinearSpec, _try_head_linear, tolerance=3e-5, heavy=True)
 def head_linear(x: Tensor, weight: Weight) -> Tensor:
-    """Each head of x [tokens, heads, inputs] meets its own matrix of the stack."""
+    """Multiply each head of x [tokens, heads, inputs] by its own matrix of the stack."""
     matrices = weight.dequantize(slice(None), x.dtype).unflatten(0, (weight.stack, -1))
     return torch.einsum("thi,hoi->tho", x, matrices)
 
 
 def _try_embedding(embedding: Any, spec: EmbeddingSpec, samples: Samples) -> Iterator[Tensor]:
     weight = samples.weight(spec.packing, spec.vocabulary, spec.width)
-    for ids in (samples.tensor([0, spec.vocabulary - 1]), samples.integers(spec.vocabulary, 67)):
+    random = [samples.integers(spec.vocabulary, count) for count in samples.token_counts(67)]
+    for ids in (samples.tensor([0, spec.vocabulary - 1]), *random):
         yield embedding(ids, weight, getattr(torch, spec.dtype))
 
 

@@ -10,6 +10,8 @@ from core.ops.op import Samples, Spec, op
 
 
 class LookupSpec(Spec, frozen=True):
+    """The spec of `lookup`: the n-gram lengths to match, and how many tokens to draft."""
+
     shortest: int
     longest: int
     drafts: int
@@ -28,7 +30,7 @@ def lookup(
     """Find an earlier place where `history[row, : newest + 1]` ended as it does now.
 
     The longest match wins, and of those the latest. Returns what followed it [rows, drafts],
-    repeated if that runs out, and how many of those to offer: all, or with no match none.
+    repeated if that runs out, and each row's number of drafts, which is 0 without a match.
     """
     tokens, newest = history[rows], newest[:, None].long()
     ends = torch.arange(tokens.shape[1], device=tokens.device)

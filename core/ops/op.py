@@ -1,3 +1,5 @@
+"""What an op is: its spec, its reference, the inputs of its trial, and its sites."""
+
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,30 +17,53 @@ Repack = Callable[[Weight], Weight]
 
 
 class Spec(Struct, frozen=True):
-    """What is fixed about an op's use. Dtypes go by their names in torch."""
+    """The base of the specs, which hold what is fixed about one use of an op, such as its widths.
+    Dtypes are given by their names in torch."""
 
     dtype: str
-    """Of the activations."""
+    """The dtype of the activations."""
 
     @property
     def tolerance(self) -> float:
-        """If rounding within the op calls for more than the op's own."""
+        """A tolerance above the op's own, for a spec whose intermediate rounding needs one."""
         return 0
 
     def __str__(self) -> str:
-        fields = structs.asdict(self).items()
-        shown = {k: f"{v:.4g}" if isinstance(v, float) else v for k, v in fields if v}
-        return " ".join(k if v is True else f"{k}={v}" for k, v in shown.items())
+        words = []
+        for field in structs.fields(self):
+            name, value = field.name, getattr(self, field.name)
+            if field.default is True:
+                words += [] if value else [f"not-{name}"]
+            elif value is True:
+                words.append(name)
+            elif value:
+                words.append(
+                    f"{name}={value:.4g}" if isinstance(value, float) else f"{name}={value}"
+                )
+        return " ".join(words)
 
 
 class Samples:
-    """Seeded inputs for a trial. Two instances give the same values in the same order."""
+    """A source of seeded inputs for a trial. Two instances give the same values in order."""
 
-    def __init__(self, spec: Spec, platform: Platform, repack: Repack | None = None) -> None:
+    def __init__(
+        self,
+        spec: Spec,
+        platform: Platform,
+        repack: Repack | None = None,
+        sizes: Sequence[int] = (),
+    ) -> None:
         self.generator = torch.Generator().manual_seed(0)
         self.platform, self.device = platform, platform.device
         self._dtype: torch.dtype = getattr(torch, spec.dtype)
         self._repack = repack
+        self.sizes = tuple(sizes)
+        """The `trial_sizes` of the kernel on trial."""
+        self._groups: list[Group] = []
+
+    def token_counts(self, *usual: int) -> list[int]:
+        """Return the op's `usual` token counts, followed by those that the kernel asks for."""
+        return [*usual, *(size for size in self.sizes if size not in usual)]
 
     def normal(self, *shape: int, std: float = 1, dtype: str | None = None) -> torch.Tensor:
         kind = getattr(torch, dtype) if dtype else self._dtype
@@ -51,20 +76,22 @@ class Samples:
         return torch.tensor(values, dtype=dtype, device=self.device)
 
     def weight(self, packing: Packing, outputs: int, inputs: int, stack: int = 1) -> Weight:
-        """A random matrix, in the layout of the kernel on trial."""
+        """Return a random matrix, in the layout of the kernel on trial."""
         weight = random_weight(packing, outputs, inputs, inputs**-0.5, self.generator, stack)
         weight = weight.to(self.device)
         return self._repack(weight) if self._repack else weight
 
     def input(self, tokens: int, width: int, packing: Packing) -> torch.Tensor | Quantized:
-        """Activations as a weight of that packing takes them."""
+        """Return random activations, quantised if a weight of that packing takes them so."""
         x = self.normal(tokens, width)
         return quantize_activations(x, packing.activations, 0.01) if packing.activations else x
 
     def group(self) -> Group:
-        """This process alone, over the platform's collectives."""
+        """Return a group of this process alone, over the platform's collectives."""
         store = torch.distributed.HashStore()  # type: ignore[attr-defined]
-        return Group(backend=self.platform.connect(store, Group(), "127.0.0.1", 60))
+        group = Group(backend=self.platform.connect(store, Group(), "127.0.0.1", 60))
+        self._groups.append(group)  # a device may still be working after a collective returns
+        return group
 
 
 Trial = Callable[[Any, Any, Samples], Iterator[Any]]
@@ -72,6 +99,8 @@ Trial = Callable[[Any, Any, Samples], Iterator[Any]]
 
 @dataclass(frozen=True)
 class Op:
+    """An operation that kernels can implement, defined by a reference in plain PyTorch."""
+
     name: str
     reference: Callable[..., Any]
     spec: type[Spec]
@@ -80,12 +109,13 @@ class Op:
     path: str
     """Where another process can import this op."""
     tolerance: float = 1e-5
-    """In fp32, as a share of the largest expected value. Narrower results get their own due."""
+    """The allowed error, as a fraction of the largest expected value. A result in a 16-bit dtype
+    is allowed at least twice that dtype's epsilon."""
     outliers: float = 0
-    """For an op that rounds coarsely: the share of values that may miss. Each of the others is then
-    held to the tolerance by its own size."""
+    """For an op that quantises: the fraction of values that may exceed the tolerance, which is
+    then relative to each value."""
     heavy: bool = False
-    """A step's time goes here, so serving it from the reference is a failure."""
+    """Whether it takes much of a step's time. --strict-kernels refuses its reference."""
     fusion: bool = False
     """If no kernel serves it, a layer runs smaller ops in its place."""
     stateful: bool = False
@@ -93,8 +123,8 @@ class Op:
     capturable: bool = True
     """False if the reference reads tensors on the host."""
 
-    def __call__(self, *args: Any) -> Any:
-        return self.reference(*args)
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        return self.reference(*args, **options)
 
     def __repr__(self) -> str:
         return f"Op({self.name})"
@@ -111,7 +141,8 @@ def op(spec: type[Spec], trial: Trial, **options: Any) -> Callable[[Callable[...
 
 
 class Site:
-    """An op at one spec. Layers call `run`, which is bound to a kernel before weights load."""
+    """An op together with one spec, shared by the layers that use it so. Layers call `run`, which
+    is bound to a kernel before weights load."""
 
     implementation: Any
     run: Callable[..., Any]
@@ -125,7 +156,7 @@ class Site:
         self.layout: str | None = None
         """Equal for sites whose kernels read a weight in the same layout."""
         self.unless: set[Site | None] = set()
-        """For each use, the fusion that would make it needless."""
+        """For each use of this site, the fusion that would replace it, if any."""
 
     @property
     def name(self) -> str:

@@ -10,23 +10,33 @@ from core.ops.rowwise import activation, rms_norm
 from core.weights import Activations, Quantized
 from core.weights.scaling import quantize_activations
 
-_TOKENS = (1, 37)
 _STATIC_SCALE = 0.003  # small enough that some values saturate
 _TIES = 0.02  # a value on the border of two codes may fall to either
 
 
 class QuantizeSpec(Spec, frozen=True):
+    """The spec of `quantize` and `rms_norm_quantize`."""
+
     width: int
     scheme: Activations
 
 
+class NormQuantizeSpec(QuantizeSpec, frozen=True):
+    """The spec of `rms_norm_quantize` where a `QuantizeSpec` does not say enough."""
+
+    fp32_weight: bool = False
+    """Whether the weight is fp32 although the activations are not."""
+
+
 class ActivationQuantizeSpec(QuantizeSpec, frozen=True):
+    """The spec of `activation_quantize`."""
+
     kind: str
     gated: bool
 
 
 def _try_quantize(quantize: Any, spec: QuantizeSpec, samples: Samples) -> Iterator[Tensor]:
-    for tokens in _TOKENS:
+    for tokens in samples.token_counts(1, 37):
         x = samples.normal(tokens, spec.width) * samples.normal(tokens, 1).exp()
         x[1:2] = 0
         yield quantize(x, spec.scheme, _STATIC_SCALE).dequantize()
@@ -34,17 +44,18 @@ def _try_quantize(quantize: Any, spec: QuantizeSpec, samples: Samples) -> Iterat
 
 @op(QuantizeSpec, _try_quantize, outliers=_TIES)
 def quantize(x: Tensor, scheme: Activations, scale: float) -> Quantized:
-    """x is [tokens, width]. Only a static scheme uses `scale`."""
+    """Quantise x [tokens, width]. Only a static scheme uses `scale`."""
     return quantize_activations(x, scheme, scale)
 
 
 def _try_norm(norm: Any, spec: QuantizeSpec, samples: Samples) -> Iterator[Any]:
-    weight = samples.normal(spec.width)
-    for tokens in _TOKENS:
+    fp32_weight = isinstance(spec, NormQuantizeSpec) and spec.fp32_weight
+    weight = samples.normal(spec.width, dtype="float32" if fp32_weight else None)
+    for tokens in samples.token_counts(1, 37):
         x = samples.normal(tokens, spec.width, std=0.1)
         for residual in (None, samples.normal(tokens, spec.width)):
-            *plain, rounded = norm(x, residual, weight, 1e-3, spec.scheme, _STATIC_SCALE)
-            yield (*plain, rounded.dequantize())
+            *plain, quantized = norm(x, residual, weight, 1e-3, spec.scheme, _STATIC_SCALE)
+            yield (*plain, quantized.dequantize())
 
 
 @op(QuantizeSpec, _try_norm, outliers=_TIES)
@@ -56,13 +67,13 @@ def rms_norm_quantize(
     scheme: Activations,
     scale: float,
 ) -> tuple[Tensor, Tensor, Quantized]:
-    """What `rms_norm` returns, and the first of those quantised."""
+    """Return the two results of `rms_norm`, and then the first of them quantised."""
     out, total = rms_norm(x, residual, weight, None, eps)
     return out, total, quantize(out, scheme, scale)
 
 
 def _try_activation(fused: Any, spec: ActivationQuantizeSpec, samples: Samples) -> Iterator[Tensor]:
-    for tokens in _TOKENS:
+    for tokens in samples.token_counts(1, 37):
         x = samples.normal(tokens, spec.width * (2 if spec.gated else 1), std=1.5)
         yield fused(x, spec.kind, spec.gated, spec.scheme, _STATIC_SCALE).dequantize()
 
@@ -71,4 +82,5 @@ def _try_activation(fused: Any, spec: ActivationQuantizeSpec, samples: Samples) 
 def activation_quantize(
     x: Tensor, kind: str, gated: bool, scheme: Activations, scale: float
 ) -> Quantized:
+    """Return the result of `activation`, quantised."""
     return quantize(activation(x, kind, gated), scheme, scale)

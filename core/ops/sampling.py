@@ -10,6 +10,8 @@ from core.ops.op import Samples, Spec, op
 
 
 class LogitsSpec(Spec, frozen=True):
+    """The spec of `penalize`, `sample` and `logprobs`."""
+
     vocabulary: int
 
 
@@ -72,14 +74,15 @@ def uniform(keys: Tensor, positions: Tensor) -> Tensor:
 
 
 def _try_sample(sample: Any, spec: LogitsSpec, samples: Samples) -> Iterator[Tensor]:
-    temperature = [0, 1, 0.6, 1, 1.2, 1, 0.9, 1] * 3
-    top_k = [0, 0, 0, 5, 0, 0, 12, 1] * 3
-    top_p = [1, 1, 1, 1, 0.5, 1, 0.7, 1] * 3
-    min_p = [0, 0, 0, 0, 0, 0.4, 0.05, 0] * 3
-    controls = samples.tensor([temperature, top_k, top_p, min_p], torch.float32)
-    rows = len(temperature)
-    keys = (samples.integers(1 << 30, rows).long() - (1 << 29)) << 34
-    yield sample(_logits(spec, samples, rows), *controls, keys, samples.integers(9999, rows))
+    temperature = [0, 1, 0.6, 1, 1.2, 1, 0.9, 1]
+    top_k = [0, 0, 0, 5, 0, 0, 12, 1]
+    top_p = [1, 1, 1, 1, 0.5, 1, 0.7, 1]
+    min_p = [0, 0, 0, 0, 0, 0.4, 0.05, 0]
+    for rows in samples.token_counts(24):
+        cycled = [(values * rows)[:rows] for values in (temperature, top_k, top_p, min_p)]
+        controls = samples.tensor(cycled, torch.float32)
+        keys = (samples.integers(1 << 30, rows).long() - (1 << 29)) << 34
+        yield sample(_logits(spec, samples, rows), *controls, keys, samples.integers(9999, rows))
 
 
 @op(LogitsSpec, _try_sample)
@@ -114,8 +117,10 @@ def sample(
 
 
 def _try_logprobs(logprobs: Any, spec: LogitsSpec, samples: Samples) -> Iterator[Any]:
-    for top in (0, min(5, spec.vocabulary)):
-        yield logprobs(_logits(spec, samples, 3), samples.integers(spec.vocabulary, 3), top)
+    for rows in samples.token_counts(3):
+        for top in (0, min(5, spec.vocabulary)):
+            logits = _logits(spec, samples, rows)
+            yield logprobs(logits, samples.integers(spec.vocabulary, rows), top)
 
 
 @op(LogitsSpec, _try_logprobs)

@@ -127,3 +127,8 @@ class Platform(ABC):
     def launches(self) -> AbstractContextManager[list[Launch]]:
         """On a stand-in: gathers the launches of compiled kernels that are made within."""
         return nullcontext([])
+
+    def watch_stalls(self) -> AbstractContextManager[list[str]] | None:
+        """For `core selftest`: list each compilation, capture and wait for the device that happens
+        within the context. Returns None if this platform has none of them."""
+        return None

@@ -28,6 +28,8 @@ class Finding:
 
 @dataclass(frozen=True, kw_only=True)
 class Declaration:
+    """The base of the records that have a name, which only one plugin may take."""
+
     override: bool = False
     """Replace another plugin's record of this name. Without it, a taken name is a fault."""
 
@@ -80,6 +82,13 @@ class Kernel(Declaration):
     """A function from a `Weight` to the same weight in the kernel's own layout."""
     capturable: bool = True
     """False if a captured step cannot replay it. It then runs between the captured pieces."""
+    supports: tuple[str, ...] = ()
+    """The spec features newer than API 1 that it implements: fields such as "sinks" and
+    "cache.ratio", and values such as "kind=relu2". It is never offered a spec with any other."""
+    trial_sizes: tuple[int, ...] | Callable[[Any, "Platform"], Iterable[int]] | None = None
+    """Token counts that its trial adds to the op's usual ones, one for each code path, or a
+    function of the spec and the platform that returns them. For an attention backend, each is a
+    number of decoding requests. The default on an accelerator is a range of powers of two."""
 
     @property
     def name(self) -> str:
@@ -94,6 +103,9 @@ class ModelEntry(Declaration):
     """The architecture, as config.json gives it."""
     load: str
     """A subclass of `core.layers.Model`."""
+    _: KW_ONLY
+    selftest: str | None = None
+    """A sequence of `core.testing.ModelCase`, which `core selftest` serves."""
 
 
 @dataclass(frozen=True)
@@ -107,6 +119,11 @@ class QuantFormatEntry(Declaration):
     the checkpoint and its `quantization_config`."""
     makes: str | None = None
     """For `-q NAME`: a `WeightFormat`, built from the checkpoint's own format and the settings."""
+    selftest: str | None = None
+    """A sequence of `core.testing.FormatCase`, in which `core selftest` stores its models."""
+    fit_priority: int | None = None
+    """If set, a model that does not fit is planned in this format too. Formats are tried from the
+    highest priority down, and the first that fits is suggested."""
 
 
 @dataclass(frozen=True)

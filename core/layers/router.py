@@ -1,0 +1,70 @@
+"""The layers that weight a mixture's experts."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from core import ops
+from core.errors import StartupError
+from core.layers.layer import Context
+from core.layers.linear import Linear
+from core.weights.formats import Role
+
+Routing = tuple[Tensor, Tensor]
+"""Each token's experts, and their weights."""
+
+
+class Router(Linear):
+    """The projection that chooses each token's experts. It computes in fp32, and is never
+    quantised at load."""
+
+    role: Role = "router"
+
+    def __init__(
+        self, hidden: int, experts: int, top_k: int, *, linear_bias: bool = False, **rule: Any
+    ) -> None:
+        """`rule` holds further fields of `ops.RouteSpec`. Its `bias` is the tensor
+        `e_score_correction_bias`, while `linear_bias` is the projection's ordinary one.
+
+        A softmax over only the top k is the same as `norm=1`.
+        """
+        super().__init__(hidden, experts, bias=linear_bias)
+        self.rule = spec = ops.RouteSpec("float32", experts, top_k, **rule)
+        group_size, uneven = divmod(experts, spec.groups)
+        limited = spec.top_groups < spec.groups
+        if (
+            uneven
+            or top_k > group_size * min(spec.top_groups, spec.groups)
+            or (limited and group_size < spec.group_best)
+        ):
+            raise StartupError(f"The config asks for a routing that cannot be done: {spec}.")
+
+    def dtype(self, context: Context) -> str:
+        return "float32"
+
+    def plan(self, context: Context, name: str) -> None:
+        super().plan(context, name)
+        self.route = context.site(ops.route, self.rule)
+        self.bias_name = f"{name}.e_score_correction_bias"
+        if self.rule.bias:
+            context.checkpoint.expect(self.bias_name, (self.rule.experts,))
+
+    def load(self, context: Context) -> None:
+        super().load(context)
+        self.bias = None
+        if self.rule.bias:
+            self.bias = context.read_tensor(self.bias_name, (self.rule.experts,), torch.float32)
+
+    def forward(self, x: Tensor) -> Routing:  # type: ignore[override]
+        return self.route.run(super().forward(x.float()), self.bias, self.rule)
+
+
+class SharedExpertGate(Linear):
+    """The projection to one logit a token, whose sigmoid scales a shared expert. It is never
+    quantised at load."""
+
+    role: Role = "router"
+
+    def __init__(self, hidden: int) -> None:
+        super().__init__(hidden, 1)
