@@ -11,6 +11,8 @@ from tests.support.startup import skip_trials
 # Before anything imports Triton. Tests that compile start processes of their own.
 ON_GPU = os.environ.setdefault("TRITON_INTERPRET", "1") == "0"
 
+collect_ignore = ["released"]
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]
 )

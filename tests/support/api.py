@@ -1,15 +1,16 @@
-"""What plugins may import, read from the source. Run this module to rewrite docs/api.md."""
+"""The public Python API, read from the source by griffe.
+
+This module says which names are public. api_page.py turns them into docs/api.md, and api_check.py
+compares them with a release's. Run this module to rewrite the page.
+"""
 
 import ast
-import re
 from functools import cache
 from pathlib import Path
 
-from core.plugins.hooks import API_VERSION
+import griffe
 
-ROOT = Path(__file__).parents[2]
-PAGE = ROOT / "docs/api.md"
-MARK = "<!-- Generated from here on, by `make docs`. -->\n"
+import core
 
 MODULES = {
     "core.plugins": "What an entry module needs. It imports no torch.",
@@ -46,151 +47,164 @@ INTERNAL = {
 }
 """Members that only Core's own modules use, and that therefore may change."""
 
-WITH_ATTRIBUTES = ("AsyncLLM", "AttentionBackend", "HostPlatform", "LLM", "Platform", "Samples")
-"""Classes whose constructors' attributes are public too."""
-
-ELSEWHERE = {
-    "ModelSettings": "settings.md",
-    "EngineSettings": "settings.md",
-    "SamplingParams": "python.md",
+ATTRIBUTES = {
+    "AsyncLLM": "*",
+    "AttentionBackend": "*",
+    "Block": "input_layernorm self_attn post_attention_layernorm",
+    "Decoder": "embed_tokens layers norm",
+    "GatedMLP": "gate_up_proj act down_proj",
+    "HostPlatform": "*",
+    "InvalidRequestError": "param",
+    "LLM": "*",
+    "Platform": "*",
+    "Samples": "*",
 }
+"""The public ones among the attributes that a constructor sets. Other classes have none."""
+
+_HIDDEN_DUNDERS = ("__post_init__", "__str__", "__repr__")
+
+
+class _Attributes(griffe.Extension):
+    """Tells an attribute that a class body declares from one that only `__init__` sets."""
+
+    def __init__(self):
+        self.declared = {}
+
+    def on_attribute_instance(self, *, attr, agent, **_):
+        if agent.current.is_class:
+            attr.labels.add("declared")
+            self.declared[attr.path] = attr
+        elif attr.path in self.declared:
+            attr.parent.set_member(attr.name, self.declared[attr.path])
+
+    def on_class_members(self, *, node, cls, **_):
+        """Adds those of `self.a, self.b = ...`, which griffe overlooks."""
+        for each in ast.walk(node):
+            for target in each.elts if isinstance(each, ast.Tuple) else ():
+                match target:
+                    case ast.Attribute(ast.Name("self"), name, ast.Store()) if (
+                        name not in cls.members
+                    ):
+                        cls.set_member(name, griffe.Attribute(name))
 
 
 @cache
-def _tree(module):
-    path = ROOT.joinpath(*module.split("."))
-    path = path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
-    return ast.parse(path.read_text())
+def package():
+    return griffe.load(
+        "core",
+        search_paths=[Path(core.__file__).parents[1]],
+        try_relative_path=False,
+        allow_inspection=False,
+        extensions=griffe.load_extensions(_Attributes()),
+    )
 
 
-def _definitions(body):
-    """By name: the statement that defines it, and its documentation."""
-    found = {}
-    for node, following in zip(body, [*body[1:], None], strict=True):
-        match node:
-            case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
-                found.setdefault(node.name, (node, ast.get_docstring(node) or ""))
-            case ast.Assign(targets=[ast.Name(name)]) | ast.AnnAssign(target=ast.Name(name)):
-                text = getattr(following.value, "value", "") if type(following) is ast.Expr else ""
-                found[name] = node, text if isinstance(text, str) else ""
-    return found
+def find(path):
+    """The definition behind a dotted path in core, through any imports."""
+    found = package() if path == "core" else package()[path.removeprefix("core.")]
+    return found.final_target if found.is_alias else found
 
 
-def _find(module, name):
-    """Follow imports to a name's definition. None if it is another library's."""
-    if name in (defined := _definitions(_tree(module).body)):
-        return module, *defined[name]
-    for node in ast.walk(_tree(module)):
-        if isinstance(node, ast.ImportFrom) and (node.module or "").partition(".")[0] == "core":
-            for alias in node.names:
-                if (alias.asname or alias.name) == name:
-                    return _find(node.module, alias.name)
+@cache
+def public_objects(module):
+    """What a module of MODULES offers, by name."""
+    source = find(module)
+    if source.exports is None:
+        names = sorted(k for k, v in source.members.items() if not v.is_alias and k[0] != "_")
+    else:
+        names = [*map(str, source.exports), *{"__version__"} & source.members.keys()]
+    return {name: _definition(source, name) for name in names}
+
+
+def _definition(module, name):
+    member = module.members[name]
+    if member.is_module:  # a submodule hides the import of the same name, as in `ops.linear`
+        return _definition(member, name)
+    if not member.is_alias:
+        return member
+    home, _, original = member.target_path.rpartition(".")
+    return _definition(find(home), original)
+
+
+@cache
+def public_paths():
+    """Where each public object is defined."""
+    return {each.path for module in MODULES for each in public_objects(module).values()}
+
+
+def lineage(cls):
+    """The class and its ancestors in core, nearest first."""
+    return [cls, *cls.mro()]
+
+
+def foreign_bases(cls):
+    """The names of its ancestors in other libraries."""
+    bases = (base for each in lineage(cls) for base in each.bases)
+    return [*dict.fromkeys(str(b) for b in bases if not b.canonical_path.startswith("core."))]
+
+
+def is_hidden(cls, name):
+    private = name.startswith("_") and not name.endswith("__")
+    internal = any(name in INTERNAL.get(each.name, "").split() for each in lineage(cls))
+    return private or internal or name in _HIDDEN_DUNDERS
+
+
+def own_members(cls):
+    """The public members that this class defines itself."""
+    offered = ATTRIBUTES.get(cls.name, "").split()
+
+    def is_public(member):
+        if member.is_alias or is_hidden(cls, member.name):
+            return False
+        return not is_set_by_constructor(member) or offered == ["*"] or member.name in offered
+
+    return {name: member for name, member in cls.members.items() if is_public(member)}
+
+
+def all_members(cls):
+    """Its public members, inherited ones included."""
+    members = {k: v for each in reversed(lineage(cls)) for k, v in own_members(each).items()}
+    return {name: member for name, member in members.items() if not is_hidden(cls, name)}
+
+
+def dataclass_decorator(cls):
+    """As text, or "". It may be pydantic's, for which griffe makes no constructor."""
+    return next((str(d.value) for d in cls.decorators if d.callable_path.endswith("dataclass")), "")
+
+
+def is_set_by_constructor(member):
+    return member.is_attribute and not member.labels & {"declared", "property"}
+
+
+def op_backend(attribute):
+    """For `name = Op("name", Backend, Spec, ...)`, the spec's name and the backend. Else None."""
+    call = attribute.value
+    if isinstance(call, griffe.ExprCall) and str(call.function) == "Op":
+        _, backend, spec, *_ = call.arguments
+        return str(spec), find(backend.canonical_path)
     return None
 
 
-def public_names(module):
-    defined = _definitions(_tree(module).body)
-    if "__all__" not in defined:
-        return sorted(name for name in defined if not name.startswith("_"))
-    extra = ["__version__"] if "__version__" in defined else []
-    return [*ast.literal_eval(defined["__all__"][0].value), *extra]
+def markers(function):
+    """The decorators that change how a function is called or overridden."""
+    kept = ("abstractmethod", "classmethod", "staticmethod", "contextmanager")
+    found = []
+    for value in (each.value for each in function.decorators):
+        if isinstance(value, griffe.ExprCall) and str(value.function) == "op":
+            found.append(f"@op({value.arguments[0]})")
+        elif str(value).rpartition(".")[2] in kept:
+            found.append(f"@{str(value).rpartition('.')[2]}")
+    return found
 
 
-def _stub(node):
-    if isinstance(node, ast.Assign | ast.AnnAssign):
-        return re.sub(r" = (field\(default_factory|_\w+\().*", "", ast.unparse(node))
-    marks = [ast.unparse(each) for each in node.decorator_list]
-    kept = r"abstractmethod|classmethod|staticmethod|property|contextmanager"
-    head = "".join(f"@{mark} " for mark in marks if re.fullmatch(kept, mark))
-    if spec := next((m for mark in marks if (m := re.match(r"op\((\w+)", mark))), None):
-        head = f"@op({spec[1]}) "
-    keyword = "async def" if isinstance(node, ast.AsyncFunctionDef) else "def"
-    returns = f" -> {ast.unparse(node.returns)}" if node.returns else ""
-    return f"{head}{keyword} {node.name}({ast.unparse(node.args)}){returns}"
-
-
-def _members(module, node):
-    """Its own, with those of bases that the page does not list. Overrides are the base's."""
-    listed = {name for each in MODULES for name in public_names(each)}
-    bases, members, inherited = [], {}, set()
-    for base in node.bases:
-        found = _find(module, base.id) if isinstance(base, ast.Name) else None
-        if not found or not isinstance(found[1], ast.ClassDef):
-            bases.append(ast.unparse(base))
-            continue
-        its_bases, its_members, its_inherited = _members(*found[:2])
-        inherited |= its_inherited
-        if base.id in listed:
-            bases.append(base.id)
-            inherited |= its_members.keys()
-        else:
-            bases, members = bases + its_bases, members | its_members
-    own = _definitions(node.body)
-    kept = {k: v for k, v in own.items() if k not in inherited or k in ("__init__", "forward")}
-    if any("kw_only=True" in ast.unparse(each) for each in node.decorator_list):
-        kept = _definitions(ast.parse("_: KW_ONLY").body) | kept
-    return (
-        list(dict.fromkeys(bases)),
-        kept | {k: v for k, v in members.items() if k not in kept},
-        inherited,
-    )
-
-
-def _attributes(constructor):
-    stored = (n for n in ast.walk(constructor) if type(getattr(n, "ctx", None)) is ast.Store)
-    return sorted(
-        {m[1] for n in stored if (m := re.fullmatch(r"self\.([a-z]\w*)", ast.unparse(n)))}
-    )
-
-
-def _comment(text, indent=""):
-    first = " ".join(text.partition("\n\n")[0].split())
-    lines = re.findall(rf"\S.{{0,{96 - len(indent)}}}(?=\s|$)", first)
-    return [f"{indent}# {line}" for line in lines]
-
-
-def _describe(public, name):
-    module, node, text = _find(public, name)
-    match node:
-        case ast.Assign(
-            value=ast.Call(ast.Name("Op"), [_, ast.Name(reference), ast.Name(spec), *_])
-        ):
-            _, backend, text = _find(module, reference)
-            call, _ = _definitions(backend.body)["__call__"]
-            return [
-                *_comment(text.replace("\n\n", " ")),
-                f"@op({spec}) class {name}(AttentionBackend)",
-                f"    {_stub(call)}",
-            ]
-    if not isinstance(node, ast.ClassDef):
-        opaque = isinstance(node, ast.Assign) and not isinstance(
-            node.value, ast.Subscript | ast.BinOp
-        )
-        return [*_comment(text), name if opaque else _stub(node)]
-    bases, members, _ = _members(module, node)
-    marks = "@dataclass " * any("dataclass" in ast.unparse(each) for each in node.decorator_list)
-    lines = [*_comment(text), f"{marks}class {name}({', '.join(bases)})".removesuffix("()")]
-    if name in ELSEWHERE:
-        where = f"    # Its fields are in {ELSEWHERE[name]}."
-        return [*_comment(text), f"class {name}({bases[-1]})", where]
-    if name in WITH_ATTRIBUTES:
-        lines += [f"    self.{each}" for each in _attributes(members["__init__"][0])]
-    hidden = INTERNAL.get(name, "").split()
-    for member, (definition, text) in members.items():
-        if member in hidden or re.fullmatch(r"_\w*[^_]|__(post_init|str|repr)__", member):
-            continue
-        lines += [*_comment(text, "    "), f"    {_stub(definition)}"]
-    return lines
-
-
-def render():
-    sections = [f"This is API version **{API_VERSION}**.\n"]
-    for module, summary in MODULES.items():
-        entries = ("\n".join(_describe(module, name)) for name in public_names(module))
-        body = "\n\n".join(entries)
-        sections.append(f"## `{module}`\n\n{summary}\n\n```text\n{body}\n```\n")
-    return PAGE.read_text().partition(MARK)[0] + MARK + "\n" + "\n".join(sections)
+def signature(function):
+    keyword = "async def" if "async" in function.labels else "def"
+    # griffe leaves out the `self` of a function that has a class for its parent.
+    alone = griffe.Function(function.name, parameters=function.parameters, returns=function.returns)
+    return f"{keyword} {alone.signature()}"
 
 
 if __name__ == "__main__":
-    PAGE.write_text(render())
+    from tests.support import api_page
+
+    api_page.PAGE.write_text(api_page.render())

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from importlinter import Contract, ContractCheck, fields, output
 
-from tests.support.api import MODULES, public_names
+from tests.support.api import MODULES, public_objects
 
 
 def uses_of_core(source):
@@ -32,7 +32,7 @@ def uses_of_core(source):
 
 
 def trespasses(source):
-    allowed = {f"{module}.{name}" for module in MODULES for name in public_names(module)}
+    allowed = {f"{module}.{name}" for module in MODULES for name in public_objects(module)}
     for line, name in sorted(set(uses_of_core(source))):
         steps = name.split(".")
         within = (".".join(steps[:depth]) in allowed for depth in (2, 3))

@@ -1,0 +1,6 @@
+class Inspection:
+    def __init__(self, folder: Path, format: WeightFormat, parts: dict[Part, Packing]) -> None: ...
+    folder: Path
+    format: WeightFormat
+    parts: dict[Part, Packing]
+def inspect_model(model: ModelSettings, registry: Registry) -> Inspection: ...

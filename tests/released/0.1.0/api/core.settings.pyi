@@ -1,0 +1,36 @@
+DEFAULT_MODEL: Any
+Count: Any
+class EngineSettings(ModelSettings, Settings, BaseSettings):
+    positional: str | None
+    short_flags: dict[str, str]
+    @classmethod
+    def create(cls, origins: Mapping[str, str] = {}, /, **values: Any) -> Self: ...
+ExpandedPath: Any
+JsonObject: Any
+Listed: Any
+class ModelSettings(Settings, BaseSettings):
+    positional: str | None
+    short_flags: dict[str, str]
+    @classmethod
+    def create(cls, origins: Mapping[str, str] = {}, /, **values: Any) -> Self: ...
+class PluginSettings(Settings, BaseSettings):
+    positional: str | None
+    short_flags: dict[str, str]
+    @classmethod
+    def create(cls, origins: Mapping[str, str] = {}, /, **values: Any) -> Self: ...
+    @classmethod
+    def of(cls, settings: ModelSettings) -> Self: ...
+class ReportSettings(Settings, BaseSettings):
+    positional: str | None
+    short_flags: dict[str, str]
+    @classmethod
+    def create(cls, origins: Mapping[str, str] = {}, /, **values: Any) -> Self: ...
+    as_json: bool
+class Settings(BaseSettings):
+    positional: str | None
+    short_flags: dict[str, str]
+    @classmethod
+    def create(cls, origins: Mapping[str, str] = {}, /, **values: Any) -> Self: ...
+def explain(error: Any) -> str: ...
+def flag(field: str) -> str: ...
+def read_text(path: Path) -> str: ...
