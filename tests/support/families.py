@@ -1,5 +1,8 @@
 """Every family as a small config: a model type, and what differs from `checkpoints.write`'s."""
 
+from core_models_common.selftest import CASES
+from tests.configs import SHAPES
+
 STRETCHED = {"factor": 8.0, "original_max_position_embeddings": 64}
 LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **STRETCHED}
 YARN = {"rope_type": "yarn", **STRETCHED}
@@ -41,6 +44,38 @@ DBRX = {
 }
 QWEN3_MOE = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
 
+# Each is a case of `core selftest`, beside the real model whose config it narrows.
+HYBRIDS = {
+    "gpt-oss": "gpt-oss-20b",
+    "qwen3-next": "qwen3-next-80b-a3b",
+    "qwen3.5": "qwen3.5-27b",
+    "qwen3.5-moe": "qwen3.5-35b-a3b",
+    "gemma3": "gemma-3-27b",
+    "gemma4-moe": "gemma-4-26b-a4b",
+    "gemma4-shared-kv": "gemma-4-e2b",
+    "nemotron3": "nemotron-3-nano-30b-a3b",
+}
+_SMALL = {
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "vocab_size": 301,
+    "max_position_embeddings": 512,
+    "pad_token_id": 0,
+    "eos_token_id": 2,
+}
+
+
+def narrowed(family, **changes):
+    """The real decoder's config, with the sizes of the family's selftest case."""
+    real = SHAPES[HYBRIDS[family]]
+    (case,) = (each for each in CASES if each.name == family)
+    config = real.get("text_config", real) | _SMALL | case.config | changes
+    for key in ("architectures", "model_type", "dtype", "quantization_config"):
+        config.pop(key, None)
+    return case.model_type, config | {"distributions": case.distributions}
+
+
 FAMILIES = {
     "llama": ("llama", {}),
     "llama-tied-biased": (
@@ -74,5 +109,12 @@ FAMILIES = {
     "deepseek-v3.2": (
         "deepseek_v32",
         DEEPSEEK | {"index_n_heads": 32, "index_head_dim": 24, "index_topk": 48},
+    ),
+    **{family: narrowed(family) for family in HYBRIDS},
+    "qwen3-next-mixed": narrowed("qwen3-next", mlp_only_layers=[1], norm_topk_prob=False),
+    "qwen3.5-tied": narrowed("qwen3.5", tie_word_embeddings=True, attention_bias=True),
+    "gemma4-unified": ("gemma4_unified_text", narrowed("gemma4-moe", enable_moe_block=False)[1]),
+    "nemotron3-latent": narrowed(
+        "nemotron3", moe_latent_size=64, n_group=2, use_bias=True, mlp_bias=True
     ),
 }

@@ -7,6 +7,8 @@ from core_models_common.llama import Llama, SelfAttention, head_dim
 
 
 class ParallelBlock(nn.Module):
+    """A block whose attention and MLP read the same norm, and whose results are added."""
+
     def __init__(self, norm: nn.Module, attention: nn.Module, mlp: nn.Module) -> None:
         super().__init__()
         self.input_layernorm, self.self_attn, self.mlp = norm, attention, mlp
@@ -17,12 +19,14 @@ class ParallelBlock(nn.Module):
 
 
 class Cohere(Llama):
+    """The decoder of Command-R."""
+
     interleaved_rope = True
 
-    def block(self, depth: int) -> nn.Module:
-        return ParallelBlock(self.norm(), self.attention(depth), self.mlp(depth))
+    def block(self, index: int) -> nn.Module:
+        return ParallelBlock(self.norm(), self.attention(index), self.mlp(index))
 
-    def attention(self, depth: int) -> nn.Module:
+    def attention(self, index: int) -> nn.Module:
         c = self.config
         q_norm, k_norm = (
             LayerNorm(head_dim(c), c.layer_norm_eps, heads=(heads, c.num_key_value_heads))

@@ -1,4 +1,4 @@
-"""DBRX: clipped q, k and v, and experts that are stored joined."""
+"""DBRX: clipped q, k and v, and each projection of all experts stored in one tensor."""
 
 from torch import Tensor, nn
 
@@ -22,6 +22,8 @@ EPS = 1e-5
 
 
 class SelfAttention(nn.Module):
+    """Grouped-query attention whose queries, keys and values may be clipped."""
+
     def __init__(self, config: ModelConfig, rotary: Rotary) -> None:
         super().__init__()
         shape = (config.n_heads, config.attn_config["kv_n_heads"], config.d_model // config.n_heads)
@@ -35,16 +37,19 @@ class SelfAttention(nn.Module):
         return self.out_proj(self.attn(q, k, v, batch))
 
 
-class Mixture(nn.Module):
+class MoE(nn.Module):
+    """A router and its experts, nested as the checkpoint names them."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         hidden, ffn = config.d_model, config.ffn_config
-        choice = (ffn["moe_num_experts"], ffn["moe_top_k"])
-        router = Router(hidden, *choice, norm=ffn["moe_normalize_expert_weights"] or 0)
+        count, top_k = ffn["moe_num_experts"], ffn["moe_top_k"]
+        router = Router(hidden, count, top_k, norm=ffn["moe_normalize_expert_weights"] or 0)
         experts = Experts(
             hidden,
             ffn["ffn_hidden_size"],
-            *choice,
+            count,
+            top_k,
             activation=ffn["ffn_act_fn"].get("name", "silu"),
             parts=("w1", "v1", "w2"),
             joined=True,
@@ -59,6 +64,8 @@ class Mixture(nn.Module):
 
 
 class Block(nn.Module):
+    """A pre-norm block with attention and then experts."""
+
     def __init__(self, config: ModelConfig, rotary: Rotary) -> None:
         super().__init__()
         self.norm_attn_norm = nn.ModuleDict(
@@ -68,7 +75,7 @@ class Block(nn.Module):
                 "norm_2": LayerNorm(config.d_model, EPS),
             }
         )
-        self.ffn = Mixture(config)
+        self.ffn = MoE(config)
 
     def forward(self, x: Tensor, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
         norm_1, attn, norm_2 = self.norm_attn_norm.values()
@@ -78,6 +85,8 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
+    """The embedding, the blocks and the final norm."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         # The hub's configs keep the base in attn_config, and transformers' default would hide it.
@@ -94,6 +103,8 @@ class Transformer(nn.Module):
 
 
 class Dbrx(Model):
+    """The decoder of DBRX."""
+
     optional_prefix = "transformer."
 
     def __init__(self, config: ModelConfig) -> None:

@@ -20,13 +20,15 @@ from core.layers import (
 
 
 class SelfAttention(nn.Module):
-    def __init__(self, config: ModelConfig, depth: int) -> None:
+    """Multi-head attention, with q, k and v stored as one matrix."""
+
+    def __init__(self, config: ModelConfig, index: int) -> None:
         super().__init__()
         hidden, heads = config.n_embd, config.n_head
         shape = (heads, heads, hidden // heads)
         scale = (hidden // heads) ** -0.5 if config.scale_attn_weights else 1.0
         if config.scale_attn_by_inverse_layer_idx:
-            scale /= depth + 1
+            scale /= index + 1
         self.c_attn = QKVLinear(hidden, *shape, parts=None, bias=True, transposed=True)
         self.attn = Attention(*shape, scale=scale)
         self.c_proj = OutputLinear(*shape, hidden, bias=True, transposed=True)
@@ -37,6 +39,8 @@ class SelfAttention(nn.Module):
 
 
 class MLP(nn.Module):
+    """An ungated MLP with biases."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         width = config.get("n_inner", 4 * config.n_embd)
@@ -49,10 +53,12 @@ class MLP(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, config: ModelConfig, depth: int) -> None:
+    """A pre-norm block with attention and then an MLP."""
+
+    def __init__(self, config: ModelConfig, index: int) -> None:
         super().__init__()
         self.ln_1 = LayerNorm(config.n_embd, config.layer_norm_epsilon, bias=True)
-        self.attn = SelfAttention(config, depth)
+        self.attn = SelfAttention(config, index)
         self.ln_2 = LayerNorm(config.n_embd, config.layer_norm_epsilon, bias=True)
         self.mlp = MLP(config)
 
@@ -63,19 +69,24 @@ class Block(nn.Module):
 
 
 class Decoder(nn.Module):
+    """The token and position embeddings, the blocks and the final norm."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.wte = Embedding(config.vocab_size, config.n_embd)
         self.wpe = Embedding(config.n_positions, config.n_embd)
-        self.h = Stack((Block(config, depth) for depth in range(config.n_layer)), config.n_embd)
+        self.h = Stack((Block(config, index) for index in range(config.n_layer)), config.n_embd)
         self.ln_f = LayerNorm(config.n_embd, config.layer_norm_epsilon, bias=True)
 
     def forward(self, batch: Batch) -> Tensor:
-        x, residual = self.wte(batch.token_ids), self.wpe(batch.positions)  # the first norm adds
+        # The first block's norm adds the two.
+        x, residual = self.wte(batch.token_ids), self.wpe(batch.positions)
         return self.ln_f(*self.h(x, residual, batch))[0]
 
 
 class GPT2(Model):
+    """The decoder of GPT-2."""
+
     optional_prefix = "transformer."
     unused_tensors = ("*.attn.bias", "*.attn.masked_bias")  # causal masks
 

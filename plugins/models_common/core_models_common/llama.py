@@ -1,5 +1,7 @@
 """Llama. Its relatives subclass it, and replace the pieces in which they differ."""
 
+from typing import Any
+
 from torch import Tensor, nn
 
 from core.layers import (
@@ -24,14 +26,16 @@ def head_dim(config: ModelConfig) -> int:
 
 
 class SelfAttention(nn.Module):
+    """Grouped-query attention with its projections. `options` are passed to `Attention`."""
+
     def __init__(
         self,
         config: ModelConfig,
-        rotary: Rotary,
+        rotary: Rotary | None,
         *,
-        window: int | None = None,
         qkv_bias: bool = False,
         head_norms: tuple[nn.Module, nn.Module] | None = None,
+        **options: Any,
     ) -> None:
         super().__init__()
         hidden, bias = config.hidden_size, config.get("attention_bias", False)
@@ -39,7 +43,7 @@ class SelfAttention(nn.Module):
         self.qkv_proj = QKVLinear(hidden, *shape, bias=bias or qkv_bias)
         self.q_norm = head_norms[0] if head_norms else None
         self.k_norm = head_norms[1] if head_norms else None
-        self.attn = Attention(*shape, rotary=rotary, window=window)
+        self.attn = Attention(*shape, rotary=rotary, **options)
         self.o_proj = OutputLinear(*shape, hidden, bias=bias and not qkv_bias)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
@@ -50,6 +54,8 @@ class SelfAttention(nn.Module):
 
 
 class Llama(Model):
+    """The Llama decoder. `block`, `attention`, `mlp` and `norm` build the parts that vary."""
+
     interleaved_rope = False
     mlp_name = "mlp"
 
@@ -69,14 +75,14 @@ class Llama(Model):
     def forward(self, batch: Batch) -> Tensor:
         return self.model(batch)
 
-    def block(self, depth: int) -> nn.Module:
+    def block(self, index: int) -> nn.Module:
         hidden, eps = self.config.hidden_size, self.config.rms_norm_eps
-        return Block(hidden, eps, self.attention(depth), self.mlp(depth), self.mlp_name)
+        return Block(hidden, eps, self.attention(index), self.mlp(index), self.mlp_name)
 
-    def attention(self, depth: int) -> nn.Module:
+    def attention(self, index: int) -> nn.Module:
         return SelfAttention(self.config, self.rotary)
 
-    def mlp(self, depth: int) -> nn.Module:
+    def mlp(self, index: int) -> nn.Module:
         c = self.config
         return GatedMLP(
             c.hidden_size, c.intermediate_size, c.hidden_act, bias=c.get("mlp_bias", False)

@@ -6,7 +6,9 @@ from core.layers import Experts, Router
 from core_models_common.mistral import Mistral
 
 
-class Mixture(nn.Module):
+class MoE(nn.Module):
+    """A router, which checkpoints call `gate`, and its experts."""
+
     def __init__(self, gate: Router, experts: Experts) -> None:
         super().__init__()
         self.gate, self.experts = gate, experts
@@ -16,16 +18,19 @@ class Mixture(nn.Module):
 
 
 class Mixtral(Mistral):
+    """The Mixtral decoder."""
+
     mlp_name = "block_sparse_moe"
 
-    def mlp(self, depth: int) -> nn.Module:
+    def mlp(self, index: int) -> nn.Module:
         c = self.config
-        choice = (c.num_local_experts, c.num_experts_per_tok)
+        count, top_k = c.num_local_experts, c.num_experts_per_tok
         experts = Experts(
             c.hidden_size,
             c.intermediate_size,
-            *choice,
+            count,
+            top_k,
             activation=c.hidden_act,
             parts=("w1", "w3", "w2"),
         )
-        return Mixture(Router(c.hidden_size, *choice, norm=1), experts)
+        return MoE(Router(c.hidden_size, count, top_k, norm=1), experts)

@@ -1,3 +1,5 @@
+"""The entry module, which declares this plugin's models and output parsers."""
+
 from collections.abc import Iterable
 
 from core.plugins import ModelEntry, OutputParserEntry, hookimpl
@@ -9,19 +11,35 @@ _MODELS = {
     "*": "fallback.model:Fallback",
     "CohereForCausalLM": "cohere:Cohere",
     "DbrxForCausalLM": "dbrx:Dbrx",
+    "Gemma3ForCausalLM": "gemma3:Gemma3",
+    "Gemma3ForConditionalGeneration": "gemma3:Gemma3",
+    "Gemma4ForCausalLM": "gemma4:Gemma4",
+    "Gemma4ForConditionalGeneration": "gemma4:Gemma4",
+    "Gemma4UnifiedForCausalLM": "gemma4:Gemma4",
+    "Gemma4UnifiedForConditionalGeneration": "gemma4:Gemma4",
+    "GptOssForCausalLM": "gpt_oss:GptOss",
     "GPT2LMHeadModel": "gpt2:GPT2",
     "LlamaForCausalLM": "llama:Llama",
     "MistralForCausalLM": "mistral:Mistral",
     "MixtralForCausalLM": "mixtral:Mixtral",
+    "NemotronHForCausalLM": "nemotron_h:NemotronH",
     "Qwen2ForCausalLM": "qwen2:Qwen2",
     "Qwen3ForCausalLM": "qwen3:Qwen3",
     "Qwen3MoeForCausalLM": "qwen3_moe:Qwen3Moe",
+    "Qwen3NextForCausalLM": "qwen3_next:Qwen3Next",
+    "Qwen3_5ForCausalLM": "qwen3_5:Qwen35",
+    "Qwen3_5ForConditionalGeneration": "qwen3_5:Qwen35",
+    "Qwen3_5MoeForCausalLM": "qwen3_5:Qwen35Moe",
+    "Qwen3_5MoeForConditionalGeneration": "qwen3_5:Qwen35Moe",
 }
 
 
 @hookimpl
 def core_models() -> Iterable[ModelEntry]:
-    return [ModelEntry(name, f"core_models_common.{path}") for name, path in _MODELS.items()]
+    return [
+        ModelEntry(name, f"core_models_common.{path}", selftest="core_models_common.selftest:CASES")
+        for name, path in _MODELS.items()
+    ]
 
 
 @hookimpl

@@ -7,5 +7,7 @@ from core_models_common.mistral import Mistral
 
 
 class Qwen2(Mistral):
-    def attention(self, depth: int) -> nn.Module:
-        return SelfAttention(self.config, self.rotary, window=self.window(depth), qkv_bias=True)
+    """The decoder of Qwen2 and Qwen2.5."""
+
+    def attention(self, index: int) -> nn.Module:
+        return SelfAttention(self.config, self.rotary, window=self.window(index), qkv_bias=True)

@@ -8,7 +8,9 @@ from core_models_common.mistral import Mistral
 
 
 class Qwen3(Mistral):
-    def attention(self, depth: int) -> nn.Module:
+    """The decoder of the dense Qwen3 models."""
+
+    def attention(self, index: int) -> nn.Module:
         width, eps = head_dim(self.config), self.config.rms_norm_eps
         norms = (RMSNorm(width, eps), RMSNorm(width, eps))
-        return SelfAttention(self.config, self.rotary, window=self.window(depth), head_norms=norms)
+        return SelfAttention(self.config, self.rotary, window=self.window(index), head_norms=norms)

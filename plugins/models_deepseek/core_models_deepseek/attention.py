@@ -16,26 +16,29 @@ from core.layers import (
     yarn_magnitude,
 )
 
-INNER_EPS = 1e-6  # of the norms on latents and index keys, whatever rms_norm_eps is
+INNER_EPS = 1e-6  # The norms on latents and indexer keys use this, and not rms_norm_eps.
 
 
 def softmax_scale(config: ModelConfig) -> float:
-    """YaRN's correction goes here, squared, since it covers the dimensions that do not rotate."""
-    rope, scale = (
-        config.rope_parameters,
-        (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5,
-    )
+    """Includes YaRN's magnitude, squared, which applies to the unrotated dimensions too."""
+    rope = config.rope_parameters
+    scale = (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5
     if rope.get("rope_type", "default") != "default" and rope.get("mscale_all_dim"):
         scale *= yarn_magnitude(rope["factor"], rope["mscale_all_dim"]) ** 2
     return scale
 
 
 class HeadWeights(Linear):
-    role = "router"  # it chooses, as a router does, and so stays in full precision
+    """The projection that weights the indexer's heads."""
+
+    role = "router"  # like a router's, its output decides a top-k, so -q leaves it alone
 
 
 class Indexer(nn.Module):
-    """Only the ranking of its scores matters, so their constant factors are left out."""
+    """V3.2's indexer, which picks the earlier tokens that each token attends to.
+
+    Only the ranking of its scores matters, so their constant factors are left out.
+    """
 
     def __init__(self, config: ModelConfig, rotary: Rotary) -> None:
         super().__init__()
@@ -52,6 +55,8 @@ class Indexer(nn.Module):
 
 
 class SelfAttention(nn.Module):
+    """Multi-head latent attention (MLA), with its low-rank projections and their norms."""
+
     def __init__(self, config: ModelConfig, rotary: Rotary, index_rotary: Rotary | None) -> None:
         super().__init__()
         hidden, heads, bias = config.hidden_size, config.num_attention_heads, config.attention_bias

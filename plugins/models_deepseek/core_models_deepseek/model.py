@@ -1,3 +1,5 @@
+"""The DeepSeek decoders: latent attention, and experts after the first few layers."""
+
 from torch import Tensor, nn
 
 from core.layers import (
@@ -13,29 +15,32 @@ from core.layers import (
     Rotary,
 )
 from core_models_deepseek.attention import SelfAttention
-from core_models_deepseek.mixture import Mixture, router
+from core_models_deepseek.moe import MoE, router
 from core_models_deepseek.mtp import MTPLayer
 
 
 class DeepseekV2(Model):
+    """The decoder of DeepSeek V2 and V2-Lite, on which the later versions build."""
+
     routing = ("softmax", "greedy")
-    """For a config that does not say."""
-    sparse = False
+    """The defaults of `scoring_func` and `topk_method`."""
+    has_indexer = False
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
         self.config = config
-        hidden, eps, depth = config.hidden_size, config.rms_norm_eps, config.num_hidden_layers
+        hidden, eps, layers = config.hidden_size, config.rms_norm_eps, config.num_hidden_layers
         rope = (config.qk_rope_head_dim, config.rope_parameters)
         self.rotary = Rotary(*rope, interleaved=config.get("rope_interleave", True))
-        self.index_rotary = Rotary(*rope) if self.sparse else None  # which pairs by halves
+        # The indexer's rope is never interleaved.
+        self.index_rotary = Rotary(*rope) if self.has_indexer else None
         embedding = Embedding(config.vocab_size, hidden)
-        blocks = (Block(hidden, eps, self._attention(), self._mlp(i)) for i in range(depth))
+        blocks = (Block(hidden, eps, self._attention(), self._mlp(i)) for i in range(layers))
         self.model = Decoder(embedding, blocks, RMSNorm(hidden, eps))
         tied_to = embedding if config.tie_word_embeddings else None
         self.lm_head = LMHead(hidden, config.vocab_size, tied_to=tied_to)
-        extra = range(depth, depth + config.get("num_nextn_predict_layers", 0))
-        self.unused_tensors += tuple(f"model.layers.{index}.*" for index in extra)
+        mtp_layers = range(layers, layers + config.get("num_nextn_predict_layers", 0))
+        self.unused_tensors += tuple(f"model.layers.{index}.*" for index in mtp_layers)
 
     def forward(self, batch: Batch) -> Tensor:
         return self.model(batch)
@@ -51,21 +56,23 @@ class DeepseekV2(Model):
     def _attention(self) -> nn.Module:
         return SelfAttention(self.config, self.rotary, self.index_rotary)
 
-    def _mlp(self, depth: int) -> nn.Module:
+    def _mlp(self, index: int) -> nn.Module:
         c = self.config
-        sparse = depth >= c.first_k_dense_replace and depth % c.get("moe_layer_freq", 1) == 0
-        if depth < len(kinds := c.get("mlp_layer_types", ())):
-            sparse = kinds[depth] == "sparse"
-        if sparse and c.get("n_routed_experts"):
-            return Mixture(c, router(c, *self.routing))
+        routed = index >= c.first_k_dense_replace and index % c.get("moe_layer_freq", 1) == 0
+        if index < len(types := c.get("mlp_layer_types", ())):
+            routed = types[index] == "sparse"
+        if routed and c.get("n_routed_experts"):
+            return MoE(c, router(c, *self.routing))
         return GatedMLP(c.hidden_size, c.intermediate_size, c.hidden_act)
 
 
 class DeepseekV3(DeepseekV2):
-    """And R1."""
+    """The decoder of V3 and R1, which route by sigmoid scores with a correction bias."""
 
     routing = ("sigmoid", "noaux_tc")
 
 
 class DeepseekV32(DeepseekV3):
-    sparse = True
+    """The decoder of V3.2, in which an indexer makes attention sparse."""
+
+    has_indexer = True

@@ -8,7 +8,10 @@ from core.layers import Batch, Block, Context, Embedding, Layer, Linear, ModelCo
 
 
 class MTPLayer(Block, Layer):
-    """It shares the model's embedding and head. The checkpoint's copies of them are not read."""
+    """A block that predicts the token after next, from a hidden state and the next token.
+
+    It shares the model's embedding and head. The checkpoint's copies of them are not read.
+    """
 
     def __init__(
         self, config: ModelConfig, attention: nn.Module, mlp: nn.Module, embedding: Embedding

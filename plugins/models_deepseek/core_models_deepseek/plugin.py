@@ -1,3 +1,5 @@
+"""The entry module, which declares this plugin's models and output parsers."""
+
 from collections.abc import Iterable
 
 from core.plugins import ModelEntry, OutputParserEntry, hookimpl
@@ -10,7 +12,9 @@ CORE_API = 1
 def core_models() -> Iterable[ModelEntry]:
     for version in ("V2", "V3", "V32"):
         yield ModelEntry(
-            f"Deepseek{version}ForCausalLM", f"core_models_deepseek.model:Deepseek{version}"
+            f"Deepseek{version}ForCausalLM",
+            f"core_models_deepseek.model:Deepseek{version}",
+            selftest="core_models_deepseek.selftest:CASES",
         )
 
 

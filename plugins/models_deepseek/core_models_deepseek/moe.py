@@ -34,15 +34,19 @@ def router(config: ModelConfig, default_scoring: str, default_method: str) -> Ro
     )
 
 
-class Mixture(nn.Module):
+class MoE(nn.Module):
+    """Routed experts, plus shared experts that every token passes through."""
+
     def __init__(self, config: ModelConfig, gate: Router) -> None:
         super().__init__()
         hidden, width, act = config.hidden_size, config.moe_intermediate_size, config.hidden_act
         self.gate = gate
         shared = config.get("n_shared_experts", 0)
         self.shared_experts = GatedMLP(hidden, shared * width, act) if shared else None
-        choice = (config.n_routed_experts, config.num_experts_per_tok)
-        self.experts = Experts(hidden, width, *choice, activation=act, shared=self.shared_experts)
+        count, top_k = config.n_routed_experts, config.num_experts_per_tok
+        self.experts = Experts(
+            hidden, width, count, top_k, activation=act, shared=self.shared_experts
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         return self.experts(x, self.gate(x))
