@@ -3,6 +3,9 @@
 from core_models_common.selftest import CASES
 from tests.configs import SHAPES
 
+LIMIT = 2e-4
+"""For fp32 logprobs against transformers'. The documented limit is ten times this."""
+
 STRETCHED = {"factor": 8.0, "original_max_position_embeddings": 64}
 LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **STRETCHED}
 YARN = {"rope_type": "yarn", **STRETCHED}

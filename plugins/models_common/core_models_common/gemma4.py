@@ -168,6 +168,11 @@ class PerLayerInputDecoder(Decoder):
 
     def __init__(self, c: ModelConfig, embedding: Embedding, blocks: list[Block]) -> None:
         super().__init__(embedding, blocks, rms_norm(c, c.hidden_size))
+        if c.vocab_size_per_layer_input < c.vocab_size:
+            raise StartupError(
+                f"The config has per-layer embeddings for {c.vocab_size_per_layer_input} of the "
+                f"{c.vocab_size} tokens, and every token needs one. Use the original checkpoint."
+            )
         layers, width = self.shape = c.num_hidden_layers, c.hidden_size_per_layer_input
         self.embed_tokens_per_layer = Embedding(
             c.vocab_size_per_layer_input, layers * width, scale=width**0.5

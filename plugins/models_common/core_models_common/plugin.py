@@ -12,11 +12,8 @@ _MODELS = {
     "CohereForCausalLM": "cohere:Cohere",
     "DbrxForCausalLM": "dbrx:Dbrx",
     "Gemma3ForCausalLM": "gemma3:Gemma3",
-    "Gemma3ForConditionalGeneration": "gemma3:Gemma3",
     "Gemma4ForCausalLM": "gemma4:Gemma4",
-    "Gemma4ForConditionalGeneration": "gemma4:Gemma4",
     "Gemma4UnifiedForCausalLM": "gemma4:Gemma4",
-    "Gemma4UnifiedForConditionalGeneration": "gemma4:Gemma4",
     "GptOssForCausalLM": "gpt_oss:GptOss",
     "GPT2LMHeadModel": "gpt2:GPT2",
     "LlamaForCausalLM": "llama:Llama",
@@ -28,9 +25,7 @@ _MODELS = {
     "Qwen3MoeForCausalLM": "qwen3_moe:Qwen3Moe",
     "Qwen3NextForCausalLM": "qwen3_next:Qwen3Next",
     "Qwen3_5ForCausalLM": "qwen3_5:Qwen35",
-    "Qwen3_5ForConditionalGeneration": "qwen3_5:Qwen35",
     "Qwen3_5MoeForCausalLM": "qwen3_5:Qwen35Moe",
-    "Qwen3_5MoeForConditionalGeneration": "qwen3_5:Qwen35Moe",
 }
 
 
