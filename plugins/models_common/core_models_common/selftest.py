@@ -106,8 +106,9 @@ _QWEN_TENSORS = {
     "*.linear_attn.norm.weight": (1, 0.15),
     "*norm.weight": (0, 0.15),  # these multiply by 1 + weight
 }
-_GEMMA3_TENSORS = {"*norm.weight": (0, 0.15)}
-_GEMMA4_TENSORS = {
+_GEMMA_TENSORS = {"*.embed_tokens.weight": (0, 0.05)}  # or the tied head repeats each token
+_GEMMA3_TENSORS = _GEMMA_TENSORS | {"*norm.weight": (0, 0.15)}
+_GEMMA4_TENSORS = _GEMMA_TENSORS | {
     "*.k_norm.weight": (0.1, 0.02),  # in place of a softmax scale
     "*.layer_scalar": (0.8, 0.15),
     "*.router.scale": (8, 2),
