@@ -68,7 +68,7 @@ class Gemma3(Model):
             hidden,
             vocabulary,
             tied_to=embedding if config.tie_word_embeddings else None,
-            soft_cap=config.get("final_logit_softcapping", 0.0),
+            soft_cap=config.get("final_logit_softcapping"),
         )
 
     def forward(self, batch: Batch) -> Tensor:

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable
 
-from core.plugins import ModelEntry, OutputParserEntry, hookimpl
+from core.plugins import InstallHint, ModelEntry, OutputParserEntry, hookimpl
+from core_models_common.install_hints import HINTS
 from core_models_common.parsers import ENTRIES
 
-CORE_API = 1
+CORE_API = 2
 
 _MODELS = {
     "*": "fallback.model:Fallback",
@@ -40,3 +41,8 @@ def core_models() -> Iterable[ModelEntry]:
 @hookimpl
 def core_output_parsers() -> Iterable[OutputParserEntry]:
     return ENTRIES
+
+
+@hookimpl
+def core_install_hints() -> Iterable[InstallHint]:
+    return HINTS

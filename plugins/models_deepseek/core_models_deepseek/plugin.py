@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from core.plugins import ModelEntry, OutputParserEntry, hookimpl
 from core_models_deepseek.parsers import ENTRIES
 
-CORE_API = 1
+CORE_API = 2
 
 
 @hookimpl
