@@ -1,1 +1,6 @@
-"""The OpenAI-compatible HTTP server."""
+"""The HTTP server, batches, and the client commands. This is a plugin that uses only the public
+API.
+
+A generation request passes through `middleware`, a route in `app`, its handler in `protocols`, and
+`service`, which starts a `Generation`. The protocol's `ResponseBuilder` then formats the output.
+"""

@@ -1,4 +1,4 @@
-"""The routes."""
+"""The FastAPI app and its routes."""
 
 import time
 from typing import Any
@@ -11,12 +11,12 @@ from starlette.middleware.cors import CORSMiddleware
 
 import core
 from core.errors import CoreError
-from core_api.errors import Json, describe, retry_later
-from core_api.guard import Guard
+from core_api.errors import Json, as_api_error, retry_later
+from core_api.http_response import GenerationResponse, json_response
 from core_api.metrics import Metrics
-from core_api.protocols import GENERATING, Route, tokens
+from core_api.middleware import AccessMiddleware
+from core_api.protocols import GENERATION_ROUTES, Route, tokens
 from core_api.protocols.messages import CountRequest, count_tokens
-from core_api.replies import Reply, json_response
 from core_api.service import Service
 from core_api.settings import ServeSettings
 
@@ -25,8 +25,8 @@ def create_app(service: Service, settings: ServeSettings) -> FastAPI:
     # The interactive pages are off because they load their scripts from another host.
     app = FastAPI(title="Core", version=core.__version__, docs_url=None, redoc_url=None)
     metrics = Metrics(service)
-    app.add_middleware(Guard, settings=settings, statuses=metrics.statuses)
-    if settings.allowed_origins:  # outside the guard, since a preflight carries no key
+    app.add_middleware(AccessMiddleware, settings=settings, statuses=metrics.statuses)
+    if settings.allowed_origins:  # added last, so it runs first: a preflight has no API key
         app.add_middleware(
             CORSMiddleware,
             allow_origins=settings.allowed_origins,
@@ -36,39 +36,41 @@ def create_app(service: Service, settings: ServeSettings) -> FastAPI:
             expose_headers=["Retry-After"],
         )
     for kind in (CoreError, RequestValidationError, ValidationError, HTTPException):
-        app.add_exception_handler(kind, _handle)
-    for path, route in GENERATING.items():
-        _add_generating(app, service, path, route)
-    _add_lookups(app, service)
-    _add_operations(app, service, metrics)
+        app.add_exception_handler(kind, _error_response)
+    for path, route in GENERATION_ROUTES.items():
+        _add_generation_route(app, service, path, route)
+    _add_model_routes(app, service)
+    _add_operations_routes(app, service, metrics)
     return app
 
 
-async def _handle(request: Request, error: Exception) -> Response:
-    return describe(error).response(request.scope["path"])
+async def _error_response(request: Request, error: Exception) -> Response:
+    return as_api_error(error).response(request.scope["path"])
 
 
-def _add_generating(app: FastAPI, service: Service, path: str, route: Route) -> None:
+def _add_generation_route(app: FastAPI, service: Service, path: str, route: Route) -> None:
     async def generate(request: Any) -> Response:
-        return Reply(await route.answer(service, request))
+        return GenerationResponse(await route.handler(service, request))
 
     generate.__annotations__["request"] = route.request
-    app.post(path, name=route.answer.__name__)(generate)
+    app.post(path, name=route.handler.__name__)(generate)
 
 
-def _add_lookups(app: FastAPI, service: Service) -> None:
-    facts = {"created": int(time.time()), "owned_by": "core"}
+def _add_model_routes(app: FastAPI, service: Service) -> None:
+    common = {"created": int(time.time()), "owned_by": "core"}
 
-    def card(name: str) -> Json:
-        return {"id": name, "object": "model", **facts, "max_model_len": service.llm.max_model_len}
+    def model_card(name: str) -> Json:
+        return {"id": name, "object": "model", **common, "max_model_len": service.llm.max_model_len}
 
     @app.get("/v1/models")
     async def list_models() -> Response:
-        return json_response({"object": "list", "data": [card(name) for name in service.names]})
+        return json_response(
+            {"object": "list", "data": [model_card(name) for name in service.names]}
+        )
 
     @app.get("/v1/models/{model:path}")
     async def get_model(model: str) -> Response:
-        return json_response(card(service.resolve(model)))
+        return json_response(model_card(service.resolve_model(model)))
 
     @app.post("/v1/messages/count_tokens")
     async def count(request: CountRequest) -> Response:
@@ -83,7 +85,7 @@ def _add_lookups(app: FastAPI, service: Service) -> None:
         return json_response(await tokens.detokenize(service, request))
 
 
-def _add_operations(app: FastAPI, service: Service, metrics: Metrics) -> None:
+def _add_operations_routes(app: FastAPI, service: Service, metrics: Metrics) -> None:
     @app.head("/health", include_in_schema=False)
     @app.get("/health")
     async def health() -> Response:

@@ -1,4 +1,4 @@
-"""A conversation as all three chat protocols mean it, and the model's next turn in it."""
+"""The chat logic that chat completions, Responses and Anthropic's Messages share."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -16,48 +16,54 @@ from core.parsers import (
     ToolSyntax,
 )
 from core_api.errors import Json
-from core_api.run import Run
-from core_api.service import Order, Service
-from core_api.tools import Offer
+from core_api.generation import Generation
+from core_api.service import RequestOptions, Service
+from core_api.tools import ToolConfig
 
-_TAIL = 400
+_TAIL_CHARS = 400
 _WORK_PER_MESSAGE = 100
+_LARGE = 1 << 20
 
 
 @dataclass(frozen=True)
 class Conversation:
+    """Everything that goes into a chat prompt, converted from any of the three protocols."""
+
     messages: list[Json]
-    """In OpenAI's chat form."""
-    offer: Offer = field(default_factory=Offer)
+    """In the format of OpenAI's chat completions."""
+    tool_config: ToolConfig = field(default_factory=ToolConfig)
     effort: str | None = None
-    """Of reasoning, in OpenAI's words."""
-    variables: Json = field(default_factory=dict)
+    """The reasoning effort, as one of OpenAI's levels."""
+    template_kwargs: Json = field(default_factory=dict)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
     @property
     def size(self) -> int:
-        """Roughly, in characters. Anything but plain text counts as long."""
-        if self.offer.tools or self.variables:
-            return 1 << 20
+        """Estimate the work of rendering, in characters. Anything but plain text counts as
+        large."""
+        if self.tool_config.tools or self.template_kwargs:
+            return _LARGE
         plain = (m["content"] if len(m) == 2 else None for m in self.messages)
-        return sum(_WORK_PER_MESSAGE + len(t) if isinstance(t, str) else 1 << 20 for t in plain)
+        return sum(_WORK_PER_MESSAGE + len(t) if isinstance(t, str) else _LARGE for t in plain)
 
     def render(self, llm: AsyncLLM) -> str:
         (text,) = llm.render_chat(
             self.messages,
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
-            chat_template_kwargs=self._effort_variables(llm) | self.variables,
-            tools=[tool.for_template() for tool in self.offer.tools] if self.offer.active else None,
+            chat_template_kwargs=self._effort_kwargs(llm) | self.template_kwargs,
+            tools=[tool.for_template() for tool in self.tool_config.tools]
+            if self.tool_config.active
+            else None,
         )
         syntax = llm.reasoning_syntax
-        if self.effort == "none" and syntax and syntax.phase(text[-_TAIL:]) != "closed":
+        if self.effort == "none" and syntax and syntax.phase(text[-_TAIL_CHARS:]) != "closed":
             message = "This model's template cannot turn its reasoning off. Leave the option out."
             raise InvalidRequestError(message, "reasoning_effort")
         return text
 
-    def _effort_variables(self, llm: AsyncLLM) -> Json:
+    def _effort_kwargs(self, llm: AsyncLLM) -> Json:
         if self.effort is None:
             return {}
         thinks = self.effort != "none"
@@ -71,67 +77,74 @@ class Conversation:
         return {"reasoning_effort": self.effort, "enable_thinking": thinks, "thinking": thinks}
 
 
-class Turn:
-    """Reads one choice's output as reasoning, content and calls."""
+class TurnParser:
+    """Splits one choice's output into reasoning, content and tool calls.
 
-    def __init__(self, llm: AsyncLLM, offer: Offer, syntax: ToolSyntax | None, tail: str) -> None:
-        self._llm, self._syntax, self._parallel = llm, syntax, offer.parallel
+    It adds two things to `OutputParser`: it counts reasoning tokens, and it drops every call after
+    the first if parallel calls are off.
+    """
+
+    def __init__(
+        self, llm: AsyncLLM, tool_config: ToolConfig, syntax: ToolSyntax | None, tail: str
+    ) -> None:
+        self._llm, self._syntax, self._parallel = llm, syntax, tool_config.parallel
         self._parser = None
         if llm.reasoning_syntax or syntax:
-            schemas = {tool.name: tool.schema for tool in offer.tools}
+            schemas = {tool.name: tool.schema for tool in tool_config.tools}
             self._parser = OutputParser(llm.reasoning_syntax, syntax, tail, schemas)
-        self.calls = 0
-        self._muted = self._reasoned = False
-        self._before_end = 0  # tokens, up to and including the marker that ends reasoning
+        self.num_calls = 0
+        self._dropping_call = self._saw_reasoning = False
+        self._tokens_until_end = 0  # up to and including the marker that ends reasoning
+        # The latest bytes, in which to look for that marker. None once there is none to look for.
         self._recent: bytes | None = b"" if llm.reasoning_syntax else None
 
     @property
     def reasoning_tokens(self) -> int:
-        return self._before_end if self._reasoned else 0
+        return self._tokens_until_end if self._saw_reasoning else 0
 
     def call_id(self) -> str:
         assert self._syntax
         return self._syntax.call_id()
 
-    def read(self, output: CompletionOutput) -> list[Event]:
+    def parse(self, output: CompletionOutput) -> list[Event]:
         if not self._parser:
             return [Content(output.text)] if output.text else []
-        self._count(output.token_ids)
+        self._count_reasoning_tokens(output.token_ids)
         events = self._parser.push(output.text)
         events += self._parser.finish() if output.finish_reason else ()
-        return [event for event in events if self._passes(event)]
+        return [event for event in events if self._should_emit(event)]
 
-    def _passes(self, event: Event) -> bool:
-        self._reasoned |= isinstance(event, Reasoning)
+    def _should_emit(self, event: Event) -> bool:
+        self._saw_reasoning |= isinstance(event, Reasoning)
         if isinstance(event, CallStart):
-            self._muted = self.calls > 0 and not self._parallel
-            self.calls += not self._muted
-        return not (self._muted and isinstance(event, CallStart | CallArguments))
+            self._dropping_call = self.num_calls > 0 and not self._parallel
+            self.num_calls += not self._dropping_call
+        return not (self._dropping_call and isinstance(event, CallStart | CallArguments))
 
-    def _count(self, tokens: list[int]) -> None:
+    def _count_reasoning_tokens(self, tokens: list[int]) -> None:
         syntax, tokenizer = self._llm.reasoning_syntax, self._llm.tokenizer
         for token in tokens:
             if self._recent is None or not (syntax and tokenizer):
                 return
-            self._before_end += 1
+            self._tokens_until_end += 1
             end = syntax.end.encode()
             recent = self._recent[-len(end) :] + tokenizer.token_bytes(token)
             self._recent = None if end in recent else recent
 
 
-async def converse(
-    service: Service, conversation: Conversation, order: Order
-) -> tuple[Run, Callable[[], Turn]]:
-    """The run, and what makes a reader for each of its choices."""
-    llm, offer, tail = service.llm, conversation.offer, ""
+async def start_chat(
+    service: Service, conversation: Conversation, options: RequestOptions
+) -> tuple[Generation, Callable[[], TurnParser]]:
+    """Start generating the next turn. Also returns a factory that makes each choice's parser."""
+    llm, tool_config, tail = service.llm, conversation.tool_config, ""
     if not llm.tokenizer:
         raise InvalidRequestError("Chat needs a tokenizer. Start with --tokenizer.", "messages")
-    if syntax := offer.syntax(llm.tool_syntax, service.settings.enable_auto_tool_choice):
-        demand = offer.constrain(
-            syntax, order.params.structured_outputs, llm.tokenizer.added_tokens
+    if syntax := tool_config.syntax(llm.tool_syntax, service.settings.enable_auto_tool_choice):
+        constraint = tool_config.constrain(
+            syntax, options.params.structured_outputs, llm.tokenizer.added_tokens
         )
-        order = replace(
-            order, params=order.params.model_copy(update={"structured_outputs": demand})
+        options = replace(
+            options, params=options.params.model_copy(update={"structured_outputs": constraint})
         )
 
     def prompts() -> list[dict[str, Any]]:
@@ -142,5 +155,5 @@ async def converse(
         tail = llm.tokenizer.tail(tokens)
         return [{"prompt_token_ids": tokens}]
 
-    run = await service.start(order, 1, prompts, conversation.size)
-    return run, lambda: Turn(llm, offer, syntax, tail)
+    generation = await service.start(options, 1, prompts, conversation.size)
+    return generation, lambda: TurnParser(llm, tool_config, syntax, tail)

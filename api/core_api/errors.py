@@ -1,4 +1,4 @@
-"""Failures, each with its status, in the shape of the protocol that was spoken."""
+"""HTTP errors, in OpenAI's and Anthropic's formats."""
 
 import json
 import logging
@@ -17,7 +17,7 @@ log = logging.getLogger("core.api")
 
 Json = dict[str, Any]
 
-_LONGEST_MESSAGE = 2000
+_MAX_MESSAGE_CHARS = 2000
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
     404: "not_found_error",
@@ -29,6 +29,8 @@ _ANTHROPIC_TYPES = {
 
 
 class ApiError(CoreError):
+    """An error with its HTTP status. The request's path decides which format it is sent in."""
+
     def __init__(
         self,
         status: int,
@@ -37,7 +39,7 @@ class ApiError(CoreError):
         code: str | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> None:
-        super().__init__(message[:_LONGEST_MESSAGE])
+        super().__init__(message[:_MAX_MESSAGE_CHARS])
         self.status, self.param, self.code, self.headers = status, param, code, headers
 
     def openai(self) -> Json:
@@ -54,7 +56,7 @@ class ApiError(CoreError):
         return self.anthropic() if path.startswith("/v1/messages") else self.openai()
 
     def response(self, path: str) -> Response:
-        # The standard encoder, which escapes even half a surrogate pair quoted from the request.
+        # The message may quote a lone surrogate from the request. json escapes it; msgspec raises.
         return Response(json.dumps(self.body(path)), self.status, self.headers, "application/json")
 
 
@@ -62,16 +64,18 @@ def retry_later(status: int, message: str, seconds: int) -> ApiError:
     return ApiError(status, message, headers={"Retry-After": str(seconds)})
 
 
-def describe(error: Exception) -> ApiError:
+def as_api_error(error: Exception) -> ApiError:
+    """Map any exception to what the client is told. An unexpected one is logged, and gives a
+    500."""
     match error:
         case ApiError():
             return error
         case RequestValidationError():
             first = error.errors()[0]
-            return _invalid(first, first["loc"][1:])
+            return _validation_error(first, first["loc"][1:])
         case ValidationError():
             first = error.errors()[0]
-            return _invalid(first, first["loc"])
+            return _validation_error(first, first["loc"])
         case HTTPException():
             return ApiError(error.status_code, error.detail, headers=error.headers)
         case InvalidRequestError():
@@ -82,7 +86,7 @@ def describe(error: Exception) -> ApiError:
     return ApiError(500, "The server failed on this request. Its log has the cause.")
 
 
-def _invalid(error: Any, location: tuple[Any, ...]) -> ApiError:
+def _validation_error(error: Any, location: tuple[Any, ...]) -> ApiError:
     if error["type"] == "json_invalid":
         problem = f"The body is not valid JSON: {error['ctx']['error']}, at {location[0]}."
         return ApiError(400, problem)

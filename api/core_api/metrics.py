@@ -1,4 +1,4 @@
-"""/metrics, under vLLM's names, and the log's line of throughput."""
+"""The Prometheus metrics, under vLLM's names, and the periodic throughput log."""
 
 import asyncio
 import logging
@@ -21,8 +21,8 @@ LOG_SECONDS = 10
 _FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 _GAUGES = {
     "vllm:num_requests_running": ("running", "Requests that are running."),
-    "vllm:num_requests_waiting": ("waiting", "Requests that wait to run."),
-    "core:kernel_fallbacks": ("kernel_fallbacks", "Ops that their best kernel could not serve."),
+    "vllm:num_requests_waiting": ("waiting", "Requests that are waiting to run."),
+    "core:kernel_fallbacks": ("kernel_fallbacks", "Ops that could not use their preferred kernel."),
 }
 _COUNTERS = {
     "vllm:prompt_tokens": ("prompt_tokens", "Prompt tokens, cached ones included."),
@@ -30,15 +30,16 @@ _COUNTERS = {
     "vllm:prefix_cache_queries": ("prompt_tokens", "Tokens looked for in the prefix cache."),
     "vllm:prefix_cache_hits": ("cached_tokens", "Tokens found in the prefix cache."),
     "vllm:num_preemptions": ("preemptions", "Requests preempted."),
-    "vllm:spec_decode_num_drafts": ("drafts", "Runs of drafted tokens checked."),
-    "vllm:spec_decode_num_draft_tokens": ("drafted_tokens", "Drafted tokens checked."),
-    "vllm:spec_decode_num_accepted_tokens": ("accepted_tokens", "Drafted tokens accepted."),
+    "vllm:spec_decode_num_drafts": ("drafts", "Draft sequences verified."),
+    "vllm:spec_decode_num_draft_tokens": ("drafted_tokens", "Draft tokens verified."),
+    "vllm:spec_decode_num_accepted_tokens": ("accepted_tokens", "Draft tokens accepted."),
     "core:engine_restarts": ("restarts", "Restarts of the engine."),
 }
 
 
 class Metrics(Collector):
-    """Reads the engine's own counts when it is scraped, and so costs a step nothing."""
+    """A Prometheus collector. It reads `AsyncLLM.stats` when scraped, so it adds nothing to a
+    step."""
 
     def __init__(self, service: Service) -> None:
         self.statuses = Counter[int]()
@@ -54,8 +55,8 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         stats, settings = self._service.llm.stats, self._service.settings
         for kind, table in (("gauge", _GAUGES), ("counter", _COUNTERS)):
-            for name, (field, meaning) in table.items():
-                yield self._metric(kind, name, meaning, ({}, getattr(stats, field)))
+            for name, (field, help_text) in table.items():
+                yield self._metric(kind, name, help_text, ({}, getattr(stats, field)))
         held = stats.held_pages / stats.pages
         yield self._metric("gauge", "vllm:kv_cache_usage_perc", "The share held.", ({}, held))
         cache = {
@@ -68,27 +69,29 @@ class Metrics(Collector):
         ends = (({"finished_reason": each}, stats.finished[each]) for each in reasons)
         yield self._metric("counter", "vllm:request_success", "Requests that ended.", *ends)
         statuses = (({"status": str(status)}, n) for status, n in sorted(self.statuses.items()))
-        yield self._metric("counter", "core:http_responses", "All but the probes'.", *statuses)
+        yield self._metric(
+            "counter", "core:http_responses", "Responses, except to probes.", *statuses
+        )
 
         for name, histogram in stats.histograms.items():
-            meaning = f"Histogram of {name.replace('_', ' ')}."
-            family = HistogramMetricFamily(f"vllm:{name}", meaning, labels=[*self._labels])
+            help_text = f"Histogram of {name.replace('_', ' ')}."
+            family = HistogramMetricFamily(f"vllm:{name}", help_text, labels=[*self._labels])
             bounds = [*map(floatToGoString, histogram.bounds), "+Inf"]
             buckets = [*zip(bounds, accumulate(histogram.counts), strict=True)]
             family.add_metric([*self._labels.values()], buckets, histogram.total)
             yield family
 
     def _metric(
-        self, kind: str, name: str, meaning: str, *samples: tuple[dict[str, str], float]
+        self, kind: str, name: str, help_text: str, *samples: tuple[dict[str, str], float]
     ) -> Metric:
-        metric = Metric(name, meaning, kind)
+        metric = Metric(name, help_text, kind)
         for labels, value in samples:
             metric.add_sample(name + "_total" * (kind == "counter"), self._labels | labels, value)
         return metric
 
 
 async def log_throughput(service: Service) -> None:
-    """Says nothing while the server is idle."""
+    """Log throughput, queue and cache usage at intervals, except while the server is idle."""
     before, since = (0, 0, 0), time.monotonic()
     while True:
         await asyncio.sleep(LOG_SECONDS)

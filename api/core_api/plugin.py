@@ -1,3 +1,5 @@
+"""The plugin's entry module, which declares its commands."""
+
 from collections.abc import Iterable
 
 from core.plugins import Command, hookimpl

@@ -1,4 +1,4 @@
-"""`core serve`: claim the port, start the engine, and answer until told to stop."""
+"""`core serve`: bind the port, start the engine, and serve until stopped."""
 
 import gc
 import logging
@@ -14,11 +14,11 @@ from core_api.startup import exit_on_sigterm, start_engine
 
 log = logging.getLogger("core.api")
 
-_UNREAD_SECONDS = 300
+_STALLED_CLIENT_SECONDS = 300
 
 
 def run(settings: ServeSettings, registry: Registry) -> int:
-    began = time.monotonic()
+    started_at = time.monotonic()
     exit_on_sigterm(0)
     tls = _tls(settings)
     with _bind(settings.host, settings.port) as listener, closing(start_engine(settings)) as llm:
@@ -34,9 +34,12 @@ def run(settings: ServeSettings, registry: Registry) -> int:
             log.warning("Anyone who can reach this port can use it. --api-key guards it.")
         gc.freeze()
         log.info(
-            "Serving %s at %s, ready in %.1f s", service.names[0], url, time.monotonic() - began
+            "Serving %s at %s, ready in %.1f s",
+            service.names[0],
+            url,
+            time.monotonic() - started_at,
         )
-        uvloop.run(server.answer(listener))
+        uvloop.run(server.serve_until_stopped(listener))
     return 0
 
 
@@ -47,7 +50,7 @@ def _tls(settings: ServeSettings) -> ssl.SSLContext | None:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     try:
         for path in filter(None, files):
-            path.open().close()  # since ssl does not say which is missing
+            path.open().close()  # ssl's own error does not name the missing file
         context.load_cert_chain(settings.ssl_certfile, settings.ssl_keyfile, password="")
         if settings.ssl_ca_certs:
             context.load_verify_locations(settings.ssl_ca_certs)
@@ -61,13 +64,15 @@ def _tls(settings: ServeSettings) -> ssl.SSLContext | None:
 
 
 def _bind(host: str, port: int) -> socket.socket:
-    """Before the model loads, so that a taken port fails at once. Listening begins when ready."""
+    """Bind before the model loads, so that a taken port fails at once. `_listen` comes later."""
     try:
         family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.socket(family, kind)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        with suppress(AttributeError, OSError):  # hang up on a client that reads nothing
-            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREAD_SECONDS * 1000)
+        with suppress(AttributeError, OSError):  # disconnect a client that has stopped reading
+            listener.setsockopt(
+                socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _STALLED_CLIENT_SECONDS * 1000
+            )
         listener.bind(address)
     except (OSError, UnicodeError) as error:
         raise _cannot_listen(host, port, error) from None

@@ -1,4 +1,4 @@
-"""The HTTP server's life: it ends on a signal, or when the engine does."""
+"""Runs the app under uvicorn, and shuts it down gracefully."""
 
 import asyncio
 import logging
@@ -16,11 +16,13 @@ from core_api.settings import ServeSettings
 
 log = logging.getLogger("core.api")
 
-_FLUSH_SECONDS = 3  # for a client that has stopped reading
-_IDLE_SECONDS = 75  # more than clients and load balancers keep a connection, so they close first
+_FLUSH_SECONDS = 3  # how long shutdown waits for a client that has stopped reading
+_IDLE_SECONDS = 75  # longer than clients' and load balancers' keep-alive, so they close first
 
 
 class Server(uvicorn.Server):
+    """A uvicorn server that drains its requests on a signal, and exits when the engine stops."""
+
     def __init__(
         self, service: Service, settings: ServeSettings, tls: ssl.SSLContext | None
     ) -> None:
@@ -39,26 +41,29 @@ class Server(uvicorn.Server):
         self._service, self._settings = service, settings
         self._signals = 0
 
-    async def answer(self, listener: socket.socket) -> None:
-        """Raises EngineDeadError, with its cause, if that is why serving ended."""
+    async def serve_until_stopped(self, listener: socket.socket) -> None:
+        """Raises EngineDeadError if it was an engine failure that ended serving."""
         watcher = asyncio.create_task(self._service.llm.watch())
         watcher.add_done_callback(lambda _: setattr(self, "should_exit", True))
-        chores = [watcher, asyncio.create_task(self._drain_when_told())]
+        tasks = [watcher, asyncio.create_task(self._drain_on_signal())]
         if not self._settings.disable_log_stats:
-            chores.append(asyncio.create_task(log_throughput(self._service)))
+            tasks.append(asyncio.create_task(log_throughput(self._service)))
         await self.serve([listener])
-        if watcher.done() and (death := watcher.exception()) and not self._signals:
-            raise death
-        for chore in chores:
-            chore.cancel()
+        if watcher.done() and (error := watcher.exception()) and not self._signals:
+            raise error
+        for task in tasks:
+            task.cancel()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self._signals += 1
         self._service.draining = True
 
-    async def _drain_when_told(self) -> None:
-        """The port stays open meanwhile, for probes and metrics. Requests that outlast the deadline
-        get a proper error, where uvicorn would cut them."""
+    async def _drain_on_signal(self) -> None:
+        """Wait for a signal, then for the open requests, and then close the engine.
+
+        The port stays open meanwhile, for probes and metrics. Requests that outlast the deadline
+        get a proper error, whereas uvicorn would just cut their connections.
+        """
         service, seconds = self._service, self._settings.shutdown_timeout
         while not service.draining:
             await asyncio.sleep(0.1)

@@ -1,4 +1,5 @@
-"""The one path by which requests of every protocol reach the engine."""
+"""Admission control and limits: the one path by which every protocol's requests reach the
+engine."""
 
 import asyncio
 import json
@@ -10,68 +11,81 @@ from typing import Any, TypeVar
 from core import AsyncLLM, RequestOutput, SamplingParams
 from core.errors import InvalidRequestError
 from core_api.errors import ApiError, retry_later
-from core_api.run import Run
+from core_api.generation import Generation
 from core_api.settings import ServiceSettings
 
 T = TypeVar("T")
-_INLINE_WORK = 2000  # in characters of prompt
+_MAX_INLINE_WORK = 2000  # work is measured in characters of prompt
 _WORK_PER_CHOICE = 200
 
 
 @dataclass(frozen=True)
-class Order:
-    """What to generate, apart from the prompts."""
+class RequestOptions:
+    """Everything that the engine needs to know about a request, except its prompts."""
 
     params: SamplingParams
     priority: int = 0
     cache_salt: str = ""
-    promise: str | None = None
-    """The field that named max_tokens, if a context too short for so many is an error."""
+    max_tokens_field: str | None = None
+    """The request field that set max_tokens. If this is given and the context cannot hold that many
+    tokens, the request is refused. Otherwise its output just ends with the context."""
 
 
 class Service:
+    """Wraps an `AsyncLLM` with the server's model names, request limits and queue limit."""
+
     def __init__(self, llm: AsyncLLM, settings: ServiceSettings, max_queue: int | None) -> None:
         self.llm, self.settings, self._max_queue = llm, settings, max_queue
         self.names = settings.served_model_name or [llm.model_name]
         self.draining = False
         self.open_choices = 0
-        # Many, so that those who wait seconds on a trial hold up nobody whose grammar is known.
+        # A new grammar blocks its thread while it compiles. With many threads, requests whose
+        # grammars are already cached do not wait behind those.
         self._grammar_threads = ThreadPoolExecutor(128, "core-api-grammars")
 
-    def resolve(self, model: str | None) -> str:
+    def resolve_model(self, model: str | None) -> str:
+        """Return the model name to put in the response, or raise a 404."""
         if model and model not in self.names:
             message = f"The model {model[:200]!r} is not served here. Use {', '.join(self.names)}."
             raise ApiError(404, message, "model", "model_not_found")
         return model or self.names[0]
 
     async def start(
-        self, order: Order, count: int, prompts: Callable[[], list[dict[str, Any]]], size: int
-    ) -> Run:
-        """`prompts` tokenises `count` prompts, of `size` characters or tokens in all."""
-        params, choices = order.params, count * order.params.n
+        self,
+        options: RequestOptions,
+        count: int,
+        prompts: Callable[[], list[dict[str, Any]]],
+        size: int,
+    ) -> Generation:
+        """Admit a request, and start generating.
+
+        `prompts` tokenises its `count` prompts. `size`, their total length in characters or tokens,
+        decides whether that runs on the event loop or on a thread.
+        """
+        params, choices = options.params, count * options.params.n
         self._check_limits(params, choices)
         self._admit(choices)
 
         def accept() -> AsyncGenerator[RequestOutput, None]:
             self._check_grammar(params)
-            salted = [prompt | {"cache_salt": order.cache_salt} for prompt in prompts()]
+            salted = [prompt | {"cache_salt": options.cache_salt} for prompt in prompts()]
             for prompt in salted:
-                self._check_room(order, len(prompt["prompt_token_ids"]))
-            return self.llm.generate(salted, params, priority=order.priority)  # type: ignore[arg-type]
+                self._check_context(options, len(prompt["prompt_token_ids"]))
+            return self.llm.generate(salted, params, priority=options.priority)  # type: ignore[arg-type]
 
         try:
             if params.structured_outputs:
                 outputs = await asyncio.wrap_future(self._grammar_threads.submit(accept))
             else:
                 size += len(params.logit_bias or ()) + len(params.stop_token_ids)
-                outputs = await aside(accept, size + _WORK_PER_CHOICE * choices)
+                outputs = await offload_if_large(accept, size + _WORK_PER_CHOICE * choices)
         except BaseException:
             self._release(choices)
             raise
-        return Run(outputs, count, params.n, self._release)
+        return Generation(outputs, count, params.n, self._release)
 
     def tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
-        """Any text, even one that is too long to be a prompt."""
+        """Tokenise any text, even one that is too long to be a prompt."""
         if not self.llm.tokenizer:
             raise InvalidRequestError("There is no tokenizer. Start with --tokenizer.")
         if len(text) > (limit := self.settings.max_tokenize_chars):
@@ -100,8 +114,8 @@ class Service:
         self._check("stop", longest, "characters in a stop string", "max_stop_length")
 
     def _check_grammar(self, params: SamplingParams) -> None:
-        if demand := params.structured_outputs:
-            parts = (part for part in vars(demand).values() if part)
+        if constraint := params.structured_outputs:
+            parts = (part for part in vars(constraint).values() if part)
             texts = (p if isinstance(p, str) else json.dumps(p, ensure_ascii=False) for p in parts)
             size = sum(len(text.encode()) for text in texts)
             self._check("structured_outputs", size, "bytes of schema", "max_schema_bytes")
@@ -112,17 +126,17 @@ class Service:
             message = f"The request has {amount} {of}, and --{flag} is {limit}."
             raise InvalidRequestError(message, param)
 
-    def _check_room(self, order: Order, prompt_len: int) -> None:
-        wanted, context = order.params.max_tokens, self.llm.max_model_len
-        if order.promise and wanted and prompt_len < context < prompt_len + wanted:
+    def _check_context(self, options: RequestOptions, prompt_len: int) -> None:
+        wanted, context = options.params.max_tokens, self.llm.max_model_len
+        if options.max_tokens_field and wanted and prompt_len < context < prompt_len + wanted:
             raise InvalidRequestError(
                 f"The maximum context length is {context} tokens, but the prompt has {prompt_len} "
-                f"and {order.promise} is {wanted}. Shorten the prompt, or ask for at most "
-                f"{context - prompt_len}.",
-                order.promise,
+                f"and {options.max_tokens_field} is {wanted}. Shorten the prompt, or ask for at "
+                f"most {context - prompt_len}.",
+                options.max_tokens_field,
             )
 
 
-async def aside(work: Callable[[], T], size: int) -> T:
-    """Long work goes to a thread, so that it stalls nobody's stream."""
-    return work() if size < _INLINE_WORK else await asyncio.to_thread(work)
+async def offload_if_large(work: Callable[[], T], size: int) -> T:
+    """Run small work here, and large work on a thread, where it does not stall other streams."""
+    return work() if size < _MAX_INLINE_WORK else await asyncio.to_thread(work)

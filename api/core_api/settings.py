@@ -1,3 +1,5 @@
+"""The settings of `core serve` and `core run-batch`."""
+
 import json
 import os
 from typing import Annotated, Any, ClassVar, Self
@@ -8,7 +10,7 @@ from core.settings import Count, EngineSettings, ExpandedPath, Listed
 
 
 def _json_list(value: Any) -> Any:
-    """vLLM takes these as one JSON array."""
+    """Also accept one JSON array, as vLLM does."""
     items = value if isinstance(value, list | tuple) else [value]
     if len(items) == 1 and isinstance(items[0], str) and items[0].startswith("["):
         return json.loads(items[0])
@@ -21,11 +23,11 @@ def _usable_keys(keys: list[str]) -> list[str]:
     return keys
 
 
-Words = Annotated[list[str], BeforeValidator(_json_list)]
+StringList = Annotated[list[str], BeforeValidator(_json_list)]
 
 
 class ServiceSettings(EngineSettings):
-    """For whatever answers requests: the server, and batches."""
+    """The settings that the server and batches share: model names, and limits on a request."""
 
     served_model_name: Annotated[list[str], Listed] = []
     """The names that requests may give as their model. Unset, the model's own."""
@@ -62,6 +64,8 @@ class ServiceSettings(EngineSettings):
 
 
 class ServeSettings(ServiceSettings):
+    """The settings of `core serve`."""
+
     host: str = "127.0.0.1"
     """The address to listen on. 0.0.0.0 is every interface."""
 
@@ -73,13 +77,13 @@ class ServeSettings(ServiceSettings):
     )
     """Every route but /health and /ready then needs one of these keys. Unset, VLLM_API_KEY."""
 
-    allowed_origins: Words = []
+    allowed_origins: StringList = []
     """Turns CORS on, for web pages from these origins. * is any."""
 
-    allowed_methods: Words = ["*"]
+    allowed_methods: StringList = ["*"]
     """The methods that CORS allows."""
 
-    allowed_headers: Words = ["*"]
+    allowed_headers: StringList = ["*"]
     """The request headers that CORS allows."""
 
     allow_credentials: bool = False
@@ -118,6 +122,8 @@ class ServeSettings(ServiceSettings):
 
 
 class BatchSettings(ServiceSettings):
+    """The settings of `core run-batch`."""
+
     short_flags: ClassVar[dict[str, str]] = EngineSettings.short_flags | {
         "input_file": "-i",
         "output_file": "-o",
@@ -127,7 +133,7 @@ class BatchSettings(ServiceSettings):
     """Requests in OpenAI's batch format, one JSON object to a line."""
 
     output_file: ExpandedPath
-    """Where the results go. Those that are there already are not run again."""
+    """The results file. Requests that it already has results for are not run again."""
 
     overwrite: bool = False
     """Discard whatever the output file holds."""

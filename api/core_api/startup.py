@@ -1,4 +1,4 @@
-"""What `core serve` and `core run-batch` do before they answer."""
+"""Start-up steps that `core serve` and `core run-batch` share."""
 
 import os
 import signal
@@ -18,7 +18,7 @@ def start_engine(settings: EngineSettings) -> AsyncLLM:
 
 
 def exit_on_sigterm(status: int) -> None:
-    def leave(*_: object) -> NoReturn:
+    def on_signal(*_: object) -> NoReturn:
         raise SystemExit(status)
 
-    signal.signal(signal.SIGTERM, leave)
+    signal.signal(signal.SIGTERM, on_signal)

@@ -1,4 +1,4 @@
-"""The tools that a request offers, and the grammar that holds the model to them."""
+"""A request's tools, and the grammar that enforces its `tool_choice` and strict schemas."""
 
 import json
 from collections.abc import Mapping
@@ -17,6 +17,8 @@ _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": Fa
 
 @dataclass(frozen=True)
 class Tool:
+    """A function that the model may call."""
+
     name: str
     description: str | None
     parameters: Json | None
@@ -32,7 +34,9 @@ class Tool:
 
 
 @dataclass(frozen=True)
-class Offer:
+class ToolConfig:
+    """A request's tools and tool choice, converted from any of the three protocols."""
+
     tools: list[Tool] = field(default_factory=list)
     choice: Literal["auto", "none", "required"] = "auto"
     named: str | None = None
@@ -53,22 +57,29 @@ class Offer:
     def active(self) -> bool:
         return bool(self.tools) and self.choice != "none"
 
-    def syntax(self, own: ToolSyntax | None, auto_allowed: bool) -> ToolSyntax | None:
+    def syntax(self, model_syntax: ToolSyntax | None, auto_allowed: bool) -> ToolSyntax | None:
+        """Return the syntax that calls will be written in, or None if there can be no calls."""
         if not self.active:
             return None
-        if self.choice == "auto" and not (own and auto_allowed):
+        if self.choice == "auto" and not (model_syntax and auto_allowed):
             fix = "with --tool-call-parser" if auto_allowed else "with --enable-auto-tool-choice"
             raise InvalidRequestError(
                 'This server cannot read the calls that this model makes under tool_choice "auto". '
                 f'Use "required", or start it {fix}.',
                 "tool_choice",
             )
-        return own or JSON_CALLS
+        return model_syntax or JSON_CALLS
 
     def constrain(
-        self, syntax: ToolSyntax, answer: StructuredOutputsParams | None, added: Mapping[str, int]
+        self,
+        syntax: ToolSyntax,
+        answer: StructuredOutputsParams | None,
+        added_tokens: Mapping[str, int],
     ) -> StructuredOutputsParams | None:
-        """What the output must be, given what its `answer` must be if it calls nothing."""
+        """Return the constraint on the whole output, or None if it needs none.
+
+        `answer` is the request's own constraint, which applies if the model calls no tool.
+        """
         forced = self.choice == "required"
         if not (forced or answer or any(tool.strict for tool in self.tools)):
             return None
@@ -77,16 +88,18 @@ class Offer:
             for tool in self.tools
             if self.named in (None, tool.name)
         }
-        calls = tool_grammar(syntax, schemas, self.parallel and self.named is None, added)
+        calls = tool_grammar(syntax, schemas, self.parallel and self.named is None, added_tokens)
         if forced:
             return StructuredOutputsParams(grammar=calls)
-        otherwise = f"answer\nanswer: {_json(answer)}" if answer else _prose(syntax)
+        otherwise = (
+            f"answer\nanswer: {_json_answer_rule(answer)}" if answer else _free_text_rule(syntax)
+        )
         return StructuredOutputsParams(
             grammar=f"start: calls | {otherwise}\ncalls:{calls.removeprefix('start:')}"
         )
 
 
-def _json(answer: StructuredOutputsParams) -> str:
+def _json_answer_rule(answer: StructuredOutputsParams) -> str:
     schema = _ANY_OBJECT if answer.json_object else answer.json
     if isinstance(schema, str):
         with suppress(ValueError, RecursionError):
@@ -101,8 +114,8 @@ def _json(answer: StructuredOutputsParams) -> str:
     raise InvalidRequestError(message, "structured_outputs")
 
 
-def _prose(syntax: ToolSyntax) -> str:
-    """Text in which no call begins, and then perhaps calls."""
+def _free_text_rule(syntax: ToolSyntax) -> str:
+    """Return Lark rules for text that opens no call, optionally followed by calls."""
     anywhere = "".join(f" & ~(ANY {json.dumps(each)} ANY)" for each in syntax.openers)
     leading = "".join(f" & ~(/\\s*/ {json.dumps(each)} ANY)" for each in syntax.leading_openers)
     then = " calls?" if syntax.openers else ""

@@ -1,12 +1,12 @@
-"""Splits a model's output into reasoning, content and tool calls. Importing this loads no torch."""
+"""Splits a model's output into reasoning, content and tool calls. Imports no torch."""
 
 from core.parsers.calls import CallReader
-from core.parsers.choice import choose_syntaxes
 from core.parsers.events import CallArguments, CallStart, Content, Event, Reasoning
 from core.parsers.grammar import tool_grammar
 from core.parsers.lark import json_rule, spell
 from core.parsers.output import OutputParser
 from core.parsers.reader import MismatchError, Reading
+from core.parsers.selection import choose_syntaxes
 from core.parsers.syntax import JSON_CALLS, Layout, ReasoningSyntax, ToolSyntax
 
 __all__ = [

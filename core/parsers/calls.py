@@ -1,4 +1,4 @@
-"""What a tool syntax reads with, and reports its calls to."""
+"""The reader that a tool syntax parses with."""
 
 import json
 import re
@@ -14,8 +14,11 @@ _NAME = re.compile(r"[\w.:/-]*")
 
 
 class CallReader(Reader):
-    """`start`, `write` and `drop` claim all that has been read. What a syntax leaves unclaimed
-    becomes content, so giving up at any point loses nothing."""
+    """A `Reader` that also parses the parts of tool calls, and emits them as events.
+
+    `start`, `write` and `drop` claim all the text read so far as part of a call. Text that is left
+    unclaimed becomes content, so a syntax can give up at any point without losing any.
+    """
 
     def __init__(
         self, schemas: Mapping[str, Mapping[str, Any]], emit: Callable[[Event], None]
@@ -25,35 +28,35 @@ class CallReader(Reader):
         self._emit = emit
 
     def start(self, name: str) -> None:
-        """Begins a call."""
+        """Begin a call to this tool."""
         self.claim()
         self._emit(CallStart(name))
 
     def write(self, text: str) -> None:
-        """Adds JSON text to the latest call's arguments."""
+        """Append JSON text to the current call's arguments."""
         self.claim()
         self._emit(CallArguments(text))
 
     def drop(self, *markers: str) -> Reading[bool]:
-        """Discards whitespace and a closing marker, if one comes."""
+        """Discard whitespace and one of these closing markers, if one is next."""
         yield from self.spaces()
         if found := (yield from self.take(*markers)):
             self.claim()
         return bool(found)
 
     def name(self, *ends: str) -> Reading[str]:
-        """Reads a tool's name, written bare, up to one of the ends."""
-        # An offered name may hold any character, even an end.
-        offered = {name + end: name for name in self.schemas for end in ends}
-        if found := (yield from self.peek(*sorted(offered, key=len, reverse=True))):
-            return (yield from self.take(offered[found]))
+        """Read an unquoted tool name, up to one of `ends`."""
+        # Try the request's tool names first, since they may contain any character, even an end.
+        candidates = {name + end: name for name in self.schemas for end in ends}
+        if found := (yield from self.peek(*sorted(candidates, key=len, reverse=True))):
+            return (yield from self.take(candidates[found]))
         yield from self.spaces()
         if name := (yield from self.span(_NAME)):
             return name
         raise MismatchError
 
     def arguments(self, name: str) -> Reading[None]:
-        """Reads a JSON object as the arguments of a new call."""
+        """Read a JSON object as the arguments of a new call."""
         yield from self.spaces()
         if not (yield from self.peek("{")):
             raise MismatchError
@@ -61,10 +64,10 @@ class CallReader(Reader):
         yield from copy_value(self, self.write)
 
     def value(self, end: str) -> Reading[None]:
-        """Adds the text up to `end` to the arguments: as it is if it is JSON, or as a string."""
+        """Append the text up to `end` to the arguments: unchanged if it is JSON, or else quoted."""
         start = self.position
         with suppress(MismatchError):
-            yield from read_value(self)  # past any `end` inside a string
+            yield from read_value(self)  # skips over any `end` inside a JSON string
         yield from self.until(end)
         if not (yield from self.peek(end)):
             raise MismatchError
@@ -73,9 +76,10 @@ class CallReader(Reader):
         self.write(as_json(text) or json.dumps(text, ensure_ascii=False))
 
     def json_call(self, offered_only: bool = False) -> Reading[None]:
-        """Reads `{"name": ..., "arguments": {...}}`, in either order.
+        """Read `{"name": ..., "arguments": {...}}`, with the keys in either order.
 
-        `offered_only` is for a call that no marker tells from an answer in JSON.
+        Set `offered_only` if no marker distinguishes a call from an ordinary JSON answer. Then only
+        the name of one of the request's tools makes it a call.
         """
         name = arguments = ""
         yield from self.expect("{")
@@ -106,7 +110,7 @@ class CallReader(Reader):
         yield from self._end_json_call()
 
     def json_calls(self, offered_only: bool = False) -> Reading[None]:
-        """Reads an array of what `json_call` reads."""
+        """Read a JSON array of the objects that `json_call` reads."""
         yield from self.expect("[")
         yield from self.json_call(offered_only)
         while not (yield from self.drop("]")):
@@ -120,7 +124,7 @@ class CallReader(Reader):
         return key
 
     def _end_json_call(self) -> Reading[None]:
-        """The call is whole already, so a forgotten brace is forgiven."""
+        """The call is already complete, so a missing closing brace is tolerated."""
         while not (yield from self.drop("}")) and (yield from self.take(",")):
             if (yield from self._key()) not in ("id", "type"):
                 raise MismatchError
@@ -128,7 +132,7 @@ class CallReader(Reader):
 
 
 def _as_object(value: str) -> str:
-    """Some models write null for no arguments, or quote them as OpenAI's protocol does."""
+    """Return the arguments as an object. Some models write null for none, or a quoted string."""
     if value.startswith('"'):
         value = as_json(json.loads(value) or "{}") or ""
     if value == "null":

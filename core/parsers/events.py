@@ -1,28 +1,34 @@
-"""What a model's output is made of."""
+"""The events that `OutputParser` emits."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Reasoning:
+    """The next part of the model's reasoning."""
+
     text: str
 
 
 @dataclass(frozen=True)
 class Content:
+    """The next part of the answer's text."""
+
     text: str
 
 
 @dataclass(frozen=True)
 class CallStart:
+    """The start of a call to the named tool."""
+
     name: str
 
 
 @dataclass(frozen=True)
 class CallArguments:
-    """The next piece of the latest call's arguments.
+    """The next part of the current call's arguments.
 
-    The pieces join to a JSON object, or to the start of one if the model broke the call off.
+    The parts join to a JSON object, or to the start of one if the model did not finish the call.
     """
 
     text: str

@@ -14,7 +14,7 @@ def tool_grammar(
     parallel: bool,
     added_tokens: Mapping[str, int],
 ) -> str:
-    """In Lark: one call to one of the tools, or if `parallel` one or more."""
+    """Return a Lark grammar for one call to any of the tools, or if `parallel` for one or more."""
     if not schemas:
         raise InvalidRequestError("tool_choice demands a call, but tools is empty.", "tools")
     layout = syntax.layout(added_tokens)
@@ -28,14 +28,14 @@ def tool_grammar(
         f"call: ({' | '.join(f'tool_{index}' for index in range(len(schemas)))}) {tail}",
     ]
     for index, (name, schema) in enumerate(schemas.items()):
-        # A name is text, even if it looks like a special token, which the detokenizer would drop.
+        # Spell a name as text even if it looks like a special token, which would be dropped.
         tokens = {t: id_ for t, id_ in added_tokens.items() if t not in name or t in syntax.markers}
         rules.append(f"tool_{index}: {spell(layout.head(name), tokens)} arguments_{index}")
-        rules.append(f"arguments_{index}: {layout.arguments(_of_object(name, schema))}")
+        rules.append(f"arguments_{index}: {layout.arguments(_object_schema(name, schema))}")
     return "\n".join(rules) + "\n"
 
 
-def _of_object(name: str, schema: Mapping[str, Any]) -> Mapping[str, Any]:
+def _object_schema(name: str, schema: Mapping[str, Any]) -> Mapping[str, Any]:
     kind = schema.get("type", "object")
     if "object" not in (kind if isinstance(kind, list) else [kind]):
         raise InvalidRequestError(

@@ -1,4 +1,4 @@
-"""JSON, checked and passed on as it arrives. No library reads a value that is still growing."""
+"""An incremental JSON reader. Libraries parse only complete values, and arguments must stream."""
 
 import json
 import re
@@ -13,8 +13,8 @@ _HEX = re.compile(r"[0-9a-fA-F]*")
 
 
 def copy_value(reader: Reader, sink: Sink) -> Reading[None]:
-    """Reads one value. Whatever goes wrong, the sink has been given the start of valid JSON."""
-    closers: list[str] = []  # not recursion, whose depth the model would decide
+    """Read one value into the sink. Even after an error, the sink holds a prefix of valid JSON."""
+    closers: list[str] = []  # a stack, since the model could nest beyond the recursion limit
 
     def spaces() -> Reading[None]:
         sink((yield from reader.spaces()))
@@ -44,7 +44,7 @@ def copy_value(reader: Reader, sink: Sink) -> Reading[None]:
 
 
 def read_value(reader: Reader) -> Reading[str]:
-    """The next value, still as JSON."""
+    """Read the next value, and return it as JSON text."""
     pieces: list[str] = []
     yield from reader.spaces()
     yield from copy_value(reader, pieces.append)
@@ -52,7 +52,7 @@ def read_value(reader: Reader) -> Reading[str]:
 
 
 def read_string(reader: Reader) -> Reading[str]:
-    """The next value, which must be a string, decoded."""
+    """Read the next value, which must be a string, and return it decoded."""
     pieces: list[str] = []
     yield from reader.spaces()
     yield from _copy_string(reader, pieces.append)
@@ -60,7 +60,7 @@ def read_string(reader: Reader) -> Reading[str]:
 
 
 def as_json(text: str) -> str | None:
-    """The text as valid JSON, if it is one whole value."""
+    """Return the text as valid JSON, or None unless it is exactly one value."""
     reader = Reader()
     reader.feed(text, last=True)
     pieces: list[str] = []
@@ -87,7 +87,7 @@ def _copy_scalar(reader: Reader, sink: Sink) -> Reading[None]:
 
 
 def _copy_string(reader: Reader, sink: Sink) -> Reading[None]:
-    """Escapes what models often leave bare when they quote code: line ends and backslashes."""
+    """Copy a string, escaping the raw newlines and backslashes that models often leave in code."""
     sink((yield from reader.expect('"')))
     while True:
         yield from reader.stream_span(sink, _PLAIN)

@@ -1,8 +1,4 @@
-"""Text that arrives in chunks, read as if it were all there.
-
-A method that needs more text suspends its caller until there is some. No result depends on where
-a chunk ended, so neither does a parser that is built from them.
-"""
+"""Lets a parser read streamed text as if all of it had already arrived."""
 
 import re
 from collections.abc import Callable, Generator
@@ -22,33 +18,40 @@ class MismatchError(Exception):
 
 
 class Reader:
+    """A cursor over text that arrives in chunks.
+
+    Its reading methods are generators, which suspend their caller until enough text has arrived. No
+    result depends on where a chunk ended, so the same holds for any parser built from them.
+    """
+
     def __init__(self) -> None:
         self.position = 0
         self._text = ""
-        self._at = 0
+        self._offset = 0
         self._ended = False
-        self._read: list[str] = []
+        self._unclaimed: list[str] = []
 
     def feed(self, text: str, last: bool = False) -> None:
-        self._text = self._text[self._at :] + text
-        self._at = 0
+        self._text = self._text[self._offset :] + text
+        self._offset = 0
         self._ended = last
 
     def claim(self) -> str:
-        """All that has been read since the last claim, which is now the caller's to account for."""
-        read, self._read = self._read, []
+        """Return the text read since the last claim. The caller is now responsible for it."""
+        read, self._unclaimed = self._unclaimed, []
         return "".join(read)
 
     def ahead(self, count: int) -> Reading[str]:
-        """The next characters, left unread. Fewer only at the end."""
-        while len(self._text) - self._at < count and not self._ended:
+        """Return the next `count` characters without reading them, or fewer at the end."""
+        while len(self._text) - self._offset < count and not self._ended:
             yield
-        return self._text[self._at : self._at + count]
+        return self._text[self._offset : self._offset + count]
 
     def peek(self, *options: str) -> Reading[str]:
-        """The first of the options that comes next, left unread, or the empty string."""
+        """Return the first option that is next in the text, without reading it, or an empty
+        string."""
         for option in options:
-            while (seen := self._text[self._at : self._at + len(option)]) != option:
+            while (seen := self._text[self._offset : self._offset + len(option)]) != option:
                 if self._ended or not option.startswith(seen):
                     break
                 yield
@@ -57,11 +60,11 @@ class Reader:
         return ""
 
     def take(self, *options: str) -> Reading[str]:
-        """Reads the first of the options that comes next, if any does."""
+        """Like `peek`, but also read the option."""
         return self._advance(len((yield from self.peek(*options))))
 
     def expect(self, *options: str) -> Reading[str]:
-        """Reads any whitespace and then one of the options, which must come."""
+        """Read any whitespace and then one of the options, or raise `MismatchError`."""
         yield from self.spaces()
         if found := (yield from self.take(*options)):
             return found
@@ -71,40 +74,40 @@ class Reader:
         return self.span(_SPACES)
 
     def span(self, characters: re.Pattern[str]) -> Reading[str]:
-        """Reads a run of characters, given as a pattern of the form `[...]*`."""
+        """Read a run of characters, given as a pattern of the form `[...]*`."""
         pieces: list[str] = []
         yield from self.stream_span(pieces.append, characters)
         return "".join(pieces)
 
     def stream_span(self, sink: Sink, characters: re.Pattern[str]) -> Reading[None]:
-        """As `span`, but hands each piece over as it arrives."""
+        """Like `span`, but pass the text to `sink` as it arrives."""
         while True:
-            match = characters.match(self._text, self._at)
+            match = characters.match(self._text, self._offset)
             if match and match[0]:
                 sink(self._advance(len(match[0])))
-            if self._at < len(self._text) or self._ended:
+            if self._offset < len(self._text) or self._ended:
                 return
             yield
 
     def until(self, *markers: str) -> Reading[str]:
-        """Reads up to the first of the markers, or to the end."""
+        """Read up to the first of the markers, or to the end."""
         pieces: list[str] = []
         yield from self.stream_until(pieces.append, *markers)
         return "".join(pieces)
 
     def stream_until(self, sink: Sink, *markers: str) -> Reading[None]:
-        """As `until`, but hands each piece over as soon as it cannot begin a marker."""
+        """Like `until`, but pass text to `sink` as soon as it cannot be the start of a marker."""
         initials = re.escape("".join(marker[0] for marker in markers))
-        harmless = re.compile(f"[^{initials}]*" if markers else "(?s).*")
+        no_marker_start = re.compile(f"[^{initials}]*" if markers else "(?s).*")
         while True:
-            yield from self.stream_span(sink, harmless)
-            if self._at == len(self._text) or (yield from self.peek(*markers)):
+            yield from self.stream_span(sink, no_marker_start)
+            if self._offset == len(self._text) or (yield from self.peek(*markers)):
                 return
             sink(self._advance(1))
 
     def _advance(self, count: int) -> str:
-        text = self._text[self._at : self._at + count]
-        self._at += count
+        text = self._text[self._offset : self._offset + count]
+        self._offset += count
         self.position += count
-        self._read.append(text)
+        self._unclaimed.append(text)
         return text

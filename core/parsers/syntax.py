@@ -1,4 +1,5 @@
-"""How a family of models writes its reasoning and its tool calls. Plugins provide these."""
+"""Describes how a model family writes its reasoning and tool calls. Plugins provide the
+instances."""
 
 import json
 import secrets
@@ -14,12 +15,15 @@ from core.parsers.reader import Reading
 
 @dataclass(frozen=True)
 class ReasoningSyntax:
+    """The two markers that enclose a model's reasoning."""
+
     start: str
     end: str
 
     def phase(self, prompt_tail: str) -> Literal["open", "closed", "optional"]:
-        """Whether the output begins inside reasoning, cannot reason, or may open it itself."""
-        # A marker counts if no other tag follows it, as one would if it were in an earlier turn.
+        """Tell whether the prompt has opened reasoning, has closed it, or leaves it to the
+        model."""
+        # Only the prompt's last tag counts. A marker in an earlier turn has other tags after it.
         last_tag = prompt_tail[max(prompt_tail.rfind(self.start[0]), 0) :]
         for marker in (self.start, self.end):
             if last_tag.startswith(marker) or prompt_tail.rstrip().endswith(marker):
@@ -29,9 +33,10 @@ class ReasoningSyntax:
 
 @dataclass(frozen=True)
 class Layout:
-    """The text of forced calls: `begin`, the calls with `between` between them, and `end`.
+    """The text around forced tool calls, from which their grammar is built.
 
-    A call is `head(name)`, its arguments and `tail`.
+    The output is `begin`, the calls separated by `between`, and `end`. Each call is `head(name)`,
+    its arguments, and `tail`.
     """
 
     head: Callable[[str], str]
@@ -45,30 +50,33 @@ class Layout:
 
 
 class ToolSyntax(ABC):
-    """One instance serves every request, so it holds no state."""
+    """A format of tool calls. One instance serves every request, so it must hold no state."""
 
     markers: tuple[str, ...] = ()
     """Strings that may be special tokens, which the detokenizer must then keep."""
     openers: tuple[str, ...] = ()
-    """What begins a call anywhere in the answer."""
+    """Strings that begin a call anywhere in the answer."""
     leading_openers: tuple[str, ...] = ()
-    """What may begin a call as the answer's first text, and is plain content later."""
+    """Strings that may begin a call only at the start of the answer, and are content elsewhere."""
     arguments_as_text: bool = False
     """Whether the chat template wants an earlier call's arguments as a string, not a dict."""
 
     @abstractmethod
     def read(self, reader: CallReader) -> Reading[None]:
-        """Reads calls, from an opener that is still unread. It may raise `MismatchError`."""
+        """Read calls, starting at an opener that is still unread. It may raise `MismatchError`."""
 
     @abstractmethod
     def layout(self, added_tokens: Mapping[str, int]) -> Layout:
-        """How a model with these tokens is made to write calls. `read` must accept the result."""
+        """Return the layout of forced calls for this tokenizer. `read` must be able to parse it."""
 
     def call_id(self) -> str:
+        """Return a new id for a call."""
         return f"call_{secrets.token_hex(12)}"
 
 
 class _JsonCalls(ToolSyntax):
+    """Calls as a JSON array of objects, each with a name and arguments."""
+
     leading_openers = ("[",)
 
     def read(self, reader: CallReader) -> Reading[None]:
@@ -85,4 +93,4 @@ class _JsonCalls(ToolSyntax):
 
 
 JSON_CALLS: ToolSyntax = _JsonCalls()
-"""For forced calls by a model with no syntax of its own: an array of names and arguments."""
+"""The syntax for a model that has none of its own: a JSON array of names and arguments."""

@@ -1,4 +1,4 @@
-"""`core run-batch`, run for real."""
+"""`core run-batch`, with a real engine."""
 
 import json
 
@@ -6,10 +6,9 @@ import pytest
 
 from core.errors import StartupError
 from core_api.batch.lines import read_lines
-from core_api.batch.results import Results
+from core_api.batch.results import ResultsFile
 from core_api.settings import BatchSettings
 from tests.api.actor import FORECAST, THOUGHT
-from tests.support.processes import run_core
 
 ASK = [{"role": "user", "content": "Naïve\u2028question"}]
 
@@ -24,7 +23,9 @@ def lines_of(path, data):
     return read_lines(BatchSettings(input_file=path, output_file="unused"))
 
 
-def test_bad_lines_are_reported_the_rest_run_and_a_second_run_resumes(actor_model, tmp_path):
+def test_bad_lines_are_reported_the_rest_run_and_a_second_run_resumes(
+    run_command, actor_model, tmp_path
+):
     source, sink = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     lines = [
         request("chat", "/v1/chat/completions", messages=ASK, stream=True),
@@ -40,9 +41,9 @@ def test_bad_lines_are_reported_the_rest_run_and_a_second_run_resumes(actor_mode
 
     def run():
         source.write_bytes(b"\xef\xbb\xbf" + b"\r\n".join(lines))
-        result = run_core("run-batch", actor_model, "-i", source, "-o", sink)
-        assert result.returncode == 0, result.stderr
-        return result.stderr, [json.loads(line) for line in sink.read_bytes().splitlines()]
+        status, log = run_command("run-batch", actor_model, "-i", source, "-o", sink)
+        assert status == 0, log
+        return log, [json.loads(line) for line in sink.read_bytes().splitlines()]
 
     log, records = run()
     chat, torn, text, repeated, invalid, elsewhere, latin, claude = records
@@ -70,21 +71,23 @@ def test_how_a_file_is_saved_changes_nothing(tmp_path, encoding, ending):
     plain = b"\n".join(request(name, "/v1/chat/completions", messages=ASK) for name in "ab")
     saved = plain.decode().replace("\n", ending).encode(encoding)
     expected, found = (lines_of(tmp_path / "in", data) for data in (plain, saved))
-    assert [(x.id, x.body, x.fault) for x in found] == [(x.id, x.body, None) for x in expected]
+    assert [(x.id, x.body, x.error) for x in found] == [(x.id, x.body, None) for x in expected]
 
 
-def test_an_output_file_that_holds_anything_else_is_left_alone(tmp_path):
+def test_an_output_file_that_holds_anything_else_is_left_alone(run_command, tmp_path):
     sink = tmp_path / "out"
     (line,) = lines_of(tmp_path / "in", request("a", prompt="first"))
-    results = Results(sink, [line], overwrite=False)
+    results = ResultsFile(sink, [line], overwrite=False)
     results.add(line, 200, {})
     results.close()
     changed = lines_of(tmp_path / "in", request("a", prompt="second"))
     for content, cause in ((sink.read_bytes(), "another request"), (b"notes", "not a result")):
         sink.write_bytes(content)
         with pytest.raises(StartupError, match=f"{cause}.*--overwrite"):
-            Results(sink, changed, overwrite=False)
+            ResultsFile(sink, changed, overwrite=False)
         assert sink.read_bytes() == content
 
-    result = run_core("run-batch", "-i", tmp_path / "in", "-o", tmp_path / "in", "--overwrite")
-    assert (result.returncode, "same file" in result.stderr) == (1, True)
+    status, log = run_command(
+        "run-batch", "-i", tmp_path / "in", "-o", tmp_path / "in", "--overwrite"
+    )
+    assert (status, "same file" in log) == (1, True)

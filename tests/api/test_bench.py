@@ -18,10 +18,10 @@ from hypothesis import strategies as st
 
 from core.cli import main
 from core.errors import StartupError
+from core_api.clients.bench.load_generator import LoadPoint, RequestTrace, arrivals
 from core_api.clients.bench.prompt_file import read_prompts
 from core_api.clients.bench.settings import ServeBenchSettings
 from core_api.clients.bench.summary import summarize
-from core_api.clients.bench.traffic import Load, Trace, arrivals
 from core_api.clients.connection import events
 from tests.api.scripted import DONE, Refusal, count_tokens, delta, fill, refusal, say, scripted
 from tests.support.processes import CORE, run_core, wait_for
@@ -64,12 +64,14 @@ def test_a_real_server_counts_the_lengths_asked_for_and_finds_no_prompt_cached(
 
 def test_figures_follow_their_definitions():
     traces = [
-        Trace(5, 0, 0, [0.1, 0.2, 0.5], 0.5, input_tokens=10, cached_tokens=4, output_tokens=5),
-        Trace(5, 0, 1, [1.3], 1.3, input_tokens=20, output_tokens=1),
-        Trace(5, 0, 1, [1.9], 2, failure="lost"),
+        RequestTrace(
+            5, 0, 0, [0.1, 0.2, 0.5], 0.5, input_tokens=10, cached_tokens=4, output_tokens=5
+        ),
+        RequestTrace(5, 0, 1, [1.3], 1.3, input_tokens=20, output_tokens=1),
+        RequestTrace(5, 0, 1, [1.9], 2, failure="lost"),
     ]
     settings = ServeBenchSettings.create(goodput="ttft:200,tpot:101", metric_percentiles="75,99.9")
-    result = summarize(traces, Load(rate=3, concurrency=1), settings)
+    result = summarize(traces, LoadPoint(rate=3, concurrency=1), settings)
     expected = {
         "duration": 2,
         "completed": 2,

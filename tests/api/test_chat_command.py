@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from core.cli import main
 from core_api.clients.chat.settings import DEFAULT_URL, ChatSettings
-from core_api.clients.chat.terminal import as_text
+from core_api.clients.chat.terminal import escape_controls
 from tests.api.scripted import count_tokens, delta, refusal, say, scripted
 from tests.support.checkpoints import SMOL
 from tests.support.processes import CORE, run_core
@@ -160,9 +160,9 @@ def test_reasoning_and_escapes_stay_out_of_the_answer(chat):
 
 @given(st.text(st.characters(categories=["Cc", "Cs", "L"])))
 def test_no_control_reaches_the_terminal_and_writing_is_left_alone(text):
-    assert as_text(text).replace("\n", "").replace("\t", "").isprintable()
+    assert escape_controls(text).replace("\n", "").replace("\t", "").isprintable()
     writing = "👩\u200d💻 می\u200cشود\u3000日本\xa0é\n\t\\"
-    assert as_text(writing + text).startswith(writing)
+    assert escape_controls(writing + text).startswith(writing)
 
 
 @pytest.mark.parametrize("stated", [None, 100])

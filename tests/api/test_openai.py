@@ -10,7 +10,6 @@ from transformers import AutoTokenizer
 
 from tests.support.checkpoints import SMOL
 from tests.support.oracle import PROSE, expected_logprobs, reference_model
-from tests.support.processes import is_idle, wait_for
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 COUNTING = "1, 2, 3, 4,"
@@ -112,19 +111,20 @@ def test_a_character_split_over_tokens_is_held_until_whole(client):
     assert not any("\ufffd" in chunk for chunk in chunks[:-1])
 
 
-@pytest.mark.parametrize("stream", [False, True])
-def test_echo_with_logprobs_and_no_output(client, stream):
-    prompt = "Naïve 🙂 text, scored."
-    reply = complete(client, prompt, echo=True, logprobs=1, max_tokens=0, stream=stream)
-    (choice,) = (next(iter(reply)) if stream else reply).choices
+def test_echo_with_logprobs_and_no_output(client):
+    prompt, options = "Naïve 🙂 text, scored.", {"echo": True, "logprobs": 1, "max_tokens": 0}
+    reply = complete(client, prompt, **options)
+    (choice,) = reply.choices
+    (chunk,) = complete(client, prompt, stream=True, **options)
+    assert chunk.choices == [choice]
     tokens = AutoTokenizer.from_pretrained(SMOL)(prompt)["input_ids"]
     first, *rest = choice.logprobs.token_logprobs
     assert (choice.text, first, choice.logprobs.top_logprobs[0]) == (prompt, None, None)
     assert rest == pytest.approx(
-        expected_logprobs(reference_model(SMOL), tokens).tolist(), abs=0.02
+        expected_logprobs(reference_model(SMOL), tokens).tolist(), abs=0.004
     )
     assert prompt[choice.logprobs.text_offset[-2] :] == " scored."
-    assert stream or reply.usage.completion_tokens == 0
+    assert reply.usage.completion_tokens == 0
 
 
 def test_echo_with_top_k_and_several_choices(client):
@@ -135,7 +135,7 @@ def test_echo_with_top_k_and_several_choices(client):
 
 
 def test_seeded_choices_all_finish_in_a_stream(client):
-    options = {"prompt": "Once upon a", "n": 4, "seed": 1, "temperature": 1}
+    options = {"prompt": "Once upon a", "n": 4, "seed": 1, "temperature": 1, "max_tokens": 8}
     texts, finished = [""] * 4, set()
     for chunk in complete(client, stream=True, **options):
         (choice,) = chunk.choices
@@ -147,7 +147,9 @@ def test_seeded_choices_all_finish_in_a_stream(client):
 
 def test_the_prefix_cache_changes_nothing_and_respects_the_salt(client):
     def ask(salt):
-        reply = complete(client, [*range(500, 564)], logprobs=1, extra_body={"cache_salt": salt})
+        reply = complete(
+            client, [*range(500, 564)], logprobs=1, max_tokens=4, extra_body={"cache_salt": salt}
+        )
         return reply.usage.prompt_tokens_details.cached_tokens, reply.choices
 
     counts, answers = zip(ask("a"), ask("a"), ask("b"), strict=True)
@@ -157,6 +159,7 @@ def test_the_prefix_cache_changes_nothing_and_respects_the_salt(client):
 
 def test_concurrent_requests_do_not_affect_each_other(client):
     variants = [{}, {"logit_bias": {"100": 100}}, {"presence_penalty": 2}, {"logprobs": 3}]
+    variants = [each | {"max_tokens": 6} for each in variants]
     alone = [complete(client, **each).choices for each in variants]
     with ThreadPoolExecutor(4) as pool:
         assert [*pool.map(lambda each: complete(client, **each).choices, variants)] == alone
@@ -199,15 +202,3 @@ def test_bad_requests(server, route, body, message):
 def test_a_long_prompt_is_refused_before_the_stream_opens(client):
     with pytest.raises(openai.BadRequestError, match="maximum context length is 4096"):
         complete(client, PROSE * 4, stream=True)
-
-
-@pytest.mark.parametrize("stream", [False, True])
-def test_a_client_that_hangs_up_is_aborted(server, stream):
-    body = {"prompt": "a", "max_tokens": 4000, "n": 16, "ignore_eos": True, "stream": stream}
-    try:
-        with httpx.stream("POST", f"{server.url}/v1/completions", json=body, timeout=2) as reply:
-            next(reply.iter_lines())
-    except httpx.ReadTimeout:
-        assert not stream
-    wait_for(lambda: is_idle(server.engine), seconds=20)  # left alone, it would run for minutes
-    assert "Traceback" not in server.log.read_text()

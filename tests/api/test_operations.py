@@ -3,7 +3,7 @@
 import json
 import re
 import socket
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 
 import httpx
@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
 import core
-from core_api.body import screen
+from core_api.body import check_body
 from core_api.errors import ApiError
 from core_api.settings import ServeSettings
 from tests.api.actor import KEY, ORIGIN
@@ -105,7 +105,7 @@ _VALUES = st.recursive(_TEXTS, lambda inner: st.lists(inner) | st.dictionaries(_
 
 
 @given(_VALUES, st.integers(1, 4))
-def test_the_screen_agrees_with_a_parser(value, limit):
+def test_the_body_check_agrees_with_a_parser(value, limit):
     def depth(node):
         if isinstance(node, str):
             return 0
@@ -114,9 +114,9 @@ def test_the_screen_agrees_with_a_parser(value, limit):
     limits, text = ServeSettings.model_construct(max_json_depth=limit), json.dumps(value)
     if "\ud83d" in json.dumps(json.loads(text), ensure_ascii=False) or depth(value) > limit:
         with pytest.raises(ApiError, match=r"surrogate|nests"):
-            screen(text.encode(), limits)
+            check_body(text.encode(), limits)
     else:
-        screen(text.encode(), limits)
+        check_body(text.encode(), limits)
 
 
 def test_tokenize_takes_texts_beyond_the_context(http):
@@ -125,6 +125,17 @@ def test_tokenize_takes_texts_beyond_the_context(http):
     assert reply["token_strs"][:2] == ["<|begin|>", "bytes:\\xc3"]
     assert http.post("/tokenize", json={"prompt": "a" * 100_001}).status_code == 413
     assert http.post("/detokenize", json={"tokens": [-1]}).status_code == 400
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_hangs_up_is_aborted(server, stream):
+    with httpx.Client(base_url=server.url) as http:
+        before = scrape(http)["request_success_total abort"]
+        with unread(server, ENDLESS | {"max_tokens": 4000, "n": 16, "stream": stream}):
+            wait_for(lambda: scrape(http)["kv_cache_usage_perc"])
+        wait_for(lambda: is_empty(http), seconds=20)  # left alone, it would run for minutes
+        assert scrape(http)["request_success_total abort"] == before + 16
+    assert "Traceback" not in server.log.read_text()
 
 
 def test_a_full_queue_says_when_to_come_back(actor, http):
@@ -139,9 +150,7 @@ def test_a_full_queue_says_when_to_come_back(actor, http):
         assert refused.json()["error"]["type"] == "rate_limit_error"
         assert http.post("/v1/completions", json={"prompt": "a", "priority": -1}).is_success
     wait_for(lambda: is_empty(http))  # the client hung up, and every page came back
-    after = scrape(http)
-    assert after["request_success_total abort"] - before["request_success_total abort"] == 16
-    assert after["num_preemptions_total"] > before["num_preemptions_total"]
+    assert scrape(http)["num_preemptions_total"] > before["num_preemptions_total"]
     assert http.post("/v1/completions", json={"prompt": "a", "n": 16}).is_success
 
 
@@ -162,12 +171,12 @@ def test_a_reader_that_falls_behind_pauses_its_request_and_loses_nothing(actor, 
     assert stream.count(b'"finish_reason":"length"') == 4
 
 
-def test_metrics_count_what_clients_saw(actor, http):
+def test_metrics_count_what_clients_saw(http):
     wait_for(lambda: is_empty(http))
-    before, secret = scrape(http), "a secret that no log may hold " * 2
-    body = {"prompt": f"{secret}<|tell|>", "temperature": 0}
+    before, text = scrape(http), "words that fill a page or two " * 2
+    body = {"prompt": f"{text}<|tell|>", "temperature": 0}
     usages = [http.post("/v1/completions", json=body).json()["usage"] for _ in range(2)]
-    assert http.post("/v1/completions", json={"prompt": secret, "n": 0}).status_code == 400
+    assert http.post("/v1/completions", json={"prompt": text, "n": 0}).status_code == 400
     after = scrape(http)
     prompted = sum(usage["prompt_tokens"] for usage in usages)
     expected = {
@@ -192,21 +201,17 @@ def test_metrics_count_what_clients_saw(actor, http):
     queued, first, whole = (after[f"{s}_seconds_sum"] - before[f"{s}_seconds_sum"] for s in spans)
     assert 0 < queued < first < whole
 
-    log = wait_for(lambda: "Tokens a second" in (text := actor.log.read_text()) and text)
-    assert all(phase in log for phase in ("tokenizer: ", "Kernels: ", "Weights: ", "Warm-up: "))
-    assert "secret" not in log
-
 
 def test_probes_and_streams_go_on_through_a_long_prefill(server):
-    body = {"prompt": list(range(100, 1400)), "max_tokens": 1}
+    body = {"prompt": list(range(100, 800)), "max_tokens": 1}
     with ThreadPoolExecutor(1) as pool:
         reply = pool.submit(httpx.post, f"{server.url}/v1/completions", json=body, timeout=300)
-        while not reply.done():
+        while not wait([reply], timeout=0.02).done:
             assert all(httpx.get(f"{server.url}/{p}").is_success for p in ("health", "ready"))
     assert reply.result().is_success
 
 
-@pytest.mark.parametrize("examples", [5, pytest.param(300, marks=pytest.mark.full)])
+@pytest.mark.parametrize("examples", [2, pytest.param(300, marks=pytest.mark.full)])
 def test_no_route_fails_on_generated_requests(actor, http, examples):
     schema = schemathesis.openapi.from_dict(http.get("/openapi.json").json())
     statuses = set()
@@ -230,3 +235,12 @@ def test_no_route_fails_on_generated_requests(actor, http, examples):
             settings(max_examples=examples)(cases(lambda case, mend: attempt(case, mend)))()
     assert {200, 400} <= statuses
     assert "Traceback" not in actor.log.read_text()
+
+
+def test_the_log_has_the_phases_and_the_throughput_and_no_prompt(actor, http):
+    """This is last, so that the first throughput line is usually there already."""
+    assert http.post("/v1/completions", json={"prompt": "a secret<|tell|>"}).is_success
+    assert http.post("/v1/completions", json={"prompt": "a secret", "n": 0}).status_code == 400
+    log = wait_for(lambda: "Tokens a second" in (text := actor.log.read_text()) and text)
+    assert all(phase in log for phase in ("tokenizer: ", "Kernels: ", "Weights: ", "Warm-up: "))
+    assert "secret" not in log

@@ -1,1 +1,1 @@
-"""`core run-batch`: a file of requests in OpenAI's batch format, through the server's own path."""
+"""`core run-batch`: runs a file in OpenAI's batch format through the server's own handlers."""

@@ -1,3 +1,5 @@
+"""The `core run-batch` command."""
+
 import asyncio
 import logging
 import sys
@@ -11,17 +13,17 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from core.errors import EngineDeadError, StartupError, printable
 from core.plugins import Registry
-from core_api.batch.lines import Line, read_lines
-from core_api.batch.results import Results
-from core_api.errors import describe
-from core_api.protocols import GENERATING
+from core_api.batch.lines import BatchLine, read_lines
+from core_api.batch.results import ResultsFile
+from core_api.errors import as_api_error
+from core_api.protocols import GENERATION_ROUTES
 from core_api.service import Service
 from core_api.settings import BatchSettings
 from core_api.startup import exit_on_sigterm, start_engine
 
 log = logging.getLogger("core.api")
 
-_IN_FLIGHT = 512
+_MIN_IN_FLIGHT = 512
 _LOG_SECONDS = 10
 
 
@@ -30,14 +32,14 @@ def run(settings: BatchSettings, registry: Registry) -> int:
     lines, output = read_lines(settings), settings.output_file
     if output.is_file() and output.samefile(settings.input_file):
         raise StartupError("-i and -o are the same file. Choose another -o.")
-    with closing(Results(output, lines, settings.overwrite)) as results:
-        batch = _Batch(results, len(lines))
+    with closing(ResultsFile(output, lines, settings.overwrite)) as results:
+        batch = _BatchRunner(results, len(lines))
         for line in lines:
-            if line.fault:
-                batch.record(line, None, {"error": {"message": line.fault}})
-        if pending := [line for line in lines if not line.fault and line.id not in results.done]:
+            if line.error:
+                batch.record(line, None, {"error": {"message": line.error}})
+        if pending := [line for line in lines if not line.error and line.id not in results.done]:
             with closing(start_engine(settings)) as llm:
-                asyncio.run(batch.answer(Service(llm, settings, None), pending))
+                asyncio.run(batch.run(Service(llm, settings, None), pending))
     results.sort()
     earlier = f" ({len(results.done)} by an earlier run)" if results.done else ""
     answered = len(lines) - len(batch.failures)
@@ -47,8 +49,10 @@ def run(settings: BatchSettings, registry: Registry) -> int:
     return 0
 
 
-class _Batch:
-    def __init__(self, results: Results, total: int) -> None:
+class _BatchRunner:
+    """Runs a batch's requests concurrently, records their results and shows progress."""
+
+    def __init__(self, results: ResultsFile, total: int) -> None:
         self.failures: list[tuple[int, str]] = []
         self._results, self._total, self._done = results, total, len(results.done)
         columns = (*Progress.get_default_columns(), MofNCompleteColumn())
@@ -57,7 +61,7 @@ class _Batch:
         self._logged = time.monotonic()
 
     def record(
-        self, line: Line, status: int | None, body: dict[str, dict[str, str]] | bytes
+        self, line: BatchLine, status: int | None, body: dict[str, dict[str, str]] | bytes
     ) -> None:
         self._results.add(line, status, msgspec.Raw(body) if isinstance(body, bytes) else body)
         if not isinstance(body, bytes):
@@ -68,28 +72,31 @@ class _Batch:
             log.info("%d of %d requests are done.", self._done, self._total)
             self._logged = time.monotonic()
 
-    async def answer(self, service: Service, lines: list[Line]) -> None:
-        queue, width = iter(lines), max(_IN_FLIGHT, 2 * (service.settings.max_num_seqs or 0))
+    async def run(self, service: Service, lines: list[BatchLine]) -> None:
+        queue, num_workers = (
+            iter(lines),
+            max(_MIN_IN_FLIGHT, 2 * (service.settings.max_num_seqs or 0)),
+        )
         if sys.stderr.isatty():
             self._progress.start()
         try:
-            await asyncio.gather(*(self._work(service, queue) for _ in range(width)))
+            await asyncio.gather(*(self._worker(service, queue) for _ in range(num_workers)))
         except EngineDeadError as error:
             raise EngineDeadError(f"{error} The same command resumes the batch.") from None
         finally:
             if sys.stderr.isatty():
                 self._progress.stop()
 
-    async def _work(self, service: Service, queue: Iterator[Line]) -> None:
+    async def _worker(self, service: Service, queue: Iterator[BatchLine]) -> None:
         for line in queue:
-            route = GENERATING[line.url]
+            route = GENERATION_ROUTES[line.url]
             try:
                 request = route.request.model_validate({**(line.body or {}), "stream": False})
-                answer = await route.answer(service, request)
-                async with aclosing(answer.run):
-                    self.record(line, 200, await answer.whole())
-            except (EngineDeadError, OSError):  # the second is from writing the results
+                builder = await route.handler(service, request)
+                async with aclosing(builder.generation):
+                    self.record(line, 200, await builder.build())
+            except (EngineDeadError, OSError):  # an OSError is from writing the results
                 raise
             except Exception as error:
-                failure = describe(error)
+                failure = as_api_error(error)
                 self.record(line, failure.status, failure.body(line.url))

@@ -1,4 +1,4 @@
-"""The output file. Each result is appended as it comes, so a run that is cut short loses none."""
+"""Writes a batch's output file, and reads it back to resume."""
 
 import os
 import shutil
@@ -9,26 +9,33 @@ import msgspec
 from msgspec import Struct
 
 from core.errors import StartupError
-from core_api.batch.lines import Line
+from core_api.batch.lines import BatchLine
 from core_api.errors import Json
 
-_OPENING = b'{"id":"batch_req_'
+_RECORD_PREFIX = b'{"id":"batch_req_'
 
 
 class _Response(Struct):
+    """The part of a result's `response` that resuming needs."""
+
     status_code: int
 
 
 class _Record(Struct):
+    """The part of a result that resuming needs."""
+
     id: str
     response: _Response | None
 
 
-class Results:
-    def __init__(self, path: Path, lines: list[Line], overwrite: bool) -> None:
+class ResultsFile:
+    """The output file. Each result is appended when it is ready, so an interrupted run loses
+    none."""
+
+    def __init__(self, path: Path, lines: list[BatchLine], overwrite: bool) -> None:
         self._path = path
         self._order = {line.id: line.number for line in lines}
-        self._is_file = path.is_file() or not path.exists()  # and not a pipe, which cannot resume
+        self._is_file = path.is_file() or not path.exists()  # a pipe cannot be resumed
         try:
             kept = self._successes() if path.is_file() and not overwrite else {}
             if self._is_file:
@@ -38,8 +45,8 @@ class Results:
             raise self._unwritable(error) from None
         self.done = set(kept)
 
-    def add(self, line: Line, status: int | None, body: Json | msgspec.Raw) -> None:
-        """With no status, the line was no request at all, and `body` says why."""
+    def add(self, line: BatchLine, status: int | None, body: Json | msgspec.Raw) -> None:
+        """`status` is None if the line was not a request. Unless it is 200, `body` is an error."""
         response = {"status_code": status, "request_id": line.id, "body": body} if status else None
         error = None
         if status != 200:
@@ -58,7 +65,7 @@ class Results:
         self._file.close()
 
     def sort(self) -> None:
-        """Into the order of the input."""
+        """Rewrite the file in the order of the input."""
         if self._is_file:
             records = self._path.read_bytes().splitlines(keepends=True)
             try:
@@ -67,38 +74,43 @@ class Results:
                 raise self._unwritable(error) from None
 
     def _successes(self) -> dict[str, bytes]:
-        """Failures are run again, since their lines may have been mended."""
+        """Return an earlier run's successful results. Failed lines may have been fixed, so they
+        rerun."""
         kept = {}
         with self._path.open("rb") as file:
             for number, text in enumerate(file, 1):
                 try:
                     record = _decode(text)
                 except (msgspec.MsgspecError, UnicodeError):
-                    torn = not text.endswith(b"\n") and _OPENING.startswith(text[: len(_OPENING)])
-                    if torn or not text.strip():
+                    truncated = not text.endswith(b"\n") and _RECORD_PREFIX.startswith(
+                        text[: len(_RECORD_PREFIX)]
+                    )
+                    if truncated or not text.strip():
                         continue
-                    raise self._foreign(number, "is not a result") from None
+                    raise self._cannot_resume(number, "is not a result") from None
                 if record.response and record.response.status_code == 200:
                     if record.id not in self._order:
-                        raise self._foreign(number, "answers another request or another model")
+                        raise self._cannot_resume(
+                            number, "answers another request or another model"
+                        )
                     kept[record.id] = text.rstrip() + b"\n"
         return kept
 
     def _replace(self, records: Iterable[bytes]) -> None:
         target = self._path.resolve()
-        draft = target.with_name(f".{target.name}.{os.getpid()}")
+        temporary = target.with_name(f".{target.name}.{os.getpid()}")
         try:
-            with draft.open("wb") as file:
+            with temporary.open("wb") as file:
                 file.writelines(records)
                 file.flush()
                 os.fsync(file.fileno())
             if target.exists():
-                shutil.copymode(target, draft)
-            draft.replace(target)
+                shutil.copymode(target, temporary)
+            temporary.replace(target)
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
 
-    def _foreign(self, number: int, problem: str) -> StartupError:
+    def _cannot_resume(self, number: int, problem: str) -> StartupError:
         return StartupError(
             f"Cannot resume: line {number} of {self._path} {problem}. Choose another -o, or "
             "discard the file with --overwrite."

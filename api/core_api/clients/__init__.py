@@ -1,4 +1,5 @@
-"""The commands that send requests. Every `core` command imports this, and their settings."""
+"""The client commands. Every `core` command imports this and their settings, so keep those
+light."""
 
 from core.plugins import Command
 

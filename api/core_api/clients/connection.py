@@ -1,4 +1,4 @@
-"""A client of any OpenAI-compatible server."""
+"""A streaming HTTP client for any OpenAI-compatible server."""
 
 import ipaddress
 import os
@@ -17,18 +17,20 @@ from core.errors import CoreError, StartupError, summarize
 from core_api.clients.settings import ClientSettings
 
 T = TypeVar("T")
-_PATIENCE_SECONDS = 30
+_CONNECT_SECONDS = 30
 
 
 class RequestError(CoreError):
-    """A request was refused, or its answer broke off."""
+    """A request was refused, or its response was incomplete."""
 
 
 class UnreachableError(RequestError):
-    pass
+    """No connection to the server could be made."""
 
 
 class Delta(Struct):
+    """The new part of a streamed chat message."""
+
     content: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
@@ -36,6 +38,8 @@ class Delta(Struct):
 
 
 class Choice(Struct):
+    """One choice of a chunk. A completion has `text`, and a chat has `delta`."""
+
     text: str | None = None
     delta: Delta | None = None
     finish_reason: str | None = None
@@ -54,32 +58,42 @@ class Choice(Struct):
 
 
 class PromptDetails(Struct):
+    """The part of `usage` that counts prefix cache hits."""
+
     cached_tokens: int | None = None
 
 
 class Usage(Struct):
+    """A request's token counts, as the server reports them."""
+
     prompt_tokens: int
     completion_tokens: int | None = None
     prompt_tokens_details: PromptDetails | None = None
 
 
 class Chunk(Struct):
+    """One event of a stream. It declares only the fields that the clients read."""
+
     choices: list[Choice] | None = None
     usage: Usage | None = None
     error: Any = None
 
 
 class Model(Struct):
+    """One entry of /v1/models."""
+
     id: str
     max_model_len: int | None = None
 
 
-class _Listing(Struct):
+class _ModelList(Struct):
+    """The response of /v1/models."""
+
     data: list[Model]
 
 
 class Connection:
-    """Make, use and close it in one event loop."""
+    """An HTTP session with one server. Create, use and close it in the same event loop."""
 
     def __init__(
         self, url: str, settings: ClientSettings, headers: Mapping[str, str] | None = None
@@ -89,8 +103,8 @@ class Connection:
             raise StartupError("The API key should be one line of ASCII. Check --api-key.")
         self._proxy = _proxy_for(url)
         self._session = aiohttp.ClientSession(
-            # A limit would queue requests here, unseen. An idle connection is dropped before the
-            # server does so, which could cross with a request.
+            # A connection limit would silently queue requests in the client. Idle connections are
+            # closed early, since the server might otherwise close one just as it is reused.
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=1, ssl=not settings.insecure),
             headers={"Authorization": f"Bearer {settings.key}"} if settings.key else {},
         )
@@ -100,11 +114,11 @@ class Connection:
         await self._session.close()
 
     async def find_model(self, name: str | None) -> Model:
-        """The first that is served, if none is named. A server need not list one that is."""
+        """Return the named model, even if the server does not list it, or else the first listed."""
         url, models = f"{self.url}/models", []
         try:
-            async with self._request("GET", url, None, _PATIENCE_SECONDS) as response:
-                models = _decode(await response.read(), _Listing).data
+            async with self._request("GET", url, None, _CONNECT_SECONDS) as response:
+                models = _decode(await response.read(), _ModelList).data
         except RequestError as error:
             if isinstance(error, UnreachableError):
                 raise
@@ -120,18 +134,20 @@ class Connection:
     async def stream(
         self, url: str, body: Mapping[str, Any], timeout: float | None = None
     ) -> AsyncGenerator[Chunk, None]:
-        """Raises RequestError unless the answer is whole. Closing the stream hangs up."""
+        """Yield a response's chunks, and raise if it ends early. Closing this disconnects."""
         fields = {"stream": True, "stream_options": {"include_usage": True}, **body}
         fields = {name: value for name, value in fields.items() if value is not None}
         finished = False
         async with self._request("POST", url, fields, timeout) as response:
             if response.content_type in ("application/json", "text/html"):
-                raise RequestError(f"The reply is not a stream: {_cause(await response.read())}")
+                raise RequestError(
+                    f"The reply is not a stream: {_error_message(await response.read())}"
+                )
             async for data in events(response.content.iter_any()):
                 if data.strip() == b"[DONE]":
                     break
                 if (chunk := _decode(data, Chunk)).error:
-                    raise RequestError(f"The stream ended in an error: {_cause(data)}")
+                    raise RequestError(f"The stream ended in an error: {_error_message(data)}")
                 finished |= any(choice.finish_reason for choice in chunk.choices or ())
                 yield chunk
         if not finished:
@@ -141,17 +157,19 @@ class Connection:
     async def _request(
         self, method: str, url: str, body: Any, timeout: float | None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        limits = aiohttp.ClientTimeout(total=timeout, sock_connect=_PATIENCE_SECONDS)
+        limits = aiohttp.ClientTimeout(total=timeout, sock_connect=_CONNECT_SECONDS)
         try:
             async with self._session.request(
                 method, url, json=body, timeout=limits, proxy=self._proxy, allow_redirects=False
             ) as response:
                 if response.status != 200:
-                    raise RequestError(await _refusal(response))
+                    raise RequestError(await _describe_status(response))
                 yield response
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             through = " through the proxy" if self._proxy else ""
-            raise UnreachableError(f"Cannot reach {self.url}{through}: {_why(error)}.") from None
+            raise UnreachableError(
+                f"Cannot reach {self.url}{through}: {_describe_connect_error(error)}."
+            ) from None
         except TimeoutError:
             raise RequestError(f"The reply took more than {timeout:g} s.") from None
         except aiohttp.ClientPayloadError:
@@ -161,10 +179,10 @@ class Connection:
 
 
 async def events(received: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
-    """The data of each server-sent event, without comments such as keep-alives."""
+    """Yield the data of each server-sent event, skipping comments such as keep-alives."""
     rest, data = b"", []
-    async for piece in received:
-        *lines, rest = (rest + piece).split(b"\n")
+    async for data_received in received:
+        *lines, rest = (rest + data_received).split(b"\n")
         for line in lines:
             if line.startswith(b"data:"):
                 data.append(line[5:].strip())
@@ -178,11 +196,11 @@ def _decode(data: bytes, kind: type[T]) -> T:
     try:
         return msgspec.json.decode(data, type=kind)
     except (msgspec.DecodeError, UnicodeError) as error:
-        raise RequestError(f"The reply is not OpenAI's ({error}): {_cause(data)}") from None
+        raise RequestError(f"The reply is not OpenAI's ({error}): {_error_message(data)}") from None
 
 
-async def _refusal(response: aiohttp.ClientResponse) -> str:
-    cause = _cause(await response.read()) or response.reason
+async def _describe_status(response: aiohttp.ClientResponse) -> str:
+    cause = _error_message(await response.read()) or response.reason
     if response.status in (401, 403):
         return f"HTTP {response.status}: {cause} (The key comes from --api-key or OPENAI_API_KEY.)"
     if location := response.headers.get("Location"):
@@ -190,8 +208,8 @@ async def _refusal(response: aiohttp.ClientResponse) -> str:
     return f"HTTP {response.status}: {cause}"
 
 
-def _cause(body: bytes) -> str:
-    """Servers put it in `error.message`, `error`, `message` or `detail`, or send a page."""
+def _error_message(body: bytes) -> str:
+    """Extract the message. Servers use `error.message`, `error`, `message`, `detail` or HTML."""
     try:
         found = msgspec.json.decode(body)
     except (msgspec.DecodeError, UnicodeError):
@@ -202,18 +220,18 @@ def _cause(body: bytes) -> str:
     return text if len(text) <= 400 else text[:397] + "..."
 
 
-def _why(error: OSError) -> str:
+def _describe_connect_error(error: OSError) -> str:
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
         return "its certificate is not trusted. Set SSL_CERT_FILE, or pass --insecure"
     if isinstance(error, aiohttp.ClientSSLError):
         return "TLS failed. If it serves plain HTTP, use http://"
     if isinstance(error, TimeoutError):
-        return f"no answer in {_PATIENCE_SECONDS} s"
+        return f"no answer in {_CONNECT_SECONDS} s"
     return os.strerror(error.errno) if error.errno and error.errno > 0 else str(error.strerror)
 
 
 def _proxy_for(url: str) -> str | None:
-    """The environment's, but never for this machine."""
+    """Return the proxy that the environment names, unless the URL is on this machine."""
     parts = urlsplit(url)
     local = parts.hostname == "localhost"
     with suppress(ValueError):

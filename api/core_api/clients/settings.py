@@ -1,4 +1,4 @@
-"""What the commands that send requests have in common."""
+"""The settings that `core chat` and `core bench serve` share."""
 
 import os
 import re
@@ -27,7 +27,7 @@ def _url(value: str) -> str:
 
 
 def _first(value: Any) -> Any:
-    """A file that `core serve` reads too may list several."""
+    """Take the first of a list, which a settings file shared with `core serve` may hold."""
     return next(iter(value), None) if isinstance(value, list) else value
 
 
@@ -35,7 +35,9 @@ Url = Annotated[str, AfterValidator(_url)]
 First = BeforeValidator(_first)
 
 
-class Sampling(Settings):
+class SamplingSettings(Settings):
+    """The sampling parameters that a client sends. Unset ones are left to the server."""
+
     temperature: float | None = Field(default=None, ge=0, le=1e6)
     """0 is greedy. Unset, this and the other sampling options are the model's own."""
 
@@ -58,7 +60,9 @@ class Sampling(Settings):
     """Discourages any token that is in the output."""
 
 
-class ClientSettings(Sampling):
+class ClientSettings(SamplingSettings):
+    """The settings of a command that connects to a server."""
+
     api_key: Annotated[SecretStr | None, First] = None
     """The server's key. Unset, OPENAI_API_KEY."""
 

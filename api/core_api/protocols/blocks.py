@@ -1,5 +1,4 @@
-"""A turn as a list of blocks, each of reasoning, of text or one call. Anthropic calls them content
-blocks, and OpenAI's responses call them items."""
+"""Output as a list of blocks: Anthropic's content blocks, and the output items of Responses."""
 
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, Iterable, Iterator
@@ -10,96 +9,99 @@ import msgspec
 
 from core import CompletionOutput
 from core.parsers import CallArguments, CallStart, Event, Reasoning
-from core_api.conversation import Turn
+from core_api.conversation import TurnParser
 from core_api.errors import Json
-from core_api.replies import Answer
-from core_api.run import Run
+from core_api.generation import Generation
+from core_api.http_response import ResponseBuilder
 
 
 @dataclass
 class Block:
+    """One run of reasoning, one run of text, or one tool call."""
+
     index: int
     kind: Literal["reasoning", "text", "call"]
     name: str = ""
     call_id: str = ""
-    pieces: list[str] = field(default_factory=list)
+    chunks: list[str] = field(default_factory=list)
 
     @property
     def text(self) -> str:
-        """For a call, its arguments."""
-        return "".join(self.pieces)
+        """For a call, this is its arguments."""
+        return "".join(self.chunks)
 
 
-def _begins(blocks: list[Block], turn: Turn, event: Event) -> Block | None:
+def _new_block(blocks: list[Block], parser: TurnParser, event: Event) -> Block | None:
+    """Return the block that this event starts, or None if it continues the last one."""
     if isinstance(event, CallStart):
-        return Block(len(blocks), "call", event.name, turn.call_id())
+        return Block(len(blocks), "call", event.name, parser.call_id())
     if isinstance(event, CallArguments):
         return None
     block = Block(len(blocks), "reasoning" if isinstance(event, Reasoning) else "text")
     return None if blocks and blocks[-1].kind == block.kind else block
 
 
-def gather(turn: Turn, events: Iterable[Event]) -> list[Block]:
+def to_blocks(parser: TurnParser, events: Iterable[Event]) -> list[Block]:
     blocks: list[Block] = []
     for event in events:
-        if block := _begins(blocks, turn, event):
+        if block := _new_block(blocks, parser, event):
             blocks.append(block)
         if not isinstance(event, CallStart):
-            blocks[-1].pieces.append(event.text)
+            blocks[-1].chunks.append(event.text)
     return blocks
 
 
-class Blocks(Answer):
-    """For the protocols that have one choice, and stream it a block at a time."""
+class BlocksBuilder(ResponseBuilder):
+    """The base builder for the protocols that have one choice, and stream it block by block."""
 
-    def __init__(self, run: Run, stream: bool, turn: Turn) -> None:
-        super().__init__(run, stream)
-        self.turn = turn
+    def __init__(self, generation: Generation, stream: bool, parser: TurnParser) -> None:
+        super().__init__(generation, stream)
+        self.parser = parser
         self.blocks: list[Block] = []
 
     @abstractmethod
-    def body(self, last: CompletionOutput | None) -> Json:
-        """The answer so far. `last` is how it ended, if it has."""
+    def response_body(self, last: CompletionOutput | None) -> Json:
+        """Return the response so far. `last` is the final output, once there is one."""
 
     @abstractmethod
-    def begin(self) -> bytes: ...
+    def start_events(self) -> bytes: ...
 
     @abstractmethod
-    def open(self, block: Block) -> bytes: ...
+    def block_start_events(self, block: Block) -> bytes: ...
 
     @abstractmethod
-    def extend(self, block: Block, text: str) -> bytes: ...
+    def block_delta_events(self, block: Block, text: str) -> bytes: ...
 
     @abstractmethod
-    def close(self, block: Block, last: CompletionOutput | None) -> bytes: ...
+    def block_end_events(self, block: Block, last: CompletionOutput | None) -> bytes: ...
 
     @abstractmethod
-    def end(self, last: CompletionOutput) -> bytes: ...
+    def end_events(self, last: CompletionOutput) -> bytes: ...
 
-    async def whole(self) -> bytes:
-        (piece,) = await self.run.joined()
-        self.blocks = gather(self.turn, self.turn.read(piece.output))
-        return msgspec.json.encode(self.body(piece.output))
+    async def build(self) -> bytes:
+        (delta,) = await self.generation.collect()
+        self.blocks = to_blocks(self.parser, self.parser.parse(delta.output))
+        return msgspec.json.encode(self.response_body(delta.output))
 
     async def events(self) -> AsyncGenerator[bytes, None]:
-        async for piece in self.run.pieces():
-            if news := b"".join(self._news(piece.output, piece.first)):
-                yield news
+        async for delta in self.generation.deltas():
+            if encoded := b"".join(self._events_for(delta.output, delta.first)):
+                yield encoded
 
-    def _news(self, output: CompletionOutput, first: bool) -> Iterator[bytes]:
+    def _events_for(self, output: CompletionOutput, first: bool) -> Iterator[bytes]:
         blocks = self.blocks
         if first:
-            yield self.begin()
-        for event in self.turn.read(output):
-            if block := _begins(blocks, self.turn, event):
+            yield self.start_events()
+        for event in self.parser.parse(output):
+            if block := _new_block(blocks, self.parser, event):
                 if blocks:
-                    yield self.close(blocks[-1], None)
+                    yield self.block_end_events(blocks[-1], None)
                 blocks.append(block)
-                yield self.open(block)
+                yield self.block_start_events(block)
             if not isinstance(event, CallStart):
-                blocks[-1].pieces.append(event.text)
-                yield self.extend(blocks[-1], event.text)
+                blocks[-1].chunks.append(event.text)
+                yield self.block_delta_events(blocks[-1], event.text)
         if output.finish_reason:
             if blocks:
-                yield self.close(blocks[-1], output)
-            yield self.end(output)
+                yield self.block_end_events(blocks[-1], output)
+            yield self.end_events(output)

@@ -1,4 +1,4 @@
-"""/v1/chat/completions."""
+"""OpenAI's /v1/chat/completions."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -9,33 +9,37 @@ from pydantic import ConfigDict, Field
 from core import AsyncLLM, Logprob
 from core.errors import InvalidRequestError
 from core.parsers import CallArguments, CallStart, Content, Event, Reasoning
-from core_api.conversation import Conversation, Turn, converse
+from core_api.conversation import Conversation, TurnParser, start_chat
 from core_api.errors import Json
-from core_api.protocols.blocks import gather
-from core_api.protocols.choices import Choices, finite
-from core_api.protocols.fields import Body, Effort, Items, Name, either
-from core_api.protocols.generation import GenerationRequest
-from core_api.run import Piece, Run
+from core_api.generation import ChoiceDelta, Generation
+from core_api.protocols.blocks import to_blocks
+from core_api.protocols.choices import ChoicesBuilder, finite
+from core_api.protocols.fields import Effort, Items, Name, RequestModel, either
+from core_api.protocols.generation_request import GenerationRequest
 from core_api.service import Service
-from core_api.tools import Offer, Tool
+from core_api.tools import Tool, ToolConfig
 
 
-class Message(Body):
+class Message(RequestModel):
+    """One message of a chat. Extra fields, such as `tool_calls`, are passed on to the template."""
+
     model_config = ConfigDict(extra="allow")
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[str | Items[Json] | None, either("text or a list of parts")] = None
 
-    def plain(self, index: int) -> Json:
+    def to_chat(self, index: int) -> Json:
         if self.content is None and self.role != "assistant":
             raise InvalidRequestError(f"messages.{index}.content is required.", "messages")
         message = {"role": self.role, "content": self.content, **(self.model_extra or {})}
-        if thoughts := message.get("reasoning") or message.get("reasoning_content"):
-            message |= {"reasoning": thoughts, "reasoning_content": thoughts}
+        if reasoning := message.get("reasoning") or message.get("reasoning_content"):
+            message |= {"reasoning": reasoning, "reasoning_content": reasoning}
         return message
 
 
-class Function(Body):
+class Function(RequestModel):
+    """The definition of a function that the model may call."""
+
     name: Name
     description: str | None = None
     parameters: Json | None = None
@@ -45,13 +49,15 @@ class Function(Body):
         return Tool(self.name, self.description, self.parameters, self.strict)
 
 
-class FunctionTool(Body):
+class FunctionTool(RequestModel):
+    """An entry of `tools`, or a `tool_choice` that names one."""
+
     type: Literal["function"] = "function"
     function: Function
 
 
-class Chat(Body):
-    """The fields that make up a chat's prompt."""
+class Chat(RequestModel):
+    """The fields that make up a chat prompt. /tokenize takes them too."""
 
     messages: Items[Message]
     tools: Items[FunctionTool] = []
@@ -68,12 +74,12 @@ class Chat(Body):
     def conversation(self) -> Conversation:
         tools, choice = [each.function.tool() for each in self.tools], self.tool_choice
         if isinstance(choice, str):
-            offer = Offer(tools, choice, None, self.parallel_tool_calls)
+            tool_config = ToolConfig(tools, choice, None, self.parallel_tool_calls)
         else:
-            offer = Offer(tools, "required", choice.function.name)
+            tool_config = ToolConfig(tools, "required", choice.function.name)
         return Conversation(
-            [message.plain(index) for index, message in enumerate(self.messages)],
-            offer,
+            [message.to_chat(index) for index, message in enumerate(self.messages)],
+            tool_config,
             self.reasoning_effort,
             self.chat_template_kwargs,
             self.add_generation_prompt,
@@ -82,6 +88,8 @@ class Chat(Body):
 
 
 class ChatRequest(GenerationRequest, Chat):
+    """The body of a chat completion request."""
+
     max_tokens: int | None = Field(default=None, ge=0)
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0)
@@ -90,81 +98,94 @@ class ChatRequest(GenerationRequest, Chat):
     add_special_tokens: Literal[False] = False
 
 
-async def answer_chat(service: Service, request: ChatRequest) -> Choices:
-    model = service.resolve(request.model)
+async def answer_chat(service: Service, request: ChatRequest) -> ChoicesBuilder:
+    model = service.resolve_model(request.model)
     if request.top_logprobs and not request.logprobs:
         raise InvalidRequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
-    order = request.order(logprobs=request.top_logprobs if request.logprobs else None)
-    run, new_turn = await converse(service, request.conversation(), order)
-    return _Chat(service.llm, request, model, run, new_turn)
+    options = request.options(logprobs=request.top_logprobs if request.logprobs else None)
+    generation, new_parser = await start_chat(service, request.conversation(), options)
+    return _ChatBuilder(service.llm, request, model, generation, new_parser)
 
 
-def _call(call_id: str, name: str, arguments: str) -> Json:
+def _tool_call(call_id: str, name: str, arguments: str) -> Json:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def _thoughts(text: str) -> Json:
-    """Under vLLM's name and under DeepSeek's."""
+def _reasoning_fields(text: str) -> Json:
+    """Reasoning is sent twice: under vLLM's field name, and under DeepSeek's."""
     return {"reasoning": text, "reasoning_content": text}
 
 
-class _Chat(Choices):
-    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
-    opening: ClassVar[Json] = {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
+class _ChatBuilder(ChoicesBuilder):
+    """Formats a generation as a chat completion, or as its stream of chunks."""
+
+    id_prefix, object_name, chunk_object_name = (
+        "chatcmpl",
+        "chat.completion",
+        "chat.completion.chunk",
+    )
+    first_chunk: ClassVar[Json] = {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
     _request: ChatRequest
 
     def __init__(
-        self, llm: AsyncLLM, request: ChatRequest, model: str, run: Run, turn: Callable[[], Turn]
+        self,
+        llm: AsyncLLM,
+        request: ChatRequest,
+        model: str,
+        generation: Generation,
+        new_parser: Callable[[], TurnParser],
     ) -> None:
-        super().__init__(llm, request, model, run)
-        self._turns = defaultdict[int, Turn](turn)
+        super().__init__(llm, request, model, generation)
+        self._parsers = defaultdict[int, TurnParser](new_parser)
         self._calls_sent = defaultdict[int, int](int)
 
     def reasoning_tokens(self) -> int:
-        return sum(turn.reasoning_tokens for turn in self._turns.values())
+        return sum(parser.reasoning_tokens for parser in self._parsers.values())
 
-    def content(self, piece: Piece) -> list[Json]:
-        turn, output = self._turns[piece.index], piece.output
-        events = turn.read(output)
+    def content(self, delta: ChoiceDelta) -> list[Json]:
+        parser, output = self._parsers[delta.index], delta.output
+        events = parser.parse(output)
         if not self._request.include_reasoning:
             events = [event for event in events if not isinstance(event, Reasoning)]
         if self.stream:
-            deltas = [self._delta(piece.index, event) for event in events] or [{"content": ""}]
-            parts: list[Json] = [{"delta": delta, "logprobs": None} for delta in deltas]
+            changes = [self._delta_fields(delta.index, event) for event in events] or [
+                {"content": ""}
+            ]
+            parts: list[Json] = [{"delta": change, "logprobs": None} for change in changes]
         else:
-            parts = [{"message": self._message(turn, events), "logprobs": None}]
+            parts = [{"message": self._message(parser, events), "logprobs": None}]
         if output.logprobs is not None:
             scored = zip(output.token_ids, output.logprobs, strict=True)
-            parts[-1]["logprobs"] = {"content": [self._position(*each) for each in scored]}
+            parts[-1]["logprobs"] = {"content": [self._token_logprobs(*each) for each in scored]}
         cut_short = isinstance(output.stop_reason, str)
-        if output.finish_reason == "stop" and turn.calls and not cut_short:
+        if output.finish_reason == "stop" and parser.num_calls and not cut_short:
             parts[-1]["finish_reason"] = "tool_calls"
         return parts
 
-    def _delta(self, index: int, event: Event) -> Json:
+    def _delta_fields(self, index: int, event: Event) -> Json:
         match event:
             case Content(text):
                 return {"content": text}
             case Reasoning(text):
-                return _thoughts(text)
+                return _reasoning_fields(text)
             case CallStart(name):
                 self._calls_sent[index] += 1
-                call = _call(self._turns[index].call_id(), name, "")
+                call = _tool_call(self._parsers[index].call_id(), name, "")
             case CallArguments(text):
                 call = {"function": {"arguments": text}}
         return {"tool_calls": [{"index": self._calls_sent[index] - 1, **call}]}
 
-    def _message(self, turn: Turn, events: list[Event]) -> Json:
-        blocks = gather(turn, events)
+    def _message(self, parser: TurnParser, events: list[Event]) -> Json:
+        blocks = to_blocks(parser, events)
         text = "".join(block.text for block in blocks if block.kind == "text")
-        message: Json = {"role": "assistant", "content": text or (None if turn.calls else "")}
-        if thoughts := "".join(block.text for block in blocks if block.kind == "reasoning"):
-            message |= _thoughts(thoughts)
-        if calls := [_call(b.call_id, b.name, b.text) for b in blocks if b.kind == "call"]:
+        message: Json = {"role": "assistant", "content": text or (None if parser.num_calls else "")}
+        if reasoning := "".join(block.text for block in blocks if block.kind == "reasoning"):
+            message |= _reasoning_fields(reasoning)
+        if calls := [_tool_call(b.call_id, b.name, b.text) for b in blocks if b.kind == "call"]:
             message["tool_calls"] = calls
         return message
 
-    def _position(self, token: int, position: dict[int, Logprob]) -> Json:
+    def _token_logprobs(self, token: int, position: dict[int, Logprob]) -> Json:
         def entry(token: int) -> Json:
             assert self._tokenizer  # there is no chat without one
             score, data = position[token], self._tokenizer.token_bytes(token)

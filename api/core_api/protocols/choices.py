@@ -1,4 +1,4 @@
-"""The answer that completions and chat share: a list of choices, or a stream of their pieces."""
+"""The response format that completions and chat completions share."""
 
 import asyncio
 import math
@@ -12,26 +12,26 @@ import msgspec
 
 from core import AsyncLLM, Logprob, RequestOutput
 from core_api.errors import ApiError, Json
-from core_api.protocols.generation import GenerationRequest
-from core_api.replies import Answer, event
-from core_api.run import Piece, Run
+from core_api.generation import ChoiceDelta, Generation
+from core_api.http_response import ResponseBuilder, sse_event
+from core_api.protocols.generation_request import GenerationRequest
 
-IMPOSSIBLE = -9999.0
+_MIN_LOGPROB = -9999.0
 _DONE = b"data: [DONE]\n\n"
 _INLINE_TOKENS = 2000
 
 
 def finite(logprob: float) -> float:
-    """JSON has no infinity."""
-    return logprob if math.isfinite(logprob) else IMPOSSIBLE
+    """JSON has no infinity, so an impossible token gets OpenAI's -9999."""
+    return logprob if math.isfinite(logprob) else _MIN_LOGPROB
 
 
 def likeliest(token: int, position: dict[int, Logprob], top: int) -> list[tuple[int, Logprob]]:
-    """The token that is at a position, and the `top` likeliest there."""
+    """Return the logprobs of the actual token and of the `top` likeliest ones."""
     return [(i, score) for i, score in position.items() if i == token or score.rank <= top]
 
 
-def _scores(score: Logprob) -> Json:
+def _logprob_entry(score: Logprob) -> Json:
     return {
         "logprob": finite(score.logprob),
         "rank": score.rank,
@@ -39,44 +39,48 @@ def _scores(score: Logprob) -> Json:
     }
 
 
-class Choices(Answer):
-    id_prefix: ClassVar[str]
-    whole_object: ClassVar[str]
-    chunk_object: ClassVar[str]
-    opening: ClassVar[Json | None] = None
-    """What a stream says of each choice before its first piece."""
+class ChoicesBuilder(ResponseBuilder):
+    """The base builder for OpenAI's responses that hold a list of `choices`."""
 
-    def __init__(self, llm: AsyncLLM, request: GenerationRequest, model: str, run: Run) -> None:
-        super().__init__(run, request.stream)
+    id_prefix: ClassVar[str]
+    object_name: ClassVar[str]
+    chunk_object_name: ClassVar[str]
+    first_chunk: ClassVar[Json | None] = None
+    """The fields of a chunk that a stream sends for each choice, before any of its output."""
+
+    def __init__(
+        self, llm: AsyncLLM, request: GenerationRequest, model: str, generation: Generation
+    ) -> None:
+        super().__init__(generation, request.stream)
         self._tokenizer = llm.tokenizer
         self._request = request
         self._envelope = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
-            "object": self.chunk_object if request.stream else self.whole_object,
+            "object": self.chunk_object_name if request.stream else self.object_name,
             "created": int(time.time()),
             "model": model,
         }
-        self._prompt_scores: dict[int, msgspec.Raw] = {}  # encoded once for all of its choices
+        self._encoded_prompt_logprobs: dict[int, msgspec.Raw] = {}  # shared by a prompt's choices
 
     @abstractmethod
-    def content(self, piece: Piece) -> list[Json]:
-        """The fields that hold a choice's text and logprobs: one set for a whole choice, and for a
-        stream's piece one for each chunk."""
+    def content(self, delta: ChoiceDelta) -> list[Json]:
+        """Return the fields that hold the delta's text and logprobs. A stream gets a chunk for each
+        dict; otherwise there is exactly one."""
 
     def reasoning_tokens(self) -> int:
         return 0
 
-    async def whole(self) -> bytes:
-        pieces = await self.run.joined()
+    async def build(self) -> bytes:
+        deltas = await self.generation.collect()
 
         def write() -> bytes:
-            choices = [choice for piece in pieces for choice in self._choices(piece)]
+            choices = [choice for delta in deltas for choice in self._choices(delta)]
             return msgspec.json.encode(
                 self._envelope | {"choices": choices, "usage": self._usage()}
             )
 
-        scored = pieces[0].output.logprobs is not None or pieces[0].prompt.prompt_logprobs
-        long = scored or self.run.generated > _INLINE_TOKENS  # the tables can be huge
+        scored = deltas[0].output.logprobs is not None or deltas[0].prompt.prompt_logprobs
+        long = scored or self.generation.generated > _INLINE_TOKENS  # logprob tables can be huge
         return await asyncio.to_thread(write) if long else write()
 
     async def events(self) -> AsyncGenerator[bytes, None]:
@@ -89,66 +93,72 @@ class Choices(Answer):
 
         def chunk(choice: Json) -> bytes:
             if options.include_usage and options.continuous_usage_stats:
-                return event(self._envelope | {"choices": [choice], "usage": self._usage()})
+                return sse_event(self._envelope | {"choices": [choice], "usage": self._usage()})
             return frame + encode(choice) + tail
 
-        opened = 0
-        async for piece in self.run.pieces():
-            output = piece.output
-            while self.opening and opened <= piece.index:  # the openai client needs them in order
-                yield chunk({"index": opened, **self.opening, "finish_reason": None})
-                opened += 1
-            news = output.text or output.finish_reason or output.logprobs
-            if piece.first and piece.prompt.prompt_logprobs:
+        num_opened = 0
+        async for delta in self.generation.deltas():
+            output = delta.output
+            while (
+                self.first_chunk and num_opened <= delta.index
+            ):  # the openai client needs them in order
+                yield chunk({"index": num_opened, **self.first_chunk, "finish_reason": None})
+                num_opened += 1
+            has_content = output.text or output.finish_reason or output.logprobs
+            if delta.first and delta.prompt.prompt_logprobs:
                 yield await asyncio.to_thread(
-                    lambda p: b"".join(map(chunk, self._choices(p))), piece
+                    lambda p: b"".join(map(chunk, self._choices(p))), delta
                 )
-            elif piece.first or news or request.return_token_ids:
-                for choice in self._choices(piece):
+            elif delta.first or has_content or request.return_token_ids:
+                for choice in self._choices(delta):
                     yield chunk(choice)
             else:
-                self.content(piece)  # it has nothing to say, but its tokens count
+                self.content(delta)  # no chunk to send, but the parser counts its tokens
         if options.include_usage:
-            yield event(self._envelope | {"choices": [], "usage": self._usage()})
+            yield sse_event(self._envelope | {"choices": [], "usage": self._usage()})
         yield _DONE
 
-    def failure(self, error: ApiError) -> bytes:
-        return event(error.openai()) + _DONE
+    def error_event(self, error: ApiError) -> bytes:
+        return sse_event(error.openai()) + _DONE
 
-    def _choices(self, piece: Piece) -> list[Json]:
-        output, prompt = piece.output, piece.prompt
-        choices = self.content(piece)
+    def _choices(self, delta: ChoiceDelta) -> list[Json]:
+        output, prompt = delta.output, delta.prompt
+        choices = self.content(delta)
         for each in choices:
-            each["index"] = piece.index
+            each["index"] = delta.index
             each.setdefault("finish_reason", output.finish_reason if each is choices[-1] else None)
         body = choices[-1]
         body["stop_reason"] = output.stop_reason
         if self._request.return_token_ids:
             body["token_ids"] = output.token_ids
-            body |= {"prompt_token_ids": prompt.prompt_token_ids} if piece.first else {}
-        if piece.first and (top := self._request.prompt_logprobs) is not None:
-            body["prompt_logprobs"] = self._scored_prompt(prompt, top)
+            body |= {"prompt_token_ids": prompt.prompt_token_ids} if delta.first else {}
+        if delta.first and (top := self._request.prompt_logprobs) is not None:
+            body["prompt_logprobs"] = self._prompt_logprobs(prompt, top)
         return choices
 
-    def _scored_prompt(self, prompt: RequestOutput, top: int) -> msgspec.Raw:
-        if prompt.prompt_index not in self._prompt_scores:
+    def _prompt_logprobs(self, prompt: RequestOutput, top: int) -> msgspec.Raw:
+        if prompt.prompt_index not in self._encoded_prompt_logprobs:
             scored = zip(prompt.prompt_token_ids, prompt.prompt_logprobs or (), strict=True)
             table = [
-                {i: _scores(p) for i, p in likeliest(token, position, top)} if position else None
+                {i: _logprob_entry(p) for i, p in likeliest(token, position, top)}
+                if position
+                else None
                 for token, position in scored
             ]
-            self._prompt_scores[prompt.prompt_index] = msgspec.Raw(msgspec.json.encode(table))
-        return self._prompt_scores[prompt.prompt_index]
+            self._encoded_prompt_logprobs[prompt.prompt_index] = msgspec.Raw(
+                msgspec.json.encode(table)
+            )
+        return self._encoded_prompt_logprobs[prompt.prompt_index]
 
     def _usage(self) -> Json:
-        run = self.run
-        drafted = run.total(lambda prompt: prompt.num_drafted_tokens)
-        accepted = run.total(lambda prompt: prompt.num_accepted_tokens)
+        generation = self.generation
+        drafted = generation.total(lambda prompt: prompt.num_drafted_tokens)
+        accepted = generation.total(lambda prompt: prompt.num_accepted_tokens)
         return {
-            "prompt_tokens": run.prompt_tokens,
-            "completion_tokens": run.generated,
-            "total_tokens": run.prompt_tokens + run.generated,
-            "prompt_tokens_details": {"cached_tokens": run.cached_tokens},
+            "prompt_tokens": generation.prompt_tokens,
+            "completion_tokens": generation.generated,
+            "total_tokens": generation.prompt_tokens + generation.generated,
+            "prompt_tokens_details": {"cached_tokens": generation.cached_tokens},
             "completion_tokens_details": {
                 "reasoning_tokens": self.reasoning_tokens(),
                 "accepted_prediction_tokens": accepted,

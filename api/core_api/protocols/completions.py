@@ -1,4 +1,4 @@
-"""/v1/completions."""
+"""OpenAI's /v1/completions."""
 
 import codecs
 from collections import defaultdict
@@ -10,14 +10,16 @@ from pydantic import BeforeValidator, Field, StrictInt
 
 from core import Logprob, RequestOutput
 from core_api.errors import Json
-from core_api.protocols.choices import Choices, finite, likeliest
+from core_api.generation import ChoiceDelta
+from core_api.protocols.choices import ChoicesBuilder, finite, likeliest
 from core_api.protocols.fields import Items, either
-from core_api.protocols.generation import GenerationRequest
-from core_api.run import Piece
+from core_api.protocols.generation_request import GenerationRequest
 from core_api.service import Service
 
 
 class CompletionRequest(GenerationRequest):
+    """The body of a completion request."""
+
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = GenerationRequest.unsupported | {
         "reasoning_effort": (),
         "tool_choice": ("none", "auto"),
@@ -35,8 +37,8 @@ class CompletionRequest(GenerationRequest):
     add_special_tokens: bool = True
 
 
-async def answer_completion(service: Service, request: CompletionRequest) -> Choices:
-    llm, model = service.llm, service.resolve(request.model)
+async def answer_completion(service: Service, request: CompletionRequest) -> ChoicesBuilder:
+    llm, model = service.llm, service.resolve_model(request.model)
     given: Any = request.prompt
     single = isinstance(given, str) or not given or isinstance(given[0], int)
     listed = [given] if single else given
@@ -47,17 +49,17 @@ async def answer_completion(service: Service, request: CompletionRequest) -> Cho
         ids = llm.encode(prompt, add_special_tokens=request.add_special_tokens)
         return {"prompt": prompt, "prompt_token_ids": ids}
 
-    tops = [request.prompt_logprobs, request.logprobs if request.echo else None]
-    order = request.order(
-        prompt_logprobs=max((top for top in tops if top is not None), default=None)
+    counts = [request.prompt_logprobs, request.logprobs if request.echo else None]
+    options = request.options(
+        prompt_logprobs=max((top for top in counts if top is not None), default=None)
     )
     size = sum(map(len, listed))
-    run = await service.start(order, len(listed), lambda: [*map(prepare, listed)], size)
-    return _Completion(llm, request, model, run)
+    generation = await service.start(options, len(listed), lambda: [*map(prepare, listed)], size)
+    return _CompletionBuilder(llm, request, model, generation)
 
 
-class _Cursor:
-    """Counts the characters that tokens add up to, though one may span several of them."""
+class _TextOffset:
+    """Tracks `text_offset`, in characters. One character may span several tokens."""
 
     def __init__(self) -> None:
         self.offset = 0
@@ -67,29 +69,31 @@ class _Cursor:
         self.offset += len(self._decoder.decode(data))
 
 
-class _Completion(Choices):
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+class _CompletionBuilder(ChoicesBuilder):
+    """Formats a generation as a text completion, or as its stream of chunks."""
+
+    id_prefix, object_name, chunk_object_name = "cmpl", "text_completion", "text_completion"
     _request: CompletionRequest
 
     @cached_property
-    def _cursors(self) -> defaultdict[int, _Cursor]:
-        return defaultdict(_Cursor)
+    def _offsets(self) -> defaultdict[int, _TextOffset]:
+        return defaultdict(_TextOffset)
 
-    def content(self, piece: Piece) -> list[Json]:
-        prompt, choice = piece.prompt, piece.output
-        echoing = piece.first and self._request.echo
+    def content(self, delta: ChoiceDelta) -> list[Json]:
+        prompt, choice = delta.prompt, delta.output
+        echoing = delta.first and self._request.echo
         echo = self._prompt_text(prompt) if echoing else ""
         if choice.logprobs is None:
             return [{"text": echo + choice.text, "logprobs": None}]
 
         table: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        cursor = self._cursors[piece.index]
+        text_offset = self._offsets[delta.index]
         if echoing:
-            self._tabulate(
-                table, cursor, prompt.prompt_token_ids, prompt.prompt_logprobs or (), echo
+            self._add_logprobs(
+                table, text_offset, prompt.prompt_token_ids, prompt.prompt_logprobs or (), echo
             )
-            cursor.offset = len(echo)
-        self._tabulate(table, cursor, choice.token_ids, choice.logprobs, None)
+            text_offset.offset = len(echo)
+        self._add_logprobs(table, text_offset, choice.token_ids, choice.logprobs, None)
         return [{"text": echo + choice.text, "logprobs": table}]
 
     def _prompt_text(self, prompt: RequestOutput) -> str:
@@ -97,14 +101,15 @@ class _Completion(Choices):
             return self._tokenizer.decode(prompt.prompt_token_ids)
         return prompt.prompt or ""
 
-    def _tabulate(
+    def _add_logprobs(
         self,
         table: Json,
-        cursor: _Cursor,
+        text_offset: _TextOffset,
         tokens: list[int],
         positions: Sequence[dict[int, Logprob] | None],
         echo: str | None,
     ) -> None:
+        """Append these tokens to `table`. `echo` is their text if they are the prompt's."""
         tokenizer, top = self._tokenizer, self._request.logprobs or 0
 
         def name(token: int) -> str:
@@ -112,21 +117,23 @@ class _Completion(Choices):
 
         for token, position in zip(tokens, positions, strict=True):
             table["tokens"].append(name(token))
-            table["text_offset"].append(cursor.offset)
+            table["text_offset"].append(text_offset.offset)
             if position is None:
-                own, others = None, None
+                logprob, top_logprobs = None, None
             else:
-                own = finite(position[token].logprob)
-                others = {name(i): finite(p.logprob) for i, p in likeliest(token, position, top)}
-            table["token_logprobs"].append(own)
-            table["top_logprobs"].append(others)
+                logprob = finite(position[token].logprob)
+                top_logprobs = {
+                    name(i): finite(p.logprob) for i, p in likeliest(token, position, top)
+                }
+            table["token_logprobs"].append(logprob)
+            table["top_logprobs"].append(top_logprobs)
             if not tokenizer:
                 continue
             # A special token, such as an added BOS, need not be in the text.
-            shown = token not in tokenizer.special_ids or (
+            in_text = token not in tokenizer.special_ids or (
                 not self._request.skip_special_tokens
                 if echo is None
-                else echo.startswith(name(token), cursor.offset)
+                else echo.startswith(name(token), text_offset.offset)
             )
-            if shown:
-                cursor.advance(tokenizer.token_bytes(token))
+            if in_text:
+                text_offset.advance(tokenizer.token_bytes(token))

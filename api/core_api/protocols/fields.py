@@ -1,4 +1,4 @@
-"""What the requests of every protocol are made of."""
+"""The base model and field types that every protocol's requests use."""
 
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
@@ -17,11 +17,11 @@ from core.errors import InvalidRequestError
 
 T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]
-"""A million bad items would otherwise make a million errors."""
+"""A list whose validation stops at the first bad item, rather than making an error for each."""
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Name = Annotated[str, Field(min_length=1, max_length=256)]
-CHAT_OPTIONS: dict[str, tuple[Any, ...]] = {
+CHAT_ONLY_FIELDS: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("structured_outputs", "response_format", "min_tokens", "ignore_eos"), ()),
     "stop": ([],),
     "logit_bias": ({},),
@@ -29,11 +29,11 @@ CHAT_OPTIONS: dict[str, tuple[Any, ...]] = {
     "min_p": (0,),
     "n": (1,),
 }
-"""What people send to the other protocols out of habit. See `Body.unsupported`."""
+"""Chat completion fields that the other protocols refuse. See `RequestModel.unsupported`."""
 
 
 def either(forms: str) -> WrapValidator:
-    """For a union, one message in place of one for each member."""
+    """Give a union one error message, instead of one for each of its members."""
 
     def check(value: Any, validate: Any) -> Any:
         try:
@@ -44,24 +44,28 @@ def either(forms: str) -> WrapValidator:
     return WrapValidator(check)
 
 
-def or_text(kind: str) -> BeforeValidator:
-    """For a list of parts, which may be given as the text of its only one."""
+def text_as_part(kind: str) -> BeforeValidator:
+    """Let a list of content parts be given as a plain string, which becomes its only part."""
     return BeforeValidator(lambda v: [{"type": kind, "text": v}] if isinstance(v, str) else v)
 
 
-class Body(BaseModel):
-    """null means the default. Fields that nobody knows are passed over: clients add their own."""
+class RequestModel(BaseModel):
+    """The base of every request body, and of every object inside one.
+
+    A null means the field's default. Unknown fields are ignored, since clients add their own.
+    """
 
     model_config = ConfigDict(extra="ignore", allow_inf_nan=False)
 
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {}
-    """Options that would change the answer and that Core lacks, with the values that ask for
-    nothing."""
+    """Fields that would change the output and that Core does not implement, each with its no-op
+    values. Any other value is refused."""
     nullable: ClassVar[tuple[str, ...]] = ()
+    """Fields for which null has a meaning of its own."""
 
     @model_validator(mode="before")
     @classmethod
-    def _screen(cls, body: Any) -> Any:
+    def _drop_nulls_and_refuse_unsupported(cls, body: Any) -> Any:
         if not isinstance(body, dict):
             return body
         given = {name: v for name, v in body.items() if v is not None or name in cls.nullable}
@@ -71,17 +75,19 @@ class Body(BaseModel):
         return given
 
 
-class Schema(Body):
+class Schema(RequestModel):
+    """An object that holds a JSON schema."""
+
     definition: dict[str, Any] | None = Field(default=None, alias="schema")
 
 
 class Format(Schema):
-    """Chat nests the schema in `json_schema`. The other protocols do not."""
+    """A response format. Chat nests its schema under `json_schema`; the other protocols do not."""
 
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: Schema | None = None
 
-    def demand(self, param: str) -> StructuredOutputsParams | None:
+    def constraint(self, param: str) -> StructuredOutputsParams | None:
         if self.type != "json_schema":
             return StructuredOutputsParams(json_object=True) if self.type != "text" else None
         if (schema := (self.json_schema or self).definition) is None:

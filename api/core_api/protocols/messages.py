@@ -1,4 +1,4 @@
-"""Anthropic's /v1/messages: its requests."""
+"""Requests to Anthropic's /v1/messages, and their conversion to the common chat form."""
 
 import json
 from dataclasses import replace
@@ -8,35 +8,51 @@ from pydantic import Field
 
 from core import SamplingParams
 from core.errors import InvalidRequestError
-from core_api.conversation import Conversation, converse
+from core_api.conversation import Conversation, start_chat
 from core_api.errors import Json
-from core_api.protocols.fields import CHAT_OPTIONS, Body, Effort, Format, Items, Name, or_text
-from core_api.protocols.messages_answer import MessageAnswer
-from core_api.service import Order, Service, aside
-from core_api.tools import Offer, Tool
+from core_api.protocols.fields import (
+    CHAT_ONLY_FIELDS,
+    Effort,
+    Format,
+    Items,
+    Name,
+    RequestModel,
+    text_as_part,
+)
+from core_api.protocols.messages_builder import MessagesBuilder
+from core_api.service import RequestOptions, Service, offload_if_large
+from core_api.tools import Tool, ToolConfig
 
 
-class Text(Body):
+class Text(RequestModel):
+    """A text content block."""
+
     type: Literal["text"]
     text: str
 
 
-Texts = Annotated[Items[Text], or_text("text")]
+Texts = Annotated[Items[Text], text_as_part("text")]
 
 
-class Thinking(Body):
+class Thinking(RequestModel):
+    """A block that holds the reasoning of an earlier turn."""
+
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
 
 
-class ToolUse(Body):
+class ToolUse(RequestModel):
+    """A block that holds a tool call of an earlier turn."""
+
     type: Literal["tool_use"]
     id: str
     name: str
     input: Json
 
 
-class ToolResult(Body):
+class ToolResult(RequestModel):
+    """A block that holds the result of a tool call."""
+
     type: Literal["tool_result"]
     tool_use_id: str
     content: Texts = []
@@ -46,34 +62,38 @@ class ToolResult(Body):
 Part = Annotated[Text | Thinking | ToolUse | ToolResult, Field(discriminator="type")]
 
 
-def _joined(parts: list[Any]) -> str:
+def _join_text(parts: list[Any]) -> str:
     return "\n".join(part.text for part in parts if isinstance(part, Text))
 
 
-class Message(Body):
-    role: Literal["user", "assistant", "system"]
-    content: Annotated[Items[Part], or_text("text")]
+class Message(RequestModel):
+    """One turn of the conversation, as a list of content blocks."""
 
-    def plain(self) -> list[Json]:
-        """In OpenAI's form, where each result of a tool is a message of its own."""
-        results, calls, thoughts = [], [], ""
+    role: Literal["user", "assistant", "system"]
+    content: Annotated[Items[Part], text_as_part("text")]
+
+    def to_chat(self) -> list[Json]:
+        """Convert to OpenAI's chat format, in which each tool result is a separate message."""
+        results, calls, reasoning = [], [], ""
         for part in self.content:
             if isinstance(part, ToolResult):
-                text = "Error: " * part.is_error + _joined(part.content)
+                text = "Error: " * part.is_error + _join_text(part.content)
                 results.append({"role": "tool", "tool_call_id": part.tool_use_id, "content": text})
             elif isinstance(part, ToolUse):
                 arguments = json.dumps(part.input, ensure_ascii=False)
                 function = {"name": part.name, "arguments": arguments}
                 calls.append({"id": part.id, "type": "function", "function": function})
             elif isinstance(part, Thinking):
-                thoughts += part.thinking
-        message: Json = {"role": self.role, "content": _joined(self.content)}
+                reasoning += part.thinking
+        message: Json = {"role": self.role, "content": _join_text(self.content)}
         message |= {"tool_calls": calls} if calls else {}
-        message |= {"reasoning": thoughts, "reasoning_content": thoughts} if thoughts else {}
+        message |= {"reasoning": reasoning, "reasoning_content": reasoning} if reasoning else {}
         return results if results and len(results) == len(self.content) else [*results, message]
 
 
-class ClientTool(Body):
+class ClientTool(RequestModel):
+    """The definition of a tool that the client runs."""
+
     type: Literal["custom"] = "custom"
     name: Name
     description: str | None = None
@@ -81,26 +101,34 @@ class ClientTool(Body):
     strict: bool = False
 
 
-class ToolChoice(Body):
+class ToolChoice(RequestModel):
+    """Whether the model may, must or must not call tools."""
+
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool = False
 
 
-class ThinkingConfig(Body):
+class ThinkingConfig(RequestModel):
+    """Whether the model reasons before it answers."""
+
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {"display": ("summarized",)}
 
     type: Literal["enabled", "disabled", "adaptive"]
 
 
-class OutputConfig(Body):
+class OutputConfig(RequestModel):
+    """The output's format, and the reasoning effort."""
+
     format: Format = Format()
     effort: Effort | None = None
 
 
-class CountRequest(Body):
+class CountRequest(RequestModel):
+    """The body of a count_tokens request: every field that affects the prompt."""
+
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {
-        **CHAT_OPTIONS,
+        **CHAT_ONLY_FIELDS,
         "container": (),
         "mcp_servers": ([],),
     }
@@ -115,33 +143,37 @@ class CountRequest(Body):
     chat_template_kwargs: Json = {}
 
     def conversation(self, service: Service) -> Conversation:
-        messages = [{"role": "system", "content": _joined(self.system)}] if self.system else []
-        messages += [each for message in self.messages for each in message.plain()]
+        messages = [{"role": "system", "content": _join_text(self.system)}] if self.system else []
+        messages += [each for message in self.messages for each in message.to_chat()]
         tools = [Tool(t.name, t.description, t.input_schema, t.strict) for t in self.tools]
         kind, parallel = self.tool_choice.type, not self.tool_choice.disable_parallel_tool_use
         if kind == "auto" or kind == "none":
-            offer = Offer(tools, kind, None, parallel)
+            tool_config = ToolConfig(tools, kind, None, parallel)
         else:
             named = self.tool_choice.name if kind == "tool" else None
-            offer = Offer(tools, "required", named, parallel)
-        conversation = Conversation(messages, offer, self._effort(service))
+            tool_config = ToolConfig(tools, "required", named, parallel)
+        conversation = Conversation(messages, tool_config, self._effort(service))
         last = messages[-1]
         prefilled = last["role"] == "assistant" and "tool_calls" not in last
         return replace(
-            conversation, variables=self.chat_template_kwargs, continue_final_message=prefilled
+            conversation,
+            template_kwargs=self.chat_template_kwargs,
+            continue_final_message=prefilled,
         )
 
     def _effort(self, service: Service) -> str | None:
         mode, level = self.thinking and self.thinking.type, self.output_config.effort
         if mode == "disabled":
             return "none"
-        if level not in (None, "high"):  # which is the default here
+        if level not in (None, "high"):  # "high" is Anthropic's default
             return level
         thinks = mode == "enabled" or (mode == "adaptive" and service.llm.reasoning_syntax)
         return "medium" if thinks else None
 
 
 class MessagesRequest(CountRequest):
+    """The body of a Messages request."""
+
     max_tokens: int = Field(ge=1)
     stream: bool = False
     stop_sequences: Items[Annotated[str, Field(min_length=1)]] = []
@@ -152,23 +184,27 @@ class MessagesRequest(CountRequest):
     cache_salt: str = ""
 
 
-async def answer_messages(service: Service, request: MessagesRequest) -> MessageAnswer:
-    model = service.resolve(request.model)
+async def answer_messages(service: Service, request: MessagesRequest) -> MessagesBuilder:
+    model = service.resolve_model(request.model)
     if request.output_format and request.output_config.format.type != "text":
         message = "output_format and output_config.format conflict. Keep one."
         raise InvalidRequestError(message, "output_format")
     params = SamplingParams(
         **request.model_dump(include={"max_tokens", "temperature", "top_p", "top_k"}),
         stop=request.stop_sequences,
-        structured_outputs=(request.output_format or request.output_config.format).demand("format"),
+        structured_outputs=(request.output_format or request.output_config.format).constraint(
+            "format"
+        ),
     )
-    order = Order(params, cache_salt=request.cache_salt)
-    run, new_turn = await converse(service, request.conversation(service), order)
-    return MessageAnswer(run, request.stream, new_turn(), model, request.max_tokens)
+    options = RequestOptions(params, cache_salt=request.cache_salt)
+    generation, new_parser = await start_chat(service, request.conversation(service), options)
+    return MessagesBuilder(generation, request.stream, new_parser(), model, request.max_tokens)
 
 
 async def count_tokens(service: Service, request: CountRequest) -> Json:
-    service.resolve(request.model)
+    service.resolve_model(request.model)
     chat = request.conversation(service)
-    tokens = await aside(lambda: service.tokenize(chat.render(service.llm), False), chat.size)
+    tokens = await offload_if_large(
+        lambda: service.tokenize(chat.render(service.llm), False), chat.size
+    )
     return {"input_tokens": len(tokens)}

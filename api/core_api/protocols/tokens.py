@@ -1,4 +1,4 @@
-"""/tokenize and /detokenize, as vLLM has them."""
+"""vLLM's /tokenize and /detokenize."""
 
 from typing import Any, ClassVar
 
@@ -7,11 +7,13 @@ from pydantic import StrictInt
 from core.errors import InvalidRequestError
 from core_api.errors import Json
 from core_api.protocols.chat import Chat, Message
-from core_api.protocols.fields import Body, Items
-from core_api.service import Service, aside
+from core_api.protocols.fields import Items, RequestModel
+from core_api.service import Service, offload_if_large
 
 
 class TokenizeRequest(Chat):
+    """The body of a /tokenize request: either a prompt or a chat."""
+
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {"chat_template": ()}
 
     model: str | None = None
@@ -21,13 +23,15 @@ class TokenizeRequest(Chat):
     return_token_strs: bool = False
 
 
-class DetokenizeRequest(Body):
+class DetokenizeRequest(RequestModel):
+    """The body of a /detokenize request."""
+
     model: str | None = None
     tokens: Items[StrictInt]
 
 
 async def tokenize(service: Service, request: TokenizeRequest) -> Json:
-    service.resolve(request.model)
+    service.resolve_model(request.model)
     llm, prompt, chat = service.llm, request.prompt, request.conversation()
     if (prompt is None) != bool(request.messages):
         raise InvalidRequestError("Send either prompt or messages.", "prompt")
@@ -41,11 +45,11 @@ async def tokenize(service: Service, request: TokenizeRequest) -> Json:
         body = {"count": len(tokens), "max_model_len": llm.max_model_len}
         return body | {"tokens": tokens, "token_strs": names}
 
-    return await aside(work, len(prompt or "") + chat.size)
+    return await offload_if_large(work, len(prompt or "") + chat.size)
 
 
 async def detokenize(service: Service, request: DetokenizeRequest) -> Json:
-    service.resolve(request.model)
+    service.resolve_model(request.model)
     if not (tokenizer := service.llm.tokenizer):
         raise InvalidRequestError("There is no tokenizer. Start with --tokenizer.")
     for token in (min(request.tokens, default=0), max(request.tokens, default=0)):
@@ -53,5 +57,7 @@ async def detokenize(service: Service, request: DetokenizeRequest) -> Json:
             message = f"tokens has the id {token}, but ids run from 0 to {tokenizer.size - 1}."
             raise InvalidRequestError(message, "tokens")
     return {
-        "prompt": await aside(lambda: tokenizer.decode_long(request.tokens), len(request.tokens))
+        "prompt": await offload_if_large(
+            lambda: tokenizer.decode_long(request.tokens), len(request.tokens)
+        )
     }

@@ -1,4 +1,4 @@
-"""The requests of a benchmark. No two batches share a prefix, so no cache can flatter one."""
+"""A benchmark's prompts. No two runs share a prefix, so a warm prefix cache cannot skew results."""
 
 import math
 import random
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from core.errors import StartupError
-from core_api.clients.bench.prompt_file import Entry, Messages, read_prompts
+from core_api.clients.bench.prompt_file import Messages, PromptEntry, read_prompts
 from core_api.clients.bench.settings import DatasetSettings
 
 P = TypeVar("P")
@@ -15,7 +15,7 @@ Token = TypeVar("Token")
 
 INPUT_LEN, OUTPUT_LEN, WARM_UP_LEN = 1024, 128, 16
 
-# So common that, after a space, each is one token to nearly any tokenizer.
+# With a leading space, each of these words is a single token in nearly any tokenizer.
 _VOCABULARY = """
 able about act add age air all also area arm art ask back bad bank base bed best big bit black
 blue board body book box boy bring build call can car care case cause change child city class
@@ -37,16 +37,20 @@ WORDS = [f" {word}" for word in _VOCABULARY.split()]
 
 @dataclass(frozen=True)
 class Sample(Generic[P]):
+    """One request of a benchmark: a prompt, and how many tokens to generate."""
+
     prompt: P
     output_len: int
 
 
 def fresh_words(count: int) -> list[str]:
-    """Never seeded: a server's cache outlives a run."""
+    """Return random words. They are never seeded, since a server's cache outlives a run."""
     return random.Random().choices(WORDS, k=count)
 
 
 class RandomDataset:
+    """Makes random prompts, with the lengths that the flags ask for."""
+
     def __init__(self, settings: DatasetSettings, seed: int) -> None:
         self.input_len = settings.input_len or settings.random_input_len or INPUT_LEN
         self.output_len = settings.output_len or settings.random_output_len or OUTPUT_LEN
@@ -55,8 +59,8 @@ class RandomDataset:
         self._seed = seed
 
     def check_fit(self, context: int | None) -> None:
-        prompt = self._prefix_len + self._span(self.input_len)[1]
-        output = self._span(self.output_len)[1]
+        prompt = self._prefix_len + self._length_range(self.input_len)[1]
+        output = self._length_range(self.output_len)[1]
         if context and prompt + output > context:
             raise StartupError(
                 f"A request would have up to {prompt} tokens in and {output} out, but the context "
@@ -66,22 +70,27 @@ class RandomDataset:
     def samples(
         self, count: int, draw: Callable[[int], list[Token]], added: int = 0
     ) -> list[Sample[list[Token]]]:
-        """The same lengths on every call. A server will put `added` tokens in each prompt."""
+        """Return samples whose lengths are the same on every call.
+
+        `draw` supplies random tokens. `added` is how many the server will add to each prompt.
+        """
         lengths, prefix = random.Random(self._seed), draw(self._prefix_len)
         return [
             Sample(
-                prefix + draw(max(1, lengths.randint(*self._span(self.input_len)) - added)),
-                lengths.randint(*self._span(self.output_len)),
+                prefix + draw(max(1, lengths.randint(*self._length_range(self.input_len)) - added)),
+                lengths.randint(*self._length_range(self.output_len)),
             )
             for _ in range(count)
         ]
 
-    def _span(self, length: int) -> tuple[int, int]:
+    def _length_range(self, length: int) -> tuple[int, int]:
         spread = math.ceil(round(length * self._ratio, 6))
         return max(1, length - spread), length + spread
 
 
 class FileDataset:
+    """Takes prompts from the file that --dataset-path names."""
+
     def __init__(self, settings: DatasetSettings, takes_messages: bool) -> None:
         assert settings.dataset_path
         self.entries = read_prompts(settings.dataset_path)
@@ -94,10 +103,10 @@ class FileDataset:
                 )
 
     def samples(self, count: int) -> list[Sample[str | Messages]]:
-        """In the file's order, and round again if need be.
+        """Return samples in the file's order, repeating the file if necessary.
 
-        Each pass puts a new tag before its prompts. So they share prefixes with each other as the
-        file has them, and with nothing that was sent before.
+        Each pass puts a new random tag before its prompts. So they share prefixes with each other
+        just as they do in the file, and with nothing that was sent before.
         """
         samples: list[Sample[str | Messages]] = []
         while len(samples) < count:
@@ -105,7 +114,7 @@ class FileDataset:
             samples += [self._tagged(entry, tag) for entry in self.entries[: count - len(samples)]]
         return samples
 
-    def _tagged(self, entry: Entry, tag: str) -> Sample[str | Messages]:
+    def _tagged(self, entry: PromptEntry, tag: str) -> Sample[str | Messages]:
         output_len = self._output_len or entry.output_tokens or OUTPUT_LEN
         if isinstance(entry.prompt, str):
             return Sample(tag + entry.prompt, output_len)
@@ -113,6 +122,6 @@ class FileDataset:
         return Sample([first | {"content": tag + first["content"]}, *rest], output_len)
 
 
-def shortened(samples: list[Sample[P]]) -> list[Sample[P]]:
-    """For warming up."""
+def for_warm_up(samples: list[Sample[P]]) -> list[Sample[P]]:
+    """Return the samples with short outputs."""
     return [Sample(each.prompt, min(each.output_len, WARM_UP_LEN)) for each in samples]

@@ -1,13 +1,13 @@
-"""The latency-throughput curve of a sweep."""
+"""Plots latency against throughput for a sweep."""
 
 from importlib.util import find_spec
 from pathlib import Path
 
 from core.errors import StartupError, printable
+from core_api.clients.bench.load_generator import LoadPoint
 from core_api.clients.bench.results import Result, writing
 from core_api.clients.bench.settings import ServeBenchSettings
 from core_api.clients.bench.summary import TITLES, percentiles
-from core_api.clients.bench.traffic import Load
 
 
 def check_plot(path: Path) -> None:
@@ -17,7 +17,7 @@ def check_plot(path: Path) -> None:
         raise StartupError("--plot needs matplotlib, the `plot` extra: pip install matplotlib")
 
 
-def draw(path: Path, points: dict[Load, Result], settings: ServeBenchSettings) -> None:
+def draw(path: Path, points: dict[LoadPoint, Result], settings: ServeBenchSettings) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(14, 4.8), layout="constrained")
@@ -34,7 +34,7 @@ def draw(path: Path, points: dict[Load, Result], settings: ServeBenchSettings) -
             for place, (label, result) in enumerate(curve.items()):
                 if (y := result[f"median_{metric}_ms"]) is not None:
                     label += f" ({result['failed']} failed)" if result["failed"] else ""
-                    # On alternate sides, since the points of a saturated server crowd together.
+                    # Labels alternate sides, since a saturated server's points crowd together.
                     side = (-12, 6) if place % 2 else (6, -11)
                     axes.annotate(
                         label, (xs[place], y), side, textcoords="offset points", color=f"C{index}"
@@ -48,8 +48,8 @@ def draw(path: Path, points: dict[Load, Result], settings: ServeBenchSettings) -
         figure.savefig(path, dpi=120)
 
 
-def _curves(points: dict[Load, Result]) -> tuple[dict[str, dict[str, Result]], str]:
-    """Each curve's points by their labels, and what those are."""
+def _curves(points: dict[LoadPoint, Result]) -> tuple[dict[str, dict[str, Result]], str]:
+    """Return each curve's points by label, and the name of the quantity that was swept."""
     by_rate = len({load.rate for load in points}) > 1 or not any(p.concurrency for p in points)
     curves: dict[str, dict[str, Result]] = {}
     for load in sorted(points, key=lambda load: (load.concurrency or 0, load.rate)):

@@ -1,4 +1,4 @@
-"""Reading `--dataset-path`: a prompt on each line, as plain text or as JSON."""
+"""Reads `--dataset-path`, which has one prompt a line, as plain text or as JSON."""
 
 import json
 import re
@@ -17,13 +17,15 @@ _NEXT_VALUE = re.compile(r"\S")
 
 
 @dataclass(frozen=True)
-class Entry:
+class PromptEntry:
+    """One prompt of the file. `where` is its location, for error messages."""
+
     prompt: str | Messages
     output_tokens: int | None
     where: str
 
 
-def read_prompts(path: Path) -> list[Entry]:
+def read_prompts(path: Path) -> list[PromptEntry]:
     suffix = path.suffix.lower()
     if suffix in (".csv", ".tsv", ".xlsx", ".parquet"):
         raise StartupError(f"{path} is a table. Save its prompts as plain text or JSONL.")
@@ -35,14 +37,16 @@ def read_prompts(path: Path) -> list[Entry]:
         entries = [_entry(value, where) for value, where in _values(text, path)]
     else:
         lines = enumerate(map(str.strip, text.split("\n")), 1)
-        entries = [Entry(line, None, f"{path}, line {number}") for number, line in lines if line]
+        entries = [
+            PromptEntry(line, None, f"{path}, line {number}") for number, line in lines if line
+        ]
     if not entries:
         raise StartupError(f"{path} has no prompts. Write one on each line.")
     return entries
 
 
 def _values(text: str, path: Path) -> Iterator[tuple[Any, str]]:
-    """JSONL, and also what `jq` or `json.dump` makes of it: indented values, or one array."""
+    """Yield each value with its location. Indented JSON and a top-level array also work."""
     decoder, end, line = json.JSONDecoder(), 0, 1
     while found := _NEXT_VALUE.search(text, end):
         line += text.count("\n", end, found.start())
@@ -57,7 +61,7 @@ def _values(text: str, path: Path) -> Iterator[tuple[Any, str]]:
         line += text.count("\n", found.start(), end)
 
 
-def _entry(value: Any, where: str) -> Entry:
+def _entry(value: Any, where: str) -> PromptEntry:
     record = value if isinstance(value, dict) else {"prompt": value}
     prompt, messages, count = map(record.get, ("prompt", "messages", "output_tokens"))
     if (prompt is None) == (messages is None):
@@ -71,11 +75,11 @@ def _entry(value: Any, where: str) -> Entry:
     if count is not None and not re.fullmatch(r"[1-9][0-9]{0,8}(\.0)?", str(count)):
         message = f'"output_tokens" should be a whole number above 0, not {count!r:.60}.'
         raise StartupError(f"{where}: {message}")
-    return Entry(prompt or messages, count and int(float(count)), where)  # type: ignore[arg-type]
+    return PromptEntry(prompt or messages, count and int(float(count)), where)  # type: ignore[arg-type]
 
 
 def _is_conversation(messages: Any) -> bool:
     if not isinstance(messages, list) or not messages:
         return False
-    spoken = all(isinstance(each, dict) and "role" in each for each in messages)
-    return spoken and isinstance(messages[0].get("content"), str)
+    have_roles = all(isinstance(each, dict) and "role" in each for each in messages)
+    return have_roles and isinstance(messages[0].get("content"), str)

@@ -1,4 +1,4 @@
-"""Result files. They are checked before a run, which may be long, and written after it."""
+"""Writes benchmark results. Paths are checked first, so that a long run is not wasted."""
 
 import json
 import os
@@ -21,7 +21,8 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def check_writable(path: Path, dataset: Path | None) -> None:
-    """Leaves an earlier result as it is, in case this run fails."""
+    """Raise if the path cannot be written. An existing file is left intact, in case the run
+    fails."""
     with writing(path):
         existed = os.path.lexists(path)
         if dataset and path.exists() and path.samefile(dataset):

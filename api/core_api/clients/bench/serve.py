@@ -1,4 +1,4 @@
-"""`core bench serve`: load any OpenAI-compatible server, at each point of a sweep."""
+"""`core bench serve`: measures any OpenAI-compatible server, at each point of a sweep."""
 
 import asyncio
 import itertools
@@ -22,15 +22,15 @@ from core_api.clients.bench.datasets import (
     FileDataset,
     RandomDataset,
     Sample,
+    for_warm_up,
     fresh_words,
-    shortened,
 )
+from core_api.clients.bench.load_generator import LoadGenerator, LoadPoint, RequestTrace, TextSample
 from core_api.clients.bench.results import Result, check_writable, save
 from core_api.clients.bench.settings import ServeBenchSettings
-from core_api.clients.bench.traffic import Load, TextSample, Trace, Traffic
 from core_api.clients.connection import Connection, UnreachableError
 
-Source = Callable[[int], list[TextSample]]
+SampleSource = Callable[[int], list[TextSample]]
 
 _PROBE_WORDS = 8
 
@@ -42,7 +42,7 @@ def run(settings: ServeBenchSettings, registry: Registry) -> int:
     for path in filter(None, (saved := _result_path(settings), settings.plot)):
         check_writable(path, settings.dataset_path)
     _allow_many_connections()
-    points: dict[Load, Result] = {}
+    points: dict[LoadPoint, Result] = {}
 
     async def record() -> None:
         async with aclosing(_sweep(settings, file)) as sweep:
@@ -57,66 +57,77 @@ def run(settings: ServeBenchSettings, registry: Registry) -> int:
 
     try:
         asyncio.run(record())
-    finally:  # a sweep that is cut short keeps its points
+    finally:  # an interrupted sweep keeps its finished points
         if len(points) > 1 and not settings.as_json:
             print("\n" + summary.overview(points, settings), flush=True)
         if points and settings.plot:
             plot.draw(settings.plot, points, settings)
         for path in filter(None, (saved, settings.plot) if points else ()):
-            _say(f"Wrote {path}")
+            _print_status(f"Wrote {path}")
     return 0
 
 
 async def _sweep(
     settings: ServeBenchSettings, file: FileDataset | None
-) -> AsyncGenerator[tuple[Load, Result], None]:
+) -> AsyncGenerator[tuple[LoadPoint, Result], None]:
     headers = dict(header.split("=", 1) for header in settings.header)
     async with aclosing(Connection(settings.url, settings, headers)) as connection:
         try:
             model = await connection.find_model(settings.served_model_name or settings.model)
         except UnreachableError as error:
             raise CoreError(f"{error} Start the server, or name it with --base-url.") from None
-        traffic = Traffic(connection, model.id, settings)
-        _say(f"Measuring {model.id} at {traffic.url}")
-        source = file.samples if file else await _random(traffic, settings, model.max_model_len)
+        generator = LoadGenerator(connection, model.id, settings)
+        _print_status(f"Measuring {model.id} at {generator.url}")
+        source = (
+            file.samples if file else await _random_source(generator, settings, model.max_model_len)
+        )
         if settings.num_warmups:
             slots = max(settings.max_concurrency, default=None)
-            await _try_out(traffic, shortened(source(settings.num_warmups)), slots)
+            await _send_untimed(generator, for_warm_up(source(settings.num_warmups)), slots)
 
         limits: list[int | None] = [*settings.max_concurrency] or [None]
         grid = itertools.product(limits, settings.request_rate)
-        for load in dict.fromkeys(Load(rate, concurrency) for concurrency, rate in grid):
-            count = settings.num_prompts or (len(file.entries) if file else _enough_for(load))
-            result = await _measure(traffic, source(count), load, settings)
-            facts = {"date": time.strftime("%Y%m%d-%H%M%S"), "url": traffic.url}
-            yield load, facts | {"model_id": model.id} | result
+        for load in dict.fromkeys(LoadPoint(rate, concurrency) for concurrency, rate in grid):
+            count = settings.num_prompts or (
+                len(file.entries) if file else _default_num_prompts(load)
+            )
+            result = await _measure(generator, source(count), load, settings)
+            run_info = {"date": time.strftime("%Y%m%d-%H%M%S"), "url": generator.url}
+            yield load, run_info | {"model_id": model.id} | result
 
 
-async def _random(traffic: Traffic, settings: ServeBenchSettings, context: int | None) -> Source:
-    """Words stand in for tokens. One request shows how many the server adds, as in a template."""
+async def _random_source(
+    generator: LoadGenerator, settings: ServeBenchSettings, context: int | None
+) -> SampleSource:
+    """Random words stand in for tokens. A probe request measures how many the server adds."""
     dataset = RandomDataset(settings, settings.seed)
     dataset.check_fit(context)
-    (probe,) = await _try_out(traffic, [Sample("".join(fresh_words(_PROBE_WORDS)), 1)])
+    (probe,) = await _send_untimed(generator, [Sample("".join(fresh_words(_PROBE_WORDS)), 1)])
     added = max(0, probe.input_tokens - _PROBE_WORDS)
     if added >= dataset.input_len:
-        _say(f"The server adds {added} tokens to each prompt, which is beyond --input-len.")
+        _print_status(
+            f"The server adds {added} tokens to each prompt, which is beyond --input-len."
+        )
     return lambda count: [
         Sample("".join(each.prompt), each.output_len)
         for each in dataset.samples(count, fresh_words, added)
     ]
 
 
-async def _try_out(
-    traffic: Traffic, samples: list[TextSample], concurrency: int | None = None
-) -> list[Trace]:
-    traces = await traffic.run(samples, Load(concurrency=concurrency))
+async def _send_untimed(
+    generator: LoadGenerator, samples: list[TextSample], concurrency: int | None = None
+) -> list[RequestTrace]:
+    traces = await generator.run(samples, LoadPoint(concurrency=concurrency))
     if all(trace.failure for trace in traces):
-        raise CoreError(f"A first request to {traffic.url} failed. {traces[0].failure}")
+        raise CoreError(f"A first request to {generator.url} failed. {traces[0].failure}")
     return traces
 
 
 async def _measure(
-    traffic: Traffic, samples: list[TextSample], load: Load, settings: ServeBenchSettings
+    generator: LoadGenerator,
+    samples: list[TextSample],
+    load: LoadPoint,
+    settings: ServeBenchSettings,
 ) -> Result:
     progress = Progress(
         *Progress.get_default_columns()[:2],
@@ -128,7 +139,7 @@ async def _measure(
     )
     bar, began = progress.add_task(str(load), total=len(samples)), time.thread_time()
     with progress:
-        traces = await traffic.run(samples, load, partial(progress.advance, bar))
+        traces = await generator.run(samples, load, partial(progress.advance, bar))
     busy = time.thread_time() - began
     result = summary.summarize(traces, load, settings)
     if busy > max(1, 0.9 * result["duration"]):
@@ -136,7 +147,7 @@ async def _measure(
     return result
 
 
-def _enough_for(load: Load) -> int:
+def _default_num_prompts(load: LoadPoint) -> int:
     count = min(10 * (load.concurrency or math.inf), 60 * load.rate)
     return max(10, round(count)) if count < math.inf else 100
 
@@ -154,5 +165,5 @@ def _allow_many_connections() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
-def _say(text: str) -> None:
+def _print_status(text: str) -> None:
     print(printable(text), file=sys.stderr)

@@ -1,3 +1,5 @@
+"""The settings of `core bench throughput` and `core bench serve`."""
+
 import math
 import re
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -19,12 +21,12 @@ Metric = Literal["ttft", "tpot", "itl", "e2el"]
 
 
 def _words(value: Any) -> list[str]:
-    """A list may be written with spaces or commas."""
+    """Split a list that is written with spaces or commas."""
     items = value if isinstance(value, list | tuple) else [value]
     return [word for item in items for word in str(item).replace(",", " ").split()]
 
 
-def _objective(text: str) -> str:
+def _goodput_limit(text: str) -> str:
     if not re.fullmatch(r"(ttft|tpot|e2el):\d+(\.\d*)?", text):
         raise ValueError(f"takes ttft, tpot or e2el and milliseconds, as ttft:500, not {text!r}")
     return text
@@ -36,12 +38,14 @@ def _header(text: str) -> str:
     return text
 
 
-Words = BeforeValidator(_words)
+SplitList = BeforeValidator(_words)
 Rate = Annotated[float, Field(gt=0, allow_inf_nan=True)]
-Share = Annotated[float, Field(ge=0, le=100)]
+Percentile = Annotated[float, Field(ge=0, le=100)]
 
 
 class DatasetSettings(ReportSettings):
+    """The settings that choose a benchmark's prompts."""
+
     dataset_name: Literal["random", "custom"] | None = None
     """`custom` reads --dataset-path. Unset, `custom` if there is a path."""
 
@@ -85,8 +89,10 @@ class DatasetSettings(ReportSettings):
 
 
 class ThroughputSettings(DatasetSettings, EngineSettings):
+    """The settings of `core bench throughput`."""
+
     num_prompts: Count | None = None
-    """How many prompts. Unset, all of a file's, or else 1000 on a GPU and 32 on a CPU."""
+    """How many prompts to run. Default: all of a file's, or else 1000 on a GPU and 32 on a CPU."""
 
     n: int = Field(default=1, ge=1, le=1024)
     """How many choices to generate for each prompt."""
@@ -99,6 +105,8 @@ class ThroughputSettings(DatasetSettings, EngineSettings):
 
 
 class ServeBenchSettings(DatasetSettings, ClientSettings):
+    """The settings of `core bench serve`."""
+
     positional: ClassVar[str | None] = "base_url"
 
     base_url: Url | None = None
@@ -123,29 +131,29 @@ class ServeBenchSettings(DatasetSettings, ClientSettings):
     """The model to ask for. Unset, the first that the server lists."""
 
     served_model_name: Annotated[str | None, First] = None
-    """Outranks --model."""
+    """Overrides --model."""
 
-    request_rate: Annotated[list[Rate], Words, Field(min_length=1)] = [math.inf]
+    request_rate: Annotated[list[Rate], SplitList, Field(min_length=1)] = [math.inf]
     """Requests per second, at random times. inf sends all at once. Several make a sweep."""
 
     burstiness: float = Field(default=1, ge=0.01)
     """1 is a Poisson process. Lower is burstier, and higher more even."""
 
-    max_concurrency: Annotated[list[Count], Words] = []
+    max_concurrency: Annotated[list[Count], SplitList] = []
     """The most requests open at once. Several make a sweep."""
 
     num_prompts: Count | None = None
-    """Requests at each point of a sweep. Unset, all of a file's, or else ten for each of
-    --max-concurrency, a minute's worth of --request-rate, or 100."""
+    """Requests at each point of a sweep. Default: all of a file's prompts, or else the smaller of
+    10 x --max-concurrency and 60 x --request-rate, or 100 if neither is set."""
 
     num_warmups: int = Field(default=1, ge=0)
     """How many short requests run first, untimed."""
 
     seed: int = 0
-    """Decides lengths and arrival times. The words of the prompts are new on every run."""
+    """Seeds the lengths and arrival times. The prompts' words are new on every run."""
 
     ignore_eos: bool = False
-    """Generate past the end of text. Unset, on for random prompts only."""
+    """Generate past the end of text. Default: on for random prompts, off for a file's."""
 
     extra_body: JsonObject = {}
     """A JSON object of fields to add to each request. A null removes one."""
@@ -153,13 +161,13 @@ class ServeBenchSettings(DatasetSettings, ClientSettings):
     request_timeout: float = Field(default=3600, gt=0)
     """A request that takes more than this many seconds fails."""
 
-    percentile_metrics: Annotated[list[Metric], Words] = ["ttft", "tpot", "itl", "e2el"]
+    percentile_metrics: Annotated[list[Metric], SplitList] = ["ttft", "tpot", "itl", "e2el"]
     """The latencies to print. JSON has all."""
 
-    metric_percentiles: Annotated[list[Share], Words] = [90, 99]
+    metric_percentiles: Annotated[list[Percentile], SplitList] = [90, 99]
     """The percentiles to report, beside the mean and the median."""
 
-    goodput: Annotated[list[Annotated[str, AfterValidator(_objective)]], Words] = []
+    goodput: Annotated[list[Annotated[str, AfterValidator(_goodput_limit)]], SplitList] = []
     """Also count the requests that meet these limits in milliseconds, as ttft:500 tpot:50."""
 
     save_result: bool = False

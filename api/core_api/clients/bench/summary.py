@@ -1,4 +1,4 @@
-"""From traces to figures, under vLLM's names, and from figures to text."""
+"""Computes a benchmark's metrics from its traces, under vLLM's names, and formats the report."""
 
 import itertools
 import math
@@ -9,9 +9,9 @@ from typing import get_args
 import numpy as np
 
 from core.errors import printable
+from core_api.clients.bench.load_generator import LoadPoint, RequestTrace
 from core_api.clients.bench.results import Result
 from core_api.clients.bench.settings import Metric, ServeBenchSettings
-from core_api.clients.bench.traffic import Load, Trace
 
 TITLES = {
     "ttft": "Time to first token",
@@ -22,8 +22,8 @@ TITLES = {
 _CAUSES_SHOWN = 5
 
 
-def summarize(traces: list[Trace], load: Load, settings: ServeBenchSettings) -> Result:
-    """Failed requests take time, and count for nothing else."""
+def summarize(traces: list[RequestTrace], load: LoadPoint, settings: ServeBenchSettings) -> Result:
+    """A failed request counts towards the duration, but adds no tokens and no latencies."""
     done = [trace for trace in traces if not trace.failure]
     duration = max(trace.finished for trace in traces) - min(trace.due for trace in traces)
     prompted = sum(trace.input_tokens for trace in done)
@@ -56,35 +56,39 @@ def summarize(traces: list[Trace], load: Load, settings: ServeBenchSettings) -> 
     for metric in get_args(Metric):
         values = [ms for each in latencies for ms in each[metric]]
         figures = {"mean": np.mean(values), "std": np.std(values)} if values else {}
-        for name, share in percentiles(settings).items() if values else ():
-            figures[name] = np.percentile(values, share)
+        for name, percentile in percentiles(settings).items() if values else ():
+            figures[name] = np.percentile(values, percentile)
         for name in ("mean", "std", *percentiles(settings)):
             result[f"{name}_{metric}_ms"] = float(figures[name]) if values else None
     return result | {"notes": [*_notes(done, load, settings)]}
 
 
 def percentiles(settings: ServeBenchSettings) -> dict[str, float]:
-    return {"median": 50} | {f"p{share:g}": share for share in sorted(settings.metric_percentiles)}
+    return {"median": 50} | {
+        f"p{percentile:g}": percentile for percentile in sorted(settings.metric_percentiles)
+    }
 
 
-def _latencies(trace: Trace) -> dict[str, list[float]]:
-    first = trace.pieces[0] if trace.pieces else trace.finished
-    later_tokens = trace.output_tokens - 1 if trace.pieces else 0
+def _latencies(trace: RequestTrace) -> dict[str, list[float]]:
+    first = trace.chunk_times[0] if trace.chunk_times else trace.finished
+    later_tokens = trace.output_tokens - 1 if trace.chunk_times else 0
     seconds = {
         "ttft": [first - trace.sent],
         "tpot": [(trace.finished - first) / later_tokens] if later_tokens > 0 else [],
-        "itl": [after - before for before, after in itertools.pairwise(trace.pieces)],
+        "itl": [after - before for before, after in itertools.pairwise(trace.chunk_times)],
         "e2el": [trace.finished - trace.sent],
     }
     return {metric: [1000 * each for each in values] for metric, values in seconds.items()}
 
 
-def _notes(done: list[Trace], load: Load, settings: ServeBenchSettings) -> Iterable[str]:
-    """Whatever makes the figures mean less than they seem to."""
+def _notes(
+    done: list[RequestTrace], load: LoadPoint, settings: ServeBenchSettings
+) -> Iterable[str]:
+    """Yield a warning for each thing that makes the figures less trustworthy."""
     short = sum(trace.output_tokens < trace.wanted_tokens for trace in done)
     if short and settings.ignores_eos:
         yield f"{short} answers were shorter than asked for. The server may lack ignore_eos."
-    chunks, tokens = sum(len(t.pieces) for t in done), sum(t.output_tokens for t in done)
+    chunks, tokens = sum(len(t.chunk_times) for t in done), sum(t.output_tokens for t in done)
     if chunks and tokens > 1.2 * chunks:
         yield f"ITL is between chunks of text, which held {tokens / chunks:.1f} tokens on average."
     late = max((trace.sent - trace.due for trace in done), default=0)
@@ -93,7 +97,7 @@ def _notes(done: list[Trace], load: Load, settings: ServeBenchSettings) -> Itera
         yield f"Requests were held back by {cause} for up to {late:.1f} s, which no latency counts."
 
 
-def describe(result: Result, load: Load, settings: ServeBenchSettings) -> str:
+def describe(result: Result, load: LoadPoint, settings: ServeBenchSettings) -> str:
     heading = f"{result['completed']} of {result['num_prompts']} requests succeeded"
     lines = [f"{str(load).capitalize()}: {heading} in {result['duration']:.2f} s"]
     if result["completed"]:
@@ -125,8 +129,8 @@ def _figures(result: Result, settings: ServeBenchSettings) -> Iterable[str]:
         yield f"{f'{TITLES[metric]} ({metric.upper()})':<29}" + "".join(f"{c:>11}" for c in cells)
 
 
-def overview(points: dict[Load, Result], settings: ServeBenchSettings) -> str:
-    """A sweep, with a line for each point."""
+def overview(points: dict[LoadPoint, Result], settings: ServeBenchSettings) -> str:
+    """Return a table of a sweep, with a line for each point."""
     tail = [*percentiles(settings)][-1]
     columns = {"failed": "failed", "request_throughput": "requests/s"}
     columns["output_throughput"] = "output tok/s"

@@ -1,4 +1,4 @@
-"""`core bench throughput`: one batch through `LLM`, with no HTTP."""
+"""`core bench throughput`: measures one batch through `LLM`, with no HTTP."""
 
 import json
 import random
@@ -9,7 +9,7 @@ from core import LLM, RequestOutput, SamplingParams
 from core.errors import StartupError, printable
 from core.plugins import Registry
 from core.settings import DEFAULT_MODEL, EngineSettings
-from core_api.clients.bench.datasets import FileDataset, RandomDataset, Sample, shortened
+from core_api.clients.bench.datasets import FileDataset, RandomDataset, Sample, for_warm_up
 from core_api.clients.bench.results import Result, check_writable, save
 from core_api.clients.bench.settings import ThroughputSettings
 
@@ -32,13 +32,13 @@ def run(settings: ThroughputSettings, registry: Registry) -> int:
 
     with LLM(**settings.model_dump(include=set(EngineSettings.model_fields))) as llm:
         if isinstance(dataset, FileDataset):
-            samples = _from_file(llm, dataset, count)
-            warm_up = _from_file(llm, dataset, min(count, settings.num_warmups))
+            samples = _file_samples(llm, dataset, count)
+            warm_up = _file_samples(llm, dataset, min(count, settings.num_warmups))
         else:
             tokens = random.Random(settings.seed or 0)
-            samples = _at_random(llm, dataset, count, tokens)
-            warm_up = _at_random(llm, dataset, settings.num_warmups, tokens)
-        _generate(llm, shortened(warm_up), settings)
+            samples = _random_samples(llm, dataset, count, tokens)
+            warm_up = _random_samples(llm, dataset, settings.num_warmups, tokens)
+        _generate(llm, for_warm_up(warm_up), settings)
         began = time.perf_counter()
         outputs = _generate(llm, samples, settings)
         result = _result(outputs, time.perf_counter() - began, settings)
@@ -52,13 +52,13 @@ def run(settings: ThroughputSettings, registry: Registry) -> int:
 def _on_gpu(settings: ThroughputSettings, registry: Registry) -> bool:
     for entry in registry.platforms.values():
         if entry.count and settings.platform in ("auto", entry.name) and not settings.emulate:
-            with suppress(Exception):  # absent; or broken, which `LLM` will explain
+            with suppress(Exception):  # no such device, or a broken one, which `LLM` will report
                 entry.probe()
                 return True
     return False
 
 
-def _at_random(llm: LLM, dataset: RandomDataset, count: int, tokens: random.Random) -> Samples:
+def _random_samples(llm: LLM, dataset: RandomDataset, count: int, tokens: random.Random) -> Samples:
     dataset.check_fit(llm.max_model_len)
     ids = [*range(_SMALLEST_VOCABULARY)]
     if (tokenizer := llm.get_tokenizer()) is not None:
@@ -66,7 +66,7 @@ def _at_random(llm: LLM, dataset: RandomDataset, count: int, tokens: random.Rand
     return dataset.samples(count, lambda length: tokens.choices(ids, k=length))
 
 
-def _from_file(llm: LLM, dataset: FileDataset, count: int) -> Samples:
+def _file_samples(llm: LLM, dataset: FileDataset, count: int) -> Samples:
     if (tokenizer := llm.get_tokenizer()) is None:
         raise StartupError("--dataset-path needs a tokenizer. Name one with --tokenizer.")
     samples = []
@@ -83,7 +83,7 @@ def _from_file(llm: LLM, dataset: FileDataset, count: int) -> Samples:
 
 
 def _generate(llm: LLM, samples: Samples, settings: ThroughputSettings) -> list[RequestOutput]:
-    """Sampling is plain whatever the model's defaults, so that every model does the same work."""
+    """Ignore the model's own sampling defaults, so that every model does the same work."""
     plain = SamplingParams(
         n=settings.n,
         temperature=1,

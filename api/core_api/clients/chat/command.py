@@ -1,4 +1,4 @@
-"""`core chat`: read a message or a command, and stream the answer."""
+"""`core chat`: reads messages and slash commands, and streams the answers."""
 
 import asyncio
 import os
@@ -8,8 +8,8 @@ import sys
 from core.errors import CoreError, EngineDeadError, StartupError, suggest
 from core.plugins import Registry
 from core.settings import EngineSettings, flag
+from core_api.clients.chat.backends import ChatBackend, LocalBackend, RemoteBackend
 from core_api.clients.chat.conversation import Conversation
-from core_api.clients.chat.partners import LocalModel, Partner, Server
 from core_api.clients.chat.settings import ChatSampling, ChatSettings
 from core_api.clients.chat.terminal import Terminal
 
@@ -29,28 +29,28 @@ def run(settings: ChatSettings, registry: Registry) -> int:
     terminal = Terminal()
     if settings.quick in registry.quant_formats and not settings.server:
         raise StartupError(f"Here -q is --quick. Type --quantization {settings.quick}.")
-    # The loop runs only while an answer does, and turns a Ctrl-C into that answer's cancellation.
+    # The event loop runs only during an answer. asyncio.Runner turns Ctrl-C into its cancellation.
     with asyncio.Runner() as runner:
-        partner: Partner
+        backend: ChatBackend
         if settings.server:
             if unused := _engine_flags(settings):
                 terminal.note(f"With a server, these have no effect: {', '.join(unused)}.")
-            partner = runner.run(Server.connect(settings.server, settings))
+            backend = runner.run(RemoteBackend.connect(settings.server, settings))
         else:
-            partner = LocalModel(settings)
+            backend = LocalBackend(settings)
         sampling = settings.model_dump(include=set(ChatSampling.model_fields), exclude_none=True)
-        conversation = Conversation(partner, terminal, settings.system_prompt, sampling)
+        conversation = Conversation(backend, terminal, settings.system_prompt, sampling)
         try:
             if settings.quick is not None:
                 runner.run(conversation.ask(_quick_message(settings.quick)))
             else:
                 if terminal.interactive:
-                    terminal.note(f"Chatting with {partner.title}. /help lists the commands.")
-                _converse(runner, conversation, terminal)
-        except BrokenPipeError:  # as into `head`; and Python's last flush must not fail too
+                    terminal.note(f"Chatting with {backend.title}. /help lists the commands.")
+                _chat_loop(runner, conversation, terminal)
+        except BrokenPipeError:  # such as into `head`; redirect, or the flush at exit fails too
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         finally:
-            runner.run(partner.aclose())
+            runner.run(backend.aclose())
     return 0
 
 
@@ -66,8 +66,8 @@ def _quick_message(quick: str) -> str:
     return message
 
 
-def _converse(runner: asyncio.Runner, conversation: Conversation, terminal: Terminal) -> None:
-    """A person is told of a failure and goes on. A script is stopped by it."""
+def _chat_loop(runner: asyncio.Runner, conversation: Conversation, terminal: Terminal) -> None:
+    """On a terminal, an error is shown and the chat goes on. With piped input, it ends the chat."""
     while True:
         answering = False
         try:
@@ -76,7 +76,7 @@ def _converse(runner: asyncio.Runner, conversation: Conversation, terminal: Term
             if not fenced and (command := _COMMAND.fullmatch(text.rstrip())):
                 if command[1] in ("/exit", "/quit", "/bye"):
                     return
-                runner.run(_obey(command[1], command[2] or "", conversation, terminal))
+                runner.run(_run_command(command[1], command[2] or "", conversation, terminal))
             elif text.strip():
                 runner.run(conversation.ask(text))
         except EOFError:
@@ -93,7 +93,9 @@ def _converse(runner: asyncio.Runner, conversation: Conversation, terminal: Term
             terminal.note(str(error))
 
 
-async def _obey(name: str, argument: str, conversation: Conversation, terminal: Terminal) -> None:
+async def _run_command(
+    name: str, argument: str, conversation: Conversation, terminal: Terminal
+) -> None:
     match name:
         case "/help" | "/?":
             terminal.note(HELP)
@@ -109,7 +111,7 @@ async def _obey(name: str, argument: str, conversation: Conversation, terminal: 
             terminal.note(f"System prompt: {conversation.system or 'none'}")
         case "/set":
             if argument:
-                _set(conversation, *argument.replace("=", " ").split(maxsplit=1))
+                _set_option(conversation, *argument.replace("=", " ").split(maxsplit=1))
             values = (
                 f"{name} {conversation.sampling.get(name, 'unset')}"
                 for name in ChatSampling.model_fields
@@ -120,7 +122,7 @@ async def _obey(name: str, argument: str, conversation: Conversation, terminal: 
             raise CoreError(f"There is no command {name}.{advice} A space before it sends it.")
 
 
-def _set(conversation: Conversation, name: str = "", value: str | None = None) -> None:
+def _set_option(conversation: Conversation, name: str = "", value: str | None = None) -> None:
     name = name.lstrip("-").replace("-", "_")
     if (parsed := getattr(ChatSampling.create({name: name}, **{name: value}), name)) is None:
         conversation.sampling.pop(name, None)

@@ -1,4 +1,4 @@
-"""The history, and how it is kept within the model's context."""
+"""The chat history, which is trimmed to fit the model's context."""
 
 import re
 from contextlib import aclosing
@@ -7,10 +7,10 @@ from typing import Any
 
 from core.errors import CoreError
 from core.parsers import Content, Reasoning
-from core_api.clients.chat.partners import End, Messages, Partner
+from core_api.clients.chat.backends import AnswerEnd, ChatBackend, Messages
 from core_api.clients.chat.terminal import Terminal
 
-# No status or code is common to servers, but their words are.
+# Servers share no status or error code for a full context, so match on the message.
 _TOO_LONG = re.compile(r"context[ _](length|size|window)|too long|too many tokens", re.IGNORECASE)
 _BYTES_PER_TOKEN = 4
 _ROOM_TO_ANSWER = 2048
@@ -18,25 +18,30 @@ _ROOM_TO_ANSWER = 2048
 
 @dataclass(frozen=True)
 class Turn:
+    """A user's message, with the answer to it."""
+
     question: str
     answer: str
 
 
 class Conversation:
+    """Holds the history and sampling options, asks the backend, and shows its answers."""
+
     def __init__(
-        self, partner: Partner, terminal: Terminal, system: str | None, sampling: dict[str, Any]
+        self, backend: ChatBackend, terminal: Terminal, system: str | None, sampling: dict[str, Any]
     ) -> None:
         self.system = system
         self.sampling = sampling
         self.turns: list[Turn] = []
-        self._partner = partner
+        self._backend = backend
         self._terminal = terminal
         self._unanswered: str | None = None
-        self._correction = 0  # the last prompt's true length, less its estimate
+        self._estimate_error = 0  # the last prompt's true length minus its estimate
 
     async def ask(self, question: str) -> None:
-        """What is shown of an answer is remembered. With no answer, the history is unchanged."""
-        kept, shown = self._fitting(question), list[str]()
+        """Whatever is shown of the answer enters the history. If nothing is, the history is
+        unchanged."""
+        kept, shown = self._turns_that_fit(question), list[str]()
         try:
             while True:
                 try:
@@ -69,47 +74,47 @@ class Conversation:
                 self.turns, self._unanswered = before, unanswered
 
     def undo(self) -> str:
-        """Takes the last message back."""
+        """Remove the last user message, with its answer, and return the message."""
         if not (self._unanswered or self.turns):
             raise CoreError("Nothing has been said yet.")
         question, self._unanswered = self._unanswered or self.turns.pop().question, None
         return question
 
     def clear(self) -> None:
-        self.turns, self._unanswered, self._correction = [], None, 0
+        self.turns, self._unanswered, self._estimate_error = [], None, 0
 
-    async def _show_answer(self, messages: Messages, shown: list[str]) -> End:
-        end = End(False, None)
-        async with aclosing(self._partner.answer(messages, self.sampling)) as answer:
+    async def _show_answer(self, messages: Messages, shown: list[str]) -> AnswerEnd:
+        end = AnswerEnd(False, None)
+        async with aclosing(self._backend.answer(messages, self.sampling)) as answer:
             async for event in answer:
-                if isinstance(event, End):
+                if isinstance(event, AnswerEnd):
                     end = event
                 elif isinstance(event, Reasoning):
-                    self._terminal.think(event.text)
+                    self._terminal.show_reasoning(event.text)
                 elif isinstance(event, Content) and event.text:
                     shown.append(event.text)
-                    self._terminal.say(event.text)
+                    self._terminal.show_answer(event.text)
         if end.prompt_tokens:
-            self._correction = end.prompt_tokens - _estimate(messages)
+            self._estimate_error = end.prompt_tokens - _estimate_tokens(messages)
         return end
 
-    def _fitting(self, question: str) -> list[Turn]:
-        """The latest turns that seem to leave room for an answer. A refusal drops more."""
+    def _turns_that_fit(self, question: str) -> list[Turn]:
+        """Return the latest turns that, by estimate, leave room for an answer."""
         kept = self.turns
-        if context := self._partner.context:
+        if context := self._backend.context:
             room = self.sampling.get("max_tokens") or min(context // 4, _ROOM_TO_ANSWER)
-            limit = context - room - self._correction
-            while kept and _estimate(self._messages(kept, question)) > limit:
+            limit = context - room - self._estimate_error
+            while kept and _estimate_tokens(self._messages(kept, question)) > limit:
                 kept = kept[1:]
         return kept
 
     def _messages(self, turns: list[Turn], question: str) -> Messages:
-        said = [("system", self.system)] if self.system else []
+        pairs = [("system", self.system)] if self.system else []
         for turn in turns:
-            said += [("user", turn.question), ("assistant", turn.answer)]
-        return [{"role": role, "content": text} for role, text in [*said, ("user", question)]]
+            pairs += [("user", turn.question), ("assistant", turn.answer)]
+        return [{"role": role, "content": text} for role, text in [*pairs, ("user", question)]]
 
 
-def _estimate(messages: Messages) -> int:
-    """In tokens. The keys stand in for the template's markers."""
+def _estimate_tokens(messages: Messages) -> int:
+    """Estimate a prompt's length. The dicts' keys stand in for the template's markers."""
     return len(str(messages).encode()) // _BYTES_PER_TOKEN

@@ -1,13 +1,15 @@
+"""The settings of `core chat`."""
+
 from typing import ClassVar
 
 from core.settings import Count, EngineSettings, JsonObject
-from core_api.clients.settings import ClientSettings, Sampling, Url
+from core_api.clients.settings import ClientSettings, SamplingSettings, Url
 
 DEFAULT_URL = "http://127.0.0.1:8000/v1"
 
 
-class ChatSampling(Sampling):
-    """What `/set` can change."""
+class ChatSampling(SamplingSettings):
+    """The sampling options that `/set` can change."""
 
     max_tokens: Count | None = None
     """The most tokens in an answer. Unset, what the context has room for."""
@@ -17,6 +19,8 @@ class ChatSampling(Sampling):
 
 
 class ChatSettings(ChatSampling, ClientSettings, EngineSettings):
+    """The settings of `core chat`. The engine's apply only if the model runs locally."""
+
     short_flags: ClassVar[dict[str, str]] = {
         **{name: short for name, short in EngineSettings.short_flags.items() if short != "-q"},
         "quick": "-q",  # as in `vllm chat`
@@ -42,5 +46,5 @@ class ChatSettings(ChatSampling, ClientSettings, EngineSettings):
 
     @property
     def server(self) -> str | None:
-        """None if the model is to run here."""
+        """The server's URL, or None if the model is to run locally."""
         return self.url or (DEFAULT_URL if self.model_name or not self.model else None)

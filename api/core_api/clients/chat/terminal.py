@@ -1,4 +1,4 @@
-"""Reading messages and showing answers. Only answers go to standard output."""
+"""Terminal input and output for `core chat`."""
 
 import io
 import os
@@ -11,16 +11,19 @@ from core.errors import printable
 
 FENCE = '"""'
 
-# Controls but for tab and newline, overrides of direction, and halves of characters. Joiners and
-# wide spaces, which `printable` would escape too, are needed by emoji and by many scripts.
+# Control characters other than tab and newline, bidi overrides, and lone surrogates. `printable`
+# alone would also escape joiners and wide spaces, which emoji and many scripts need.
 _UNSAFE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]+")
 
 
-def as_text(text: str) -> str:
+def escape_controls(text: str) -> str:
+    """Make a model's text safe to print: it must not be able to send terminal commands."""
     return _UNSAFE.sub(lambda found: printable(found[0]), text)
 
 
 class Terminal:
+    """Reads messages and shows answers. Only answers go to standard output."""
+
     def __init__(self) -> None:
         self.interactive = sys.stdin.isatty()
         self._dims = sys.stderr.isatty() and not os.getenv("NO_COLOR")
@@ -38,7 +41,7 @@ class Terminal:
                 readline.parse_and_bind("set enable-bracketed-paste on")  # a paste is one message
 
     def read(self) -> tuple[str, bool]:
-        """The next line or fenced block, and whether it is a block. EOFError at the end."""
+        """Return the next line or fenced block, and whether it was fenced. Raises EOFError."""
         text = self._line("> ")
         if not text.startswith(FENCE):
             return text, False
@@ -48,20 +51,20 @@ class Terminal:
                 text += "\n" + self._line(". ")
         return text.rstrip().removesuffix(FENCE).strip("\n"), True
 
-    def say(self, text: str) -> None:
+    def show_answer(self, text: str) -> None:
         if self._thinking:
             self.end_line()
             self._thinking = False
-        self._write(as_text(text), sys.stdout)
+        self._write(escape_controls(text), sys.stdout)
 
-    def think(self, text: str) -> None:
+    def show_reasoning(self, text: str) -> None:
         if text:
             self._thinking = True
-            self._write(as_text(text), sys.stderr, dim=True)
+            self._write(escape_controls(text), sys.stderr, dim=True)
 
     def note(self, text: str) -> None:
         self.end_line()
-        self._write(as_text(text) + "\n", sys.stderr)
+        self._write(escape_controls(text) + "\n", sys.stderr)
 
     def end_line(self) -> None:
         if self._open_line:

@@ -1,4 +1,5 @@
-"""The syntaxes of Qwen, Hermes, Llama 3 and Mistral, each known by its chat template."""
+"""Declares the parsers for Qwen, Hermes, Llama 3 and Mistral, and how to recognise their
+templates."""
 
 from core.plugins import OutputParserEntry
 

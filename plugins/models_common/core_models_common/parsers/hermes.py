@@ -1,4 +1,4 @@
-"""Hermes and Qwen: `<tool_call>{"name": ..., "arguments": {...}}</tool_call>`, for each call."""
+"""The tool-call and reasoning syntaxes of Hermes and Qwen."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,6 +9,8 @@ _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 
 
 class Hermes(ToolSyntax):
+    """Each call is `<tool_call>{"name": ..., "arguments": {...}}</tool_call>`."""
+
     markers = (_OPEN, _CLOSE)
     openers = (_OPEN,)
 

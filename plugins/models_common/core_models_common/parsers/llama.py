@@ -1,4 +1,4 @@
-"""Llama 3.1 to 3.3: an answer that is `{"name": ..., "parameters": {...}}`, or several."""
+"""The tool-call syntax of Llama 3.1 to 3.3."""
 
 import json
 from collections.abc import Mapping
@@ -9,6 +9,9 @@ _TAG = "<|python_tag|>"
 
 
 class Llama3Json(ToolSyntax):
+    """Each call is a bare `{"name": ..., "parameters": {...}}`. A `<|python_tag|>` may come
+    first."""
+
     markers = (_TAG,)
     openers = (_TAG,)
     leading_openers = ("{",)

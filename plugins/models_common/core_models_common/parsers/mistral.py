@@ -1,4 +1,4 @@
-"""Mistral: `[TOOL_CALLS]` and a JSON array, or since Small 3.2 `[TOOL_CALLS]NAME[ARGS]{...}`."""
+"""The tool-call and reasoning syntaxes of Mistral."""
 
 import re
 import secrets
@@ -13,6 +13,9 @@ _ID_TEXT = re.compile(r"[\w-]*")
 
 
 class Mistral(ToolSyntax):
+    """Calls are `[TOOL_CALLS]` and a JSON array, or since Small 3.2
+    `[TOOL_CALLS]NAME[ARGS]{...}`."""
+
     markers = (_CALLS, _ID, _ARGS)
     openers = (_CALLS,)
 
@@ -35,7 +38,7 @@ class Mistral(ToolSyntax):
         return replace(JSON_CALLS.layout(added_tokens), begin=f"{_CALLS}[")
 
     def call_id(self) -> str:
-        """The templates refuse any other form."""
+        """Mistral's templates accept only ids of nine letters and digits."""
         return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
 
 

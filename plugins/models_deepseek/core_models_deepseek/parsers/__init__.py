@@ -1,4 +1,4 @@
-"""DeepSeek's syntaxes. They are known by the chat template, which the R1 distils share."""
+"""Declares DeepSeek's parsers. They are recognised by template, so the R1 distils get them too."""
 # ruff: noqa: RUF001
 
 from collections.abc import Callable, Mapping

@@ -1,4 +1,4 @@
-"""V3.2's DSML: an XML-like element for each parameter, holding a bare string or else JSON."""
+"""DSML, the tool-call syntax of DeepSeek V3.2."""
 # ruff: noqa: RUF001
 
 import json
@@ -16,16 +16,18 @@ _PARAMETER, _PARAMETER_END = f'<{_DSML}parameter name="', f"</{_DSML}parameter>"
 _BARE, _JSON = '" string="true">', '" string="false">'
 
 _KEY = re.compile(r'[^"<>\n]*')
-_NOTES = {"title", "description", "default", "examples", "$schema", "$comment"}
+_ANNOTATIONS = {"title", "description", "default", "examples", "$schema", "$comment"}
 _DEFINITIONS = ("$defs", "definitions")
 _OTHER_REFERENCE = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
-# Any text, through the "</" of the closing tag. It never holds the start of another such tag.
+# Matches any text, up to and including the "</" of the first closing DSML tag.
 _ANY_TEXT = r"([^\/]|\/+[^\/｜])*\/*<\/"
 
 Schema = Mapping[str, Any]
 
 
 class Dsml(ToolSyntax):
+    """Each call is an XML-like element, with a child for each parameter: a bare string, or JSON."""
+
     markers = (_DSML,)
     openers = (_CALLS, _INVOKE)
 
@@ -65,7 +67,7 @@ def _read_parameters(reader: CallReader, name: str) -> Reading[None]:
         key = yield from reader.span(_KEY)
         form = yield from reader.expect(_BARE, _JSON, '">')
         reader.write(f"{comma}{_quoted(key)}: ")
-        yield from _read_value(reader, form, _types(reader.schemas.get(name, {}), key))
+        yield from _read_value(reader, form, _declared_types(reader.schemas.get(name, {}), key))
         yield from reader.spaces()
         comma = ", "
     if not (yield from reader.peek(_INVOKE_END, _CALLS_END)):
@@ -89,8 +91,8 @@ def _read_value(reader: CallReader, form: str, types: list[Any]) -> Reading[None
     reader.write('"')
 
 
-def _types(schema: Schema, key: str) -> list[Any]:
-    """The types that a parameter declares. The schema is a user's, and may have any shape."""
+def _declared_types(schema: Schema, key: str) -> list[Any]:
+    """Return a parameter's declared types. The schema comes from a user, and may have any shape."""
     found: Any = schema
     for step in ("properties", key, "type"):
         found = found.get(step) if isinstance(found, Mapping) else None
@@ -114,8 +116,15 @@ def _parameters_rule(schema: Schema, tokens: Mapping[str, int]) -> str:
 
 
 def _is_separable(schema: Schema) -> bool:
-    """Whether arguments are valid if each is. If not, they are forced as one JSON object."""
-    understood = {"type", "properties", "required", "additionalProperties", *_DEFINITIONS, *_NOTES}
+    """Whether each parameter can be constrained on its own. If not, one JSON object is forced."""
+    understood = {
+        "type",
+        "properties",
+        "required",
+        "additionalProperties",
+        *_DEFINITIONS,
+        *_ANNOTATIONS,
+    }
     properties, required = schema.get("properties"), schema.get("required", [])
     return (
         schema.keys() <= understood
@@ -133,15 +142,17 @@ def _parameter_rule(
     key: str, schema: Schema, definitions: Schema, tokens: Mapping[str, int]
 ) -> str:
     end = f"{_PARAMETER_END}\n"
-    limits = {name: limit for name, limit in schema.items() if name not in _NOTES}
-    choices = limits.pop("enum", None)
-    if limits == {"type": "string"} and choices is None:
-        # One lexeme must run on to a token or to the end of the tag: the lexer cannot step back.
+    constraints = {
+        name: constraint for name, constraint in schema.items() if name not in _ANNOTATIONS
+    }
+    choices = constraints.pop("enum", None)
+    if constraints == {"type": "string"} and choices is None:
+        # The lexer cannot backtrack, so the lexeme extends to the DSML token or the tag's end.
         if tokens:
             form, value = _BARE, f"/{_ANY_TEXT}/ {spell(end.removeprefix('</'), tokens)}"
         else:
             form, value = _BARE, rf"/{_ANY_TEXT}{_DSML}parameter>\n/"
-    elif limits == {"type": "string"} and _are_bare(choices):
+    elif constraints == {"type": "string"} and _are_bare(choices):
         form, value = _BARE, f"({' | '.join(spell(each + end, tokens) for each in choices)})"
     else:
         form, value = _JSON, f"{json_rule({**schema, **definitions})} {spell(end, tokens)}"

@@ -1,4 +1,4 @@
-"""V3, R1 and V3.1, which put different bodies between the same markers."""
+"""The tool-call and reasoning syntaxes of DeepSeek V3, R1 and V3.1."""
 # ruff: noqa: RUF001
 
 from abc import abstractmethod
@@ -10,7 +10,9 @@ _CALLS_BEGIN, _CALLS_END = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁e
 _BEGIN, _SEP, _END = "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"
 
 
-class _Marked(ToolSyntax):
+class _MarkedCalls(ToolSyntax):
+    """The special tokens around calls, which these models share. Subclasses read what is inside."""
+
     markers = (_CALLS_BEGIN, _CALLS_END, _BEGIN, _SEP, _END)
     openers = (_CALLS_BEGIN, _BEGIN)
     arguments_as_text = True
@@ -28,7 +30,9 @@ class _Marked(ToolSyntax):
     def _read_body(self, reader: CallReader) -> Reading[None]: ...
 
 
-class DeepseekV3(_Marked):
+class DeepseekV3(_MarkedCalls):
+    """In V3 and R1, a call is `function`, a separator, the name, and JSON in a code fence."""
+
     def _read_body(self, reader: CallReader) -> Reading[None]:
         yield from reader.expect("function")
         yield from reader.expect(_SEP)
@@ -48,7 +52,9 @@ class DeepseekV3(_Marked):
         )
 
 
-class DeepseekV31(_Marked):
+class DeepseekV31(_MarkedCalls):
+    """In V3.1, a call is the name, a separator, and JSON."""
+
     def _read_body(self, reader: CallReader) -> Reading[None]:
         name = yield from reader.name(_SEP)
         yield from reader.expect(_SEP)
@@ -72,4 +78,4 @@ def _read_arguments(reader: CallReader, name: str) -> Reading[None]:
 V3_CALLS = DeepseekV3()
 V31_CALLS = DeepseekV31()
 THINK = ReasoningSyntax("<think>", "</think>")
-"""R1 always reasons and V3.1 only if asked. The end of the prompt tells which, so one serves."""
+"""R1 always reasons, and V3.1 only if asked. The prompt's end tells which, so they share this."""

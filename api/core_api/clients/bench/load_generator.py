@@ -1,4 +1,4 @@
-"""Sends requests on a schedule, and times what comes back."""
+"""Sends requests on a schedule, and times their responses."""
 
 import asyncio
 import itertools
@@ -13,14 +13,14 @@ from core_api.clients.bench.datasets import Sample
 from core_api.clients.bench.prompt_file import Messages
 from core_api.clients.bench.settings import ServeBenchSettings
 from core_api.clients.connection import Connection, RequestError
-from core_api.clients.settings import Sampling
+from core_api.clients.settings import SamplingSettings
 
 TextSample = Sample[str | Messages]
 
 
 @dataclass(frozen=True)
-class Load:
-    """A point of a sweep."""
+class LoadPoint:
+    """One point of a sweep: a request rate, and a limit on concurrency."""
 
     rate: float = math.inf
     concurrency: int | None = None
@@ -32,14 +32,15 @@ class Load:
 
 
 @dataclass
-class Trace:
-    """One request. Times are in seconds, on one clock."""
+class RequestTrace:
+    """The timings and token counts of one request. Times are in seconds, on one clock."""
 
     wanted_tokens: int
     due: float
+    """When the schedule called for it. A concurrency limit may make `sent` later."""
     sent: float
-    pieces: list[float] = field(default_factory=list)
-    """When each chunk came that held some output."""
+    chunk_times: list[float] = field(default_factory=list)
+    """When each chunk that held output arrived."""
     finished: float = 0
     input_tokens: int = 0
     cached_tokens: int | None = None
@@ -48,17 +49,18 @@ class Trace:
 
 
 def arrivals(count: int, rate: float, burstiness: float, seed: int) -> list[float]:
-    """Seconds from the start. Gaps are scaled to their expected sum, so a short run has the
-    rate that it claims."""
+    """Return arrival times in seconds. The gaps are rescaled, so even a short run has this rate."""
     if rate == math.inf:
         return [0] * count
-    chance = random.Random(seed)
-    gaps = [chance.gammavariate(burstiness, 1) for _ in range(count - 1)]
+    rng = random.Random(seed)
+    gaps = [rng.gammavariate(burstiness, 1) for _ in range(count - 1)]
     scale = len(gaps) / rate / (sum(gaps) or 1)
     return [scale * offset for offset in itertools.accumulate(gaps, initial=0.0)]
 
 
-class Traffic:
+class LoadGenerator:
+    """Sends a benchmark's requests to one endpoint, and traces each of them."""
+
     def __init__(self, connection: Connection, model: str, settings: ServeBenchSettings) -> None:
         self._connection = connection
         self._settings = settings
@@ -66,17 +68,20 @@ class Traffic:
         if endpoint := settings.endpoint:
             root = settings.url.removesuffix("/v1") if "/v1/" in endpoint else settings.url
             self.url = root + endpoint
-        self._fields = settings.model_dump(include=set(Sampling.model_fields))
+        self._fields = settings.model_dump(include=set(SamplingSettings.model_fields))
         self._fields |= {"model": model, "ignore_eos": settings.ignores_eos or None}
 
     async def run(
-        self, samples: Sequence[TextSample], load: Load, advance: Callable[[], None] = lambda: None
-    ) -> list[Trace]:
-        """Arrivals keep to their schedule however slow the server is."""
+        self,
+        samples: Sequence[TextSample],
+        load: LoadPoint,
+        advance: Callable[[], None] = lambda: None,
+    ) -> list[RequestTrace]:
+        """Requests arrive on schedule however slow the server is, so this is an open-loop load."""
         settings, slots = self._settings, asyncio.Semaphore(load.concurrency or len(samples))
         offsets = arrivals(len(samples), load.rate, settings.burstiness, settings.seed)
 
-        async def arrive(sample: TextSample, due: float) -> Trace:
+        async def arrive(sample: TextSample, due: float) -> RequestTrace:
             async with slots:
                 trace = await self._send(sample, due)
             advance()
@@ -89,16 +94,16 @@ class Traffic:
                 tasks.append(group.create_task(arrive(sample, start + offset)))
         return [task.result() for task in tasks]
 
-    async def _send(self, sample: TextSample, due: float) -> Trace:
+    async def _send(self, sample: TextSample, due: float) -> RequestTrace:
         body, usage = self._body(sample), None
-        trace = Trace(sample.output_len, due, sent=time.perf_counter())
+        trace = RequestTrace(sample.output_len, due, sent=time.perf_counter())
         try:
             stream = self._connection.stream(self.url, body, self._settings.request_timeout)
             async for chunk in stream:
                 now, usage = time.perf_counter(), chunk.usage or usage
                 for choice in chunk.choices or ():
-                    if choice.has_output:  # unlike a chat's opening, which may precede the prefill
-                        trace.pieces.append(now)
+                    if choice.has_output:  # a chat's role chunk may come before the prefill
+                        trace.chunk_times.append(now)
                     if choice.has_output or choice.finish_reason:
                         trace.finished = now
             if not usage or usage.completion_tokens is None:

@@ -1,4 +1,4 @@
-"""Which syntaxes a model writes."""
+"""Selects a model's reasoning and tool-call parsers, by flag or from its chat template."""
 
 import copy
 import logging
@@ -21,20 +21,21 @@ _ENCODES_ARGUMENTS = re.compile(r"""arguments['"\]]*\s*\|\s*tojson""")
 def choose_syntaxes(
     registry: Registry, reasoning: str, tool_call: str, template: str, config: Mapping[str, Any]
 ) -> tuple[ReasoningSyntax | None, ToolSyntax | None]:
-    """Each name is "auto", "none" or a syntax."""
-    thinks = _choose(registry, "reasoning", reasoning, template, config)
-    calls = _choose(registry, "tool_call", tool_call, template, config)
-    thoughts = _load(thinks, ReasoningSyntax)
-    tools = _load(calls, ToolSyntax)  # type: ignore[type-abstract]
-    if tools and tools.arguments_as_text and _ENCODES_ARGUMENTS.search(template):
-        # Not the maker's template, then, but one like vLLM's, which would quote a string again.
-        tools = copy.copy(tools)
-        tools.arguments_as_text = False
+    """Return the two syntaxes. `reasoning` and `tool_call` are "auto", "none" or a parser's
+    name."""
+    reasoning_entry = _choose(registry, "reasoning", reasoning, template, config)
+    tool_entry = _choose(registry, "tool_call", tool_call, template, config)
+    reasoning_syntax = _load(reasoning_entry, ReasoningSyntax)
+    tool_syntax = _load(tool_entry, ToolSyntax)  # type: ignore[type-abstract]
+    if tool_syntax and tool_syntax.arguments_as_text and _ENCODES_ARGUMENTS.search(template):
+        # This template, like vLLM's, encodes the arguments itself, and would quote a string twice.
+        tool_syntax = copy.copy(tool_syntax)
+        tool_syntax.arguments_as_text = False
     logger.info(
         "Reasoning parser: %s. Tool-call parser: %s.",
-        *(entry.syntax if entry else "none" for entry in (thinks, calls)),
+        *(entry.syntax if entry else "none" for entry in (reasoning_entry, tool_entry)),
     )
-    return thoughts, tools
+    return reasoning_syntax, tool_syntax
 
 
 def _choose(

@@ -1,4 +1,4 @@
-"""Who answers: a server, or a model that runs here."""
+"""The two sources of answers for `core chat`: a server, and a model in this process."""
 
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
@@ -15,24 +15,31 @@ Messages = list[dict[str, str]]
 
 
 @dataclass(frozen=True)
-class End:
+class AnswerEnd:
+    """The last event of an answer."""
+
     cut_short: bool
     prompt_tokens: int | None
 
 
-Answer = AsyncGenerator[Event | End, None]
+AnswerStream = AsyncGenerator[Event | AnswerEnd, None]
 
 
-class Partner(Protocol):
+class ChatBackend(Protocol):
+    """The interface through which a conversation gets its answers."""
+
     title: str
     context: int | None
+    """The model's context length, if it is known."""
 
-    def answer(self, messages: Messages, sampling: Mapping[str, Any]) -> Answer: ...
+    def answer(self, messages: Messages, sampling: Mapping[str, Any]) -> AnswerStream: ...
 
     async def aclose(self) -> None: ...
 
 
-class Server:
+class RemoteBackend:
+    """Gets answers from an OpenAI-compatible server."""
+
     def __init__(self, connection: Connection, model: Model, settings: ChatSettings) -> None:
         self.title = f"{model.id} at {connection.url}"
         self.context = model.max_model_len
@@ -53,7 +60,7 @@ class Server:
             raise
         return cls(connection, model, settings)
 
-    async def answer(self, messages: Messages, sampling: Mapping[str, Any]) -> Answer:
+    async def answer(self, messages: Messages, sampling: Mapping[str, Any]) -> AnswerStream:
         url = f"{self._connection.url}/chat/completions"
         body, usage, reason = {**self._fields, **sampling, "messages": messages}, None, None
         async with aclosing(self._connection.stream(url, body)) as stream:
@@ -63,13 +70,15 @@ class Server:
                     reason = choice.finish_reason or reason
                     yield Reasoning(choice.reasoning)
                     yield Content(choice.content)
-        yield End(reason == "length", usage.prompt_tokens if usage else None)
+        yield AnswerEnd(reason == "length", usage.prompt_tokens if usage else None)
 
     async def aclose(self) -> None:
         await self._connection.aclose()
 
 
-class LocalModel:
+class LocalBackend:
+    """Gets answers from an `AsyncLLM` that it starts."""
+
     def __init__(self, settings: ChatSettings) -> None:
         from core import AsyncLLM
 
@@ -78,12 +87,12 @@ class LocalModel:
         self.context: int | None = llm.max_model_len
         self._variables = settings.chat_template_kwargs
         try:
-            self._render([{"role": "user", "content": "Hello"}])  # has it a template at all?
+            self._render([{"role": "user", "content": "Hello"}])  # fails if it has no template
         except BaseException:
             llm.close()
             raise
 
-    async def answer(self, messages: Messages, sampling: Mapping[str, Any]) -> Answer:
+    async def answer(self, messages: Messages, sampling: Mapping[str, Any]) -> AnswerStream:
         from core import SamplingParams
 
         prompt, reason = self._render(messages), None
@@ -92,15 +101,15 @@ class LocalModel:
         params = SamplingParams.model_validate({"max_tokens": None, **sampling})
         async with aclosing(self._llm.generate(tokens, params)) as stream:
             async for output in stream:
-                for piece in output.outputs:
-                    reason = piece.finish_reason
-                    for event in parser.push(piece.text):
+                for delta in output.outputs:
+                    reason = delta.finish_reason
+                    for event in parser.push(delta.text):
                         yield event
         if reason == "error":
             raise CoreError("This message stopped the engine each time. The log has the cause.")
         for event in parser.finish():
             yield event
-        yield End(reason == "length", len(tokens))
+        yield AnswerEnd(reason == "length", len(tokens))
 
     async def aclose(self) -> None:
         self._llm.close()
