@@ -55,6 +55,12 @@ def core_commands() -> Iterable[Command]:
         settings="core.settings:ReportSettings",
     )
     yield Command(
+        "selftest",
+        "core.cli.selftest.command:run",
+        help="Check every kernel and weight format on this machine, with no download, and time them",
+        settings="core.cli.selftest.settings:SelftestSettings",
+    )
+    yield Command(
         "eval perplexity",
         "core.cli.perplexity:run",
         help="Measure how well a model predicts a text, to see what a format costs",

@@ -25,7 +25,7 @@ DEFAULTS: dict[str, Any] = {
 _NEIGHBOUR_TOKENS = 9
 
 # The warnings after which answers may still be right, though a plugin is not.
-_FAULTS = {
+PLUGIN_FAULTS = {
     "has no use for": "Read them, or name them in the model's `unused_tensors`.",
     "cannot be captured": "Keep values on the device, or pass enforce_eager=True to accept that.",
     "is set aside": "`check_kernel` runs it in this process, where a debugger can follow.",
@@ -156,4 +156,4 @@ def _plugin_warnings() -> Iterator[list[str]]:
     finally:
         logger.removeHandler(handler)
     for message in (record.getMessage().rstrip(".") for record in handler.buffer):
-        found += [f"{message}. {fix}" for phrase, fix in _FAULTS.items() if phrase in message]
+        found += [f"{message}. {fix}" for phrase, fix in PLUGIN_FAULTS.items() if phrase in message]
