@@ -57,7 +57,7 @@ def core_commands() -> Iterable[Command]:
     yield Command(
         "selftest",
         "core.cli.selftest.command:run",
-        help="Check every kernel and weight format on this machine, with no download, and time them",
+        help="Check and time every kernel and weight format on this machine, with no download",
         settings="core.cli.selftest.settings:SelftestSettings",
     )
     yield Command(

@@ -49,7 +49,7 @@ class Oracle:
         return [random_tokens(n, 1000 * count + i, vocabulary) for i, n in enumerate(lengths)]
 
     def compare(self, answers: list[Answer]) -> tuple[float, str | None]:
-        """The difference in logprobs by this case's measure, and what is wrong if it is too large."""
+        """The difference in logprobs by this case's measure, and the fault if there is one."""
         if short := [each for each in answers if len(each.output) != self.new_tokens]:
             return torch.nan, f"a request got {len(short[0].output)} of {self.new_tokens} tokens"
         errors = self._errors(answers)

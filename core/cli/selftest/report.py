@@ -76,7 +76,8 @@ class Report:
             findings = self._header["findings"] = json.loads(done.stdout)["findings"]
         except (subprocess.TimeoutExpired, ValueError) as error:
             outcome = Outcome(f"`core doctor` gave no report: {summarize(error)}", "fail")
-            return self.add(Result("doctor", outcome, 0))
+            self.add(Result("doctor", outcome, 0))
+            return
         for finding in findings:
             level = "" if finding["level"] == "ok" else f"{finding['level'].upper()} "
             _print(f"{level}{finding['topic']}: {finding['detail']} {finding['fix']}".rstrip())

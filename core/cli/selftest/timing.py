@@ -114,13 +114,8 @@ def time_model(session: Session, case: Case) -> Outcome:
             affordable = roofline.seconds(count, _CONTEXT, 0) <= _PATIENCE
             if affordable and (step := _decode_step(llm, count)):
                 rows.append(_row("decode", count, step, roofline.seconds(count, 1, _CONTEXT)))
-    lines = [
-        f"{row['phase']:<8}{row['tokens']:>5} tokens {row['milliseconds']:>9.2f}   roofline "
-        f"{row['roofline_milliseconds']:>8.2f} ({row['roofline_milliseconds'] / row['milliseconds']:.0%})"
-        for row in rows
-    ]
     heading = f"milliseconds a step on dummy weights, decoding at a context of {_CONTEXT}"
-    return Outcome("\n".join([heading, *lines]), figures={"timings": rows})
+    return Outcome("\n".join([heading, *map(_line, rows)]), figures={"timings": rows})
 
 
 def _settings(session: Session, case: Case) -> dict[str, Any]:
@@ -154,3 +149,9 @@ def _generate(llm: LLM, prompts: list[list[int]], tokens: int) -> tuple[float, b
 def _row(phase: str, tokens: int, seconds: float, floor: float) -> dict[str, Any]:
     times = {"milliseconds": seconds * 1e3, "roofline_milliseconds": floor * 1e3}
     return {"phase": phase, "tokens": tokens, **times}
+
+
+def _line(row: dict[str, Any]) -> str:
+    ours, floor = row["milliseconds"], row["roofline_milliseconds"]
+    times = f"{ours:>9.2f}   roofline {floor:>8.2f} ({floor / ours:.0%})"
+    return f"{row['phase']:<8}{row['tokens']:>5} tokens {times}"
