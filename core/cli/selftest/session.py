@@ -11,7 +11,7 @@ from core.cli.selftest.messages import Case, Job
 from core.cli.selftest.settings import SelftestSettings
 from core.engine.meta_model import MetaModel, open_platform
 from core.errors import CoreError
-from core.loading.source import describe_at_hand
+from core.loading.source import describe_without_download
 from core.parallel.layout import ParallelLayout
 from core.platforms import usable_cores
 from core.plugins import Registry
@@ -87,7 +87,9 @@ class Session:
         """The first rank's share of the model, without its weights."""
         settings, registry = configure(model=folder, **keywords)
         platform, groups = open_platform(settings, registry), ParallelLayout.of(settings).groups()
-        return MetaModel.build(describe_at_hand(settings, registry), platform, registry, groups)
+        return MetaModel.build(
+            describe_without_download(settings, registry), platform, registry, groups
+        )
 
     def log(self) -> str:
         """What this case's processes have logged so far."""

@@ -4,12 +4,12 @@ from pydantic import BeforeValidator, Field
 
 from core.settings.base import Listed
 from core.settings.engine import EngineSettings, ExpandedPath
-from core.settings.plugins import Selection
+from core.settings.plugins import PluginSelection
 
 Lowercase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 
 
-class SelftestSettings(Selection):
+class SelftestSettings(PluginSelection):
     """The options of `core selftest`."""
 
     quick: bool = False
