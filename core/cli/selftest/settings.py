@@ -1,12 +1,10 @@
 from typing import Annotated
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
-from core.settings.base import Listed
-from core.settings.engine import EngineSettings, ExpandedPath
+from core.settings import EngineSettings
 from core.settings.plugins import PluginSelection
-
-Lowercase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+from core.settings.types import ExpandedPath, GpuName, Listed, Lowercase
 
 
 class SelftestSettings(PluginSelection):
@@ -30,7 +28,7 @@ class SelftestSettings(PluginSelection):
     platform: Annotated[str, Lowercase] = "auto"
     """Where to run. `auto` takes the best that applies; `core plugins` lists them."""
 
-    emulate: Annotated[str | None, Lowercase] = None
+    emulate: GpuName = None
     """Run a GPU's kernels on the CPU, with far fewer requests. A target, such as gfx942."""
 
     cache_dir: ExpandedPath = Field(
