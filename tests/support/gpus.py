@@ -21,6 +21,12 @@ def emulated(target, **settings):
     return open_platform(EngineSettings(**emulating(target), **settings), Registry.discover())
 
 
+def shorten_attention_trials(monkeypatch):
+    """Prompts, drafts and decodes with and without split keys, in a fraction of the usual time."""
+    steps = [{2: 3, 0: 135, 1: 1}, {0: 2, 1: 1}, {0: 1}]
+    monkeypatch.setattr("core.attention.trial._schedule", lambda *_: ([0, 0, 0], steps))
+
+
 def triton_kernel(op):
     return next(k for k in Registry.discover().kernels if k.name == f"{op.name}=triton")
 

@@ -1,4 +1,4 @@
-"""The GPU that this process's kernels are launched for. A process drives one."""
+"""The GPU that kernels are launched for. Each process drives one GPU."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,6 +13,8 @@ Launcher = Callable[[Any, tuple[int, ...], tuple[Any, ...], dict[str, Any]], Non
 
 @dataclass(frozen=True)
 class Device:
+    """What a kernel's host code needs: the GPU's facts, its tile sizes and a way to launch."""
+
     gpu: Gpu
     tiles: Tiles
     launch: Launcher

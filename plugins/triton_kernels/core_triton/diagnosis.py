@@ -1,4 +1,4 @@
-"""The checks that both vendors need. Nothing here imports torch or Triton."""
+"""The checks of `core doctor` that ROCm and CUDA share. They import neither torch nor Triton."""
 
 import os
 import re
@@ -19,15 +19,15 @@ _LIBRARIES = re.compile(r"triton|aiter|rocm|nvidia|flydsl")
 
 
 def installed() -> dict[str, str]:
-    """Versions, by the normalised names of distributions."""
+    """The version of each installed distribution, by its normalised name."""
     found = ((each.metadata["Name"], each.version) for each in distributions())
     return {re.sub(r"[-_.]+", "-", name).lower(): version for name, version in found if name}
 
 
 def library_versions() -> str:
-    """Of all that a kernel's trial may depend on, for its verdict's key."""
+    """The versions of the libraries that a trial may depend on, to key its cached result."""
     libraries = sorted(item for item in installed().items() if _LIBRARIES.search(item[0]))
-    folder = package_folder("aiter")  # which is often built in place, under an unchanged version
+    folder = package_folder("aiter")  # often rebuilt in place, with no new version
     changed = (
         max((file.stat().st_mtime_ns for file in folder.glob("*.py")), default=0) if folder else 0
     )
@@ -35,7 +35,7 @@ def library_versions() -> str:
 
 
 def triton_version() -> str | None:
-    """By its module, since each vendor names the distribution differently."""
+    """Read from the package itself, because each vendor names the distribution differently."""
     if not (folder := package_folder("triton")):
         return None
     match = re.search(r"__version__ = ['\"]([\d.]*\d)", (folder / "__init__.py").read_text())
@@ -43,7 +43,7 @@ def triton_version() -> str | None:
 
 
 def check_torch(toolkit: str, vendor: str, platform: str) -> Finding:
-    """`toolkit` is the name that `torch.version` has for the vendor's."""
+    """Check that torch is the vendor's build. `toolkit` is an attribute of `torch.version`."""
     build = torch_build()
     if build and toolkit in build.toolkits:
         return Finding("torch", str(build))
@@ -96,17 +96,20 @@ def check_triton() -> Iterator[Finding]:
         yield Finding("triton", detail, "warning", "Install Python's headers, such as python3-dev.")
 
 
-def verdict(findings: Iterable[Finding]) -> str:
-    """A probe's answer: the devices, unless there is a fault."""
+def probe_result(findings: Iterable[Finding]) -> str:
+    """Describe the devices for a platform's probe, or raise if any finding is a fault."""
     findings = list(findings)
     if faults := [each for each in findings if each.level == "fault"]:
         raise StartupError(" ".join(f"{each.detail}. {each.fix}" for each in faults))
     return "; ".join(each.detail for each in findings if each.topic == "devices")
 
 
-def select(variable: str, uuids: list[str]) -> list[int]:
-    """The indices that a visibility variable leaves, as the runtimes read it. Entries are indices
-    or the starts of UUIDs, the first that names nothing ends the list, and a repeat voids it."""
+def visible_indices(variable: str, uuids: list[str]) -> list[int]:
+    """Apply a variable such as CUDA_VISIBLE_DEVICES, by the rules of the vendors' runtimes.
+
+    An entry is an index or a prefix of a UUID. The list ends at the first entry that matches no
+    GPU, and a repeated entry hides every GPU.
+    """
     if (value := os.environ.get(variable)) is None:
         return list(range(len(uuids)))
     chosen: list[int] = []
@@ -128,7 +131,7 @@ def select(variable: str, uuids: list[str]) -> list[int]:
 
 
 def none_visible(count: int, variables: Iterable[str]) -> Exception:
-    """Hiding every GPU on purpose is no fault. Naming only ones that do not exist is."""
+    """The error for when no GPU is visible. Hiding them all on purpose is not a fault."""
     given = {name: os.environ[name] for name in variables if name in os.environ}
     shown = " and ".join(f"{name}={value!r}" for name, value in given.items())
     if any(value.strip() in ("", "-1") for value in given.values()):

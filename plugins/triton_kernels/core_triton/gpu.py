@@ -1,17 +1,21 @@
+"""The facts about a GPU that tile sizes, planning and the roofline depend on."""
+
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Gpu:
+    """One GPU product, with the figures from its data sheet."""
+
     name: str
     target: str
     gibibytes: float
     terabytes_per_second: float
     teraflops: tuple[float, ...]
-    """Dense: for 16 bits, and then for fp8 and MXFP4 if it has matrix units for those."""
+    """Dense rates: for 16 bits, then for fp8 and MXFP4 if its matrix units take those."""
     units: int
-    """Compute units, or multiprocessors."""
+    """AMD's compute units, or NVIDIA's streaming multiprocessors."""
     shared_kib: int
     fp8: str = "e4m3fn"
 
@@ -25,7 +29,7 @@ class Gpu:
 
     @property
     def elements(self) -> frozenset[str]:
-        """The minifloats that our kernels hand to its matrix units."""
+        """The fp8 and fp4 types that our kernels multiply natively on this GPU."""
         return frozenset((self.fp8, "e2m1")[: len(self.teraflops) - 1][: 2 if self.amd else 1])
 
 

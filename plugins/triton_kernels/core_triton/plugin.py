@@ -1,9 +1,11 @@
+"""Declares the kernels that the ROCm and CUDA platforms share, and the specs that each takes."""
+
 from collections.abc import Iterable
 from typing import Any
 
 from core.plugins import Kernel, hookimpl
 
-CORE_API = 1
+CORE_API = 2
 
 PLATFORMS = ("rocm", "cuda")
 
@@ -12,7 +14,7 @@ def _is_power_of_two(n: int) -> bool:
     return not n & (n - 1)
 
 
-def _reads(packing: Any, dtype: str) -> str | None:
+def _check_packing(packing: Any, dtype: str) -> str | None:
     if not packing.scale:
         return None if packing.element == dtype else f"it cannot mix {packing} weights with {dtype}"
     groups = (packing.block[1], packing.activations.group if packing.activations else 0)
@@ -24,55 +26,108 @@ def _reads(packing: Any, dtype: str) -> str | None:
     return None
 
 
-def _quantized_linear(spec: Any, platform: object) -> str | None:
+def _check_quantized_linear(spec: Any, platform: object) -> str | None:
     if not spec.packing.scale:
         return "unquantised weights go to the vendor's library"
-    return _reads(spec.packing, spec.dtype)
+    return _check_packing(spec.packing, spec.dtype)
 
 
-def _plain_weights(spec: Any, platform: object) -> str | None:
-    return "its weights are quantised" if spec.packing.scale else _reads(spec.packing, spec.dtype)
+def _check_unquantized(spec: Any, platform: object) -> str | None:
+    return (
+        "its weights are quantised"
+        if spec.packing.scale
+        else _check_packing(spec.packing, spec.dtype)
+    )
 
 
-def _experts(spec: Any, platform: object) -> str | None:
-    return _reads(spec.gate_up, spec.dtype) or _reads(spec.down, spec.dtype)
+def _check_experts(spec: Any, platform: object) -> str | None:
+    return _check_packing(spec.gate_up, spec.dtype) or _check_packing(spec.down, spec.dtype)
 
 
-def _rounds(spec: Any, platform: object) -> str | None:
+def _check_group_size(spec: Any, platform: object) -> str | None:
     group = spec.scheme.group
     return None if _is_power_of_two(group) else f"its groups are a power of two, not {group}"
 
 
+def max_step_tokens(platform: Any) -> int:
+    return platform.settings.max_num_batched_tokens or platform.max_num_batched_tokens
+
+
+def _trial_sizes_of_linear(spec: Any, platform: Any) -> tuple[int, ...]:
+    """A size for each of the three tiles, and one large enough that the inputs are not split."""
+    unsplit = 256 * (platform.gpu.units // 2 // -(-spec.outputs // 128) + 1)
+    return (16, 17, 257, min(unsplit, max_step_tokens(platform)))
+
+
+def _trial_sizes_of_experts(spec: Any, platform: Any) -> tuple[int, ...]:
+    """The op's own trial reaches each tile. The sort differs for few choices, and past 1,024."""
+    return (2, min(1024 // spec.top_k + 1, max_step_tokens(platform)))
+
+
+def _trial_sizes_of_attention(spec: Any, platform: Any) -> tuple[int, ...]:
+    """The smallest batch whose keys are not split, and one that `find_request` takes in parts."""
+    unsplit = -(-2 * platform.gpu.units // getattr(spec, "kv_heads", 1))
+    return (unsplit, 257) if (platform.settings.max_num_seqs or 0) > 256 else (unsplit,)
+
+
+def _no_trial_sizes(spec: Any, platform: object) -> tuple[int, ...]:
+    """The op's own trial reaches every path."""
+    return ()
+
+
+def _triton(op: str, load: str, **options: Any) -> Kernel:
+    """`load` is a module whose function has the op's name, or else `module:Class`."""
+    path = f"core_triton.kernels.{load}" + ("" if ":" in load else f":{op}")
+    options.setdefault("trial_sizes", _no_trial_sizes)
+    return Kernel(op, "triton", path, platforms=PLATFORMS, **options)
+
+
 @hookimpl
 def core_kernels() -> Iterable[Kernel]:
-    def triton(op: str, module: str, **options: Any) -> Kernel:
-        load = f"core_triton.kernels.{module}:{op}"
-        return Kernel(op, "triton", load, platforms=PLATFORMS, **options)
-
-    repack = "core_triton.planes:repack"
-    yield triton("linear", "linear", check=_quantized_linear, repack=repack)
-    yield triton("experts", "experts", check=_experts, repack=repack)
-    yield triton("route", "routing")
-    yield triton("rms_norm", "norms")
-    yield triton("layer_norm", "norms")
-    yield triton("rms_norm_quantize", "norms", check=_rounds)
-    yield triton("activation", "activations")
-    yield triton("activation_quantize", "activations", check=_rounds)
-    yield triton("quantize", "activations", check=_rounds)
-    yield triton("rope", "rotary")
-    yield triton("advance", "inputs")
-    yield triton("sample", "sampling")
+    repack, relu2, fp32_weight = "core_triton.planes:repack", ("kind=relu2",), ("fp32_weight",)
+    yield _triton(
+        "linear",
+        "linear",
+        check=_check_quantized_linear,
+        repack=repack,
+        trial_sizes=_trial_sizes_of_linear,
+    )
+    yield _triton(
+        "experts",
+        "experts",
+        check=_check_experts,
+        repack=repack,
+        supports=("gated", "bias", "swiglu", *relu2),
+        trial_sizes=_trial_sizes_of_experts,
+    )
+    yield _triton("route", "routing")
+    yield _triton("rms_norm", "norms", supports=fp32_weight)
+    yield _triton("layer_norm", "norms", supports=fp32_weight)
+    yield _triton("rms_norm_quantize", "norms", check=_check_group_size, supports=fp32_weight)
+    yield _triton("gated_rms_norm", "norms")
+    yield _triton("activation", "activations", supports=("swiglu", *relu2))
+    yield _triton("activation_quantize", "activations", check=_check_group_size, supports=relu2)
+    yield _triton("quantize", "activations", check=_check_group_size)
+    yield _triton("gated_mul", "gates")
+    yield _triton("soft_cap", "gates")
+    yield _triton("rope", "rotary")
+    yield _triton("advance", "inputs")
+    yield _triton("sample", "sampling")
     for op in ("linear", "head_linear", "embedding"):
         load = f"core_triton.vendor:{op}"
-        yield Kernel(op, "torch", load, platforms=PLATFORMS, check=_plain_weights)
+        yield Kernel(op, "torch", load, platforms=PLATFORMS, check=_check_unquantized)
 
 
 @hookimpl
 def core_attention_backends() -> Iterable[Kernel]:
-    backends = {
-        "attention": "attention:PagedAttention",
-        "mla": "attention:LatentAttention",
-        "indexer": "indexer:Indexer",
-    }
-    for op, path in backends.items():
-        yield Kernel(op, "triton", f"core_triton.kernels.{path}", platforms=PLATFORMS)
+    yield _triton(
+        "attention",
+        "attention:PagedAttention",
+        supports=("sinks", "soft_cap", "chunked", "shared_kv"),
+        trial_sizes=_trial_sizes_of_attention,
+    )
+    yield _triton("mla", "attention:LatentAttention", trial_sizes=_trial_sizes_of_attention)
+    yield _triton("indexer", "indexer:Indexer")
+    yield _triton("causal_conv", "convolution:CausalConv")
+    yield _triton("gated_delta_rule", "recurrent:GatedDeltaRule")
+    yield _triton("ssm_scan", "recurrent:SelectiveScan")

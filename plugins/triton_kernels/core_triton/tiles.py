@@ -1,7 +1,7 @@
 """Tile sizes, by target, kind of kernel and batch size.
 
-The tables were chosen from the compiler's reports: they fit shared memory, and decoding spills
-nothing. None has been timed. `core bench kernels --tune` measures, and its findings outrank them.
+The tables were chosen from the compiler's reports, not from timings: each tile fits shared memory,
+and no decode kernel spills registers. Tiles found by `core bench kernels --tune` take precedence.
 """
 
 import logging
@@ -18,12 +18,14 @@ Side = Annotated[int, Meta(ge=16, le=1024)]
 
 
 class Tile(Struct, frozen=True):
+    """The block of work that one program takes, with Triton's launch options."""
+
     rows: Side
-    """Tokens of a multiply, or queries of attention."""
+    """Tokens of a matmul, queries of attention, or the length of a scan's chunk."""
     columns: Side
-    """Outputs, or keys."""
+    """Outputs of a matmul, keys of attention, or columns of a scan's state."""
     depth: Side
-    """Inputs at a time. Attention takes a head whole."""
+    """Inputs that a matmul takes in each step. Other kernels ignore it."""
     warps: Annotated[int, Meta(ge=1, le=16)]
     stages: Annotated[int, Meta(ge=1, le=8)]
 
@@ -36,14 +38,17 @@ def _table(**kinds: tuple[tuple[int, ...], ...]) -> dict[str, tuple[Tile, ...]]:
     return {kind: tuple(Tile(*tile) for tile in tiles) for kind, tiles in kinds.items()}
 
 
-# A multiply has tiles for up to 16 tokens, up to 256 (64 for an expert), and more. Attention has
-# one to decode and one to prefill.
+# A matmul has three tiles: for up to 16 tokens, for up to 256 (64 for an expert), and for more.
+# Attention and scans have two, for decode and for prefill. Heads of 256 and 512 have their own.
 _CDNA = _table(
     plain=((16, 64, 128, 4, 2), (64, 64, 128, 4, 2), (128, 128, 64, 8, 2)),
     decoded=((16, 64, 128, 4, 2), (64, 64, 128, 4, 2), (64, 128, 128, 8, 2)),
     fp8=((16, 64, 256, 4, 2), (64, 64, 128, 4, 2), (128, 128, 128, 8, 2)),
     attention=((16, 64, 16, 4, 1), (128, 64, 16, 4, 1)),
+    attention256=((16, 64, 16, 4, 1), (64, 32, 16, 4, 1)),
+    attention512=((16, 32, 16, 4, 1), (64, 16, 16, 4, 1)),
     latent=((16, 32, 16, 4, 1), (64, 16, 16, 4, 1)),
+    scan=((16, 64, 16, 4, 1), (64, 32, 16, 4, 1)),
     index=((16, 128, 16, 4, 1), (16, 128, 16, 4, 1)),
 )
 # With no fp8 conversions, decoding an fp8 cache takes many more registers.
@@ -57,7 +62,10 @@ _AMPERE = _table(
     decoded=((16, 64, 128, 4, 4), (64, 64, 128, 8, 3), (64, 128, 128, 8, 3)),
     fp8=((16, 64, 256, 4, 4), (64, 64, 128, 4, 4), (64, 128, 128, 8, 3)),
     attention=((16, 64, 16, 4, 3), (128, 32, 16, 8, 3)),
+    attention256=((16, 32, 16, 4, 2), (64, 32, 16, 8, 2)),
+    attention512=((16, 16, 16, 8, 2), (32, 16, 16, 8, 2)),
     latent=((16, 32, 16, 8, 2), (32, 16, 16, 8, 2)),
+    scan=((16, 64, 16, 4, 1), (64, 32, 16, 4, 1)),
     index=((16, 64, 16, 4, 3), (16, 64, 16, 4, 3)),
 )
 _HOPPER = _AMPERE | _table(
@@ -65,6 +73,8 @@ _HOPPER = _AMPERE | _table(
     decoded=((16, 64, 128, 4, 4), (64, 64, 128, 4, 3), (128, 128, 128, 8, 3)),
     fp8=((16, 64, 256, 4, 5), (64, 64, 128, 4, 4), (128, 128, 128, 8, 4)),
     attention=((16, 64, 16, 4, 3), (128, 64, 16, 8, 3)),
+    attention256=((16, 64, 16, 8, 2), (128, 32, 16, 8, 2)),
+    attention512=((16, 32, 16, 8, 2), (64, 32, 16, 8, 2)),
     latent=((16, 64, 16, 8, 2), (64, 32, 16, 8, 2)),
 )
 _BLACKWELL = _HOPPER | _table(fp8=((16, 64, 256, 4, 5), (64, 128, 128, 8, 4), (64, 128, 128, 8, 4)))
@@ -81,11 +91,13 @@ _TABLES = {
 
 
 class Tiles:
+    """The tile sizes for one target: the built-in table, and any tuned ones from a file."""
+
     def __init__(self, target: str, file: Path) -> None:
         self._table, self._file = _TABLES[target], file
         self.tuned: dict[str, Tile] = {}
         self.last_used: dict[str, Tile] = {}
-        """For the tuner, which clears it."""
+        """The tiles that were asked for since the tuner last cleared this."""
         try:
             self.tuned = msgspec.json.decode(file.read_bytes(), type=dict[str, Tile])
         except FileNotFoundError:
@@ -94,7 +106,7 @@ class Tiles:
             log.warning("Ignoring the tuned tiles in %s (%s). Tune again.", file, error)
 
     def get(self, kind: str, size: int, shape: str, shrink: int = 1) -> Tile:
-        """`shrink` is how many times more memory the elements take than the table assumes."""
+        """`shrink` divides the sides, for elements that are larger than the table assumes."""
         key = f"{kind} {size} {shape}"
         if (tile := self.tuned.get(key)) is None:
             tile = self._table[kind][size]
@@ -108,6 +120,6 @@ class Tiles:
 
     def save(self) -> None:
         self._file.parent.mkdir(parents=True, exist_ok=True)
-        draft = self._file.with_suffix(f".{os.getpid()}")
-        draft.write_bytes(msgspec.json.format(msgspec.json.encode(self.tuned)))
-        draft.replace(self._file)
+        temporary = self._file.with_suffix(f".{os.getpid()}")
+        temporary.write_bytes(msgspec.json.format(msgspec.json.encode(self.tuned)))
+        temporary.replace(self._file)

@@ -1,4 +1,4 @@
-"""What the vendor's libraries do best, reached through torch."""
+"""Ops that run on the vendor's libraries through torch: 16-bit matmuls and collectives."""
 
 import torch
 from torch import Tensor
@@ -24,7 +24,7 @@ def embedding(ids: Tensor, weight: Weight, dtype: torch.dtype) -> Tensor:
 
 
 def all_reduce(x: Tensor, group: Group) -> Tensor:
-    """Waiting orders the streams; the host goes on."""
+    """`wait` makes the current stream wait for the collective. It does not block the host."""
     x = x.contiguous()
     if not x.is_meta:
         group.backend.allreduce([x]).wait()

@@ -1,4 +1,4 @@
-"""Ragged specs for every Triton kernel, each with the target that it is for."""
+"""Specs with awkward sizes for every Triton kernel, each with the target that it is for."""
 
 from msgspec.structs import replace
 
@@ -7,12 +7,20 @@ from core.attention import (
     AdvanceSpec,
     AttentionSpec,
     CacheSpec,
+    ConvSpec,
+    DeltaRuleSpec,
+    GatedNormSpec,
     IndexSpec,
     LatentSpec,
+    ScanSpec,
     advance,
     attention,
+    causal_conv,
+    gated_delta_rule,
+    gated_rms_norm,
     indexer,
     mla,
+    ssm_scan,
 )
 from core.weights import Activations, Packing
 
@@ -53,9 +61,9 @@ SCHEMES = [
 ]
 
 
-def grouped(dtype, heads, kv_heads, width, cache, page=16, window=None, **rope):
+def grouped(dtype, heads, kv_heads, width, cache, page=16, window=None, **more):
     spec = CacheSpec((("k", kv_heads, width), ("v", kv_heads, width)), cache, page, window)
-    return AttentionSpec(dtype, heads, kv_heads, width, width**-0.5, spec, **rope)
+    return AttentionSpec(dtype, heads, kv_heads, width, width**-0.5, spec, **more)
 
 
 def latent(dtype, heads, widths, cache, sparse=False):
@@ -67,7 +75,70 @@ def mixture(dtype, packing, **options):
     return ops.ExpertsSpec(dtype, 160, 128, 8, 3, "silu", packing, packing, **options)
 
 
+def state(rows, width, dtype=F32):
+    return CacheSpec((("state", rows, width),), dtype, 1, per_request=True)
+
+
+def convolution(dtype, channels, size, bias):
+    return ConvSpec(dtype, channels, size, bias, state(size - 1, channels, dtype))
+
+
+def recurrent(spec_type, dtype, key_heads, heads, key_dim, value_dim):
+    return spec_type(dtype, key_heads, heads, key_dim, value_dim, state(heads, key_dim * value_dim))
+
+
+def small_mixture(dtype, width, kind, packing, **options):
+    return ops.ExpertsSpec(dtype, width, 64, 3, 2, kind, packing, packing, **options)
+
+
+GPT_OSS = {"bias": True, "swiglu": ops.Swiglu(7.0, 1.702, 1.0)}
+TIGHT = ops.Swiglu(1.5, 1.702, 1.0)
+
+# One cheap case for each path through a kernel. These run by default, and the rest are `full`.
+QUICK = [
+    *(
+        (t, ops.linear, ops.LinearSpec(d, 40, 1120 if p.scale == "e8m0" else 1101, p, True))
+        for t, d, p in [PACKINGS[index] for index in (0, 1, 3, 8, 15)]
+    ),
+    ("gfx942", ops.experts, small_mixture(BF16, 96, "silu", MX, partial=True, **GPT_OSS)),
+    ("sm_90", ops.experts, small_mixture(BF16, 40, "relu2", fp8(FN), gated=False)),
+    ("gfx942", attention, grouped(BF16, 2, 1, 32, f"float8_{FNUZ}", rotary_dim=16, sinks=True)),
+    (
+        "sm_90",
+        attention,
+        grouped(F16, 1, 1, 24, F16, 5, 70, rotary_dim=8, soft_cap=3, chunked=True, shared_kv=True),
+    ),
+    ("sm_90", causal_conv, convolution(BF16, 100, 4, True)),
+    ("gfx942", gated_delta_rule, recurrent(DeltaRuleSpec, BF16, 1, 2, 24, 20)),
+    ("sm_90", ssm_scan, recurrent(ScanSpec, BF16, 1, 2, 24, 8)),
+    *(("sm_90", gated_rms_norm, GatedNormSpec(BF16, 3, 24, first)) for first in (False, True)),
+    ("sm_90", ops.activation, ops.ActivationSpec(F32, "relu2", 71, False)),
+    ("sm_90", ops.activation, ops.ActivationSpec(F32, "silu", 71, True, swiglu=TIGHT)),
+    ("sm_90", ops.gated_mul, ops.GateSpec(BF16, "sigmoid", 1100)),
+    ("sm_90", ops.gated_mul, ops.GateSpec(F32, "gelu_tanh", 71, "token")),
+    ("sm_90", ops.gated_mul, ops.GateSpec(F16, "identity", 71, "tensor")),
+    ("gfx942", ops.soft_cap, ops.SoftCapSpec(BF16, 2100)),
+    ("gfx942", ops.rms_norm, ops.NormSpec(BF16, 71, fp32_weight=True)),
+    ("gfx942", ops.rms_norm_quantize, ops.NormQuantizeSpec(BF16, 71, SCHEMES[0], fp32_weight=True)),
+]
 CASES = [
+    *QUICK,
+    *(("sm_90", causal_conv, convolution(d, 600, n, False)) for d, n in ((F32, 2), (F16, 6))),
+    *(
+        (target, op, recurrent(spec_type, dtype, *sizes))
+        for op, spec_type in ((gated_delta_rule, DeltaRuleSpec), (ssm_scan, ScanSpec))
+        for target, dtype, sizes in (
+            ("gfx950", BF16, (1, 3, 128, 128)),
+            ("sm_90", F32, (2, 4, 128, 40)),
+            ("sm_86", F16, (2, 2, 20, 72)),
+        )
+    ),
+    ("gfx942", ops.experts, small_mixture(BF16, 2880, "silu", MX, **GPT_OSS)),
+    ("gfx950", ops.experts, small_mixture(BF16, 2880, "silu", MX, **GPT_OSS)),
+    ("sm_90", ops.experts, small_mixture(BF16, 1030, "silu", fp8(FN), bias=True, swiglu=TIGHT)),
+    ("sm_90", attention, grouped(BF16, 8, 1, 64, BF16, window=128, rotary_dim=64, sinks=True)),
+    ("sm_90", attention, grouped(BF16, 3, 1, 256, BF16, rotary_dim=64, soft_cap=50)),
+    ("gfx942", attention, grouped(BF16, 2, 1, 512, f"float8_{FNUZ}", shared_kv=True)),
     *(
         (t, ops.linear, ops.LinearSpec(d, 77, 1120 if p.scale == "e8m0" else 1101, p, True))
         for t, d, p in PACKINGS
@@ -83,7 +154,7 @@ CASES = [
     ("sm_90", ops.layer_norm, ops.NormSpec(F32, 71, bias=True)),
     ("sm_86", ops.layer_norm, ops.NormSpec(F16, 24, heads=3)),
     *(
-        ("gfx950", op, ops.QuantizeSpec(BF16, 301, s))
+        ("gfx950", op, op.spec(BF16, 301, s))
         for op in (ops.quantize, ops.rms_norm_quantize)
         for s in SCHEMES
     ),

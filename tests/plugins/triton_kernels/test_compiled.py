@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 
+from tests.configs import model_argument
 from tests.support.gpus import TARGETS
 from tests.support.processes import run_core
 
 ROOT = Path(__file__).parents[3]
-CONFIGS = ROOT / "tests/configs"
 SHALLOW = {"num_hidden_layers": 2, "first_k_dense_replace": 1}  # more layers add no variant
 FULL = pytest.mark.full
 NATIVE_FP8 = {"gfx942": "fp8_fp8", "gfx950": "f8f6f4", "sm_89": "e4m3", "sm_90": "wgmma.*e4m3"}
@@ -26,8 +26,13 @@ def compiling(**variables):
 
 def report(model, flags, status=0, **variables):
     """The table's rows, and the whole output."""
-    name = CONFIGS / model if (CONFIGS / model).exists() else model
-    arguments = [name, "--compile", "--hf-overrides", json.dumps(SHALLOW), *flags.split()]
+    arguments = [
+        model_argument(model),
+        "--compile",
+        "--hf-overrides",
+        json.dumps(SHALLOW),
+        *flags.split(),
+    ]
     done = run_core("kernels", *arguments, env=compiling(**variables), timeout=1200)
     assert done.returncode == status, done.stdout[-3000:] + done.stderr[-3000:]
     header, *lines = done.stdout.split("\n\n")[2].splitlines()
@@ -154,7 +159,7 @@ NGRAM = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}}
 def test_no_step_reads_the_device_or_needs_a_variant_that_was_not_tried_and_warmed(
     target, ranks, model, settings
 ):
-    settings = settings | {"model": str(CONFIGS / model), "hf_overrides": SHALLOW}
+    settings = settings | {"model": model_argument(model), "hf_overrides": SHALLOW}
     command = [sys.executable, "-m", "tests.plugins.triton_kernels.variants", target, str(ranks)]
     output = subprocess.check_output([*command, json.dumps(settings)], env=compiling(), cwd=ROOT)
     found = json.loads(output)

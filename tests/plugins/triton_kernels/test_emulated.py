@@ -5,7 +5,6 @@ from itertools import product
 import pytest
 
 from core import SamplingParams
-from core.kernels.messages import Verdict
 from core.plugins import Registry
 from core.testing import check_model, check_platform
 from tests.support.checkpoints import random_tokens
@@ -64,8 +63,7 @@ def test_the_platform_conforms(platform, target):
 @pytest.mark.parametrize(
     "kernel", [pytest.param({}, marks=pytest.mark.full), {"attention": "reference"}]
 )
-def test_a_replayed_step_equals_an_eager_one(tiny_llama, monkeypatch, kernel):
-    monkeypatch.setattr("core.kernels.trials.Trials.judge", lambda *_: Verdict())
+def test_a_replayed_step_equals_an_eager_one(tiny_llama, kernel):
     prompts = [random_tokens(length, seed=length) for length in (3, 15, 40)]
     params = [SamplingParams(max_tokens=n, seed=n, logprobs=2, ignore_eos=True) for n in (3, 5, 7)]
     settings = emulating("sm_90") | {"max_num_seqs": 3, "max_num_batched_tokens": 32}

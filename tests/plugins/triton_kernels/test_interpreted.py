@@ -8,11 +8,20 @@ import pytest
 import torch
 
 from core import ops
-from core.attention import Batch, Cache, IndexSpec, LatentSpec, attention
+from core.attention import (
+    Batch,
+    Cache,
+    DeltaRuleSpec,
+    IndexSpec,
+    LatentSpec,
+    attention,
+    gated_delta_rule,
+)
+from core.attention.recurrent_trial import state_batch
 from core.testing import check_kernel
 from core.weights import Packing
-from tests.plugins.triton_kernels.cases import BF16, CASES, grouped, name
-from tests.support.gpus import emulated
+from tests.plugins.triton_kernels.cases import BF16, CASES, F32, QUICK, grouped, name, recurrent
+from tests.support.gpus import emulated, shorten_attention_trials
 
 
 @pytest.fixture(autouse=True)
@@ -23,22 +32,25 @@ def _poison_fresh_memory():
     torch.use_deterministic_algorithms(False)
 
 
-def is_slow(spec):
-    """The interpreter takes up to a minute over these trials."""
-    return isinstance(spec, LatentSpec | IndexSpec)
+def is_slow(case):
+    """Whether the interpreter takes seconds over it, and a quicker case has the same paths."""
+    heavy = case[1].heavy or case[1] is ops.experts
+    return heavy and case not in QUICK
 
 
 @pytest.mark.parametrize(
     ("target", "op", "spec"),
-    [pytest.param(*c, id=name(c), marks=[pytest.mark.full] * is_slow(c[2])) for c in CASES],
+    [pytest.param(*c, id=name(c), marks=[pytest.mark.full] * is_slow(c)) for c in CASES],
 )
 def test_a_kernel_matches_its_op(target, op, spec):
     check_kernel(op, spec, "triton", emulate=target)
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if is_slow(case[2])], ids=name)
+@pytest.mark.parametrize(
+    "case", [case for case in CASES if isinstance(case[2], LatentSpec | IndexSpec)], ids=name
+)
 def test_a_slow_kernel_on_a_shorter_context(monkeypatch, case):
-    monkeypatch.setattr("core.attention.trial._STEPS", ((130, 1, 3), (2, 1, 0), (1, 1, 1)))
+    shorten_attention_trials(monkeypatch)
     test_a_kernel_matches_its_op(*case)
 
 
@@ -55,6 +67,25 @@ def test_sampling_draws_what_the_reference_draws_from_a_flat_distribution():
     assert sample(*inputs).tolist() == ops.sample(*inputs).tolist()
     logits[:3] = torch.tensor([torch.nan, torch.inf, -torch.inf])[:, None]
     assert all(0 <= token < 9000 for token in sample(*inputs).tolist())
+
+
+def test_a_chunk_of_equal_keys_stores_the_right_state_at_each_edge():
+    """Equal keys that never decay are the worst case for inverting a chunk's matrix."""
+    platform, spec = emulated("sm_90"), recurrent(DeltaRuleSpec, F32, 1, 1, 16, 16)
+    from core_triton.kernels.recurrent import GatedDeltaRule
+
+    def run(backend):
+        samples, slots = ops.Samples(spec, platform), {0: 1, 62: 2, 63: 3, 64: 4, 129: 5}
+        batch, states = state_batch(samples, ((0, 130, slots),)), torch.zeros(6, 1, 1, 256)
+        q, v = samples.normal(2, 130, 1, 16)
+        gates, none = torch.full((130, 1), 9.0), torch.zeros(1)
+        backend.prepare(batch)
+        cache = Cache({"state": states}, {})
+        return backend(batch, cache, q, torch.ones_like(q), v, gates, gates, none, none), states
+
+    ours, expected = run(GatedDeltaRule(spec)), run(gated_delta_rule.reference(spec))
+    torch.testing.assert_close(ours, expected, atol=2e-5, rtol=0)
+    assert not ours[1][0].any()
 
 
 def untouched(*shape):

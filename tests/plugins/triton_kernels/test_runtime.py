@@ -3,12 +3,14 @@
 import json
 import os
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 from core.cli import main
-from core.platforms import CaptureError
+from core.parallel import Group
+from core.platforms import CaptureError, Platform
 from core_triton.runtime import numa, timing
 from core_triton.tiles import Tile, Tiles
 from tests.support.gpus import emulated
@@ -56,6 +58,60 @@ def test_what_a_graph_cannot_hold_is_refused_before_capturing(step):
         platform.capturer().capture(lambda: step(torch.ones(3)))
 
 
+@pytest.fixture
+def as_if_on_a_gpu():
+    """An emulated platform that connects as a real one does."""
+    platform = emulated("gfx942")
+    platform.settings = platform.settings.model_copy(update={"emulate": None})
+    return platform
+
+
+def test_no_graph_begins_while_a_watchdog_polls_a_collective(as_if_on_a_gpu, monkeypatch):
+    platform, polled, began = as_if_on_a_gpu, [], []
+
+    class ProcessGroup(Mock):
+        BackendType = torch.distributed.ProcessGroup.BackendType
+
+        def _register_backend(self, device, kind, backend):
+            self._wait_for_pending_works = backend.clear
+
+    def backend(*_):
+        polled.append([])
+        return polled[-1]
+
+    def graph(make=platform.runtime.CUDAGraph):
+        began.append(sum(map(len, polled)))
+        return make()
+
+    def all_reduce(x):
+        if not platform.runtime.capturing:  # a captured collective is not given to the watchdog
+            for events in polled:
+                events.append("event")
+        return x + 1
+
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    monkeypatch.setattr(torch.distributed, "ProcessGroup", lambda *_: ProcessGroup())
+    torch.distributed.ProcessGroup.BackendType = ProcessGroup.BackendType
+    monkeypatch.setattr(torch.distributed, "ProcessGroupNCCL", Mock(side_effect=backend), False)
+    platform.runtime.CUDAGraph = graph
+    capturer, x = platform.capturer(), torch.ones(3)
+    for _ in range(2):
+        platform.connect(None, Group(), "127.0.0.1", 1)
+    capturer.capture(lambda: all_reduce(capturer.split(all_reduce)(all_reduce(x))))
+    assert began == [0, 0]
+
+
+def test_the_wait_for_a_watchdog_reaches_the_backend(as_if_on_a_gpu, monkeypatch):
+    """Through torch's real ProcessGroup. Gloo stands in for NCCL, and says when it is asked."""
+    platform, store = as_if_on_a_gpu, torch.distributed.HashStore()
+    gloo = Platform.connect(platform, store, Group(), "127.0.0.1", 10)
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    monkeypatch.setattr(torch.distributed, "ProcessGroupNCCL", Mock(return_value=gloo), False)
+    platform.connect(store, Group(), "127.0.0.1", 10)
+    with pytest.raises(CaptureError, match="supports waitForPendingWorks, but got gloo"):
+        platform.capturer().capture(lambda: None)
+
+
 def test_a_rank_is_pinned_within_its_mask_to_its_gpus_node(tmp_path, monkeypatch):
     (tmp_path / "0001:c1:00.0").mkdir()
     (tmp_path / "0001:c1:00.0/local_cpulist").write_text("4-7,12\n")
@@ -92,7 +148,10 @@ def test_damaged_tiles_are_ignored_aloud(tmp_path, caplog, text):
 
 
 @pytest.mark.full
-def test_bench_kernels_times_each_beside_torch_and_the_roofline(tiny_llama, capsys, monkeypatch):
+def test_bench_kernels_times_each_beside_torch_and_the_roofline(
+    tiny_llama, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setenv("CORE_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr("core.platforms.platform.timeit.repeat", lambda *_, **__: [1e-3])
     flags = "--platform cuda --emulate sm_90 --decode 2 --prefill 40 --context 50 --json --tune"
     assert main(["bench", "kernels", str(tiny_llama), *flags.split()]) == 0
@@ -108,4 +167,4 @@ def test_bench_kernels_times_each_beside_torch_and_the_roofline(tiny_llama, caps
     cached, queries = 2 * 64 * 2 * 2 * 24 * 2, 2 * 4 * 24 * 2  # four whole pages each, and bf16
     assert decode["roofline_microseconds"] == pytest.approx((cached + 2 * queries) / 3.35e6)
     assert decode["microseconds"] == decode["torch_microseconds"] == 1000
-    assert os.path.exists(f"{os.environ['CORE_CACHE_DIR']}/tiles/sm_90-emulated.json")  # noqa: PTH110
+    assert (tmp_path / "tiles/sm_90-emulated.json").exists()

@@ -9,27 +9,30 @@ import torch
 from openai import OpenAI
 
 import core_triton
+from core.cli import main
 from core.errors import StartupError
 from core_triton.runtime.emulation import Emulator
 from tests.support.checkpoints import random_tokens, write_family
 from tests.support.gpus import emulating, providers
 from tests.support.oracle import errors, reference_model, tiny
-from tests.support.processes import run_core, serve
+from tests.support.processes import serve
 
 SMALL = {"max_num_seqs": 2, "max_num_batched_tokens": 32, "dtype": "float32"}
 LEAN = ["--max-num-seqs=2", "--max-num-batched-tokens=32", "--skip-tokenizer-init"]
 
 
 def assert_answers(llm, folder):
-    assert errors(llm, reference_model(folder), random_tokens(40), decode=4).max() < 0.002
+    assert errors(llm, reference_model(folder), random_tokens(40), decode=4).max() < 1e-4
 
 
 @pytest.mark.full
+@pytest.mark.trials
 def test_a_segfault_in_the_moe_kernel_leaves_a_server_that_answers(tmp_path, monkeypatch):
     copy = shutil.copytree(Path(core_triton.__file__).parent, tmp_path / "site/core_triton")
     with (copy / "kernels/experts.py").open("a") as source:
         source.write("\nimport ctypes\nalign = lambda *_: ctypes.string_at(0)\n")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
+    monkeypatch.setenv("CORE_CACHE_DIR", str(tmp_path / "cache"))
     folder = write_family(tmp_path / "model", "deepseek-v2-lite")
     flags = ["--platform=cuda", "--emulate=sm_89", "--dtype=float32", "--kernel=mla=reference"]
     with serve(tmp_path, folder, *flags, *LEAN) as server:
@@ -52,7 +55,7 @@ def broken_triton(tmp_path, monkeypatch):
     monkeypatch.setenv("CORE_CACHE_DIR", str(tmp_path / "cache"))
 
 
-@pytest.mark.parametrize("family", ["deepseek-v3", "dbrx"])
+@pytest.mark.parametrize("family", ["deepseek-v3", pytest.param("dbrx", marks=pytest.mark.full)])
 def test_with_every_triton_kernel_failing(broken_triton, tmp_path, caplog, family):
     folder = write_family(tmp_path / "model", family)
     llm = tiny(folder, **emulating("gfx942"), **SMALL)
@@ -60,11 +63,8 @@ def test_with_every_triton_kernel_failing(broken_triton, tmp_path, caplog, famil
     assert ours <= {"linear", "head_linear", "embedding"}  # which go through torch
     assert "but SLOW" in caplog.text
     assert_answers(llm, folder)
-
-
-def test_strict_kernels_make_that_an_error(broken_triton, tiny_llama):
-    with pytest.raises(StartupError, match="No kernel serves attention"):
-        tiny(tiny_llama, strict_kernels=True, **emulating("sm_90"))
+    with pytest.raises(StartupError, match=r"No kernel serves .*(attention|mla)"):
+        tiny(folder, strict_kernels=True, **emulating("gfx942"), **SMALL)
 
 
 def test_a_memory_query_that_raises(tmp_path, monkeypatch, caplog):
@@ -86,7 +86,6 @@ def test_a_memory_query_that_raises(tmp_path, monkeypatch, caplog):
         ("kernels --compile", "--compile needs a GPU to compile for"),
     ],
 )
-def test_a_wrong_target_is_named(arguments, message):
-    done = run_core(*arguments.split(), *["--port=0"] * arguments.startswith("serve"))
-    assert done.returncode == 1
-    assert message in done.stderr
+def test_a_wrong_target_is_named(arguments, message, capsys):
+    assert main([*arguments.split(), *["--port=0"] * arguments.startswith("serve")]) == 1
+    assert message in capsys.readouterr().err

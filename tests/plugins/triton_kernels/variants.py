@@ -12,8 +12,9 @@ from pkgutil import resolve_name
 import torch
 
 from core.engine.meta_model import MetaModel
+from core.kernels.fit import trial_sizes
 from core.kernels.selection import choose_kernels
-from core.loading.source import describe_at_hand
+from core.loading.source import describe_without_download
 from core.messages import Sampling
 from core.ops import Samples
 from core.parallel import Group
@@ -53,7 +54,7 @@ def main(target, ranks, settings):
     platform = resolve_name(choose_platform(registry, "auto", target).load).stand_in(
         settings, target
     )
-    source = describe_at_hand(settings, registry)
+    source = describe_without_download(settings, registry)
     meta_model = MetaModel.build(source, platform, registry, Groups(Group(0, int(ranks))))
     choices, max_len = choose_kernels(meta_model.sites, registry, platform), source.max_len
     with platform.launches() as launches:
@@ -67,21 +68,19 @@ def main(target, ranks, settings):
             choice.bind(None)
             site = choice.site
             if choice.provider == "triton":
-                list(
-                    site.op.trial(
-                        site.implementation, site.spec, Samples(site.spec, platform, site.repack)
-                    )
-                )
+                sizes = trial_sizes(choice.kernel, site.spec, platform)
+                samples = Samples(site.spec, platform, site.repack, sizes)
+                list(site.op.trial(site.implementation, site.spec, samples))
         tried = keys()
         meta_model.planned.load(max_len)
-        executor = meta_model.model_runner(0, max_len, None)
-        executor.profile_run(meta_model.max_tokens)
+        runner = meta_model.model_runner(0, max_len, None)
+        runner.profile_run(meta_model.max_tokens)
         warmed = keys()
 
-        executor, generator = meta_model.model_runner(40000, max_len, None), random.Random(0)
+        runner, generator = meta_model.model_runner(40000, max_len, None), random.Random(0)
         for _ in range(40):
             with Tracer().watching():
-                executor.run(random_job(generator, meta_model, max_len))
+                runner.run(random_job(generator, meta_model, max_len))
         served = keys()
     sets = {"served": served, "unwarmed": served - warmed, "untried": warmed - tried}
     print(json.dumps({name: sorted(map(str, each)) for name, each in sets.items()}))

@@ -1,1 +1,1 @@
-"""The kernels. Only these modules import Triton, and only once a kernel is chosen."""
+"""The Triton kernels. Each module is imported only when one of its kernels is chosen."""

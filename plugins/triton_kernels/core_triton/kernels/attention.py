@@ -1,4 +1,4 @@
-"""The attention backends: their cache layouts, and how a batch is spread over the device."""
+"""The attention backends: their cache layouts, and how they launch `flash`'s kernels."""
 
 import math
 from dataclasses import dataclass
@@ -10,14 +10,16 @@ from torch import Tensor
 from core.attention import AttentionBackend, AttentionSpec, Batch, Cache, LatentSpec
 from core_triton import device
 from core_triton.kernels import flash
-from core_triton.kernels.launch import cdiv, ceil_pow2, launch, packed
-from core_triton.kernels.numerics import Format, for_reading, format_of
+from core_triton.kernels.launch import cdiv, ceil_pow2, launch, unit_stride
+from core_triton.kernels.numerics import Format, format_of, view_fp8
 from core_triton.kernels.ragged import block_count
-from core_triton.kernels.rotary import Move, move
+from core_triton.kernels.rotary import Transfer, rotate, rotate_and_store
 
 
 @dataclass(frozen=True)
-class Shape:
+class AttentionShape:
+    """A layer's sizes and options, as a compile-time constant. Padded sizes are powers of two."""
+
     group: int
     kv_heads: int
     dim: int
@@ -28,45 +30,57 @@ class Shape:
     window: int
     sparse: bool
     format: Format | None
+    chunked: bool
+    soft_cap: float
 
 
 def split_count(programs: int, context: int) -> int:
-    """From shapes alone, so that a captured step suits any context: two programs for each unit."""
+    """How many ways to split the keys, so that each compute unit gets two programs.
+
+    It depends only on shapes, so a captured step is valid for any context length.
+    """
     wanted = cdiv(2 * device.current.gpu.units, programs)
-    return max(1, min(wanted, cdiv(context, flash.LEAST_SPAN.value), flash.MOST_SPLITS.value))
+    return max(1, min(wanted, cdiv(context, flash.MIN_SPLIT_KEYS.value), flash.MAX_SPLITS.value))
 
 
-class _Flash(AttentionBackend):
+class _FlashAttention(AttentionBackend):
+    """The launches that grouped-query attention and MLA share."""
+
     rotates = True
 
     def __init__(self, spec: Any, kv_heads: int, dim: int, rope: int = 0) -> None:
         super().__init__(spec)
-        self._shape = Shape(
+        self._shape = AttentionShape(
             *(spec.heads // kv_heads, kv_heads, dim, ceil_pow2(dim, 16), rope, ceil_pow2(rope, 16)),
             *(spec.cache.page_size, spec.cache.window or 0, getattr(spec, "sparse", False)),
             format_of(spec.cache.dtype),
+            *(getattr(spec, "chunked", False), float(getattr(spec, "soft_cap", 0))),
         )
-        self._kind, usual = ("latent", 512) if rope else ("attention", 128)
+        table_dim = 512 if rope else min(max(self._shape.padded_dim, 128), 512)
+        self._kind = (
+            "latent" if rope else "attention" if table_dim == 128 else f"attention{table_dim}"
+        )
         itemsize = max(getattr(torch, name).itemsize for name in (spec.dtype, spec.cache.dtype))
-        self._shrink = max(1, self._shape.padded_dim * itemsize // (usual * 2))
+        self._shrink = max(1, self._shape.padded_dim * itemsize // (table_dim * 2))
         self._name = f"{spec.heads}x{kv_heads}x{dim} {spec.dtype} {spec.cache.dtype}"
 
     def _options(self, warps: int) -> dict[str, int]:
-        if not device.current.gpu.amd:  # or the assembler may spill to fit one more block
+        if not device.current.gpu.amd:  # without this limit, ptxas may spill to raise occupancy
             return {"maxnreg": min(255, 2048 // warps)}
-        # A wave then takes 16 rows, so that a tile of MLA's wide rows spreads over four.
-        return {"matrix_instr_nonkdim": 16} if self._shape.rope else {}
+        # A wave then takes 16 rows, so that a tile of wide heads spreads over four waves.
+        return {} if self._kind == "attention" else {"matrix_instr_nonkdim": 16}
 
     def _attend(
         self,
         batch: Batch,
         q: Tensor,
-        stored: tuple[Tensor, Tensor],
+        caches: tuple[Tensor, Tensor],
         scales: tuple[float, float],
         q_rope: Tensor | None = None,
         selected: Tensor | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        shape, q, requests = self._shape, packed(q), len(batch.rows)
+        shape, q, requests = self._shape, unit_stride(q), len(batch.rows)
         tokens, heads = q.shape[:2]
         decoding = tokens <= max(8 * requests, 32)  # with drafts, or a very short chunk
         few_rows = decoding or (shape.sparse and shape.group <= 16)
@@ -81,14 +95,15 @@ class _Flash(AttentionBackend):
         splits = split_count(blocks * shape.kv_heads, context) if decoding else 1
 
         out = q.new_empty(tokens, heads, shape.dim)
-        pieces = tokens * heads * splits if splits > 1 else 1
-        partial = q.new_empty(pieces, shape.dim, dtype=torch.float32)
-        log_sums = q.new_empty(pieces, dtype=torch.float32)
+        partials = tokens * heads * splits if splits > 1 else 1
+        partial = q.new_empty(partials, shape.dim, dtype=torch.float32)
+        log_sums = q.new_empty(partials, dtype=torch.float32)
         launch(
             flash.attend,
             (blocks, shape.kv_heads, splits),
             *(out, partial, log_sums, q, q_rope),
-            *(for_reading(each, self.spec.cache.dtype) for each in stored),
+            *(view_fp8(each, self.spec.cache.dtype) for each in caches),
+            sinks,
             batch.rows if selected is None else selected.contiguous(),
             *(batch.query_starts, batch.context_lens, batch.rows, batch.page_table),
             *(requests, batch.page_table.stride(0), top_k, q.stride(0), q.stride(1)),
@@ -112,8 +127,8 @@ class _Flash(AttentionBackend):
         return out
 
 
-class PagedAttention(_Flash):
-    """A head's part of a page is contiguous."""
+class PagedAttention(_FlashAttention):
+    """The backend of `attention`. A page is [kv_heads, page_size, head_dim]."""
 
     def __init__(self, spec: AttentionSpec) -> None:
         super().__init__(spec, spec.kv_heads, spec.head_dim)
@@ -123,15 +138,21 @@ class PagedAttention(_Flash):
 
     def __call__(self, batch: Batch, cache: Cache, *inputs: Any) -> Tensor:
         q, k, v, *table = inputs
-        keys = Move(k, cache.tensors["k"], cache.scales["k"])
-        values = Move(v, cache.tensors["v"], cache.scales["v"])
+        sinks = table.pop(0) if self.spec.sinks else None
+        keys = Transfer(k, cache.tensors["k"], cache.scales["k"])
+        values = Transfer(v, cache.tensors["v"], cache.scales["v"])
         rope = (*table, self.spec.interleaved) if table else ()
-        q = move(q, keys, values, batch.slots, batch.positions, *rope)
-        return self._attend(batch, q, (keys.to, values.to), (keys.scale, values.scale))
+        if k is not None:
+            q = rotate_and_store(q, keys, values, batch.slots, batch.positions, *rope)
+        elif table:  # another layer has cached the keys and values
+            q = rotate(q, batch.positions, *rope)
+        caches, scales = (keys.to, values.to), (keys.scale, values.scale)
+        return self._attend(batch, q, caches, scales, sinks=sinks)
 
 
-class LatentAttention(_Flash):
-    """A token's latent and rope key lie side by side, under the latent's scale."""
+class LatentAttention(_FlashAttention):
+    """The backend of `mla`. A token's latent and rope key are cached side by side, and share
+    the latent's scale."""
 
     def __init__(self, spec: LatentSpec) -> None:
         super().__init__(spec, 1, spec.latent_dim, spec.rope_dim)
@@ -141,23 +162,23 @@ class LatentAttention(_Flash):
 
     def __call__(self, batch: Batch, cache: Cache, *inputs: Any) -> Tensor:
         q, q_rope, latents, keys, selected, table = inputs
-        stored, scale, dim = cache.tensors["latent"], cache.scales["latent"], self._shape.dim
-        q_rope = move(
+        caches, scale, dim = cache.tensors["latent"], cache.scales["latent"], self._shape.dim
+        q_rope = rotate_and_store(
             q_rope,
-            Move(keys[:, None], stored[..., dim:], scale),
-            Move(latents[:, None], stored[..., :dim], scale),
+            Transfer(keys[:, None], caches[..., dim:], scale),
+            Transfer(latents[:, None], caches[..., :dim], scale),
             *(batch.slots, batch.positions, table, self.spec.interleaved),
         )
-        return self.read(batch, q, q_rope, stored, scale, selected)
+        return self.read(batch, q, q_rope, caches, scale, selected)
 
     def read(
         self,
         batch: Batch,
         q: Tensor,
         q_rope: Tensor,
-        stored: Tensor,
+        caches: Tensor,
         scale: float,
         selected: Tensor | None,
     ) -> Tensor:
         """Attend over a cache that already holds the batch."""
-        return self._attend(batch, q, (stored, stored), (scale, scale), q_rope, selected)
+        return self._attend(batch, q, (caches, caches), (scale, scale), q_rope, selected)

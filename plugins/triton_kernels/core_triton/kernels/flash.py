@@ -9,12 +9,13 @@ programs, and `merge` joins their results.
 import triton.language as tl
 
 from core_triton.kernels.launch import kernel
-from core_triton.kernels.numerics import dot, narrow, widen
+from core_triton.kernels.numerics import dot, narrow, tanh, widen
 from core_triton.kernels.ragged import find_request
 
-LEAST_SPAN = tl.constexpr(128)
-"""Keys for one split. Fewer would cost more to merge than they save."""
-MOST_SPLITS = tl.constexpr(256)
+MIN_SPLIT_KEYS = tl.constexpr(128)
+"""A split with fewer keys would cost more to merge than it saves."""
+MAX_SPLITS = tl.constexpr(256)
+_LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @kernel
@@ -26,6 +27,7 @@ def attend(
     q_rope: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    sinks: tl.tensor,
     selected: tl.pi32_t,
     query_starts: tl.pi32_t,
     context_lens: tl.pi32_t,
@@ -49,30 +51,34 @@ def attend(
     FORMAT: tl.constexpr = S.format
     block = tl.num_programs(0) - 1 - tl.program_id(0)  # a prompt's longest rows start first
     kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
-    request, first, count, top = find_request(
+    request, first, count, first_row = find_request(
         query_starts, requests, block, TOKEN_ROWS, ROWS, SLACK
     )
-    if top >= count * TOKEN_ROWS:
+    if first_row >= count * TOKEN_ROWS:
         return
 
-    row = top + tl.arange(0, ROWS)
+    row = first_row + tl.arange(0, ROWS)
     live = (row < count * TOKEN_ROWS) & (row % TOKEN_ROWS < S.group)
     token = tl.minimum(row // TOKEN_ROWS, count - 1)
     head = kv_head * S.group + tl.minimum(row % TOKEN_ROWS, S.group - 1)
-    place = (first + token).to(tl.int64) * (S.group * S.kv_heads) + head
+    out_row = (first + token).to(tl.int64) * (S.group * S.kv_heads) + head
     cached = tl.load(context_lens + request) - count
     position = cached + token
     pages = page_table + tl.load(rows + request).to(tl.int64) * table_width
 
     start = 0
-    stop = cached + tl.minimum((top + ROWS - 1) // TOKEN_ROWS + 1, count)
-    if S.sparse:  # the block has one token, and walks its list
-        listed = selected + (first + top // TOKEN_ROWS).to(tl.int64) * top_k
+    stop = cached + tl.minimum((first_row + ROWS - 1) // TOKEN_ROWS + 1, count)
+    if S.sparse:  # the block has one token, and reads the keys that it selected
+        listed = selected + (first + first_row // TOKEN_ROWS).to(tl.int64) * top_k
         stop = tl.minimum(stop, top_k)
+    elif S.chunked:
+        start = (cached + first_row // TOKEN_ROWS) // S.window * S.window
     elif S.window:
-        start = tl.maximum(cached + top // TOKEN_ROWS + 1 - S.window, 0)
+        start = tl.maximum(cached + first_row // TOKEN_ROWS + 1 - S.window, 0)
     if SPLIT:
-        span = tl.maximum((stop - start + splits * KEYS - 1) // (splits * KEYS) * KEYS, LEAST_SPAN)
+        span = tl.maximum(
+            (stop - start + splits * KEYS - 1) // (splits * KEYS) * KEYS, MIN_SPLIT_KEYS
+        )
         start += split * span
         stop = tl.minimum(stop, start + span)
 
@@ -82,11 +88,13 @@ def attend(
     queries = tl.load(q + q_at[:, None] + dim, within, 0.0)
     if S.rope:
         rope_dim = tl.arange(0, S.padded_rope)[None, :]
-        rope_queries = tl.load(q_rope + place[:, None] * S.rope + rope_dim, rope_dim < S.rope, 0.0)
+        rope_queries = tl.load(
+            q_rope + out_row[:, None] * S.rope + rope_dim, rope_dim < S.rope, 0.0
+        )
 
-    peak = tl.full((ROWS,), -1e30, tl.float32)  # finite, for a row that sees none of these keys
-    total = tl.full((ROWS,), 0, tl.float32)
-    mixed = tl.full((ROWS, S.padded_dim), 0, tl.float32)
+    row_max = tl.full((ROWS,), -1e30, tl.float32)  # finite, for a row that sees none of these keys
+    row_sum = tl.full((ROWS,), 0, tl.float32)
+    acc = tl.full((ROWS, S.padded_dim), 0, tl.float32)
     for offset in range(start, stop, KEYS):
         index = offset + tl.arange(0, KEYS)
         at = tl.minimum(index, stop - 1)  # the tail reads a real key again, and needs no mask
@@ -96,7 +104,9 @@ def attend(
             at = tl.maximum(at, 0)
         else:
             visible = index[None, :] <= tl.minimum(position, stop - 1)[:, None]
-            if S.window:
+            if S.chunked:
+                visible &= index[None, :] >= (position // S.window * S.window)[:, None]
+            elif S.window:
                 visible &= index[None, :] > position[:, None] - S.window
         page = tl.load(pages + at // S.page).to(tl.int64)
         slot = (((page * S.kv_heads + kv_head) * S.page + at % S.page) * (S.dim + S.rope))[:, None]
@@ -110,22 +120,35 @@ def attend(
         else:
             v = widen(tl.load(values + slot + dim, within, 0.0), FORMAT, dtype)
 
-        scores = tl.where(visible, scores * score_scale, float("-inf"))  # in powers of two
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-        total = total * fade + tl.sum(weights, 1)
-        mixed = dot(narrow(weights, dtype), v, mixed * fade[:, None])
-        peak = new_peak
+        scores *= score_scale  # which includes log2(e), so that exp2 serves for exp
+        if S.soft_cap:
+            scores = tanh(scores * (1 / (S.soft_cap * _LOG2_E))) * (S.soft_cap * _LOG2_E)
+        scores = tl.where(visible, scores, float("-inf"))
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        probs, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
+        row_sum = row_sum * rescale + tl.sum(probs, 1)
+        acc = dot(narrow(probs, dtype), v, acc * rescale[:, None])
+        row_max = new_max
 
-    seen = total > 0
-    total = tl.where(seen, total, 1.0)
-    mixed *= (value_scale / total)[:, None]
+    if sinks is not None:  # a sink is a key with no value, which only the first split counts
+        sink = tl.where(split == 0, tl.load(sinks + head) * _LOG2_E, float("-inf"))
+        new_max = tl.maximum(row_max, sink)
+        rescale = tl.exp2(row_max - new_max)
+        row_sum = row_sum * rescale + tl.exp2(sink - new_max)
+        acc *= rescale[:, None]
+        row_max = new_max
+
+    has_keys = row_sum > 0
+    row_sum = tl.where(has_keys, row_sum, 1.0)
+    acc *= (value_scale / row_sum)[:, None]
     if SPLIT and splits > 1:
-        piece = place * splits + split
-        tl.store(log_sums + piece, tl.where(seen, peak + tl.log2(total), float("-inf")), live)
-        tl.store(partial + piece[:, None] * S.dim + dim, mixed, (live & seen)[:, None] & within)
+        part = out_row * splits + split
+        tl.store(
+            log_sums + part, tl.where(has_keys, row_max + tl.log2(row_sum), float("-inf")), live
+        )
+        tl.store(partial + part[:, None] * S.dim + dim, acc, (live & has_keys)[:, None] & within)
     else:
-        tl.store(out + place[:, None] * S.dim + dim, narrow(mixed, dtype), live[:, None] & within)
+        tl.store(out + out_row[:, None] * S.dim + dim, narrow(acc, dtype), live[:, None] & within)
 
 
 @kernel
@@ -137,21 +160,21 @@ def merge(
     DIM: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Weighs each split's result by its share of the softmax. One that saw no key wrote none."""
+    """Combine the splits by their log-sum-exp. A split with no keys wrote no partial result."""
     first = tl.program_id(0).to(tl.int64) * splits
     dim = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    every = tl.arange(0, MOST_SPLITS)
+    every = tl.arange(0, MAX_SPLITS)
     sums = tl.load(log_sums + first + every, every < splits, float("-inf"))
-    peak = tl.maximum(tl.max(sums, 0), -1e30)
-    total = tl.maximum(tl.sum(tl.exp2(sums - peak), 0), 1e-30)
+    row_max = tl.maximum(tl.max(sums, 0), -1e30)
+    row_sum = tl.maximum(tl.sum(tl.exp2(sums - row_max), 0), 1e-30)
     used = tl.max(tl.where(sums > float("-inf"), every + 1, 0), 0)
 
-    mixed = tl.full((32, COLUMNS), 0, tl.float32)
+    acc = tl.full((32, COLUMNS), 0, tl.float32)
     for start in range(0, used, 32):
         split = start + tl.arange(0, 32)[:, None]
-        own = tl.load(log_sums + first + split, split < used, float("-inf"))
-        mask = (own > float("-inf")) & (dim[None, :] < DIM)
-        piece = tl.load(partial + (first + split) * DIM + dim[None, :], mask, 0.0)
-        mixed += piece * tl.exp2(own - peak)
-    result = narrow(tl.sum(mixed, 0) / total, out.dtype.element_ty)
+        log_sum = tl.load(log_sums + first + split, split < used, float("-inf"))
+        mask = (log_sum > float("-inf")) & (dim[None, :] < DIM)
+        part = tl.load(partial + (first + split) * DIM + dim[None, :], mask, 0.0)
+        acc += part * tl.exp2(log_sum - row_max)
+    result = narrow(tl.sum(acc, 0) / row_sum, out.dtype.element_ty)
     tl.store(out + tl.program_id(0).to(tl.int64) * DIM + dim, result, dim < DIM)

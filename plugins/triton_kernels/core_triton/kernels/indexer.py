@@ -9,12 +9,12 @@ from torch import Tensor
 from core.attention import AttentionBackend, Batch, Cache, IndexSpec
 from core_triton import device
 from core_triton.kernels.launch import cdiv, ceil_pow2, kernel, launch
-from core_triton.kernels.numerics import dot, for_reading, format_of, widen
+from core_triton.kernels.numerics import dot, format_of, view_fp8, widen
 from core_triton.kernels.ragged import find_request
-from core_triton.kernels.rotary import Move, move
+from core_triton.kernels.rotary import Transfer, rotate_and_store
 from core_triton.kernels.search import cutoff
 
-_MOST_SCORES = 1 << 26
+_MAX_SCORES = 1 << 26
 
 
 @kernel
@@ -40,7 +40,7 @@ def score(
     COLUMNS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """The cache's scale is positive, and so cannot change a ranking."""
+    """Score one token's keys. The cache's scale is left out, since it cannot change a ranking."""
     token = first + tl.program_id(0)
     length = tl.load(positions + token) + 1
     if length <= top_k:
@@ -50,7 +50,7 @@ def score(
     head, dim = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     row = token.to(tl.int64) * HEADS + head
     queries = tl.load(q + row * DIM + dim, (head < HEADS) & (dim < DIM), 0.0)
-    gains = tl.load(weights + row, head < HEADS, 0.0).to(tl.float32)
+    head_weights = tl.load(weights + row, head < HEADS, 0.0).to(tl.float32)
 
     scores += tl.program_id(0).to(tl.int64) * pitch
     for start in range(tl.program_id(1) * KEYS, length, tl.num_programs(1) * KEYS):
@@ -60,7 +60,7 @@ def score(
         k = tl.load(keys + slot[:, None] * DIM + dim, dim < DIM, 0.0)
         k = tl.trans(widen(k, FORMAT, queries.dtype))
         products = dot(queries, k, tl.full((ROWS, KEYS), 0, tl.float32))
-        total = tl.sum(tl.maximum(products, 0.0) * gains, 0)
+        total = tl.sum(tl.maximum(products, 0.0) * head_weights, 0)
         finite = tl.where(tl.abs(total) < 1e38, total, -1e38)
         tl.store(scores + index, finite, index < length)
 
@@ -106,6 +106,8 @@ def select(
 
 
 class Indexer(AttentionBackend):
+    """The backend of `indexer`. It scores tokens in chunks, to bound the memory for scores."""
+
     spec: IndexSpec
 
     def page_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -114,11 +116,11 @@ class Indexer(AttentionBackend):
     def __call__(self, batch: Batch, cache: Cache, *inputs: Any) -> Tensor:
         q, new_keys, weights, top_k = inputs
         spec, keys, tokens = self.spec, cache.tensors["key"], len(q)
-        written = Move(new_keys[:, None], keys, cache.scales["key"])
-        move(None, written, None, batch.slots, batch.positions)
+        written = Transfer(new_keys[:, None], keys, cache.scales["key"])
+        rotate_and_store(None, written, None, batch.slots, batch.positions)
 
         pitch = cdiv(batch.page_table.shape[1] * spec.cache.page_size, 16) * 16
-        chunk = max(1, _MOST_SCORES // pitch)
+        chunk = max(1, _MAX_SCORES // pitch)
         scores = q.new_empty(min(chunk, tokens), pitch, dtype=torch.float32)
         out = q.new_empty(tokens, top_k, dtype=torch.int32)
         name = f"{spec.heads}x{spec.head_dim} {spec.dtype} {spec.cache.dtype}"
@@ -130,7 +132,7 @@ class Indexer(AttentionBackend):
             launch(
                 score,
                 (count, splits),
-                *(scores, q, weights, for_reading(keys, spec.cache.dtype)),
+                *(scores, q, weights, view_fp8(keys, spec.cache.dtype)),
                 *(batch.query_starts, batch.positions, batch.rows, batch.page_table),
                 *(len(batch.rows), batch.page_table.stride(0), first, top_k, pitch),
                 HEADS=spec.heads,

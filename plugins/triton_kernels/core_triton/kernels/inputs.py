@@ -1,4 +1,4 @@
-"""Makes a step's inputs in one launch."""
+"""Prepares a step's token ids, positions and cache slots in one launch."""
 
 import triton.language as tl
 from torch import Tensor
@@ -8,7 +8,7 @@ from core_triton.kernels.launch import kernel, launch
 
 
 @kernel
-def take_tokens(
+def prepare_inputs(
     token_ids: tl.pi32_t,
     positions: tl.pi32_t,
     slots: tl.pi32_t,
@@ -25,7 +25,7 @@ def take_tokens(
     PAGE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A program takes a request."""
+    """Each program takes one request."""
     request = tl.program_id(0)
     row = tl.load(rows + request).to(tl.int64)
     first, end = tl.load(query_starts + request), tl.load(query_starts + request + 1)
@@ -46,7 +46,7 @@ def advance(
     batch: Batch, tokens: Tensor, computed: Tensor, last_position: int, spec: AdvanceSpec
 ) -> None:
     launch(
-        take_tokens,
+        prepare_inputs,
         (len(batch.rows),),
         *(batch.token_ids, batch.positions, batch.slots, batch.context_lens),
         *(batch.query_starts, batch.rows, batch.page_table, batch.page_table.stride(0)),

@@ -1,4 +1,4 @@
-"""Plans and launches `matmul.multiply` for a weight."""
+"""Chooses the layout and tile for a weight, and launches `matmul.multiply`."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -9,8 +9,8 @@ from torch import Tensor
 from core.weights import Packing, Quantized, Weight
 from core_triton import device
 from core_triton.kernels import matmul
-from core_triton.kernels.launch import cdiv, ceil_pow2, launch, packed
-from core_triton.kernels.numerics import Format, for_reading, format_of
+from core_triton.kernels.launch import cdiv, ceil_pow2, launch, unit_stride
+from core_triton.kernels.numerics import Format, format_of, view_fp8
 from core_triton.kernels.routing import Alignment
 from core_triton.planes import padded_inputs
 from core_triton.tiles import Tile
@@ -19,30 +19,36 @@ _SCALED_TYPES = {"e2m1": "e2m1", "e4m3fn": "e4m3", "bfloat16": "bf16", "float16"
 
 
 @dataclass(frozen=True)
-class Layout:
-    """A weight and its input, as a kernel's constant."""
+class WeightLayout:
+    """How a weight and its input are stored, as a compile-time constant."""
 
     kind: str
-    """`plain` weights; `decoded` in registers; or native `fp8` or `scaled` MXFP4."""
+    """`plain` is unquantised and `decoded` is converted in registers. `fp8` and `scaled` (MXFP4)
+    are multiplied natively."""
     scaling: str
-    """When the weight's scales apply: `first`, to its values; at each `step`; or `last`."""
+    """When the weight's scales are applied: `first` to its values, at each `step`, or `last`."""
     outputs: int
     inputs: int
-    room: int
+    padded: int
+    """Codes in a row, with its padding."""
     pitch: int
+    """Elements of storage in a row."""
     format: Format | None
     height: int
     group: int
+    """`height` rows by `group` inputs share a scale. A group of 0 is a whole row."""
     groups: int
     input_type: str
     input_bits: int
-    """Of each element of its tensor, if that is bytes; and otherwise 8."""
+    """4 if two inputs are packed into each element of their tensor, and otherwise 8."""
     input_group: int
     input_groups: int
 
 
 @cache
-def _layout(packing: Packing, outputs: int, inputs: int, dtype: str, native_mx: bool) -> Layout:
+def _layout(
+    packing: Packing, outputs: int, inputs: int, dtype: str, native_mx: bool
+) -> WeightLayout:
     scheme, (height, group), element = (
         packing.activations,
         packing.block,
@@ -57,9 +63,9 @@ def _layout(packing: Packing, outputs: int, inputs: int, dtype: str, native_mx: 
         kind, scaling = "decoded", "first"  # many scales to a tile, or codes too large for fp16
     else:
         kind, scaling = "fp8" if scheme else "decoded", "step" if group else "last"
-    room = padded_inputs(inputs, packing.bits) if element else inputs
-    return Layout(
-        *(kind, scaling, outputs, inputs, room, packing.data_shape(1, room)[1], element),
+    padded = padded_inputs(inputs, packing.bits) if element else inputs
+    return WeightLayout(
+        *(kind, scaling, outputs, inputs, padded, packing.data_shape(1, padded)[1], element),
         *(height, group, packing.scale_shape(1, inputs)[1]),
         _SCALED_TYPES.get(scheme.element if scheme else dtype, ""),
         *((scheme.packing.bits, scheme.group) if scheme else (8, 0)),
@@ -67,11 +73,11 @@ def _layout(packing: Packing, outputs: int, inputs: int, dtype: str, native_mx: 
     )
 
 
-def plan(weight: Weight, dtype: torch.dtype, size: int) -> tuple[Layout, Tile]:
+def layout_and_tile(weight: Weight, dtype: torch.dtype, size: int) -> tuple[WeightLayout, Tile]:
     name, shape = str(dtype).removeprefix("torch."), (weight.outputs, weight.inputs)
     layout = _layout(weight.packing, *shape, name, "e2m1" in device.current.gpu.elements)
-    described = f"{shape[0]}x{shape[1]} {weight.packing} {name}"
-    return layout, device.current.tiles.get(layout.kind, size, described, dtype.itemsize // 2)
+    description = f"{shape[0]}x{shape[1]} {weight.packing} {name}"
+    return layout, device.current.tiles.get(layout.kind, size, description, dtype.itemsize // 2)
 
 
 def multiply(
@@ -81,12 +87,12 @@ def multiply(
     bias: Tensor | None = None,
     routed: tuple[Alignment, int] | None = None,
 ) -> Tensor:
-    """x is [tokens, inputs]. `routed` has an alignment, and the rows that its blocks hold."""
-    layout, tile = plan(weight, x.dtype, size)
+    """x is [tokens, inputs]. For experts, `routed` is `align`'s result and its block size."""
+    layout, tile = layout_and_tile(weight, x.dtype, size)
     if isinstance(x, Quantized):
-        rows, x_scales = for_reading(x.codes, x.packing.element), x.scales
+        rows, x_scales = view_fp8(x.codes, x.packing.element), x.scales
     else:
-        rows, x_scales = packed(x), weight.data
+        rows, x_scales = unit_stride(x), weight.data
     if routed:
         (order, blocks), block_rows = routed
         tokens, token_blocks = len(order), len(blocks)
@@ -107,7 +113,7 @@ def multiply(
     launch(
         matmul.multiply,
         (programs, splits),
-        *(out, partial, rows, x_scales, for_reading(weight.data, weight.packing.element)),
+        *(out, partial, rows, x_scales, view_fp8(weight.data, weight.packing.element)),
         *(weight.data if weight.scales is None else weight.scales, bias, order, blocks),
         *(tokens, token_blocks, tokens // len(rows), rows.stride(0)),
         W=layout,
@@ -120,7 +126,7 @@ def multiply(
         num_stages=tile.stages,
     )
     if splits > 1:
-        add_rows(out, partial, None, bias, splits)
+        add_rows(out, partial, None, None, splits)
     return out
 
 

@@ -1,8 +1,8 @@
-"""One multiply for every weight format, for a linear layer and for a stack of experts.
+"""One matmul kernel for every weight format, for linear layers and for stacks of experts.
 
-It computes weights times the inputs' transpose. That gives the long side of a matrix instruction
-to the weights however few the tokens, and makes them the operand that may come from registers,
-where they are decoded.
+It computes W x' rather than x W'. The weights then fill the long side of a matrix instruction even
+when there are few tokens, and they are the operand that may come from registers, where they are
+decoded.
 """
 
 import triton
@@ -11,7 +11,7 @@ import triton.language as tl
 from core_triton.kernels.launch import kernel
 from core_triton.kernels.numerics import decode, dot, narrow, scale_value, widen
 
-_BAND = tl.constexpr(8)  # blocks of tokens that run together, and share weights through L2
+_GROUP_M = tl.constexpr(8)  # blocks of tokens that run together, and share weights through L2
 
 
 @triton.jit
@@ -31,9 +31,9 @@ def _load(
 def _plane(
     rows: tl.tensor, step: tl.tensor, BITS: tl.constexpr, W: tl.constexpr, DEPTH: tl.constexpr
 ) -> tl.tensor:
-    """What one plane of `planes.py` adds to a tile of codes."""
+    """The bits that one bit plane (see `planes.py`) contributes to a tile of codes."""
     BELOW: tl.constexpr = W.format.bits // (2 * BITS) * (2 * BITS)
-    data = _load(rows + W.room * BELOW // 8, step, DEPTH * BITS // 8, W.room * BITS // 8)
+    data = _load(rows + W.padded * BELOW // 8, step, DEPTH * BITS // 8, W.padded * BITS // 8)
     if BITS == 8:
         codes = data.to(tl.int32)
     else:
@@ -65,7 +65,7 @@ def _step(
     if W.kind == "plain":
         sums = dot(_load(rows, step, DEPTH, W.inputs), x, sums)
     elif W.kind == "scaled":
-        codes = _load(rows, step, DEPTH // 2, W.room // 2)
+        codes = _load(rows, step, DEPTH // 2, W.padded // 2)
         exponents = _load(scales, step, DEPTH // 32, W.groups)
         INPUT: tl.constexpr = W.input_type
         if W.input_group:
@@ -120,13 +120,13 @@ def multiply(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """If `GROUPED`, row i of the result is row i // copies of x times the expert that chose it."""
-    PER_BAND: tl.constexpr = _BAND * ((W.outputs + COLUMNS - 1) // COLUMNS)
-    band, within = tl.program_id(0) // PER_BAND * _BAND, tl.program_id(0) % PER_BAND
-    height = tl.minimum(token_blocks - band, _BAND)
+    """If `GROUPED`, output row i is row i // copies of x, times the expert of routing choice i."""
+    PER_BAND: tl.constexpr = _GROUP_M * ((W.outputs + COLUMNS - 1) // COLUMNS)
+    band, within = tl.program_id(0) // PER_BAND * _GROUP_M, tl.program_id(0) % PER_BAND
+    height = tl.minimum(token_blocks - band, _GROUP_M)
     block = band + within % height
     column = within // height * COLUMNS + tl.arange(0, COLUMNS)
-    line = tl.minimum(column, W.outputs - 1).to(tl.int64)  # edges read a real row again
+    weight_row = tl.minimum(column, W.outputs - 1).to(tl.int64)  # edges read a real row again
 
     if GROUPED:
         first, end = tl.load(blocks + 3 * block + 1), tl.load(blocks + 3 * block + 2)
@@ -135,15 +135,15 @@ def multiply(
         live = first + tl.arange(0, ROWS) < end
         row = tl.load(order + tl.minimum(first + tl.arange(0, ROWS), end - 1))
         source = (row // copies).to(tl.int64)
-        line += tl.load(blocks + 3 * block).to(tl.int64) * W.outputs
+        weight_row += tl.load(blocks + 3 * block).to(tl.int64) * W.outputs
     else:
         row = block * ROWS + tl.arange(0, ROWS)
         live = row < tokens
         source = tl.minimum(row, tokens - 1).to(tl.int64)
 
-    own_scales = scales + line // W.height * W.groups
+    own_scales = scales + weight_row // W.height * W.groups
     own_x_scales = x_scales + source * W.input_groups
-    sources = (x + source * x_stride, own_x_scales, weight + line * W.pitch, own_scales)
+    sources = (x + source * x_stride, own_x_scales, weight + weight_row * W.pitch, own_scales)
     STEPS: tl.constexpr = (W.inputs + DEPTH - 1) // DEPTH
     start, stop, split, splits = 0, STEPS, tl.program_id(1), tl.num_programs(1)
     if SPLIT:
@@ -156,13 +156,13 @@ def multiply(
         sums *= scale_value(tl.load(own_scales))[:, None]
     if W.kind == "fp8" and not W.input_group:
         sums *= scale_value(tl.load(own_x_scales))[None, :]
+    if bias is not None:  # an expert's own, since `weight_row` counts through the stack
+        sums += tl.where(split == 0, tl.load(bias + weight_row).to(tl.float32), 0.0)[:, None]
     at = row.to(tl.int64)[None, :] * W.outputs + column[:, None]
     mask = live[None, :] & (column < W.outputs)[:, None]
     if SPLIT and splits > 1:
         tl.store(partial + split.to(tl.int64) * tokens * W.outputs + at, sums, mask)
     else:
-        if bias is not None:
-            sums += tl.load(bias + line).to(tl.float32)[:, None]
         tl.store(out + at, narrow(sums, out.dtype.element_ty), mask)
 
 
@@ -178,8 +178,8 @@ def add_rows(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """With weights, sums x [tokens, terms, width] by them, and adds `extra` [tokens, width].
-    Without, sums x [terms, tokens, width], and `extra` is one row for all."""
+    """With `weights`, sum the experts' outputs x [tokens, terms, width], and add `extra`.
+    Without, sum the partial results x [terms, tokens, width] of a split matmul."""
     token = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     mask = (token < tokens) & (column < WIDTH)
@@ -188,10 +188,9 @@ def add_rows(
         if weights is None:
             total += tl.load(x + (term * tokens + token) * WIDTH + column, mask, 0.0)
         else:
-            gain = tl.load(weights + token * terms + term, token < tokens, 0.0)
-            row = tl.load(x + (token * terms + term) * WIDTH + column, mask & (gain != 0), 0.0)
-            total += gain * row.to(tl.float32)
+            weight = tl.load(weights + token * terms + term, token < tokens, 0.0)
+            row = tl.load(x + (token * terms + term) * WIDTH + column, mask & (weight != 0), 0.0)
+            total += weight * row.to(tl.float32)
     if extra is not None:
-        pitch: tl.constexpr = 0 if weights is None else WIDTH
-        total += tl.load(extra + token * pitch + column, mask, 0.0).to(tl.float32)
+        total += tl.load(extra + token * WIDTH + column, mask, 0.0).to(tl.float32)
     tl.store(out + token * WIDTH + column, narrow(total, out.dtype.element_ty), mask)

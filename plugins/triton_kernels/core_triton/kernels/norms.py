@@ -1,14 +1,15 @@
-"""Add, normalise and quantise, with each row held in registers throughout."""
+"""The norms. One kernel adds the residual, normalises and quantises a row in registers."""
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
+from core.attention import GatedNormSpec
 from core.weights import Activations, Quantized
 from core_triton import device
-from core_triton.kernels.launch import cdiv, ceil_pow2, kernel, launch, packed
-from core_triton.kernels.numerics import narrow
-from core_triton.kernels.rounding import allocate, scheme_of, store_rounded
+from core_triton.kernels.launch import aligned_rows, cdiv, ceil_pow2, kernel, launch, unit_stride
+from core_triton.kernels.numerics import narrow, sigmoid
+from core_triton.kernels.quantize import empty_quantized, scheme_of, store_quantized
 
 
 @kernel
@@ -26,7 +27,7 @@ def normalize(
     token_stride: tl.int64,
     head_stride: tl.int64,
     eps: tl.float32,
-    static: tl.float32,
+    static_scale: tl.float32,
     WIDTH: tl.constexpr,
     CENTRED: tl.constexpr,
     PER_HEAD: tl.constexpr,
@@ -58,9 +59,11 @@ def normalize(
 
     if SCHEME is not None:
         values = result.to(tl.float32)
-        peaks = tl.max(tl.abs(values), 1, keep_dims=True)
+        absmax = tl.max(tl.abs(values), 1, keep_dims=True)
         rows = row.to(tl.int64)
-        store_rounded(codes, scales, values, rows, row < count, 0, peaks, static, WIDTH, SCHEME)
+        store_quantized(
+            codes, scales, values, rows, row < count, 0, absmax, static_scale, WIDTH, SCHEME
+        )
 
 
 def _normalize(
@@ -71,12 +74,12 @@ def _normalize(
     eps: float,
     *,
     centred: bool = False,
-    rounded: Quantized | None = None,
+    quantized: Quantized | None = None,
     scheme: Activations | None = None,
-    static: float = 1.0,
+    static_scale: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
     width = x.shape[-1]
-    rows = packed(x if x.dim() == 3 else x.reshape(-1, 1, width))
+    rows = unit_stride(x if x.dim() == 3 else x.reshape(-1, 1, width))
     out = x.new_empty(x.shape)
     total = None if residual is None else torch.empty_like(out)
     count, heads = out.numel() // width, rows.shape[1]
@@ -85,16 +88,16 @@ def _normalize(
     launch(
         normalize,
         (cdiv(count, at_once),),
-        *(out, total, *(rounded[:2] if rounded else (None, None))),
+        *(out, total, *(quantized[:2] if quantized else (None, None))),
         *(rows, None if residual is None else residual.contiguous(), weight, bias, count, heads),
-        *(rows.stride(0), rows.stride(1) if heads > 1 else 0, float(eps), float(static)),
+        *(rows.stride(0), rows.stride(1) if heads > 1 else 0, float(eps), float(static_scale)),
         WIDTH=width,
         CENTRED=centred,
         PER_HEAD=weight.dim() == 2,
         SCHEME=scheme and scheme_of(scheme),
         ROWS=at_once,
         COLUMNS=columns,
-        num_warps=min(max(4, columns // (16 * device.current.gpu.wave)), 16),
+        num_warps=_warps(columns),
     )
     return out, x if total is None else total
 
@@ -119,6 +122,65 @@ def rms_norm_quantize(
     scheme: Activations,
     scale: float,
 ) -> tuple[Tensor, Tensor, Quantized]:
-    rounded = allocate(x, x.numel() // x.shape[-1], x.shape[-1], scheme)
-    plain = _normalize(x, residual, weight, None, eps, rounded=rounded, scheme=scheme, static=scale)
-    return *plain, rounded
+    quantized = empty_quantized(x, x.numel() // x.shape[-1], x.shape[-1], scheme)
+    plain = _normalize(
+        x, residual, weight, None, eps, quantized=quantized, scheme=scheme, static_scale=scale
+    )
+    return *plain, quantized
+
+
+@kernel
+def normalize_gated(
+    out: tl.tensor,
+    x: tl.tensor,
+    gate: tl.tensor,
+    weight: tl.tensor,
+    count: tl.int32,
+    x_stride: tl.int64,
+    gate_stride: tl.int64,
+    eps: tl.float32,
+    GROUPS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    GATE_FIRST: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """A row is one group of one token."""
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+    column = tl.arange(0, COLUMNS)[None, :]
+    mask = (row < count) & (column < WIDTH)
+    token, channel = row // GROUPS, row % GROUPS * WIDTH + column
+    values = tl.load(x + token * x_stride + channel, mask, 0.0).to(tl.float32)
+    gates = tl.load(gate + token * gate_stride + channel, mask, 0.0).to(tl.float32)
+    gates *= sigmoid(gates)
+    if GATE_FIRST:
+        values *= gates
+    values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / WIDTH + eps)
+    values *= tl.load(weight + channel, mask, 0.0)
+    if not GATE_FIRST:
+        values *= gates
+    tl.store(out + row * WIDTH + column, narrow(values, out.dtype.element_ty), mask)
+
+
+def gated_rms_norm(
+    x: Tensor, gate: Tensor, weight: Tensor, eps: float, spec: GatedNormSpec
+) -> Tensor:
+    x, gate, out = aligned_rows(x), aligned_rows(gate), x.new_empty(x.shape)
+    count, columns = len(x) * spec.groups, ceil_pow2(spec.width, 2)
+    rows = max(1, 2048 // columns)
+    launch(
+        normalize_gated,
+        (cdiv(count, rows),),
+        *(out, x, gate, weight, count, x.stride(0), gate.stride(0), float(eps)),
+        GROUPS=spec.groups,
+        WIDTH=spec.width,
+        GATE_FIRST=spec.gate_first,
+        ROWS=rows,
+        COLUMNS=columns,
+        num_warps=_warps(columns),
+    )
+    return out
+
+
+def _warps(columns: int) -> int:
+    return min(max(4, columns // (16 * device.current.gpu.wave)), 16)

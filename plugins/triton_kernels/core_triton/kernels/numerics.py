@@ -1,4 +1,4 @@
-"""Dots, casts and minifloats. `dot` and `narrow` alone know of the interpreter's faults."""
+"""Dots, casts and minifloats. `dot` and `narrow` work around faults in Triton's interpreter."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -16,11 +16,11 @@ _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
     """sums + a @ b, summed in fp32."""
-    if _INTERPRETED and a.dtype == tl.bfloat16:  # it would multiply the bits as integers
+    if _INTERPRETED and a.dtype == tl.bfloat16:  # it multiplies bf16 as if it were integers
         out = tl.dot(a.to(tl.float32), b.to(tl.float32), sums)
     elif a.dtype == tl.float32:
         out = tl.dot(a, b, sums, input_precision="ieee")
-    elif a.dtype.is_fp8():  # Hopper sums fp8 coarsely, so one tile is as far as that may go
+    elif a.dtype.is_fp8():  # Hopper accumulates fp8 imprecisely, so limit that to one tile
         out = tl.dot(a, b, sums, max_num_imprecise_acc=a.shape[1])
     else:
         out = tl.dot(a, b, sums)
@@ -29,8 +29,8 @@ def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """fp32 to a torch dtype, rounded to the nearest."""
-    if _INTERPRETED and dtype == tl.bfloat16:  # it would truncate
+    """Convert fp32 to a torch dtype, rounding to the nearest value."""
+    if _INTERPRETED and dtype == tl.bfloat16:  # it truncates
         bits = x.to(tl.uint32, bitcast=True)
         out = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(tl.uint16).to(dtype, bitcast=True)
     else:
@@ -38,9 +38,30 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     return out
 
 
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return 1 / (1 + tl.exp(-x))
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    """A series serves near zero, where the closed form would cancel."""
+    square = x * x
+    series = x * (1 + square * (-1 / 3 + square * (2 / 15 - square * (17 / 315))))
+    return tl.where(square < 0.03, series, 1 - 2 / (1 + tl.exp(2 * x)))
+
+
+@triton.jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    """A series stands in for log1p, which Triton's interpreter lacks."""
+    small = tl.exp(-tl.abs(x))
+    series = small * (1 + small * (-1 / 2 + small * (1 / 3 - small / 4)))
+    return tl.maximum(x, 0.0) + tl.where(small < 0.03, series, tl.log(1 + small))
+
+
 @dataclass(frozen=True)
 class Format:
-    """A `Minifloat` as a kernel's constant."""
+    """A `Minifloat`, as a compile-time constant."""
 
     bits: int
     mantissa: int
@@ -56,8 +77,8 @@ def format_of(element: str) -> Format | None:
     return Format(m.bits, m.mantissa, m.bias, m.maximum, m.suffix != "fnuz")
 
 
-def for_reading(codes: torch.Tensor, element: str) -> torch.Tensor:
-    """fp8 codes as fp8 where the hardware converts it, and as bytes where Triton cannot."""
+def view_fp8(codes: torch.Tensor, element: str) -> torch.Tensor:
+    """View fp8 codes as fp8 if this GPU converts that type, and otherwise as bytes to decode."""
     name = element.removeprefix("float8_")
     if name not in ("e4m3fn", "e4m3fnuz"):
         return codes
@@ -67,7 +88,7 @@ def for_reading(codes: torch.Tensor, element: str) -> torch.Tensor:
 
 @triton.jit
 def encode(x: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    """As `Minifloat.encode`. In integers, it is exact and the same on every target."""
+    """`Minifloat.encode`, in integer arithmetic so that it is exact on every target."""
     LEAST: tl.constexpr = 128 - FORMAT.bias
     SIGN: tl.constexpr = 1 << (FORMAT.bits - 1)
     size = tl.minimum(tl.abs(x), FORMAT.maximum)
@@ -82,8 +103,8 @@ def encode(x: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def decode(codes: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    """The fp32 values of codes. Laid into an fp32, a code is only off by the difference in bias,
-    and its subnormals fall on fp32's."""
+    """The fp32 values of codes. Shifting a code's bits into an fp32 gives its value, subnormals
+    included, but for a power of two that corrects the exponent's bias."""
     SIGN: tl.constexpr = 1 << (FORMAT.bits - 1)
     wide = codes.to(tl.int32)
     bits = ((wide & (SIGN - 1)) << (23 - FORMAT.mantissa)) | ((wide & SIGN) << (32 - FORMAT.bits))
@@ -92,7 +113,7 @@ def decode(codes: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def widen(x: tl.tensor, FORMAT: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
-    """Stored values, or codes that fit `dtype` exactly, as a dot's operand."""
+    """Convert stored values, or codes that `dtype` holds exactly, to a dot's operand."""
     if x.dtype.is_int():
         values = decode(x, FORMAT)
         if dtype == tl.bfloat16:  # before gfx950, AMD rounds to bf16 in software
@@ -108,7 +129,7 @@ def widen(x: tl.tensor, FORMAT: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def scale_value(stored: tl.tensor) -> tl.tensor:
-    """As fp32. A byte is an e8m0."""
+    """A stored scale as fp32. An integer scale is an e8m0 exponent."""
     if stored.dtype.is_int():
         out = (stored.to(tl.int32) << 23).to(tl.float32, bitcast=True)
     else:

@@ -7,8 +7,8 @@ import triton.language as tl
 
 
 def block_count(tokens: int, requests: int, rows: int, block: int) -> int:
-    """Enough blocks for any batch of that size, if a token has `rows` and no block has two
-    requests. Request i begins at the block that this gives for the requests before it."""
+    """An upper bound on a batch's blocks, if each token has `rows` rows and no block spans two
+    requests. A request's first block is this bound for the requests before it."""
     return (tokens * rows + requests * (block - math.gcd(rows, block))) // block
 
 
@@ -21,9 +21,9 @@ def find_request(
     BLOCK: tl.constexpr,
     SLACK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """The request, its first token, its number of tokens, and the block's first row within it.
+    """A block's request, that request's first token and token count, and the block's first row.
 
-    One wide load and a count, where a bisection would wait for memory at each of its steps.
+    It counts over one wide load, because a binary search would wait for memory at every step.
     """
     request = -1
     for chunk in range(0, requests, 256):

@@ -8,19 +8,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from core_triton.kernels.launch import cdiv, ceil_pow2, kernel, launch, packed
+from core_triton.kernels.launch import cdiv, ceil_pow2, kernel, launch, unit_stride
 from core_triton.kernels.numerics import Format, encode, format_of, narrow
 
 
 @dataclass(frozen=True)
 class _Shape:
+    """The source and destination of one tensor, as a compile-time constant."""
+
     heads: int
     width: int
     rotary: int
-    """How much of the width turns."""
+    """How many of each head's values are rotated."""
     interleaved: bool
     page: int
-    """0 if it goes to a plain tensor."""
+    """The cache's page size, or 0 if the destination is a plain tensor."""
     pitch: int
     format: Format | None
     rows: int
@@ -28,7 +30,7 @@ class _Shape:
 
 
 @triton.jit
-def _move(
+def _transfer(
     to: tl.tensor,
     x: tl.tensor,
     token_stride: tl.tensor,
@@ -38,7 +40,7 @@ def _move(
     block: tl.tensor,
     SHAPE: tl.constexpr,
 ) -> None:
-    """One block of the heads of x [tokens, heads, width]."""
+    """Rotate and store one block of the heads of x [tokens, heads, width]."""
     tokens, slots, positions, table = step
     row = block * SHAPE.rows + tl.arange(0, SHAPE.rows)[:, None]
     column = tl.arange(0, SHAPE.columns)[None, :]
@@ -55,10 +57,10 @@ def _move(
             pair, second, partner = column // 2, column % 2 == 1, column ^ 1
         else:
             pair, second, partner = column % HALF, column >= HALF, (column + HALF) % ROTARY
-        turning = live & (column < ROTARY)
+        rotating = live & (column < ROTARY)
         angles = table + tl.load(positions + token, live, 0).to(tl.int64) * ROTARY + pair
-        cos, sin = tl.load(angles, turning, 1.0), tl.load(angles + HALF, turning, 0.0)
-        other = tl.load(source + partner, turning, 0.0).to(tl.float32)
+        cos, sin = tl.load(angles, rotating, 1.0), tl.load(angles + HALF, rotating, 0.0)
+        other = tl.load(source + partner, rotating, 0.0).to(tl.float32)
         values = values * cos + other * tl.where(second, sin, -sin)
         values = narrow(values, x.dtype.element_ty).to(tl.float32)
 
@@ -110,42 +112,44 @@ def rotate_and_cache(
     step = (tokens, slots, positions, table)
     if block < k_first:
         if Q is not None:
-            _move(q_out, q, q_token, q_head, q_scale, step, block, Q)
+            _transfer(q_out, q, q_token, q_head, q_scale, step, block, Q)
     elif block < v_first:
-        _move(k_out, k, k_token, k_head, k_scale, step, block - k_first, K)
+        _transfer(k_out, k, k_token, k_head, k_scale, step, block - k_first, K)
     elif V is not None:
-        _move(v_out, v, v_token, v_head, v_scale, step, block - v_first, V)
+        _transfer(v_out, v, v_token, v_head, v_scale, step, block - v_first, V)
 
 
-class Move(NamedTuple):
+class Transfer(NamedTuple):
+    """A tensor to copy, and where to store it after any rotation and scaling."""
+
     source: Tensor
     """[tokens, heads, width]."""
     to: Tensor
-    """The same shape; or a cache [pages, heads, page, width], which may be part of a wider one."""
+    """The same shape, or a cache [pages, heads, page, width], which may be a slice of one."""
     scale: float = 1.0
 
 
-def move(
+def rotate_and_store(
     q: Tensor | None,
-    k: Move,
-    v: Move | None,
+    k: Transfer,
+    v: Transfer | None,
     slots: Tensor,
     positions: Tensor,
     table: Tensor | None = None,
     interleaved: bool = False,
 ) -> Any:
-    """With a `table`, k is rotated on its way. Returns q, rotated too."""
-    turned = Move(q, q.new_empty(q.shape)) if q is not None and table is not None else None
+    """Store k and v, and return q. Given a rope `table`, q and k are rotated."""
+    rotated = Transfer(q, q.new_empty(q.shape)) if q is not None and table is not None else None
     arguments: list[object] = []
     shapes: dict[str, _Shape | None] = {}
     ends = [0]
-    for name, each in {"Q": turned, "K": k, "V": v}.items():
+    for name, each in {"Q": rotated, "K": k, "V": v}.items():
         if each is None:
             arguments += [None, None, 0, 0, 1.0]
             shapes[name] = None
             ends.append(ends[-1])
             continue
-        x, to = packed(each.source), each.to
+        x, to = unit_stride(each.source), each.to
         (tokens, heads, width), element = x.shape, format_of(str(to.dtype).removeprefix("torch."))
         rotary = 0 if table is None or name == "V" else table.shape[1]
         columns = ceil_pow2(width)
@@ -157,11 +161,17 @@ def move(
         ends.append(ends[-1] + cdiv(tokens * heads, rows))
     step = (slots, positions, k.source if table is None else table, len(positions))
     launch(rotate_and_cache, (ends[3],), *arguments, *step, *ends[1:3], **shapes)
-    return turned.to if turned else q
+    return rotated.to if rotated else q
+
+
+def rotate(x: Tensor, positions: Tensor, table: Tensor, interleaved: bool) -> Tensor:
+    out = x.new_empty(x.shape)
+    rotate_and_store(None, Transfer(x, out), None, positions, positions, table, interleaved)
+    return out
 
 
 def rope(
     q: Tensor, k: Tensor, positions: Tensor, table: Tensor, interleaved: bool
 ) -> tuple[Tensor, Tensor]:
-    keys = Move(k, k.new_empty(k.shape))
-    return move(q, keys, None, positions, positions, table, interleaved), keys.to
+    keys = Transfer(k, k.new_empty(k.shape))
+    return rotate_and_store(q, keys, None, positions, positions, table, interleaved), keys.to

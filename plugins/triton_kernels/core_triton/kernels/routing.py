@@ -1,4 +1,4 @@
-"""Chooses each token's experts, and sorts those choices by expert, all on the device."""
+"""Selects each token's experts, and sorts the choices by expert, all on the device."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from core_triton.kernels.launch import cdiv, ceil_pow2, kernel, launch
 
 
 @kernel
-def choose(
+def select_experts(
     ids: tl.pi32_t,
     weights: tl.tensor,
     logits: tl.tensor,
@@ -40,38 +40,43 @@ def choose(
     else:
         scores = tl.exp(x - tl.max(x, 1, keep_dims=True))
         scores /= tl.sum(scores, 1, keep_dims=True)
-    merit = scores if bias is None else scores + tl.load(bias + expert, real, 0.0)
-    # Even a row of NaN must choose experts that exist.
-    merit = tl.where(real, tl.where(merit > -1e30, merit, -1e30), float("-inf"))
+    biased = scores if bias is None else scores + tl.load(bias + expert, real, 0.0)
+    # Even a row of NaN must select experts that exist.
+    biased = tl.where(real, tl.where(biased > -1e30, biased, -1e30), float("-inf"))
 
     if TOP_GROUPS < GROUPS:
-        grouped = tl.reshape(merit, (ROWS, PADDED_GROUPS, PADDED_SIZE))
+        grouped = tl.reshape(biased, (ROWS, PADDED_GROUPS, PADDED_SIZE))
         member, group = tl.arange(0, PADDED_SIZE)[None, None, :], tl.arange(0, PADDED_GROUPS)
-        rest, ranks = grouped, tl.full((ROWS, PADDED_GROUPS), 0, tl.float32)
+        rest, group_scores = grouped, tl.full((ROWS, PADDED_GROUPS), 0, tl.float32)
         for _ in tl.static_range(GROUP_BEST):
-            ranks += tl.max(rest, 2)
+            group_scores += tl.max(rest, 2)
             rest = tl.where(member == tl.argmax(rest, 2, keep_dims=True), float("-inf"), rest)
-        theirs, own = ranks[:, None, :], ranks[:, :, None]
-        ahead = (theirs > own) | ((theirs == own) & (group[None, None, :] < group[None, :, None]))
+        others, own = group_scores[:, None, :], group_scores[:, :, None]
+        ahead = (others > own) | ((others == own) & (group[None, None, :] < group[None, :, None]))
         allowed = tl.sum(ahead.to(tl.int32), 2, keep_dims=True) < TOP_GROUPS
-        merit = tl.reshape(tl.where(allowed, grouped, float("-inf")), merit.shape)
+        biased = tl.reshape(tl.where(allowed, grouped, float("-inf")), biased.shape)
 
     place = tl.arange(0, PADDED_K)[None, :]
-    chosen, gains = tl.full((ROWS, PADDED_K), 0, tl.int32), tl.full((ROWS, PADDED_K), 0, tl.float32)
+    chosen, chosen_scores = (
+        tl.full((ROWS, PADDED_K), 0, tl.int32),
+        tl.full((ROWS, PADDED_K), 0, tl.float32),
+    )
     for turn in range(TOP_K):
-        best = tl.argmax(merit, 1, keep_dims=True)
-        gain = tl.sum(tl.where(lane == best, scores, 0.0), 1, keep_dims=True)
+        best = tl.argmax(biased, 1, keep_dims=True)
+        score = tl.sum(tl.where(lane == best, scores, 0.0), 1, keep_dims=True)
         chosen = tl.where(place == turn, best // PADDED_SIZE * SIZE + best % PADDED_SIZE, chosen)
-        gains = tl.where(place == turn, gain, gains)
-        merit = tl.where(lane == best, float("-inf"), merit)
+        chosen_scores = tl.where(place == turn, score, chosen_scores)
+        biased = tl.where(lane == best, float("-inf"), biased)
     if NORM == 1:
-        gains /= tl.sum(gains, 1, keep_dims=True) + 1e-20
+        chosen_scores /= tl.sum(chosen_scores, 1, keep_dims=True) + 1e-20
     elif NORM != 0:
-        powers = tl.where(gains > 0, tl.exp2(tl.log2(tl.maximum(gains, 1e-30)) * NORM), 0.0)
-        gains /= tl.exp2(tl.log2(tl.sum(powers, 1, keep_dims=True)) / NORM) + 1e-20
+        powers = tl.where(
+            chosen_scores > 0, tl.exp2(tl.log2(tl.maximum(chosen_scores, 1e-30)) * NORM), 0.0
+        )
+        chosen_scores /= tl.exp2(tl.log2(tl.sum(powers, 1, keep_dims=True)) / NORM) + 1e-20
     mask = (token < tokens) & (place < TOP_K)
     tl.store(ids + token * TOP_K + place, chosen, mask)
-    tl.store(weights + token * TOP_K + place, gains * SCALE, mask)
+    tl.store(weights + token * TOP_K + place, chosen_scores * SCALE, mask)
 
 
 def route(logits: Tensor, bias: Tensor | None, spec: RouteSpec) -> tuple[Tensor, Tensor]:
@@ -81,7 +86,7 @@ def route(logits: Tensor, bias: Tensor | None, spec: RouteSpec) -> tuple[Tensor,
     weights = logits.new_empty(tokens, spec.top_k)
     rows = max(4, 256 // ceil_pow2(spec.experts))
     launch(
-        choose,
+        select_experts,
         (cdiv(tokens, rows),),
         *(ids, weights, logits.contiguous(), bias, tokens),
         SIGMOID=spec.scoring == "sigmoid",
@@ -112,8 +117,8 @@ def sort_by_expert(
     block_count: tl.int32,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A program takes an expert. If n choices go to the experts before e, then e's blocks begin at
-    (n + e * slack) // divisor. That leaves room for any routing, so no program needs another."""
+    """Each program takes one expert. If n choices go to the experts before e, e's blocks begin at
+    (n + e * slack) // divisor. That has room for any routing, so the programs are independent."""
     expert, lane = tl.program_id(0), tl.arange(0, BLOCK)
     first = 0
     for start in range(0, count, BLOCK):
@@ -137,8 +142,10 @@ def sort_by_expert(
 
 
 class Alignment(NamedTuple):
+    """The routing choices, sorted by expert and cut into blocks that each have one expert."""
+
     order: Tensor
-    """The choices, as indices of the flattened ids, by expert."""
+    """Indices into the flattened ids, sorted by expert."""
     blocks: Tensor
     """For each block of rows: its expert, its start in `order`, and its expert's end there."""
 

@@ -1,11 +1,11 @@
-"""Sampling. A program takes a row, and passes over it as often as that row's filters need."""
+"""Sampling. Each program takes one row of logits, and rereads it for each active filter."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from core_triton.kernels.launch import ceil_pow2, kernel, launch, packed
+from core_triton.kernels.launch import ceil_pow2, kernel, launch, unit_stride
 from core_triton.kernels.search import cutoff
 
 
@@ -20,26 +20,30 @@ def _uniform(key: tl.tensor, position: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _weights(
-    logits: tl.tensor, start: tl.tensor, curve: tl.tuple, COUNT: tl.constexpr, BLOCK: tl.constexpr
+    logits: tl.tensor,
+    start: tl.tensor,
+    distribution: tl.tuple,
+    COUNT: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    low, peak, sharpness = curve
+    low, max_logit, inverse_temperature = distribution
     index = start + tl.arange(0, BLOCK)
     x = tl.load(logits + index, index < COUNT, float("-inf"))
-    return tl.where(x >= low, tl.exp((x - peak) * sharpness), 0.0)
+    return tl.where(x >= low, tl.exp((x - max_logit) * inverse_temperature), 0.0)
 
 
 @triton.jit
 def _mass(
-    logits: tl.tensor, curve: tl.tuple, COUNT: tl.constexpr, BLOCK: tl.constexpr
+    logits: tl.tensor, distribution: tl.tuple, COUNT: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tensor:
     sums = tl.full((BLOCK,), 0, tl.float32)
     for start in range(0, COUNT, BLOCK):
-        sums += _weights(logits, start, curve, COUNT, BLOCK)
+        sums += _weights(logits, start, distribution, COUNT, BLOCK)
     return tl.sum(sums, 0)
 
 
 @kernel
-def draw(
+def sample_tokens(
     out: tl.pi32_t,
     logits: tl.tensor,
     controls: tl.tensor,
@@ -56,26 +60,26 @@ def draw(
         x = tl.load(logits + start + lane, start + lane < COUNT, float("-inf"))
         best_at = tl.where(x > best, start + lane, best_at)
         best = tl.where(x > best, x, best)
-    peak = tl.max(best, 0)
-    token = tl.min(tl.where(best == peak, best_at, COUNT - 1), 0)
+    max_logit = tl.max(best, 0)
+    token = tl.min(tl.where(best == max_logit, best_at, COUNT - 1), 0)
 
     temperature, top_k = tl.load(controls + 4 * row), tl.load(controls + 4 * row + 1)
     top_p, min_p = tl.load(controls + 4 * row + 2), tl.load(controls + 4 * row + 3)
     if temperature > 0:
-        sharpness = 1 / temperature
-        low = peak + temperature * tl.log(tl.maximum(min_p, 1e-30))
+        inverse_temperature = 1 / temperature
+        low = max_logit + temperature * tl.log(tl.maximum(min_p, 1e-30))
         if top_k > 0:
-            low = cutoff(logits, COUNT, low, peak, top_k, 0.0, BLOCK)
+            low = cutoff(logits, COUNT, low, max_logit, top_k, 0.0, BLOCK)
         if top_p < 1:
-            goal = top_p * _mass(logits, (low, peak, sharpness), COUNT, BLOCK)
-            low = cutoff(logits, COUNT, low, peak, goal, sharpness, BLOCK)
+            goal = top_p * _mass(logits, (low, max_logit, inverse_temperature), COUNT, BLOCK)
+            low = cutoff(logits, COUNT, low, max_logit, goal, inverse_temperature, BLOCK)
 
-        curve = (low, peak, sharpness)
+        distribution = (low, max_logit, inverse_temperature)
         share = _uniform(tl.load(keys + row), tl.load(positions + row))
-        left = share * _mass(logits, curve, COUNT, BLOCK).to(tl.float64)
+        left = share * _mass(logits, distribution, COUNT, BLOCK).to(tl.float64)
         first = 0
-        while (first < COUNT) & (left >= 0):  # if rounding leaves any over, the likeliest stands
-            weights = _weights(logits, first, curve, COUNT, BLOCK)
+        while (first < COUNT) & (left >= 0):  # if rounding leaves mass over, keep the argmax
+            weights = _weights(logits, first, distribution, COUNT, BLOCK)
             mass = tl.sum(weights, 0).to(tl.float64)
             if left < mass:
                 passed = (tl.cumsum(weights, 0) > left.to(tl.float32)) & (weights > 0)
@@ -95,9 +99,16 @@ def sample(
     keys: Tensor,
     positions: Tensor,
 ) -> Tensor:
-    logits, (rows, count) = packed(logits), logits.shape
+    logits, (rows, count) = unit_stride(logits), logits.shape
     out = logits.new_empty(rows, dtype=torch.int32)
     controls = torch.stack([temperature, top_k, top_p, min_p], dim=1)
     arguments = (out, logits, controls, keys.contiguous(), positions.contiguous(), logits.stride(0))
-    launch(draw, (rows,), *arguments, COUNT=count, BLOCK=min(ceil_pow2(count), 4096), num_warps=8)
+    launch(
+        sample_tokens,
+        (rows,),
+        *arguments,
+        COUNT=count,
+        BLOCK=min(ceil_pow2(count), 4096),
+        num_warps=8,
+    )
     return out

@@ -9,17 +9,18 @@ def cutoff(
     values: tl.tensor,
     count: tl.tensor,
     low: tl.tensor,
-    peak: tl.tensor,
-    goal: tl.tensor,
-    sharpness: tl.tensor,
+    maximum: tl.tensor,
+    target: tl.tensor,
+    inverse_temperature: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """The highest bound, from `low` up, at or above which the values weigh `goal` or more.
+    """The highest bound, from `low` up, at or above which the values weigh `target` or more.
 
-    A value weighs exp((value - peak) * sharpness), so with a sharpness of 0 the goal is a count.
-    Each pass halves the interval and then shrinks it to real values, so about ten are needed.
+    A value weighs exp((value - maximum) * inverse_temperature). With an inverse temperature of 0,
+    the target is therefore a count. Each pass halves the interval and then shrinks it to values
+    that occur, so about ten passes are needed.
     """
-    high = peak
+    high = maximum
     while low < high:
         pivot = low * 0.5 + high * 0.5
         pivot = tl.where(pivot > low, pivot, high)
@@ -30,10 +31,12 @@ def cutoff(
             index = start + tl.arange(0, BLOCK)
             x = tl.load(values + index, index < count, float("-inf"))
             kept = x >= pivot
-            weight += tl.where(kept, tl.exp((tl.maximum(x, pivot) - peak) * sharpness), 0.0)
+            weight += tl.where(
+                kept, tl.exp((tl.maximum(x, pivot) - maximum) * inverse_temperature), 0.0
+            )
             above = tl.where(kept, tl.minimum(above, x), above)
             below = tl.where(x < pivot, tl.maximum(below, x), below)
-        if tl.sum(weight, 0) >= goal:
+        if tl.sum(weight, 0) >= target:
             low = tl.minimum(tl.min(above, 0), high)
         else:
             high = tl.max(below, 0)

@@ -1,1 +1,1 @@
-"""A GPU as a platform: the real one, one emulated on the CPU, and a stand-in to compile for."""
+"""The GPU platform, in three modes: on a real GPU, emulated on the CPU, and compiling only."""

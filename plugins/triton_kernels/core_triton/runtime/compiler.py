@@ -1,4 +1,4 @@
-"""Sets Triton up for this process, and compiles for a GPU that is not here."""
+"""Configures Triton for this process, and compiles kernels for a GPU that is not present."""
 
 import os
 import sys
@@ -21,7 +21,7 @@ _INSTALL = "Install core-llm-triton with its `compile` extra, or `pip install tr
 
 
 def configure(cache_dir: Path, interpret: bool) -> None:
-    """Through the environment, so that a process whose kernels all failed never imports Triton."""
+    """Set Triton's variables. It is not imported here, since a broken Triton may crash."""
     if interpret and Version(version := triton_version() or "0") < Version("3.8.dev0"):
         found = f"this is {version}" if version != "0" else "there is none"
         raise StartupError(f"--emulate needs Triton 3.8 or newer, and {found}. {_INSTALL}")
@@ -36,16 +36,18 @@ def configure(cache_dir: Path, interpret: bool) -> None:
     os.environ["AMDGCN_USE_BUFFER_OPS"] = "0"
 
 
-class Offline:
-    """Stands in for Triton's driver. Launches pass through Triton's own specialisation, so the
-    variants are the ones that the device would get."""
+class OfflineCompiler:
+    """Replaces Triton's driver, and records launches so that they can be compiled without a GPU.
+
+    Launches pass through Triton's own specialisation, so the variants are those of a real device.
+    """
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
         self._launches: list[Launch] = []
 
     @contextmanager
-    def gathering(self) -> Iterator[list[Launch]]:
+    def record_launches(self) -> Iterator[list[Launch]]:
         if not triton_version():
             raise StartupError(f"--compile needs Triton, and there is none. {_INSTALL}")
         from triton.backends.compiler import GPUTarget
@@ -75,6 +77,6 @@ class Offline:
         except Exception as error:
             while error.__cause__ and isinstance(error.__cause__, Exception):
                 error = error.__cause__
-            reason = getattr(error, "error_message", None) or summarize(error)  # less the source
+            reason = getattr(error, "error_message", None) or summarize(error)  # without the source
             return Build(fault=f"does not compile: {reason}")
         return inspect_binary(compiled, self._gpu)

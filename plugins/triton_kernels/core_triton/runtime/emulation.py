@@ -16,34 +16,34 @@ from torch.utils._python_dispatch import _disable_current_modes
 from core.platforms import Tracer, host_memory, repeater, tensors
 
 
-def _nothing(*_: object, **__: object) -> None:
-    """Work is done by the time that it is queued, so there is nothing to order or wait for."""
+def _no_op(*_: object, **__: object) -> None:
+    """Emulated work runs as it is queued, so there is nothing to order or wait for."""
 
 
 def _interpret(kernel: Any, grid: tuple[int, ...], arguments: Any, constants: Any) -> None:
-    _streamline()
+    _speed_up_interpreter()
     with np.errstate(all="ignore"):  # a GPU overflows in silence
         kernel[grid](*arguments, **constants)
 
 
 @cache
-def _streamline() -> None:
-    """Spares the interpreter two chores that take most of its time and change no result."""
+def _speed_up_interpreter() -> None:
+    """Turn off two things that take most of the interpreter's time and change no result."""
     from triton import language
     from triton.runtime import interpreter
 
     # It redefines the language at each launch, and again for each function that a kernel calls.
     if callable(patch := getattr(interpreter, "_patch_lang", None)):
-        scope = SimpleNamespace(restore=_nothing)
+        scope = SimpleNamespace(restore=_no_op)
         patch(SimpleNamespace(__globals__={"tl": language, "core": language.core}))
         interpreter._patch_lang = lambda function: scope
     # It repeats integer arithmetic in 64 bits, for a check that is off.
     object.__setattr__(interpreter.interpreter_builder.options, "sanitize_overflow", False)
 
 
-class _Graph(Tracer):
-    """As with a real graph, capturing changes no tensor, and a replay has the scalars and the
-    addresses of the capture."""
+class _EmulatedGraph(Tracer):
+    """A CUDA graph on the CPU. As with a real one, capturing changes no tensor, and a replay reuses
+    the arguments and pointers recorded at capture, so stale buffers show up."""
 
     def __init__(self, emulator: "Emulator") -> None:
         self.calls: list[Callable[[], None]] = []
@@ -75,13 +75,15 @@ class _Graph(Tracer):
 
 
 class Emulator:
-    synchronize = empty_cache = reset_peak_memory_stats = graph_pool_handle = staticmethod(_nothing)
+    """Stands in for the `torch.cuda` module, and launches kernels in Triton's interpreter."""
+
+    synchronize = empty_cache = reset_peak_memory_stats = graph_pool_handle = staticmethod(_no_op)
 
     def __init__(self) -> None:
-        self.capturing: _Graph | None = None
-        queue = SimpleNamespace(wait_stream=_nothing, record=_nothing, synchronize=_nothing)
+        self.capturing: _EmulatedGraph | None = None
+        queue = SimpleNamespace(wait_stream=_no_op, record=_no_op, synchronize=_no_op)
         self.Stream = self.Event = self.current_stream = lambda *_: queue
-        self.CUDAGraph = partial(_Graph, self)
+        self.CUDAGraph = partial(_EmulatedGraph, self)
 
     def launch(self, kernel: Any, grid: tuple[int, ...], arguments: Any, constants: Any) -> None:
         with _disable_current_modes():
@@ -104,7 +106,7 @@ class Emulator:
         return SimpleNamespace(total_memory=host_memory()[0])
 
     def memory_allocated(self, _: object) -> int:
-        """torch does not count on the CPU."""
+        """torch keeps no allocation statistics for the CPU."""
         return 0
 
     max_memory_allocated = memory_reserved = memory_allocated

@@ -1,4 +1,4 @@
-"""Captures a step as HIP or CUDA graphs, with a break for each call that cannot be captured."""
+"""Captures a step as HIP or CUDA graphs, split around each call that cannot be captured."""
 
 import contextlib
 import warnings
@@ -15,13 +15,13 @@ from core.platforms import CaptureError, Capturer, Tracer, repeater
 T = TypeVar("T")
 
 
-class _Check(Tracer):
-    """Finds what would break a capture during the eager run before it, where failing is safe."""
+class _CaptureCheck(Tracer):
+    """Watches the eager run before a capture, and raises at whatever would break the capture."""
 
     def literal(self, tensor: Tensor) -> None:
         raise CaptureError("makes a tensor of Python values, which is a copy from the host")
 
-    def aside(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def run_eagerly(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self.paused = True
         try:
             return function(*args, **kwargs)
@@ -29,10 +29,12 @@ class _Check(Tracer):
             self.paused = False
 
 
-class _Recording:
-    def __init__(self, runtime: Any, pool: Any) -> None:
+class _PiecewiseGraph:
+    """A captured step: a sequence of graphs, with the eager calls that run between them."""
+
+    def __init__(self, runtime: Any, pool: Any, drain: Callable[[], None]) -> None:
         self.calls: list[Callable[[], None]] = []
-        self._runtime, self._pool = runtime, pool
+        self._runtime, self._pool, self._drain = runtime, pool, drain
         self._graph: Any = None
 
     def __call__(self) -> None:
@@ -40,25 +42,26 @@ class _Recording:
             call()
 
     def begin(self) -> None:
+        self._drain()  # for every graph, since the call before it may have been a collective
         graph = self._runtime.CUDAGraph()
-        # Other threads, such as the collectives' watchdog, may go on using the device.
+        # Other threads may go on using the device.
         graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
         self._graph = graph
 
     def end(self) -> None:
-        """Capturing ran nothing, so the piece runs now, for the sake of whatever reads it next."""
+        """End this graph and replay it. A capture runs nothing, and what follows needs results."""
         graph, self._graph = self._graph, None
-        with warnings.catch_warnings(action="ignore"):  # of a piece that is empty
+        with warnings.catch_warnings(action="ignore"):  # torch warns of an empty graph
             graph.capture_end()
         graph.replay()
         self.calls.append(graph.replay)
 
-    def abandon(self) -> None:
+    def abort(self) -> None:
         if self._graph:
             with contextlib.suppress(RuntimeError):
                 self._graph.capture_end()
 
-    def aside(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def run_eagerly(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self.end()
         result = function(*args, **kwargs)
         self.calls.append(repeater(function, args, kwargs, result))
@@ -67,40 +70,43 @@ class _Recording:
 
 
 class GraphCapturer(Capturer):
-    def __init__(self, runtime: Any, device: torch.device) -> None:
-        self._runtime, self._device = runtime, device
-        self._stream = runtime.Stream(device)  # the default one cannot be captured
+    """Captures steps into graphs that share one memory pool and one set of output buffers."""
+
+    def __init__(self, runtime: Any, device: torch.device, drain: Callable[[], None]) -> None:
+        """`drain` waits until no other thread is polling for a collective."""
+        self._runtime, self._device, self._drain = runtime, device, drain
+        self._stream = runtime.Stream(device)  # the default stream cannot be captured
         self._pool = runtime.graph_pool_handle()
         self._results: dict[tuple[int, torch.dtype], Tensor] = {}
-        self._current: _Check | _Recording | None = None
+        self._current: _CaptureCheck | _PiecewiseGraph | None = None
 
     def sizes(self, most: int) -> list[int]:
-        """A padded row is nearly free while a step is bound by reading weights."""
+        """The gaps can be wide, since padding is nearly free in a memory-bound step."""
         sizes = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 1024, 64)]
         return [*(size for size in sizes if size < most), min(most, 1024)]
 
     def capture(self, step: Callable[[], T]) -> tuple[T, Callable[[], None]]:
-        runtime, recording = self._runtime, _Recording(self._runtime, self._pool)
+        runtime, recording = self._runtime, _PiecewiseGraph(self._runtime, self._pool, self._drain)
         runtime.synchronize(self._device)
         try:
             with runtime.stream(self._stream):
-                # Libraries make their handles and workspaces for this stream, which a capture bars.
-                self._current = check = _Check()
+                # Run eagerly first: libraries cannot make handles or workspaces during a capture.
+                self._current = check = _CaptureCheck()
                 with check.watching():
-                    self._shared(step())
+                    self._copy_to_shared_buffers(step())
                 runtime.synchronize(self._device)
-                runtime.empty_cache()  # which cannot be done during a capture that needs the room
+                runtime.empty_cache()  # a capture cannot free cached memory for itself
                 self._current = recording
                 try:
                     recording.begin()
-                    result = self._shared(step())
+                    result = self._copy_to_shared_buffers(step())
                     recording.end()
                 except RuntimeError as error:
                     if isinstance(error, torch.OutOfMemoryError):
                         raise
                     raise CaptureError(f"fails under capture with {summarize(error)}") from None
                 finally:
-                    recording.abandon()
+                    recording.abort()
         finally:
             self._current = None
             runtime.synchronize(self._device)
@@ -109,12 +115,16 @@ class GraphCapturer(Capturer):
     def split(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
             current = self._current
-            return current.aside(function, args, kwargs) if current else function(*args, **kwargs)
+            return (
+                current.run_eagerly(function, args, kwargs)
+                if current
+                else function(*args, **kwargs)
+            )
 
         return call
 
-    def _shared(self, result: T) -> T:
-        """Moved into buffers that every size shares. Logits kept for each would take gigabytes."""
+    def _copy_to_shared_buffers(self, result: T) -> T:
+        """All batch sizes share these buffers, because logits for each would take gigabytes."""
         leaves, structure = tree_flatten(result)
         for index, leaf in enumerate(leaves):
             if isinstance(leaf, Tensor):

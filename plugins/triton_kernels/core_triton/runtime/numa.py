@@ -1,3 +1,5 @@
+"""Pins a rank to the CPU cores that are nearest to its GPU."""
+
 import contextlib
 import os
 from pathlib import Path
@@ -9,7 +11,8 @@ PCI = Path("/sys/bus/pci/devices")
 def pin_near(properties: Any) -> None:
     """Keep this thread, those that it starts and the memory that they touch on the GPU's NUMA node.
 
-    By PCI address, which no visibility variable reorders. An existing mask is only ever narrowed.
+    The GPU is found by its PCI address, which no visibility variable changes. An existing affinity
+    mask is only narrowed.
     """
     with contextlib.suppress(OSError, ValueError, AttributeError):
         p = properties

@@ -1,14 +1,14 @@
+"""The base class of the ROCm and CUDA platforms."""
+
 import hashlib
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from datetime import timedelta
 from typing import Any, ClassVar
 
 import torch
-from torch import distributed
 
 from core.errors import StartupError, summarize
 from core.log import size
@@ -19,7 +19,8 @@ from core.weights import Capabilities
 from core_triton import device
 from core_triton.diagnosis import library_versions
 from core_triton.gpu import Gpu
-from core_triton.runtime import compiler, numa, timing
+from core_triton.runtime import compiler, numa, stalls, timing
+from core_triton.runtime.collectives import ProcessGroups
 from core_triton.runtime.emulation import Emulator
 from core_triton.runtime.graphs import GraphCapturer
 from core_triton.runtime.stream import GpuStream, ImmediateStream
@@ -28,6 +29,8 @@ from core_triton.tiles import Tiles
 log = logging.getLogger("core.triton")
 
 _RUNTIME_BYTES = 3 << 29  # about what a context, its libraries and its collectives take
+# With few compute units, a small emulated batch fills the device, and so takes a large one's paths.
+_EMULATED_UNITS = 4
 
 
 def _launch(kernel: Any, grid: tuple[int, ...], arguments: Any, constants: Any) -> None:
@@ -35,10 +38,12 @@ def _launch(kernel: Any, grid: tuple[int, ...], arguments: Any, constants: Any) 
 
 
 class GpuPlatform(Platform):
-    """All that is the same on ROCm and CUDA, where torch calls either device "cuda"."""
+    """The platform code that ROCm and CUDA share. torch calls either device "cuda"."""
 
     gpus: ClassVar[tuple[Gpu, ...]]
-    """Each target's usual GPU comes before its others."""
+    """The vendor's GPUs. A target's first GPU is the one that is emulated and compiled for."""
+    environment: ClassVar[Mapping[str, str]] = {}
+    """Defaults for variables that the vendor's runtime reads once, as it initialises."""
     max_num_seqs = 256
     max_num_batched_tokens = 8192
     compiles = True
@@ -51,16 +56,18 @@ class GpuPlatform(Platform):
         super().__init__(settings, place)
         self.index = place.index
         self.runtime: Any = torch.cuda
+        self._set_too_late: list[str] = []
         launch: device.Launcher = _launch
         if not absent:
             compiler.configure(settings.cache_dir, interpret=bool(settings.emulate))
         if absent:
-            self.gpu, self.device = self.usual(absent), torch.device("meta")
+            self.gpu, self.device = self.find_gpu(absent), torch.device("meta")
             self.times_rivals = False
-            self._offline = compiler.Offline(self.gpu)
+            self._offline = compiler.OfflineCompiler(self.gpu)
             launch = self._offline.launch
         elif settings.emulate:
-            self.gpu, self.device = self.usual(settings.emulate), torch.device("cpu")
+            self.gpu = replace(self.find_gpu(settings.emulate), units=_EMULATED_UNITS)
+            self.device = torch.device("cpu")
             self.runtime = Emulator()
             launch = self.runtime.launch
             self.max_num_seqs, self.max_num_batched_tokens, self.times_rivals = 4, 128, False
@@ -68,6 +75,7 @@ class GpuPlatform(Platform):
             self.device = torch.device("cuda", self.index)
             self.gpu = self._open()
 
+        self._process_groups = ProcessGroups(self.device)
         gpu = self.gpu
         self.target = gpu.target
         self.quantization = Capabilities(gpu.fp8, gpu.elements)
@@ -78,7 +86,7 @@ class GpuPlatform(Platform):
         self._activate()
 
     @classmethod
-    def usual(cls, target: str) -> Gpu:
+    def find_gpu(cls, target: str) -> Gpu:
         return next(gpu for gpu in cls.gpus if target in (gpu.target, gpu.name.lower()))
 
     @classmethod
@@ -86,7 +94,7 @@ class GpuPlatform(Platform):
         return cls(settings, absent=target)
 
     def identify(self, properties: Any) -> str:
-        """The target whose tables suit the device with these of torch's properties."""
+        """The target for a device, given the properties that torch reports for it."""
         raise NotImplementedError
 
     def driver(self) -> str:
@@ -98,7 +106,8 @@ class GpuPlatform(Platform):
 
     def fingerprint(self) -> str:
         tiles = hashlib.sha256(repr(sorted(self.tiles.tuned.items())).encode()).hexdigest()
-        driver = self.driver() if self.device.type == "cuda" else ""
+        variables = [os.environ.get(name) for name in self.environment]
+        driver = f"{self.driver()} {variables}" if self.device.type == "cuda" else ""
         return f"{super().fingerprint()} {self.describe()} {driver} {library_versions()} {tiles}"
 
     def precision(self, stored: str) -> Precision:
@@ -143,17 +152,20 @@ class GpuPlatform(Platform):
         return GpuStream(self.runtime, self.device, self._activate)
 
     def capturer(self) -> Capturer:
-        return GraphCapturer(self.runtime, self.device)
+        return GraphCapturer(self.runtime, self.device, self._process_groups.drain)
 
     def connect(self, store: Any, group: Group, address: str, timeout: float) -> Any:
-        """ROCm's torch builds the same class on RCCL."""
         if self.settings.emulate:
             return super().connect(store, group, address, timeout)
         if address == "127.0.0.1":
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-        options = distributed.ProcessGroupNCCL.Options()
-        options._timeout = timedelta(seconds=timeout)
-        return distributed.ProcessGroupNCCL(store, group.rank, group.size, options)
+        for name in self._set_too_late:
+            log.warning(
+                "This process used the GPU before Core could set %s, so collectives may fail to "
+                "start. Start Python with %s=%s.",
+                *(name, name, self.environment[name]),
+            )
+        return self._process_groups.connect(store, group, timeout)
 
     def time(self, call: Callable[[], object]) -> float:
         if self.settings.emulate:
@@ -170,12 +182,19 @@ class GpuPlatform(Platform):
 
     def launches(self) -> AbstractContextManager[list[Launch]]:
         compiler.configure(self.settings.cache_dir, interpret=False)
-        return self._offline.gathering()
+        return self._offline.record_launches()
+
+    def watch_stalls(self) -> AbstractContextManager[list[str]]:
+        return stalls.watch(bool(self.settings.emulate))
 
     def _activate(self) -> None:
         device.current = self._kernels
 
     def _open(self) -> Gpu:
+        unset = {name: value for name, value in self.environment.items() if name not in os.environ}
+        os.environ.update(unset)  # before device_count, which initialises the runtime
+        if self.runtime.is_initialized():
+            self._set_too_late = list(unset)
         try:
             if (count := self.runtime.device_count()) <= self.index:
                 raise RuntimeError(f"torch sees {count} GPUs")
@@ -185,7 +204,7 @@ class GpuPlatform(Platform):
             raise StartupError(
                 f"Cannot open GPU {self.index}: {summarize(error)}. Run `core doctor`."
             ) from None
-        torch.backends.cuda.matmul.allow_tf32 = False  # which some containers turn on
+        torch.backends.cuda.matmul.allow_tf32 = False  # some containers turn it on
         numa.pin_near(properties)
         target, gibibytes = self.identify(properties), properties.total_memory / 2**30
         alike = (gpu for gpu in self.gpus if gpu.target == target)

@@ -1,3 +1,5 @@
+"""Runs steps on a GPU stream, with asynchronous copies to and from the host."""
+
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -11,6 +13,8 @@ from core.platforms import Pending, Stream, Tensors
 
 @dataclass(frozen=True)
 class _Download:
+    """A step's results, on their way to pinned host memory."""
+
     sources: Tensors
     """Held, so that the next step cannot reuse their memory while the copies still read it."""
     copies: Tensors
@@ -22,9 +26,11 @@ class _Download:
 
 
 class GpuStream(Stream):
-    """Copies go through pinned memory, so queueing one never waits. torch's allocator holds a
-    pinned buffer back until its copy has run. Results leave on a stream of their own, and so do
-    not delay the next step."""
+    """Queues steps on the GPU without blocking the host.
+
+    Copies go through pinned memory, which torch's allocator does not reuse until the copy has run.
+    Results are downloaded on a second stream, so that they do not delay the next step.
+    """
 
     def __init__(self, runtime: Any, device: torch.device, activate: Callable[[], None]) -> None:
         self._runtime, self._device, self._activate = runtime, device, activate
@@ -34,7 +40,7 @@ class GpuStream(Stream):
     def submit(self, work: Callable[[], Tensors]) -> Pending:
         runtime = self._runtime
         self._activate()
-        with runtime.device(self._device):  # which is each thread's own
+        with runtime.device(self._device):  # the current device is set per thread
             results = work()
             self._downloads.wait_stream(runtime.current_stream())
             with runtime.stream(self._downloads):
@@ -57,7 +63,7 @@ class GpuStream(Stream):
 
 
 class ImmediateStream(Stream):
-    """For the meta device, where there is nothing to wait for and nothing to bring back."""
+    """The stream of the meta device, where nothing runs and nothing is copied back."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device

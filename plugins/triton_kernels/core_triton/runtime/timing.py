@@ -17,13 +17,13 @@ from core_triton.tiles import Tile, Tiles
 log = logging.getLogger("core.triton")
 
 _FLUSH_BYTES = 512 << 20  # twice the largest cache
-_GAIN = 0.97  # less than this may be noise
+_GAIN = 0.97  # a smaller improvement may be noise
 
 
 def device_seconds(
     runtime: Any, capturer: Capturer, device: torch.device, call: Callable[[], object]
 ) -> float:
-    """As within a step: replayed, so that Python takes no time, and with the caches cold."""
+    """Time a call as it runs in a step: replayed from a graph, and with cold caches."""
 
     def discarding() -> None:
         call()
@@ -66,7 +66,7 @@ def tune(tiles: Tiles, cost: Callable[[], float]) -> None:
 
 def _neighbours(key: str, tile: Tile) -> Iterator[Tile]:
     limits = {"rows": (16, 256), "columns": (16, 256), "depth": (32, 512), "warps": (2, 16)}
-    if key.startswith(("attention", "latent", "index")):
+    if key.startswith(("attention", "latent", "index", "scan")):
         del limits["depth"]
     for name, (least, most) in limits.items():
         for side in (getattr(tile, name) * 2, getattr(tile, name) // 2):
