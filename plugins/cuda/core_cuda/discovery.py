@@ -1,4 +1,4 @@
-"""Finds NVIDIA GPUs through NVML, which creates no context, and says what would stop them."""
+"""Finds NVIDIA GPUs and diagnoses their set-up. It uses NVML, and so creates no GPU context."""
 
 import ctypes
 import os
@@ -15,11 +15,13 @@ from core_cuda.gpus import target_for
 from core_triton import diagnosis
 
 CONTROL = Path("/dev/nvidiactl")
-_LEAST_DRIVER = {11: 450, 12: 525, 13: 580}
+_MIN_DRIVER = {11: 450, 12: 525, 13: 580}
 
 
 @dataclass(frozen=True)
 class Device:
+    """A GPU as NVML lists it."""
+
     name: str
     uuid: str
     capability: tuple[int, int]
@@ -27,7 +29,7 @@ class Device:
     exclusive: bool
 
 
-def survey() -> tuple[str, list[Device]]:
+def query_nvml() -> tuple[str, list[Device]]:
     """The driver's version, and every GPU, in the order of the PCI bus."""
     import pynvml as nvml
 
@@ -35,7 +37,7 @@ def survey() -> tuple[str, list[Device]]:
         handle = nvml.nvmlDeviceGetHandleByIndex(index)
         try:
             memory = nvml.nvmlDeviceGetMemoryInfo(handle).total
-        except nvml.NVMLError:  # as on a chip that shares the host's
+        except nvml.NVMLError:  # as on a chip that shares the host's memory
             memory = None
         exclusive = False
         with suppress(nvml.NVMLError):
@@ -67,15 +69,18 @@ def survey() -> tuple[str, list[Device]]:
 def visible(devices: list[Device]) -> list[Device]:
     if os.environ.get("CUDA_VISIBLE_DEVICES", "").startswith("MIG-"):
         return devices[:1]  # a process sees one slice, of a GPU that only CUDA can name
-    return [devices[i] for i in diagnosis.select("CUDA_VISIBLE_DEVICES", [d.uuid for d in devices])]
+    return [
+        devices[i]
+        for i in diagnosis.visible_indices("CUDA_VISIBLE_DEVICES", [d.uuid for d in devices])
+    ]
 
 
 def count() -> int:
-    return len(visible(survey()[1]))
+    return len(visible(query_nvml()[1]))
 
 
 def diagnose() -> Iterator[Finding]:
-    driver, present = survey()
+    driver, present = query_nvml()
     if not present:
         raise NotApplicableError("the NVIDIA driver lists no GPU")
     if not (devices := visible(present)):
@@ -102,7 +107,7 @@ def diagnose() -> Iterator[Finding]:
 
 
 def _library_major() -> int:
-    """The CUDA that libcuda offers, which a compatibility package makes newer than the driver."""
+    """libcuda's major CUDA version. A compatibility package can make it newer than the driver."""
     version = ctypes.c_int()
     with suppress(OSError):
         ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
@@ -112,7 +117,7 @@ def _library_major() -> int:
 def _check_driver(driver: str) -> Finding:
     build = torch_build()
     toolkit = build.toolkits.get("cuda", "0") if build else "0"
-    least = _LEAST_DRIVER.get(major := int(toolkit.split(".")[0]), 0)
+    least = _MIN_DRIVER.get(major := int(toolkit.split(".")[0]), 0)
     if int(driver.split(".")[0]) >= least or _library_major() >= major:
         return Finding("driver", driver)
     return Finding(

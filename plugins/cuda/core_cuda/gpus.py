@@ -1,3 +1,5 @@
+"""The NVIDIA GPUs that Core supports."""
+
 from core_triton.gpu import Gpu
 
 GPUS = (
@@ -11,9 +13,9 @@ GPUS = (
 
 
 def target_for(major: int, minor: int) -> str | None:
-    """A chip that is not listed takes the tables of its nearest kin, and its trials decide."""
+    """The target for a compute capability. An unlisted GPU gets the most similar target."""
     if major < 8:
         return None
     if major == 8:
         return {0: "sm_80", 9: "sm_89"}.get(minor, "sm_86")
-    return {9: "sm_90", 10: "sm_100"}.get(major, "sm_89")  # whose tiles need least shared memory
+    return {9: "sm_90", 10: "sm_100"}.get(major, "sm_89")  # sm_89 needs least shared memory

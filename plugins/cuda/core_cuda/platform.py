@@ -1,3 +1,5 @@
+"""The CUDA platform."""
+
 from typing import Any
 
 from core.errors import StartupError
@@ -7,6 +9,8 @@ from core_triton.runtime.platform import GpuPlatform
 
 
 class CudaPlatform(GpuPlatform):
+    """The platform for one NVIDIA GPU."""
+
     name = "cuda"
     gpus = GPUS
 
@@ -19,4 +23,4 @@ class CudaPlatform(GpuPlatform):
         return target
 
     def driver(self) -> str:
-        return discovery.survey()[0]
+        return discovery.query_nvml()[0]

@@ -1,9 +1,11 @@
+"""Declares the CUDA platform and NCCL's collectives."""
+
 from collections.abc import Iterable
 
 from core.plugins import Kernel, PlatformEntry, hookimpl
 from core_cuda.discovery import count, diagnose
 from core_cuda.gpus import GPUS
-from core_triton.diagnosis import collectives_fit, verdict
+from core_triton.diagnosis import collectives_fit, probe_result
 from core_triton.gpu import targets
 
 CORE_API = 1
@@ -14,7 +16,7 @@ def core_platforms() -> Iterable[PlatformEntry]:
     yield PlatformEntry(
         "cuda",
         "core_cuda.platform:CudaPlatform",
-        probe=lambda: verdict(diagnose()),
+        probe=lambda: probe_result(diagnose()),
         priority=100,
         diagnose=diagnose,
         targets=targets(GPUS),

@@ -1,5 +1,5 @@
-"""Finds AMD GPUs in the kernel driver's topology, which creates no context, and says what would
-stop them."""
+"""Finds AMD GPUs and diagnoses their set-up. It reads the kernel driver's topology in sysfs, and so
+creates no GPU context."""
 
 import fcntl
 import os
@@ -29,6 +29,8 @@ _ACCESS = (
 
 @dataclass(frozen=True)
 class Device:
+    """A GPU as the amdgpu driver lists it."""
+
     target: str
     uuid: str
     memory: int
@@ -46,7 +48,7 @@ def present() -> list[Device]:
     for node in sorted(nodes, key=lambda node: int(node.name)):
         try:
             if not int((node / "gpu_id").read_text()):
-                continue  # a processor
+                continue  # a CPU node
             facts = _properties(node)
             banks = [_properties(bank) for bank in (node / "mem_banks").glob("*")]
         except OSError:  # a container lists the GPUs that it was not given, but cannot read them
@@ -64,16 +66,18 @@ def present() -> list[Device]:
 
 
 def visible(devices: list[Device]) -> list[Device]:
-    """ROCR's variable filters first, and HIP's counts within what is left."""
+    """ROCR_VISIBLE_DEVICES filters first, and HIP_VISIBLE_DEVICES indexes what is left."""
     rocr, hip, cuda = _VARIABLES
     if os.environ.get(hip) and os.environ.get(cuda) and os.environ[hip] != os.environ[cuda]:
         raise StartupError(
             f"{hip} and {cuda} differ, and libraries disagree on which wins. Keep one"
         )
-    # Where ROCR's is set, as Slurm sets it, torch does not take CUDA's for HIP's.
+    # If ROCR_VISIBLE_DEVICES is set, as under Slurm, torch ignores CUDA_VISIBLE_DEVICES.
     second = hip if hip in os.environ or rocr in os.environ else cuda
     for variable in (rocr, second):
-        devices = [devices[i] for i in diagnosis.select(variable, [d.uuid for d in devices])]
+        devices = [
+            devices[i] for i in diagnosis.visible_indices(variable, [d.uuid for d in devices])
+        ]
     return devices
 
 
@@ -149,6 +153,5 @@ def _check_libraries() -> Iterator[Finding]:
     if foreign:
         detail = f"these are built for CUDA, on a ROCm machine: {', '.join(foreign)}"
         yield Finding("libraries", detail, "warning", "Uninstall them, or install ROCm builds.")
-    yield Finding(
-        "aiter", installed.get("amd-aiter") or installed.get("aiter") or "none, and none is needed"
-    )
+    absent = "none, so MLA, experts and fp8 have only Triton's kernels. See docs/install.md"
+    yield Finding("aiter", installed.get("amd-aiter") or installed.get("aiter") or absent)

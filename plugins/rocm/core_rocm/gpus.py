@@ -1,3 +1,5 @@
+"""The AMD GPUs that Core supports."""
+
 from core_triton.gpu import Gpu
 
 GPUS = (

@@ -1,4 +1,7 @@
-from typing import Any
+"""The ROCm platform."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 from core.errors import StartupError
 from core_rocm import discovery
@@ -8,11 +11,15 @@ from core_triton.runtime.platform import GpuPlatform
 
 
 class RocmPlatform(GpuPlatform):
+    """The platform for one AMD Instinct GPU."""
+
     name = "rocm"
     gpus = GPUS
+    # On older firmware, ROCm 7.2's RCCL refuses to start without this.
+    environment: ClassVar[Mapping[str, str]] = {"HSA_NO_SCRATCH_RECLAIM": "1"}
 
     def identify(self, properties: Any) -> str:
-        """Not by capability: gfx90a reports an H100's."""
+        """By architecture name, because gfx90a reports the same capability as an H100."""
         target = properties.gcnArchName.partition(":")[0]
         if target not in targets(GPUS):
             raise StartupError(

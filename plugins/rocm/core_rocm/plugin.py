@@ -1,13 +1,20 @@
+"""Declares the ROCm platform, RCCL's collectives, and aiter's kernels with what each takes."""
+
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from core.plugins import Kernel, PlatformEntry, hookimpl, package_folder
 from core_rocm.discovery import count, diagnose
 from core_rocm.gpus import GPUS
-from core_triton.diagnosis import collectives_fit, verdict
+from core_triton.diagnosis import collectives_fit, probe_result
 from core_triton.gpu import targets
+from core_triton.plugin import max_step_tokens
 
-CORE_API = 1
+CORE_API = 2
+
+# The head counts for which aiter has assembly that decodes one token a request with split keys.
+# Its other kernels, such as bf16 queries over an fp8 cache, need its persistent mode.
+_MLA_HEADS = {"gfx942": (8, 16, 32, 128), "gfx950": (8, 16, 32, 64, 128)}
 
 
 def _is_block_fp8(packing: Any) -> bool:
@@ -21,30 +28,48 @@ def _is_mxfp4(packing: Any) -> bool:
     return packing.activations and packing.element == packing.activations.element == "e2m1"
 
 
-def _linear(spec: Any) -> str | None:
+def _check_linear(spec: Any, target: str) -> str | None:
     if not _is_block_fp8(spec.packing) or spec.inputs % 128:
         return "it takes only fp8 in whole blocks of 128"
     return None
 
 
-def _experts(spec: Any) -> str | None:
+def _check_experts(spec: Any, target: str) -> str | None:
     packing = spec.gate_up
     if packing != spec.down or (
         packing.scale and not (_is_block_fp8(packing) or _is_mxfp4(packing))
     ):
         return "it takes only 16-bit, block fp8 and MXFP4 experts"
+    if _is_mxfp4(packing) and target != "gfx950":
+        return "it has MXFP4 experts only for gfx950"
     if spec.kind != "silu" or spec.width % 128 or spec.inner % 128:
         return "it takes only SiLU, and widths in multiples of 128"
     return "it is not given experts that are spread over ranks" if spec.partial else None
 
 
-def _mla(spec: Any) -> str | None:
-    if spec.heads % 16:
-        return f"it takes heads in sixteens, and a rank has {spec.heads}"
+def _check_mla(spec: Any, target: str) -> str | None:
+    if (spec.dtype, spec.cache.dtype) != ("bfloat16", "bfloat16"):
+        return f"it takes bfloat16, not {spec.dtype} queries over a {spec.cache.dtype} cache"
+    if spec.heads not in _MLA_HEADS[target]:
+        counts = ", ".join(map(str, _MLA_HEADS[target]))
+        return f"it has kernels for {counts} heads on {target}, and a rank has {spec.heads}"
+    if (spec.latent_dim, spec.rope_dim) != (512, 64):
+        return "it takes only a latent of 512 with a rope key of 64"
     return "it has no sparse attention" if spec.sparse else None
 
 
-def _aiter(op: str, load: str, fits: Callable[[Any], str | None], **options: Any) -> Kernel:
+def _tuned_sizes(spec: Any, platform: Any) -> tuple[int, ...]:
+    """aiter looks up a tuned kernel by the token count, rounded up to a power of two."""
+    return tuple(1 << power for power in range((max_step_tokens(platform) - 1).bit_length() + 1))
+
+
+def _trial_sizes_of_mla(spec: Any, platform: Any) -> tuple[int, ...]:
+    """Batches that aiter splits in two and not at all, and one that Triton does not split."""
+    units = platform.gpu.units
+    return (units // 2, units // 2 + 1, 2 * units)
+
+
+def _aiter(op: str, load: str, fits: Callable[[Any, str], str | None], **options: Any) -> Kernel:
     def check(spec: Any, platform: Any) -> str | None:
         if not package_folder("aiter"):
             return "aiter is not installed"
@@ -52,7 +77,7 @@ def _aiter(op: str, load: str, fits: Callable[[Any], str | None], **options: Any
             return "only a trial on the device can admit it"
         if platform.target == "gfx90a":
             return "aiter has no kernels for gfx90a"
-        return "it computes in 16 bits" if spec.dtype == "float32" else fits(spec)
+        return "it computes in 16 bits" if spec.dtype == "float32" else fits(spec, platform.target)
 
     path = f"core_rocm.aiter.{load}"
     return Kernel(op, "aiter", path, platforms=("rocm",), priority=10, check=check, **options)
@@ -63,7 +88,7 @@ def core_platforms() -> Iterable[PlatformEntry]:
     yield PlatformEntry(
         "rocm",
         "core_rocm.platform:RocmPlatform",
-        probe=lambda: verdict(diagnose()),
+        probe=lambda: probe_result(diagnose()),
         priority=100,
         diagnose=diagnose,
         targets=targets(GPUS),
@@ -78,10 +103,16 @@ def core_kernels() -> Iterable[Kernel]:
     for op in ("all_reduce", "all_gather"):
         load = f"core_triton.vendor:{op}"
         yield Kernel(op, "rccl", load, platforms=("rocm",), check=collectives_fit)
-    yield _aiter("linear", "linear:linear", _linear)
-    yield _aiter("experts", "experts:experts", _experts, repack="core_rocm.aiter.experts:shuffle")
+    yield _aiter("linear", "linear:linear", _check_linear, trial_sizes=_tuned_sizes)
+    yield _aiter(
+        "experts",
+        "experts:experts",
+        _check_experts,
+        repack="core_rocm.aiter.experts:shuffle",
+        trial_sizes=_tuned_sizes,
+    )
 
 
 @hookimpl
 def core_attention_backends() -> Iterable[Kernel]:
-    yield _aiter("mla", "mla:LatentAttention", _mla)
+    yield _aiter("mla", "mla:LatentAttention", _check_mla, trial_sizes=_trial_sizes_of_mla)

@@ -1,8 +1,16 @@
-"""A stand-in for aiter in plain torch, with the signatures and layouts that aiter documents."""
+"""A double of aiter in plain torch. It has aiter's signatures and layouts, and refuses whatever
+aiter's kernel tables lack. The facts are those of aiter's commit e4048607a5."""
 
 SOURCES = {
     "__init__": """
 import enum, torch
+from core_triton import device
+
+def get_gfx():
+    return device.current.gpu.target
+
+def fp8():
+    return torch.float8_e4m3fnuz if get_gfx() == "gfx942" else torch.float8_e4m3fn
 
 class ActivationType(enum.Enum):
     No, Silu, Gelu = -1, 0, 1
@@ -12,7 +20,8 @@ class QuantType(enum.Enum):
 
 def gemm_a8w8_blockscale(XQ, WQ, x_scale, w_scale, dtype=torch.bfloat16, isBpreshuffled=False):
     (m, k), n = XQ.shape, len(WQ)
-    assert XQ.dtype == WQ.dtype and XQ.dtype.itemsize == 1 and XQ.is_floating_point()
+    assert XQ.dtype == WQ.dtype == fp8() and dtype in (torch.bfloat16, torch.float16)
+    assert XQ.is_contiguous() and WQ.is_contiguous() and k % 128 == 0
     assert x_scale.shape == (m, k // 128) and w_scale.shape == (-(-n // 128), k // 128)
     x = XQ.float() * x_scale.repeat_interleave(128, 1)
     w = WQ.float() * w_scale.repeat_interleave(128, 0).repeat_interleave(128, 1)[:n]
@@ -32,7 +41,9 @@ def raw(x):
     return x.view(torch.uint8) if x.element_size() == 1 else x
 
 def shuffle_weight(x, layout=(16, 16), use_int4=False):
-    return raw(x).flatten(-2)[..., order(x, layout)].view(x.shape).view(x.dtype)
+    out = raw(x).flatten(-2)[..., order(x, layout)].view(x.shape).view(x.dtype)
+    out.is_shuffled = True
+    return out
 
 def unshuffle(x):
     return raw(x).flatten(-2)[..., order(x).argsort()].view(x.shape).view(x.dtype)
@@ -52,7 +63,7 @@ def unshuffle(scale):
 """,
     "fused_moe": """
 import torch
-from aiter import ActivationType, QuantType
+from aiter import ActivationType, QuantType, fp8, get_gfx
 from aiter.ops.shuffle import unshuffle
 from aiter.utility import fp4_utils
 
@@ -89,6 +100,12 @@ def fused_moe(hidden_states, w1, w2, topk_weight, topk_ids, expert_mask=None,
               activation=ActivationType.Gelu, quant_type=QuantType.No, doweight_stage1=False,
               w1_scale=None, w2_scale=None, a1_scale=None, a2_scale=None):
     assert activation is ActivationType.Silu and w1.dim() == w2.dim() == 3
+    assert hidden_states.dtype in (torch.bfloat16, torch.float16) and w1.is_shuffled
+    stored = {QuantType.No: hidden_states.dtype, QuantType.per_1x128: fp8()}
+    if get_gfx() == "gfx950":
+        stored[QuantType.per_1x32] = torch.float4_e2m1fn_x2
+    assert w1.dtype == w2.dtype == stored.get(quant_type), "Unsupported data type combination"
+    assert 0 <= topk_ids.min() and topk_ids.max() < len(w1)
     assert topk_weight.dtype == torch.float32 and topk_ids.dtype == torch.int32
     x, narrow = rounded(hidden_states, quant_type, w1.dtype), hidden_states.dtype
     both = torch.einsum("td,eid->tei", x, weights(w1, w1_scale, quant_type))
@@ -100,16 +117,33 @@ def fused_moe(hidden_states, w1, w2, topk_weight, topk_ids, expert_mask=None,
 """,
     "mla": """
 import torch
+from aiter import fp8, get_gfx
+
+# The decode kernels of hsa/*/mla/mla_asm.csv outside persistent mode, by the type of both the
+# queries and the cache. Each is a head count and a query length, where 0 is any length.
+SHARED = {
+    "bf16": {(8, 1), (16, 1), (16, 4), (16, 8), (32, 0), (64, 0), (128, 0)},
+    "fp8": {(8, 1), (16, 1), (16, 2), (16, 4), (128, 0)},
+}
+KERNELS = {"gfx942": SHARED, "gfx950": SHARED | {"bf16": SHARED["bf16"] | {(8, 2), (64, 1)}}}
+
+def find_kernel(q, kv):
+    kind = {torch.bfloat16: "bf16", fp8(): "fp8"}.get(q.dtype) if q.dtype == kv.dtype else None
+    length = 0 if q.shape[1] == 128 or (q.shape[1], kind) == (32, "bf16") else 1
+    if (q.shape[1], length) not in KERNELS[get_gfx()].get(kind, ()):
+        raise RuntimeError("cannot get heuristic kernel")
 
 def mla_decode_fwd(q, kv_buffer, o, qo_indptr, kv_indptr, kv_indices, kv_last_page_lens,
                    max_seqlen_q, page_size=1, nhead_kv=1, sm_scale=None, logit_cap=0.0,
                    num_kv_splits=None, num_kv_splits_indptr=None, q_scale=None, kv_scale=None):
     assert num_kv_splits_indptr is None or num_kv_splits_indptr.shape == qo_indptr.shape
-    assert kv_buffer.shape[1:] == (1, 1, q.shape[2]) and q.shape[1] >= 16 and max_seqlen_q == 1
+    assert kv_buffer.shape[1:] == (1, 1, 576) and (q.shape[2], o.shape[2]) == (576, 512)
+    assert q.is_contiguous() and max_seqlen_q == 1
+    find_kernel(q, kv_buffer)
     assert {t.dtype for t in (qo_indptr, kv_indptr, kv_indices, kv_last_page_lens)} == {torch.int32}
     assert len(qo_indptr) == len(kv_indptr) == len(kv_last_page_lens) + 1
     sm_scale = sm_scale or q.shape[2] ** -0.5
-    kv = kv_buffer[kv_indices, 0, 0].float() * (1 if kv_scale is None else kv_scale)
+    kv = kv_buffer[kv_indices[: kv_indptr[-1]], 0, 0].float()
     at = torch.arange(len(kv))
     own = (at >= kv_indptr[:-1, None]) & (at < kv_indptr[1:, None])
     scores = (q.float() @ kv.T * sm_scale).masked_fill(~own[:, None], -torch.inf)

@@ -1,12 +1,14 @@
 """Discovery and diagnosis, on a made-up KFD topology."""
 
+import os
 import sys
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from core.errors import StartupError
-from core.parallel import Place
+from core.parallel import Group, Place
 from core.plugins import Registry
 from core.plugins.choice import choose_platform
 from core.settings import EngineSettings
@@ -15,6 +17,8 @@ from core_rocm.platform import RocmPlatform
 from tests.support.processes import run_core
 
 ROCM = "platform rocm"
+
+SCRATCH = "HSA_NO_SCRATCH_RECLAIM"
 
 
 @pytest.fixture
@@ -125,15 +129,51 @@ def test_warnings_name_their_fixes(machine, doctor, install_plugin, monkeypatch)
         assert line in report
 
 
-def test_a_real_device_is_known_by_its_architecture_and_not_its_capability(monkeypatch):
+@pytest.fixture
+def hip(monkeypatch):
+    """Two made-up GPUs. Returns the environment as HIP read it when it initialised."""
+    read = {}
+
+    def device_count():
+        read.update({} if read else os.environ)
+        return 2
+
+    monkeypatch.setattr(os, "environ", {k: v for k, v in os.environ.items() if k != SCRATCH})
     facts = {"name": "AMD Instinct MI210", "major": 9, "minor": 0, "multi_processor_count": 104}
     properties = SimpleNamespace(
         gcnArchName="gfx90a:sramecc+:xnack-", total_memory=64 << 30, **facts
     )
     monkeypatch.setattr("core_triton.runtime.compiler.configure", lambda *_, **__: None)
-    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    monkeypatch.setattr("torch.cuda.device_count", device_count)
     monkeypatch.setattr("torch.cuda.set_device", lambda _: None)
     monkeypatch.setattr("torch.cuda.get_device_properties", lambda _: properties)
+    monkeypatch.setattr("torch.cuda.is_initialized", lambda: bool(read))
+    return read
+
+
+@pytest.mark.parametrize(("given", "read"), [({}, "1"), ({SCRATCH: "0"}, "0")])
+def test_scratch_reclaim_is_off_by_default_when_hip_initialises(hip, given, read):
+    os.environ.update(given)
+    RocmPlatform(EngineSettings())
+    assert hip[SCRATCH] == read
+
+
+def test_a_trial_that_failed_is_repeated_once_that_variable_changes(hip):
+    before = RocmPlatform(EngineSettings()).fingerprint()
+    os.environ[SCRATCH] = "0"
+    assert RocmPlatform(EngineSettings()).fingerprint() != before
+
+
+@pytest.mark.parametrize("late", [False, True])
+def test_collectives_warn_if_hip_initialised_without_it(hip, monkeypatch, caplog, late):
+    monkeypatch.setattr("core_triton.runtime.collectives.ProcessGroups.connect", lambda *_: None)
+    if late:
+        torch.cuda.device_count()
+    RocmPlatform(EngineSettings()).connect(None, Group(), "127.0.0.1", 1)
+    assert (f"Start Python with {SCRATCH}=1" in caplog.text) == late
+
+
+def test_a_real_device_is_known_by_its_architecture_and_not_its_capability(hip):
     platform = RocmPlatform(EngineSettings(), Place(1))
     assert (platform.target, platform.gpu.units, str(platform.device)) == ("gfx90a", 104, "cuda:1")
     assert not platform.quantization.activations

@@ -1,2 +1,2 @@
-"""AMD's aiter library, as kernels. Its names drift between releases, so each kernel has a module
-that imports only its own, and passes optional arguments by keyword."""
+"""Kernels from AMD's aiter library. Its API changes between releases, so each module imports only
+what its own kernel needs, and passes optional arguments by keyword."""

@@ -1,3 +1,5 @@
+"""aiter's fused mixture of experts."""
+
 from dataclasses import replace
 
 import torch
@@ -10,7 +12,7 @@ from core.weights import Quantized, Weight
 
 
 def shuffle(weight: Weight) -> Weight:
-    """To [experts, outputs, inputs], in the order that the matrix instructions read."""
+    """Repack to [experts, outputs, inputs], in the order that aiter's kernels read."""
     element, scales = weight.packing.element, weight.scales
     data = weight.data.view(weight.stack, weight.outputs, -1)
     if element == "e2m1":
@@ -25,7 +27,7 @@ def shuffle(weight: Weight) -> Weight:
 
 def experts(
     x: Tensor,
-    rounded: Quantized | None,
+    quantized: Quantized | None,
     gate_up: Weight,
     down: Weight,
     ids: Tensor,
@@ -34,7 +36,7 @@ def experts(
     kind: str,
 ) -> Tensor:
     """aiter quantises x itself."""
-    scheme = "No" if not rounded else "per_1x32" if rounded.packing.bits == 4 else "per_1x128"
+    scheme = "No" if not quantized else "per_1x32" if quantized.packing.bits == 4 else "per_1x128"
     out = fused_moe(
         *(x.contiguous(), gate_up.data, down.data, weights, ids),
         activation=ActivationType.Silu,

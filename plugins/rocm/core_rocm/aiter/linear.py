@@ -1,3 +1,5 @@
+"""aiter's matmul for block-scaled fp8."""
+
 import torch
 from aiter import gemm_a8w8_blockscale
 from torch import Tensor

@@ -1,7 +1,5 @@
 """aiter's MLA for steps in which every request decodes one token. The rest stays with Triton."""
 
-from typing import Any
-
 import torch
 import triton.language as tl
 from aiter.mla import mla_decode_fwd
@@ -12,7 +10,7 @@ from core_triton import device
 from core_triton.kernels import attention
 from core_triton.kernels.launch import kernel, launch
 
-_MOST_SPLITS = 16
+_MAX_SPLITS = 16
 
 
 @kernel
@@ -36,12 +34,12 @@ def list_slots(
 
 
 class LatentAttention(attention.LatentAttention):
-    """aiter takes pages of one token, so each step lists every slot of every request."""
+    """The `mla` backend on aiter. aiter takes pages of one token, so before each decode step this
+    lists the cache slot of every token of every request."""
 
     def __init__(self, spec: LatentSpec) -> None:
         super().__init__(spec)
         self._table: Tensor | None = None
-        self._scales: dict[float, Tensor] = {}
 
     def prepare(self, batch: Batch) -> None:
         table, count, page = batch.page_table, len(batch.rows), self.spec.cache.page_size
@@ -49,7 +47,7 @@ class LatentAttention(attention.LatentAttention):
             self._table = table
             self._slots = table.new_zeros(table.numel() * page)
             self._starts, self._ones = table.new_zeros(len(table) + 1), table.new_ones(len(table))
-            ramps = (torch.arange(n + 1, device=table.device) for n in (_MOST_SPLITS, len(table)))
+            ramps = (torch.arange(n + 1, device=table.device) for n in (_MAX_SPLITS, len(table)))
             self._splits = torch.outer(*ramps).int()
         if len(batch.slots) == count:
             torch.cumsum(batch.context_lens, 0, dtype=torch.int32, out=self._starts[1 : count + 1])
@@ -65,24 +63,17 @@ class LatentAttention(attention.LatentAttention):
         scale: float,
         selected: Tensor | None,
     ) -> Tensor:
-        options: dict[str, Any] = {"sm_scale": self.spec.scale}  # its default is wrong for MLA
-        if stored.itemsize == 1:
-            if scale not in self._scales:
-                self._scales[scale] = q.new_full((1,), scale, dtype=torch.float32)
-            options["kv_scale"] = self._scales[scale]
         count = len(batch.rows)
-        if len(q) != count or stored.nbytes >= 1 << 32:  # where its offsets wrap, without a word
+        if len(q) != count or stored.nbytes >= 1 << 32:  # aiter's 32-bit offsets would wrap
             return super().read(batch, q, q_rope, stored, scale, selected)
-        # Left to itself it keeps this list in a cache, and may free one that a graph still reads.
-        splits = max(1, min(_MOST_SPLITS, device.current.gpu.units // count))
-        options |= {
-            "num_kv_splits": splits,
-            "num_kv_splits_indptr": self._splits[splits, : count + 1],
-        }
+        splits = max(1, min(_MAX_SPLITS, device.current.gpu.units // count))
         out = q.new_empty(q.shape)
         mla_decode_fwd(
             *(torch.cat([q, q_rope], dim=-1), stored.view(-1, 1, 1, stored.shape[-1]), out),
             *(batch.query_starts, self._starts[: count + 1], self._slots, self._ones[:count], 1),
-            **options,
+            sm_scale=self.spec.scale,  # aiter's default is wrong for MLA
+            num_kv_splits=splits,
+            # Otherwise aiter keeps this in an LRU cache, and may free one that a graph still reads.
+            num_kv_splits_indptr=self._splits[splits, : count + 1],
         )
         return out
