@@ -121,7 +121,7 @@ def attend(
             v = widen(tl.load(values + slot + dim, within, 0.0), FORMAT, dtype)
 
         scores *= score_scale  # which includes log2(e), so that exp2 serves for exp
-        if S.soft_cap:
+        if S.soft_cap > 0:
             scores = tanh(scores * (1 / (S.soft_cap * _LOG2_E))) * (S.soft_cap * _LOG2_E)
         scores = tl.where(visible, scores, float("-inf"))
         new_max = tl.maximum(row_max, tl.max(scores, 1))
