@@ -17,7 +17,7 @@ function(add_kernels isa)
   string(TOUPPER ${isa} upper)
   nanobind_add_module(_${isa} NOMINSIZE
     csrc/module.cpp csrc/threads.cpp
-    csrc/linear.cpp csrc/attention.cpp csrc/latent.cpp
+    csrc/linear.cpp csrc/attention.cpp csrc/latent.cpp csrc/recurrent.cpp
     csrc/experts.cpp csrc/rowwise.cpp csrc/sampling.cpp)
   target_compile_definitions(_${isa} PRIVATE CORE_${upper} CORE_MODULE=_${isa})
   target_compile_options(_${isa} PRIVATE -ffp-contract=off -fno-math-errno -Wall ${ARGN})
@@ -29,8 +29,11 @@ add_kernels(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernels(avx2 -mavx2 -mfma -mf16c)
   add_kernels(avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl)
-  target_sources(_avx512 PRIVATE csrc/pairs.cpp)
-  set_source_files_properties(csrc/pairs.cpp PROPERTIES COMPILE_OPTIONS
+  # GCC 12 warns about its own AVX-512 headers.
+  target_compile_options(_avx512 PRIVATE
+    "$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized;-Wno-uninitialized>")
+  target_sources(_avx512 PRIVATE csrc/bf16_linear.cpp)
+  set_source_files_properties(csrc/bf16_linear.cpp PROPERTIES COMPILE_OPTIONS
     "-mavx512bf16;-mamx-tile;-mamx-bf16")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_kernels(neon)

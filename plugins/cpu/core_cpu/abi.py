@@ -1,4 +1,4 @@
-"""What csrc/kernels.h defines, and which packings it can read."""
+"""The constants of csrc/kernels.h, and the weight formats that the kernels can read."""
 
 from typing import TYPE_CHECKING
 
@@ -7,15 +7,21 @@ if TYPE_CHECKING:
 
 ELEMENTS = {"float32": 0, "float16": 1, "bfloat16": 2, "float8_e4m3fn": 3}
 CODES = 4
-ACTIVATIONS = {"silu": 0, "gelu_tanh": 1, "gelu": 2, "relu": 3}
+ACTIVATIONS = {
+    kind: number
+    for number, kind in enumerate(
+        ("silu", "gelu_tanh", "gelu", "relu", "relu2", "sigmoid", "identity")
+    )
+}
 
 CHUNK = 32
-FLOAT8_UNIT = 256
-"""Native code reads an fp8 value as this many times too small."""
+STATE_BLOCK = 32
+FLOAT8_LOAD_SCALE = 256
+"""Native code loads an fp8 value divided by this, so its scale is multiplied by it."""
 
 
 def element_of(packing: "Packing") -> int | None:
-    """None if the kernels cannot read the packing."""
+    """The packing's `Element` number, or None if the kernels cannot read it."""
     if not packing.scale:
         return ELEMENTS.get(packing.element)
     group = packing.block[1]

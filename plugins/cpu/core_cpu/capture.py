@@ -14,17 +14,17 @@ from torch import Tensor
 from core.platforms import Capturer, Tracer, repeater
 from core_cpu.launch import recording
 from core_cpu.library import native
-from core_cpu.memory import BlockPool
+from core_cpu.memory import ActivationPool
 
 T = TypeVar("T")
 
 
-class _Tape(Tracer):
-    """One capture: native programs and Python calls, in order."""
+class _CallList(Tracer):
+    """One captured step: its native programs and Python calls, in order."""
 
-    def __init__(self, pool: BlockPool) -> None:
+    def __init__(self, pool: ActivationPool) -> None:
         self.calls: list[Callable[[], Any]] = []
-        self.held: list[Tensor] = []
+        self.keep_alive: list[Tensor] = []
         self.paused = True
         self._pool = pool
 
@@ -35,7 +35,7 @@ class _Tape(Tracer):
     def resume(self) -> None:
         self._program = native().Program()
         self._program.start_recording()
-        recording.pool, recording.held, self.paused = self._pool, self.held, False
+        recording.pool, recording.keep_alive, self.paused = self._pool, self.keep_alive, False
 
     def pause(self) -> None:
         self._program.stop_recording()
@@ -44,7 +44,7 @@ class _Tape(Tracer):
             self.calls.append(self._program)
 
     @contextmanager
-    def aside(self) -> Iterator[None]:
+    def unrecorded(self) -> Iterator[None]:
         self.pause()
         try:
             yield
@@ -52,45 +52,47 @@ class _Tape(Tracer):
             self.resume()
 
     def operation(self, function: Any, args: Any, kwargs: Any) -> Any:
-        with self.aside():
+        with self.unrecorded():
             result = function(*args, **kwargs)
             self.calls.append(repeater(function, args, kwargs, result))
         return result
 
     def literal(self, tensor: Tensor) -> None:
-        with self.aside():  # the step may go on to change it
+        with self.unrecorded():  # the step may change it in place, so each replay restores it
             self.calls.append(repeater(Tensor.clone, (tensor.clone(),), {}, tensor))
 
 
 class CallListCapturer(Capturer):
+    """The CPU's counterpart of CUDA graphs. Its captures share one pool of activations."""
+
     lazy = True
     captures_references = False  # tracing one would keep every one of its temporaries alive
 
     def __init__(self) -> None:
-        self._pool = BlockPool()
+        self._pool = ActivationPool()
         self._current = threading.local()
 
     def sizes(self, most: int) -> list[int]:
-        """On a CPU a padded row costs as much as a real one, so the steps between are small."""
+        """On a CPU a padded row costs as much as a real one, so the sizes are close together."""
         sizes = [*range(1, 17), *range(18, 33, 2), *range(36, 65, 4), *range(72, 129, 8)]
         return [*(size for size in sizes if size < most), min(most, sizes[-1] + 8)]
 
     def capture(self, step: Callable[[], T]) -> tuple[T, Callable[[], None]]:
         self._pool.reclaim()
-        self._current.tape = tape = _Tape(self._pool)
-        tape.resume()
+        self._current.call_list = call_list = _CallList(self._pool)
+        call_list.resume()
         try:
-            with tape.watching():
-                return step(), tape
+            with call_list.watching():
+                return step(), call_list
         finally:
-            tape.pause()
-            self._current.tape = None
+            call_list.pause()
+            self._current.call_list = None
 
     def split(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
-            tape: _Tape | None = getattr(self._current, "tape", None)
-            if tape is None or tape.paused:
+            call_list: _CallList | None = getattr(self._current, "call_list", None)
+            if call_list is None or call_list.paused:
                 return function(*args, **kwargs)
-            return tape.operation(function, args, kwargs)
+            return call_list.operation(function, args, kwargs)
 
         return call

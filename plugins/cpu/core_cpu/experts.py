@@ -1,8 +1,10 @@
+"""Routing, dispatch and combine, for a mixture of experts."""
+
 import torch
 from torch import Tensor
 
 from core.ops import RouteSpec
-from core_cpu.launch import dense, empty, launch
+from core_cpu.launch import contiguous, empty, launch
 
 
 def route(logits: Tensor, bias: Tensor | None, spec: RouteSpec) -> tuple[Tensor, Tensor]:
@@ -10,7 +12,7 @@ def route(logits: Tensor, bias: Tensor | None, spec: RouteSpec) -> tuple[Tensor,
     out = empty((tokens, spec.top_k), torch.int32), empty((tokens, spec.top_k))
     launch(
         "route",
-        *(*out, dense(logits, width=spec.experts), bias, tokens, spec.experts, spec.top_k),
+        *(*out, contiguous(logits, width=spec.experts), bias, tokens, spec.experts, spec.top_k),
         *(spec.scoring == "sigmoid", spec.groups, spec.top_groups, spec.group_best),
         *(spec.norm, spec.scale),
     )
@@ -24,14 +26,14 @@ def dispatch(x: Tensor, ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tens
         empty((experts + 1,), torch.int32),
         empty(ids.shape, torch.int32),
     )
-    x = dense(x).view(tokens, width)
-    launch("dispatch", *out, x, dense(ids, torch.int32), tokens, top_k, experts, width)
+    x = contiguous(x).view(tokens, width)
+    launch("dispatch", *out, x, contiguous(ids, torch.int32), tokens, top_k, experts, width)
     return out
 
 
 def combine(y: Tensor, places: Tensor, weights: Tensor, shared: Tensor | None) -> Tensor:
     out = empty((places.shape[0], y.shape[1]))
-    shared = None if shared is None else dense(shared).view(out.shape)
-    weights = dense(weights).view(places.shape)
-    launch("combine", out, dense(y), places, weights, shared, *places.shape, y.shape[1])
+    shared = None if shared is None else contiguous(shared).view(out.shape)
+    weights = contiguous(weights).view(places.shape)
+    launch("combine", out, contiguous(y), places, weights, shared, *places.shape, y.shape[1])
     return out

@@ -1,4 +1,4 @@
-"""How kernels call native code, which sees only addresses and so checks nothing."""
+"""Helpers for calling native kernels. Those see only addresses, so shapes are checked here."""
 
 import math
 import threading
@@ -9,55 +9,59 @@ import torch
 from torch import Tensor
 
 from core_cpu.library import native
-from core_cpu.memory import BlockPool
+from core_cpu.memory import ActivationPool
 
 _SMALL = 1 << 14  # elements; below this malloc is quick and reuses its memory
-_eager_pool = BlockPool()
+_eager_pool = ActivationPool()
 
 
 class _Recording(threading.local):
-    pool: BlockPool | None = None
-    """While this thread captures a step, where its activations go."""
-    held: list[Tensor]
-    """What else the recorded calls point at, and so must stay alive."""
+    """The state of the capture that is in progress on this thread, if there is one."""
+
+    pool: ActivationPool | None = None
+    """The pool that the captured step's activations come from, or None outside a capture."""
+    keep_alive: list[Tensor]
+    """The other tensors that recorded calls point at."""
 
 
 recording = _Recording()
 
 
 def launch(kernel: str, *arguments: Any) -> None:
+    """Call a native kernel, passing each tensor as its address and None as null."""
     if pool := recording.pool:
-        recording.held += [a for a in arguments if isinstance(a, Tensor) and not pool.owns(a)]
+        recording.keep_alive += [a for a in arguments if isinstance(a, Tensor) and not pool.owns(a)]
     values = [a.data_ptr() if isinstance(a, Tensor) else 0 if a is None else a for a in arguments]
     getattr(native(), kernel)(*values)
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
+    """Allocate a kernel's output."""
     count = math.prod(shape)
     if not count or (count < _SMALL and not recording.pool):
         return torch.empty(shape, dtype=dtype)
     return (recording.pool or _eager_pool).empty(shape, dtype)
 
 
-def dense(x: Tensor, dtype: torch.dtype = torch.float32, width: int | None = None) -> Tensor:
+def contiguous(x: Tensor, dtype: torch.dtype = torch.float32, width: int | None = None) -> Tensor:
     """`x`, contiguous and as `dtype`. A model may hand a kernel any tensor."""
     if width is not None and x.shape[-1] != width:
         raise ValueError(f"expected a last dimension of {width}, got the shape {list(x.shape)}")
     return (x if x.dtype == dtype else x.to(dtype)).contiguous()
 
 
-def by_row(x: Tensor, width: int) -> Tensor:
-    """`x` as [rows, width], which may keep gaps between rows as a fused slice does."""
+def as_rows(x: Tensor, width: int) -> Tensor:
+    """`x` as fp32 [rows, width]. A slice of a fused projection keeps its row stride, uncopied."""
     if x.dim() == 2 and x.dtype == torch.float32 and (x.shape[1], x.stride(1)) == (width, 1):
         return x
-    return dense(x, width=width).view(-1, width)
+    return contiguous(x, width=width).view(-1, width)
 
 
-def by_head(x: Tensor, shape: Sequence[int], spaced: bool = False) -> Tensor:
-    """`x` [tokens, heads, head_dim], which may keep gaps between tokens as a fused slice does,
-    and if `spaced` between heads too."""
+def as_heads(x: Tensor, shape: Sequence[int], strided_heads: bool = False) -> Tensor:
+    """`x` as fp32 [tokens, heads, head_dim]. It is not copied for a stride between tokens, nor
+    with `strided_heads` for one between heads."""
     if x.shape != shape:
         raise ValueError(f"expected the shape {list(shape)}, got {list(x.shape)}")
     _, head, value = x.stride()
-    usable = x.dtype == torch.float32 and value == 1 and (spaced or head == shape[2])
-    return x if usable else dense(x)
+    usable = x.dtype == torch.float32 and value == 1 and (strided_heads or head == shape[2])
+    return x if usable else contiguous(x)

@@ -11,6 +11,8 @@ from core.settings import Settings
 
 
 class CpuSettings(Settings):
+    """The CPU plugin's settings, which come from `CORE_CPU_*` variables."""
+
     cpu_isa: str | None = None
     """The instruction set to use, in place of the best one."""
 
@@ -28,7 +30,7 @@ def _load(name: str) -> Any:
 
 
 def instruction_sets() -> list[str]:
-    """Those that this processor runs, best first."""
+    """The instruction sets that this processor runs, best first."""
     return _load("detect").instruction_sets()
 
 
@@ -46,7 +48,7 @@ def instruction_set() -> str:
 
 @cache
 def bfloat16_units() -> str:
-    """Which the processor has: `amx`, `avx512-bf16`, or nothing."""
+    """The processor's bf16 multiply unit: `amx`, `avx512-bf16`, or an empty string."""
     return _load("detect").bfloat16_units() if instruction_set() == "avx512" else ""
 
 

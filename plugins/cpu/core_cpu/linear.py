@@ -1,32 +1,44 @@
+"""The ops that read a weight in panels."""
+
 import torch
 from torch import Tensor
 
-from core_cpu.launch import by_head, by_row, dense, empty, launch
+from core_cpu.launch import as_heads, as_rows, contiguous, empty, launch
 from core_cpu.panels import PanelWeight
 
 
 def linear(x: Tensor, weight: PanelWeight, bias: Tensor | None) -> Tensor:
-    rows = by_row(x, weight.inputs)
+    rows = as_rows(x, weight.inputs)
     out = empty((*x.shape[:-1], weight.outputs))
     launch("linear", out, rows, rows.stride(0), *weight.arguments, bias, rows.shape[0])
     return out
 
 
-def grouped_linear(x: Tensor, weight: PanelWeight, offsets: Tensor) -> Tensor:
+def grouped_linear(
+    x: Tensor, weight: PanelWeight, offsets: Tensor, bias: Tensor | None = None
+) -> Tensor:
     out = empty((x.shape[0], weight.outputs))
-    x, offsets = dense(x, width=weight.inputs), dense(offsets, torch.int32, weight.stack + 1)
-    launch("grouped_linear", out, x, offsets, *weight.arguments, weight.stack)
+    x, offsets = (
+        contiguous(x, width=weight.inputs),
+        contiguous(offsets, torch.int32, weight.stack + 1),
+    )
+    if bias is not None:
+        bias = contiguous(bias).view(weight.stack, weight.outputs)
+    launch("grouped_linear", out, x, offsets, *weight.arguments, bias, weight.stack)
     return out
 
 
 def head_linear(x: Tensor, weight: PanelWeight) -> Tensor:
     shape = (x.shape[0], weight.stack)
-    x, out = by_head(x, (*shape, weight.inputs), spaced=True), empty((*shape, weight.outputs))
+    x, out = (
+        as_heads(x, (*shape, weight.inputs), strided_heads=True),
+        empty((*shape, weight.outputs)),
+    )
     launch("head_linear", out, x, *x.stride()[:2], *weight.arguments, *shape)
     return out
 
 
 def embedding(ids: Tensor, weight: PanelWeight, dtype: torch.dtype) -> Tensor:
     out = empty((*ids.shape, weight.inputs))
-    launch("embedding", out, dense(ids, torch.int32), *weight.arguments, ids.numel())
+    launch("embedding", out, contiguous(ids, torch.int32), *weight.arguments, ids.numel())
     return out

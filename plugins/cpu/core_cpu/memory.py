@@ -1,4 +1,4 @@
-"""Where weights and activations live."""
+"""The allocators for weights and for activations."""
 
 import math
 import mmap
@@ -16,12 +16,12 @@ _ALIGNMENT = 64
 
 
 class WeightArena:
-    """Packs weights end to end on huge pages. A decode step reads every weight once, and with
-    small pages it would spend much of that time on address translation."""
+    """A bump allocator that places weights on huge pages. A decode step reads every weight once,
+    and with small pages it would spend much of that time on TLB misses."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        # Weak, so that a chunk goes back to the system with the last weight in it.
+        # A weak reference, so that a chunk is unmapped when its last weight is freed.
         self._chunk: weakref.ref[mmap.mmap] | None = None
         self._used = 0
 
@@ -39,8 +39,8 @@ class WeightArena:
 weight_arena = WeightArena()
 
 
-class BlockPool:
-    """Blocks for activations, reused as soon as the last view of one dies.
+class ActivationPool:
+    """A caching allocator for activations, which reuses a block once its last view is freed.
 
     A step thus cycles through a few blocks that stay in the processor's cache, and takes no page
     faults as it would from malloc.
@@ -63,12 +63,12 @@ class BlockPool:
                 free.append(self._blocks[-1])
             block = free.pop()
 
-        def give_back(reference: object) -> None:
+        def release(reference: object) -> None:
             del self._leases[id(reference)]
             free.append(block)
 
         lease = memoryview(block)  # the tensor's storage keeps this alive
-        reference = weakref.ref(lease, give_back)
+        reference = weakref.ref(lease, release)
         self._leases[id(reference)] = reference
         tensor = torch.frombuffer(lease, dtype=dtype, count=count)
         self._addresses.add(tensor.data_ptr())

@@ -12,14 +12,16 @@ from core_cpu.launch import launch
 from core_cpu.library import native
 from core_cpu.memory import weight_arena
 
-_WHOLE_ROW = 62
+_WHOLE_ROW = 62  # a group shift that puts every input in group 0
 _AVX2_LANES = 8
 
 
 @dataclass(frozen=True)
 class PanelWeight(Weight):
+    """A weight whose data and scales have been repacked into panels."""
+
     layout: Tensor = field(kw_only=True)
-    """The fields of `Layout`."""
+    """The fields of the native `WeightLayout`."""
 
     @property
     def arguments(self) -> tuple[Tensor, Tensor | None, Tensor]:
@@ -38,7 +40,7 @@ def repack(weight: Weight) -> PanelWeight:
             nibbles = packing.bits == 4 and native().LANES == _AVX2_LANES
             data = data.contiguous().view(torch.int16 if nibbles else torch.int32)
         if element != abi.CODES or packing.scale != "e8m0":
-            scales = weight.scale_values() * (1 if element == abi.CODES else abi.FLOAT8_UNIT)
+            scales = weight.scale_values() * (1 if element == abi.CODES else abi.FLOAT8_LOAD_SCALE)
         if height > 1:
             scales = scales.repeat_interleave(height, dim=0)[: len(data)]
         scales = _transposed(scales, weight.stack)
@@ -52,7 +54,7 @@ def repack(weight: Weight) -> PanelWeight:
 
 
 def _transposed(rows: Tensor, stack: int) -> Tensor:
-    """Each matrix of the stack begins on a panel of its own."""
+    """Transpose `rows` into panels. Each matrix of the stack starts a new panel."""
     outputs, items = len(rows) // stack, rows.shape[1]
     padded = -(-outputs // native().PANEL) * native().PANEL
     packed = weight_arena.empty(stack * padded * items, rows.dtype)

@@ -8,6 +8,8 @@ from core_cpu.library import CpuSettings, bfloat16_units, instruction_set, nativ
 
 
 class CpuPlatform(HostPlatform):
+    """The platform that runs a model on the native kernels and their thread pool."""
+
     name = "cpu"
 
     def __init__(self, settings: EngineSettings, place: Place = ALONE) -> None:

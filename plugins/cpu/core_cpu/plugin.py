@@ -1,10 +1,30 @@
+"""Declares the CPU platform and its kernels. It imports neither torch nor the native code."""
+
 from collections.abc import Iterable
 from typing import Any
 
 from core.plugins import Kernel, PlatformEntry, hookimpl
 from core_cpu import abi
 
-CORE_API = 1
+CORE_API = 2
+
+_OPS_BY_MODULE = {
+    "attention": ("advance",),
+    "linear": ("linear", "grouped_linear", "head_linear", "embedding"),
+    "experts": ("route", "dispatch", "combine"),
+    "rowwise": (
+        *("rms_norm", "layer_norm", "gated_rms_norm", "rope"),
+        *("activation", "gated_mul", "soft_cap"),
+    ),
+    "sampling": ("lookup", "penalize", "sample", "logprobs"),
+}
+
+_SUPPORTS = {
+    "activation": ("kind=relu2", "swiglu"),
+    "grouped_linear": ("expert_bias",),
+    "attention": ("sinks", "soft_cap", "chunked", "shared_kv"),
+}
+"""The spec fields newer than API 1 that each kernel implements."""
 
 
 def _probe() -> str:
@@ -13,7 +33,7 @@ def _probe() -> str:
     return f"{instruction_set()} kernels"
 
 
-def _fits(spec: Any, platform: object) -> str | None:
+def _check(spec: Any, platform: object) -> str | None:
     if spec.dtype not in ("float32", "int32"):
         return f"it computes in float32, not {spec.dtype}"
     if hasattr(spec, "packing") and abi.element_of(spec.packing) is None:
@@ -23,16 +43,27 @@ def _fits(spec: Any, platform: object) -> str | None:
     return None
 
 
-def _pairs_fit(spec: Any, platform: object) -> str | None:
+def _check_bf16(spec: Any, platform: object) -> str | None:
     return None if spec.rounded else "it is for --dtype bfloat16 on a processor with bf16 units"
 
 
-def _attention_fits(spec: Any, platform: object) -> str | None:
+def _check_attention(spec: Any, platform: object) -> str | None:
     if spec.cache.dtype not in abi.ELEMENTS:
         return f"it cannot read a {spec.cache.dtype} cache"
     if hasattr(spec, "kv_heads") and spec.cache.page_size % 16:
         return f"--block-size must be a multiple of 16, not {spec.cache.page_size}"
-    return _fits(spec, platform)
+    return _check(spec, platform)
+
+
+def _check_recurrent(spec: Any, platform: object) -> str | None:
+    if spec.cache.dtype != "float32":
+        return f"it keeps its state in float32, not {spec.cache.dtype}"
+    return _check(spec, platform)
+
+
+def _kernel(op: str, path: str, **options: Any) -> Kernel:
+    supports = _SUPPORTS.get(op, ())
+    return Kernel(op, "cpu", f"core_cpu.{path}", platforms=("cpu",), supports=supports, **options)
 
 
 @hookimpl
@@ -42,35 +73,26 @@ def core_platforms() -> Iterable[PlatformEntry]:
 
 @hookimpl
 def core_kernels() -> Iterable[Kernel]:
-    homes = {
-        "attention": ("advance",),
-        "linear": ("linear", "grouped_linear", "head_linear", "embedding"),
-        "experts": ("route", "dispatch", "combine"),
-        "rowwise": ("rms_norm", "layer_norm", "rope", "activation"),
-        "sampling": ("lookup", "penalize", "sample", "logprobs"),
-    }
-    for module, ops in homes.items():
+    for module, ops in _OPS_BY_MODULE.items():
         repack = "core_cpu.panels:repack" if module == "linear" else None
         for op in ops:
-            load = f"core_cpu.{module}:{op}"
-            yield Kernel(op, "cpu", load, platforms=("cpu",), check=_fits, repack=repack)
+            yield _kernel(op, f"{module}:{op}", check=_check, repack=repack)
     yield Kernel(
         "linear",
         "cpu-bf16",
-        "core_cpu.pairs:linear",
+        "core_cpu.bf16_linear:linear",
         platforms=("cpu",),
-        check=_pairs_fit,
-        repack="core_cpu.pairs:repack",
+        check=_check_bf16,
+        repack="core_cpu.bf16_linear:repack",
         priority=1,
     )
 
 
 @hookimpl
 def core_attention_backends() -> Iterable[Kernel]:
-    backends = {
-        "attention": "attention:PagedAttention",
-        "mla": "latent:LatentAttention",
-        "indexer": "latent:Indexer",
-    }
-    for op, path in backends.items():
-        yield Kernel(op, "cpu", f"core_cpu.{path}", platforms=("cpu",), check=_attention_fits)
+    yield _kernel("attention", "attention:PagedAttention", check=_check_attention)
+    yield _kernel("mla", "latent:LatentAttention", check=_check_attention)
+    yield _kernel("indexer", "latent:Indexer", check=_check_attention)
+    yield _kernel("causal_conv", "recurrent:CausalConv", check=_check_recurrent)
+    yield _kernel("gated_delta_rule", "recurrent:GatedDeltaRule", check=_check_recurrent)
+    yield _kernel("ssm_scan", "recurrent:SelectiveScan", check=_check_recurrent)

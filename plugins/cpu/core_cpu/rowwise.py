@@ -1,14 +1,18 @@
+"""Norms, rotary embeddings, activations and gates."""
+
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from core.attention import GatedNormSpec
+from core.ops import Swiglu
 from core_cpu.abi import ACTIVATIONS
-from core_cpu.launch import by_head, by_row, dense, empty, launch
+from core_cpu.launch import as_heads, as_rows, contiguous, empty, launch
 
 
 def _norm(
-    centre: bool,
+    subtract_mean: bool,
     x: Tensor,
     residual: Tensor | None,
     weight: Tensor,
@@ -17,25 +21,17 @@ def _norm(
 ) -> tuple[Tensor, Tensor]:
     shape, width = x.shape, weight.shape[-1]
     if residual is not None and residual.shape != shape:
-        return _norm(centre, x + residual, None, weight, bias, eps)
+        return _norm(subtract_mean, x + residual, None, weight, bias, eps)
     if x.dim() == 3:
-        heads, rows = shape[1], by_head(x, (*shape[: 3 - weight.dim()], *weight.shape))
+        heads, rows = shape[1], as_heads(x, (*shape[: 3 - weight.dim()], *weight.shape))
     else:
-        heads, rows = 1, by_row(x, weight.numel())
+        heads, rows = 1, as_rows(x, weight.numel())
     out, total = empty(shape), x if residual is None else empty(shape)
     launch(
         "norm",
-        *(out, total, rows, rows.stride(0), None if residual is None else dense(residual)),
-        *(
-            weight,
-            bias,
-            width if weight.dim() == 2 else 0,
-            eps,
-            centre,
-            rows.shape[0],
-            heads,
-            width,
-        ),
+        *(out, total, rows, rows.stride(0), None if residual is None else contiguous(residual)),
+        *(weight, bias, width if weight.dim() == 2 else 0, eps, subtract_mean),
+        *(rows.shape[0], heads, width),
     )
     return out, total
 
@@ -47,11 +43,11 @@ layer_norm = partial(_norm, True)
 def rope(
     q: Tensor, k: Tensor, positions: Tensor, table: Tensor, interleaved: bool
 ) -> tuple[Tensor, Tensor]:
-    positions = dense(positions, torch.int32)
+    positions = contiguous(positions, torch.int32)
 
     def rotate(x: Tensor) -> Tensor:
         shape = (positions.numel(), *x.shape[1:])
-        x, out = by_head(x, shape, spaced=True), empty(shape)
+        x, out = as_heads(x, shape, strided_heads=True), empty(shape)
         rotation = (positions, table, interleaved)
         launch("rope", out, x, *x.stride()[:2], *rotation, *shape, table.shape[1])
         return out
@@ -59,8 +55,41 @@ def rope(
     return rotate(q), rotate(k)
 
 
-def activation(x: Tensor, kind: str, gated: bool) -> Tensor:
+def activation(x: Tensor, kind: str, gated: bool, swiglu: Swiglu | None = None) -> Tensor:
     width = x.shape[-1] // 2 if gated else x.shape[-1]
     out = empty((*x.shape[:-1], width))
-    launch("activation", out, dense(x), ACTIVATIONS[kind], gated, out.numel() // width, width)
+    shape = (out.numel() // width, width)
+    if swiglu:
+        launch("swiglu", out, contiguous(x), swiglu.limit, swiglu.alpha, swiglu.offset, *shape)
+    else:
+        launch("activation", out, contiguous(x), ACTIVATIONS[kind], gated, *shape)
+    return out
+
+
+def gated_mul(x: Tensor, gate: Tensor, kind: str) -> Tensor:
+    width, broadcast = x.shape[-1], gate.shape[-1] == 1
+    rows, out = as_rows(x, width), empty(x.shape)
+    gates = as_rows(gate, 1 if broadcast else width).expand(rows.shape[0], -1)
+    inputs = (rows, rows.stride(0), gates, gates.stride(0), broadcast)
+    launch("gated_mul", out, *inputs, ACTIVATIONS[kind], *rows.shape)
+    return out
+
+
+def soft_cap(logits: Tensor, cap: float) -> Tensor:
+    rows, out = as_rows(logits, logits.shape[-1]), empty(logits.shape)
+    launch("soft_cap", out, rows, rows.stride(0), cap, *rows.shape)
+    return out
+
+
+def gated_rms_norm(
+    x: Tensor, gate: Tensor, weight: Tensor, eps: float, spec: GatedNormSpec
+) -> Tensor:
+    width = spec.groups * spec.width
+    x = as_rows(x, width)
+    gate, out = as_rows(gate, width).view(x.shape), empty(x.shape)
+    launch(
+        "gated_rms_norm",
+        *(out, x, x.stride(0), gate, gate.stride(0), contiguous(weight, width=width)),
+        *(eps, spec.gate_first, x.shape[0], spec.groups, spec.width),
+    )
     return out

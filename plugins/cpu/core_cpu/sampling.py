@@ -1,8 +1,10 @@
+"""Drafting by n-gram lookup, penalties, sampling and logprobs."""
+
 import torch
 from torch import Tensor
 
 from core.ops import LookupSpec
-from core_cpu.launch import dense, launch
+from core_cpu.launch import contiguous, launch
 
 
 def lookup(
@@ -10,21 +12,26 @@ def lookup(
 ) -> tuple[Tensor, Tensor]:
     count = rows.numel()
     out = torch.empty(count, spec.drafts, dtype=torch.int32), torch.empty(count, dtype=torch.int32)
-    where = (history, history.stride(0), dense(rows, torch.int32), dense(newest, torch.int32))
-    launch("lookup", *out, *where, count, spec.shortest, spec.longest, spec.drafts)
+    inputs = (
+        history,
+        history.stride(0),
+        contiguous(rows, torch.int32),
+        contiguous(newest, torch.int32),
+    )
+    launch("lookup", *out, *inputs, count, spec.shortest, spec.longest, spec.drafts)
     return out
 
 
 def penalize(logits: Tensor, history: Tensor, *per_row: Tensor) -> None:
-    work = dense(logits)
-    launch("penalize", work, history, history.stride(0), *_contiguous(per_row), *logits.shape)
+    work = contiguous(logits)
+    launch("penalize", work, history, history.stride(0), *_all_contiguous(per_row), *logits.shape)
     if work is not logits:
         logits.copy_(work)
 
 
 def sample(logits: Tensor, *per_row: Tensor) -> Tensor:
     out = torch.empty(logits.shape[0], dtype=torch.int32)
-    launch("sample", out, dense(logits), *_contiguous(per_row), *logits.shape)
+    launch("sample", out, contiguous(logits), *_all_contiguous(per_row), *logits.shape)
     return out
 
 
@@ -36,9 +43,11 @@ def logprobs(logits: Tensor, tokens: Tensor, top: int) -> tuple[Tensor, ...]:
         torch.empty(rows, top, dtype=torch.int32),
         torch.empty(rows, top, dtype=torch.float32),
     )
-    launch("logprobs", *out, dense(logits), dense(tokens, torch.int32), top, *logits.shape)
+    launch(
+        "logprobs", *out, contiguous(logits), contiguous(tokens, torch.int32), top, *logits.shape
+    )
     return out
 
 
-def _contiguous(tensors: tuple[Tensor, ...]) -> list[Tensor]:
+def _all_contiguous(tensors: tuple[Tensor, ...]) -> list[Tensor]:
     return [tensor.contiguous() for tensor in tensors]

@@ -7,7 +7,7 @@ namespace {
 
 constexpr int TILE_ROWS = ACCUMULATORS / 2;
 
-constexpr int UNROLLED = 4;  // turns of an inner loop, to save on its own instructions
+constexpr int UNROLLED = 4;  // the unroll factor of the inner loops
 
 constexpr int vectors_for(int rows) { return ACCUMULATORS / rows >= 4 ? 4 : 2; }
 
@@ -51,8 +51,8 @@ CORE_INLINE void score(float* scores, const float* queries, const T* const* keys
 
 // out[r][column ...] = weights[r] . values over tokens [begin, end), for VECTORS * LANES columns.
 template <class T, int ROWS, int VECTORS>
-CORE_INLINE void weigh(float* out, const float* weights, const T* const* values, int begin, int end,
-                       int64_t column, int64_t value_dim) {
+CORE_INLINE void sum_values(float* out, const float* weights, const T* const* values, int begin,
+                            int end, int64_t column, int64_t value_dim) {
   Vec sums[ROWS][VECTORS] = {};
   auto row_of = [&](unsigned t) { return values[t / LANES] + t % LANES * value_dim + column; };
   auto add = [&](int64_t t, const T* row) __attribute__((always_inline)) {
@@ -69,13 +69,18 @@ CORE_INLINE void weigh(float* out, const float* weights, const T* const* values,
       store(out + r * value_dim + column + c * LANES, sums[r][c]);
 }
 
-// Turns scores [begin, end) into exp(score - peak), and zero outside the visible [from, to).
-void exponentiate(float* scores, int begin, int end, int from, int to, float& peak, float& total) {
+void cap_scores(float* scores, int begin, int end, float cap) {
+  for (int t = begin; t < end; t += LANES) store(scores + t, cap * tanh(load(scores + t) / cap));
+}
+
+// Turns scores [begin, end) into exp(score - max_score), and zero outside the visible [from, to).
+void exponentiate(float* scores, int begin, int end, int from, int to, float& max_score,
+                  float& denominator) {
   end = round_up(end, LANES);
   from = std::clamp(from, begin, end), to = std::clamp(to, from, end);
   if (from == to) {
     std::fill(scores + begin, scores + end, 0.f);
-    total = 0;
+    denominator = 0;
     return;
   }
   std::fill(scores + begin, scores + from, -INFINITY);
@@ -88,9 +93,10 @@ void exponentiate(float* scores, int begin, int end, int from, int to, float& pe
     store(scores + t, weight);
     sum += weight;
   }
-  peak = top, total = sum_lanes(sum);
+  max_score = top, denominator = sum_lanes(sum);
 }
 
+// The arguments of `attention`, in the form that `attend_tiles` takes.
 template <class T>
 struct Problem {
   float* out;
@@ -100,8 +106,9 @@ struct Problem {
   const int32_t* page_table;
   int64_t table_stride;
   const int32_t *table_rows, *query_starts, *context_lens;
-  int heads, group, window;
-  float scale, value_scale;
+  const float* sinks;
+  int heads, group, window, chunk;
+  float scale, value_scale, cap;
   PageLayout layout;
 
   int token(const Tile& tile, int r) const {
@@ -118,11 +125,20 @@ struct Problem {
   int visible_to(const Tile& tile, int r) const {
     return context_lens[tile.request] - (query_starts[tile.request + 1] - token(tile, r)) + 1;
   }
-  int visible_from(int to) const { return window ? std::max(0, to - window) : 0; }
+  int visible_from(int to) const {
+    if (chunk) return (to - 1) / chunk * chunk;
+    return window ? std::max(0, to - window) : 0;
+  }
+
+  // A sink is one more score in the softmax, whose value is zero.
+  void add_sinks(const Tile& tile, SoftmaxState state) const {
+    for (int r = 0; sinks && r < tile.rows; r++)
+      state.max_score[r] = sinks[head(tile, r)], state.denominator[r] = 1;
+  }
 
   std::vector<Tile> tiles(int requests) const {
     std::vector<Tile> all;
-    // By head first: requests that share a prefix then find it in the processor's cache.
+    // Ordered by head, so that requests with a shared prefix find it in the processor's cache.
     for (int kv_head = 0; kv_head < layout.kv_heads; kv_head++)
       for (int request = 0; request < requests; request++) {
         int rows = (query_starts[request + 1] - query_starts[request]) * group;
@@ -139,7 +155,7 @@ struct Problem {
   // The tile's scaled queries, as [head_dim][TILE_ROWS].
   const float* queries(const Tile& tile) const {
     thread_local Scratch scratch;
-    float* transposed = scratch.take<float>(layout.head_dim * TILE_ROWS);
+    float* transposed = scratch.get<float>(layout.head_dim * TILE_ROWS);
     for (int r = 0; r < tile.rows; r++) {
       const float* from = q + token(tile, r) * q_stride + head(tile, r) * layout.head_dim;
       for (int64_t d = 0; d < layout.head_dim; d++) transposed[d * TILE_ROWS + r] = from[d] * scale;
@@ -148,7 +164,7 @@ struct Problem {
   }
 
   template <int ROWS = 1>
-  void attend(const Tile& tile, const float* queries, int segment, Partial result) const {
+  void attend(const Tile& tile, const float* queries, int segment, SoftmaxState result) const {
     if constexpr (ROWS < TILE_ROWS)
       if (tile.rows > ROWS) return attend<ROWS + 1>(tile, queries, segment, result);
     constexpr int WIDE = vectors_for(ROWS);
@@ -175,16 +191,17 @@ struct Problem {
       score<T, ROWS, 1>(scores + run * LANES, queries, key_runs + run, value_runs + run, head_dim);
 
     for (int r = 0; r < ROWS; r++) {
+      if (cap) cap_scores(scores + r * SEGMENT, begin, end, cap);
       int to = visible_to(tile, r);
       exponentiate(scores + r * SEGMENT, begin, end, visible_from(to) - base, to - base,
-                   result.peak[r], result.total[r]);
+                   result.max_score[r], result.denominator[r]);
     }
 
     int64_t column = 0;
     for (; column + WIDE * LANES <= value_dim; column += WIDE * LANES)
-      weigh<T, ROWS, WIDE>(result.sums, scores, value_runs, begin, end, column, value_dim);
+      sum_values<T, ROWS, WIDE>(result.sums, scores, value_runs, begin, end, column, value_dim);
     for (; column < value_dim; column += LANES)
-      weigh<T, ROWS, 1>(result.sums, scores, value_runs, begin, end, column, value_dim);
+      sum_values<T, ROWS, 1>(result.sums, scores, value_runs, begin, end, column, value_dim);
   }
 };
 
@@ -218,10 +235,10 @@ void write_cache(void* keys, void* values, Element element, const float* k, int6
         T* key = static_cast<T*>(keys) + (at - at % LANES) * head_dim + at % LANES;
         T* value = static_cast<T*>(values) + at * layout.value_dim();
         for (int64_t d = 0, left = head_dim; left > 0; d += LANES, left -= LANES) {
-          T across[LANES];
-          narrow(across, load(k + token * k_stride + head * head_dim + d, left) / k_scale);
+          T narrowed[LANES];
+          narrow(narrowed, load(k + token * k_stride + head * head_dim + d, left) / k_scale);
           narrow(value + d, load(v + token * v_stride + head * head_dim + d, left) / v_scale);
-          for (int i = 0; i < std::min<int64_t>(LANES, left); i++) key[(d + i) * LANES] = across[i];
+          for (int i = 0; i < std::min<int64_t>(LANES, left); i++) key[(d + i) * LANES] = narrowed[i];
         }
       }
     });
@@ -232,12 +249,14 @@ void attention(float* out, const float* q, int64_t q_stride, const void* keys, c
                Element element, const int32_t* page_table, int64_t table_stride,
                const int32_t* rows, const int32_t* query_starts, const int32_t* context_lens,
                int64_t requests, int64_t heads, int64_t kv_heads, int64_t head_dim,
-               int64_t page_size, int64_t window, float scale, float k_scale, float v_scale) {
+               int64_t page_size, int64_t window, int64_t chunk, const float* sinks, float cap,
+               float scale, float k_scale, float v_scale) {
   with_element(element, [&]<class T>(T) {
     Problem<T> problem{out, q, q_stride, static_cast<const T*>(keys), static_cast<const T*>(values),
-                       page_table, table_stride, rows, query_starts, context_lens,
-                       int(heads), int(heads / kv_heads), int(window),
-                       scale * k_scale * UNIT<T>, v_scale * UNIT<T>, {kv_heads, head_dim, page_size}};
+                       page_table, table_stride, rows, query_starts, context_lens, sinks,
+                       int(heads), int(heads / kv_heads), int(window), int(chunk),
+                       scale * k_scale * LOAD_SCALE<T>, v_scale * LOAD_SCALE<T>, cap,
+                       {kv_heads, head_dim, page_size}};
     attend_tiles(problem, problem.tiles(requests), head_dim);
   });
 }

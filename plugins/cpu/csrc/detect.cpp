@@ -6,7 +6,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-// A process must ask before it uses AMX's registers, and an old kernel refuses.
+// A process must ask Linux for permission to use AMX's registers. Old kernels refuse.
 static const char* bfloat16_units() {
   constexpr int REQUEST_PERMISSION = 0x1023, TILE_DATA = 18;
   constexpr unsigned AMX = 1 << 22 | 1 << 24, AVX512_BF16 = 1 << 5;

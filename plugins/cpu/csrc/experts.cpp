@@ -1,4 +1,4 @@
-// Routing tokens to experts, and gathering their outputs. The multiply between is in linear.cpp.
+// Routing tokens to experts, and gathering their outputs. The grouped GEMM is in linear.cpp.
 #include <numeric>
 
 #include "kernels.h"
@@ -7,8 +7,8 @@
 namespace core {
 namespace {
 
-// The index of the largest value, which is then struck out. The earliest wins a tie.
-int64_t take_best(std::vector<float>& values) {
+// Returns the index of the largest value, the first on a tie, and sets that value to -infinity.
+int64_t pop_max(std::vector<float>& values) {
   auto best = std::max_element(values.begin(), values.end());
   *best = -INFINITY;
   return best - values.begin();
@@ -21,34 +21,35 @@ void route(int32_t* ids, float* weights, const float* logits, const float* bias,
            int64_t group_best, float norm, float scale) {
   for_each_row(tokens, 16 * experts, [&](int64_t token) {
     const float* row = logits + token * experts;
-    std::vector<float> scores(experts), merit(experts);
-    float peak = *std::max_element(row, row + experts), total = 0;
+    std::vector<float> scores(experts), biased(experts);
+    float max_logit = *std::max_element(row, row + experts), total = 0;
     for (int64_t e = 0; e < experts; e++)
-      total += scores[e] = sigmoid ? 1 / (1 + std::exp(-row[e])) : std::exp(row[e] - peak);
+      total += scores[e] = sigmoid ? 1 / (1 + std::exp(-row[e])) : std::exp(row[e] - max_logit);
     for (int64_t e = 0; e < experts; e++) {
       if (!sigmoid) scores[e] /= total;
-      merit[e] = scores[e] + (bias ? bias[e] : 0);
+      biased[e] = scores[e] + (bias ? bias[e] : 0);
     }
 
     if (top_groups < groups) {
       int64_t size = experts / groups;
-      std::vector<float> ranks(groups), allowed(experts, -INFINITY);
+      std::vector<float> group_scores(groups), allowed(experts, -INFINITY);
       for (int64_t g = 0; g < groups; g++) {
-        std::vector<float> members(&merit[g * size], &merit[g * size] + size);
-        for (int64_t i = 0; i < group_best; i++) ranks[g] += merit[g * size + take_best(members)];
+        std::vector<float> members(&biased[g * size], &biased[g * size] + size);
+        for (int64_t i = 0; i < group_best; i++) group_scores[g] += biased[g * size + pop_max(members)];
       }
       for (int64_t i = 0; i < top_groups; i++) {
-        int64_t first = take_best(ranks) * size;
-        std::copy_n(&merit[first], size, &allowed[first]);
+        int64_t first = pop_max(group_scores) * size;
+        std::copy_n(&biased[first], size, &allowed[first]);
       }
-      merit = allowed;
+      biased = allowed;
     }
 
     int32_t* chosen = ids + token * top_k;
     float powers = 0;
-    for (int64_t i = 0; i < top_k; i++) powers += std::pow(scores[chosen[i] = take_best(merit)], norm);
+    for (int64_t i = 0; i < top_k; i++) powers += std::pow(scores[chosen[i] = pop_max(biased)], norm);
     float divisor = norm ? std::pow(powers, 1 / norm) + 1e-20f : 1;
-    for (int64_t i = 0; i < top_k; i++) weights[token * top_k + i] = scores[chosen[i]] / divisor * scale;
+    for (int64_t i = 0; i < top_k; i++)
+      weights[token * top_k + i] = scores[chosen[i]] / divisor * scale;
   });
 }
 
@@ -56,9 +57,9 @@ void dispatch(float* copies, int32_t* offsets, int32_t* places, const float* x, 
               int64_t tokens, int64_t top_k, int64_t experts, int64_t width) {
   auto expert = [&](int64_t i) { return std::clamp<int64_t>(ids[i], 0, experts); };
   std::fill_n(offsets, experts + 1, 0);
-  int32_t elsewhere = 0;
+  int32_t remote = 0;
   for (int64_t i = 0; i < tokens * top_k; i++)
-    places[i] = expert(i) < experts ? offsets[expert(i) + 1]++ : elsewhere++;
+    places[i] = expert(i) < experts ? offsets[expert(i) + 1]++ : remote++;
   std::partial_sum(offsets, offsets + experts + 1, offsets);
   for_each_row(tokens * top_k, width / 2, [&](int64_t i) {
     places[i] += offsets[expert(i)];

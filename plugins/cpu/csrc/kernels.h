@@ -1,7 +1,7 @@
 // The native kernels. Activations are fp32; a `stride` is the distance between rows, in elements.
 //
-// Every kernel computes a row with the same operations in the same order, whatever other rows
-// come with it and however many threads run. That is what makes results independent of batching.
+// Every kernel computes a row with the same operations in the same order, whatever other rows are
+// in the batch and however many threads run. That is what makes results batch-invariant.
 #pragma once
 
 #include <cstdint>
@@ -12,7 +12,7 @@ namespace core {
 
 // These numberings are mirrored in core_cpu/abi.py.
 enum class Element : int64_t { float32, float16, bfloat16, float8, codes };
-enum class Activation { silu, gelu_tanh, gelu, relu };
+enum class Activation { silu, gelu_tanh, gelu, relu, relu2, sigmoid, identity };
 
 // Calls `body` with a value of the C++ type that stores `element`.
 template <class Body>
@@ -22,50 +22,53 @@ void with_element(Element element, Body body) {
     case Element::float16: return body(Half{});
     case Element::bfloat16: return body(BFloat{});
     case Element::float8: return body(Float8{});
-    case Element::codes: return;  // no type holds one of these
+    case Element::codes: return;  // packed codes have no C++ type
   }
 }
 
-// Weights are repacked into panels of so many outputs. See panels.h.
+// Weights are repacked into panels of this many outputs. See panels.h.
 constexpr int PANEL = 2 * LANES;
 
-struct Layout {
+// The format and shape of a repacked weight. core_cpu/panels.py fills it in.
+struct WeightLayout {
   Element element;
   int64_t bits, mantissa;
-  int64_t group_shift;  // input k has scale number k >> group_shift
+  int64_t group_shift;  // input k belongs to the scale group k >> group_shift
   int64_t byte_scales;  // whether scales are e8m0, and not fp32
   int64_t outputs, inputs;
 };
 
-// From [outputs][items] to [outputs / PANEL][items][PANEL], padded with zeros. If `paired`, a panel's
-// outputs c and c + LANES lie side by side.
+// Transposes [outputs][items] to [outputs / PANEL][items][PANEL], padding with zeros. If `paired`,
+// a panel's outputs c and c + LANES are adjacent.
 void repack(void* packed, const void* rows, int64_t item_bytes, bool paired, int64_t outputs,
             int64_t items);
 
 void linear(float* out, const float* x, int64_t stride, const void* data, const void* scales,
-            const Layout* layout, const float* bias, int64_t rows);
+            const WeightLayout* layout, const float* bias, int64_t rows);
 
 // Only in the AVX-512 build, and only for a processor with bf16 units. It rounds x to bfloat16.
-void paired_linear(float* out, const float* x, int64_t stride, const void* data, const float* bias,
-                   bool amx, int64_t rows, int64_t outputs, int64_t inputs);
+void bf16_linear(float* out, const float* x, int64_t stride, const void* data, const float* bias,
+                 bool amx, int64_t rows, int64_t outputs, int64_t inputs);
 
-// Rows [offsets[g], offsets[g + 1]) meet matrix g of a stack.
+// Multiplies rows [offsets[g], offsets[g + 1]) by matrix g of a stack, and adds row g of `bias`
+// unless that is null.
 void grouped_linear(float* out, const float* x, const int32_t* offsets, const void* data,
-                    const void* scales, const Layout* layout, int64_t groups);
+                    const void* scales, const WeightLayout* layout, const float* bias,
+                    int64_t groups);
 
-// Head h of each token meets matrix h of a stack.
+// Multiplies head h of each token by matrix h of a stack.
 void head_linear(float* out, const float* x, int64_t token_stride, int64_t head_stride,
-                 const void* data, const void* scales, const Layout* layout, int64_t tokens,
+                 const void* data, const void* scales, const WeightLayout* layout, int64_t tokens,
                  int64_t heads);
 
 void embedding(float* out, const int32_t* ids, const void* data, const void* scales,
-               const Layout* layout, int64_t rows);
+               const WeightLayout* layout, int64_t rows);
 
-// RMSNorm, or LayerNorm if `centre`, of each head of x + residual, which is written to `total`.
-// `residual` with `total`, and `bias`, may be null. With a `weight_stride`, each head has its own.
+// RMSNorm, or LayerNorm if `subtract_mean`, of each head of x + residual. That sum is written to
+// `total` unless `residual` is null. `bias` may be null. Head h's weights start at h * weight_stride.
 void norm(float* out, float* total, const float* x, int64_t stride, const float* residual,
-          const float* weight, const float* bias, int64_t weight_stride, float eps, bool centre,
-          int64_t tokens, int64_t heads, int64_t width);
+          const float* weight, const float* bias, int64_t weight_stride, float eps,
+          bool subtract_mean, int64_t tokens, int64_t heads, int64_t width);
 
 // `table` holds, for each position, rotary / 2 cosines and then as many sines.
 void rope(float* out, const float* x, int64_t token_stride, int64_t head_stride,
@@ -76,18 +79,31 @@ void rope(float* out, const float* x, int64_t token_stride, int64_t head_stride,
 void activation(float* out, const float* x, Activation kind, bool gated, int64_t rows,
                 int64_t width);
 
+// The clamped SwiGLU of `ops.Swiglu`. A row of x holds `width` gates and then `width` values.
+void swiglu(float* out, const float* x, float limit, float alpha, float offset, int64_t rows,
+            int64_t width);
+
+// x times the activated gate. If `broadcast`, a row has one gate. A `gate_stride` of 0 is allowed.
+void gated_mul(float* out, const float* x, int64_t stride, const float* gate, int64_t gate_stride,
+               bool broadcast, Activation kind, int64_t rows, int64_t width);
+
+void soft_cap(float* out, const float* x, int64_t stride, float cap, int64_t rows, int64_t width);
+
 // Keys are cached as [page][head][page_size / LANES][head_dim][LANES], and values as
 // [page][head][page_size][head_dim rounded up to LANES].
 void write_cache(void* keys, void* values, Element element, const float* k, int64_t k_stride,
                  const float* v, int64_t v_stride, const int32_t* slots, int64_t tokens,
                  int64_t kv_heads, int64_t head_dim, int64_t page_size, float k_scale, float v_scale);
 
-// Causal attention over the cache. A `window` of 0 means the whole context.
+// Causal attention over the cache. A query sees its own `chunk` of the context, or else the last
+// `window` tokens; no page before those is read. Each of `window`, `chunk`, `sinks` [heads] and
+// the soft `cap` is off if it is 0.
 void attention(float* out, const float* q, int64_t q_stride, const void* keys, const void* values,
                Element element, const int32_t* page_table, int64_t table_stride,
                const int32_t* rows, const int32_t* query_starts, const int32_t* context_lens,
                int64_t requests, int64_t heads, int64_t kv_heads, int64_t head_dim,
-               int64_t page_size, int64_t window, float scale, float k_scale, float v_scale);
+               int64_t page_size, int64_t window, int64_t chunk, const float* sinks, float cap,
+               float scale, float k_scale, float v_scale);
 
 // Latents, rope keys and index keys are each cached as [slot][width rounded up to 16].
 void write_rows(void* cache, Element element, const float* x, int64_t stride, const int32_t* slots,
@@ -106,7 +122,33 @@ void select_tokens(int32_t* out, const float* q, const float* weights, const voi
                    const int32_t* rows, const int32_t* query_starts, const int32_t* context_lens,
                    int64_t requests, int64_t page_size, int64_t heads, int64_t head_dim);
 
-// The rest take what their ops in core/ops take.
+// The recurrent ops of core/attention/recurrent.py, which explains the slots. The convolution's
+// state is [slot][kernel_size - 1][channels]. The other two states are
+// [slot][head][value_dim / STATE_BLOCK, rounded up][key_dim][STATE_BLOCK].
+constexpr int STATE_BLOCK = 32;
+
+void causal_conv(float* out, float* states, const int32_t* initial_slots, const int32_t* slots,
+                 const int32_t* query_starts, int64_t requests, const float* x, int64_t stride,
+                 const float* weight, const float* bias, int64_t channels, int64_t kernel_size);
+
+void gated_delta_rule(float* out, float* states, const int32_t* initial_slots, const int32_t* slots,
+                      const int32_t* query_starts, int64_t requests, const float* q, int64_t q_stride,
+                      const float* k, int64_t k_stride, const float* v, int64_t v_stride,
+                      const float* a, int64_t a_stride, const float* b, int64_t b_stride,
+                      const float* decay_rate, const float* dt_bias, int64_t key_heads,
+                      int64_t value_heads, int64_t key_dim, int64_t value_dim);
+
+void ssm_scan(float* out, float* states, const int32_t* initial_slots, const int32_t* slots,
+              const int32_t* query_starts, int64_t requests, const float* x, int64_t x_stride,
+              const float* b, int64_t b_stride, const float* c, int64_t c_stride, const float* dt,
+              int64_t dt_stride, const float* decay_rate, const float* dt_bias, const float* skip,
+              int64_t groups, int64_t heads, int64_t state_dim, int64_t head_dim);
+
+void gated_rms_norm(float* out, const float* x, int64_t stride, const float* gate,
+                    int64_t gate_stride, const float* weight, float eps, bool gate_first,
+                    int64_t tokens, int64_t groups, int64_t width);
+
+// The remaining kernels take the arguments of their ops, which document them.
 void advance(int32_t* token_ids, int32_t* positions, int32_t* slots, const int32_t* page_table,
              int64_t table_stride, const int32_t* rows, const int32_t* query_starts,
              int32_t* context_lens, int64_t requests, int64_t page_size, const int32_t* tokens,
@@ -146,4 +188,5 @@ void logprobs(float* chosen, int32_t* ranks, int32_t* top_ids, float* top_values
   each(norm) each(rope) each(activation) each(write_cache) each(attention)          \
   each(write_rows) each(latent_attention) each(select_tokens) each(advance)         \
   each(route) each(dispatch) each(combine) each(lookup) each(penalize) each(sample) \
-  each(logprobs)
+  each(logprobs) each(causal_conv) each(gated_delta_rule) each(ssm_scan)            \
+  each(gated_rms_norm) each(swiglu) each(gated_mul) each(soft_cap)

@@ -1,6 +1,6 @@
 // Latent attention in absorbed form, and its indexer.
 //
-// Every head reads the same cached rows, so heads lie along the vector lanes. Each query token is
+// Every head reads the same cached rows, so the vector lanes hold different heads. Each query token is
 // computed on its own, prefill and decode alike.
 #include <numeric>
 
@@ -11,11 +11,11 @@ namespace core {
 namespace {
 
 constexpr int RUN = 12;     // tokens scored at once
-constexpr int PIECE = 128;  // values of each that are widened at once
+constexpr int PIECE = 128;  // values of each token that are widened to fp32 at once
 
 constexpr int64_t padded(int64_t width) { return round_up(width, 16); }
 
-// Where a query token stands.
+// A query token, with its request's pages and the number of positions that it attends to.
 struct Query {
   const int32_t* pages;
   int64_t page_size;
@@ -67,6 +67,7 @@ struct HeadTile {
   int first_head, rows, segments;
 };
 
+// The arguments of `latent_attention`, in the form that `attend_tiles` takes.
 template <class T>
 struct LatentProblem {
   float* out;
@@ -82,7 +83,7 @@ struct LatentProblem {
 
   const float* queries(const HeadTile& tile) const {
     thread_local Scratch scratch;
-    float* lanes = scratch.take<float>((latent_dim + rope_dim) * LANES);
+    float* lanes = scratch.get<float>((latent_dim + rope_dim) * LANES);
     heads_to_lanes(lanes, q_latent + first(tile) * latent_dim, latent_dim, tile.rows, latent_dim,
                    latent_scale);
     heads_to_lanes(lanes + latent_dim * LANES, q_rope + first(tile) * rope_dim, rope_dim, tile.rows,
@@ -90,7 +91,7 @@ struct LatentProblem {
     return lanes;
   }
 
-  void attend(const HeadTile& tile, const float* queries, int segment, Partial result) const {
+  void attend(const HeadTile& tile, const float* queries, int segment, SoftmaxState result) const {
     const Query& query = tile.query;
     const int base = segment * SEGMENT, count = std::min(SEGMENT, query.visible - base);
     int64_t slots[SEGMENT + RUN];
@@ -100,22 +101,22 @@ struct LatentProblem {
     }
 
     alignas(64) float weights[(SEGMENT + RUN) * LANES];
-    Vec peak = splat(-INFINITY), total{};
+    Vec max_score = splat(-INFINITY), denominator{};
     for (int t = 0; t < count; t += RUN) {
       Vec sums[RUN] = {};
       score(sums, queries, latents, slots + t, latent_dim);
       score(sums, queries + latent_dim * LANES, keys, slots + t, rope_dim);
       CORE_UNROLL for (int i = 0; i < RUN; i++) {
         store(weights + (t + i) * LANES, sums[i]);
-        peak = max(peak, sums[i]);
+        max_score = max(max_score, sums[i]);
       }
     }
     for (int t = 0; t < count; t++) {
-      Vec weight = exp_negative(load(weights + t * LANES) - peak);
+      Vec weight = exp_negative(load(weights + t * LANES) - max_score);
       store(weights + t * LANES, weight);
-      total += weight;
+      denominator += weight;
     }
-    store(result.peak, peak), store(result.total, total);
+    store(result.max_score, max_score), store(result.denominator, denominator);
 
     constexpr int VECTORS = std::max(1, 8 / LANES);  // enough sums to hide the latency of each
     const int64_t width = value_dim();
@@ -134,12 +135,12 @@ struct LatentProblem {
   }
 };
 
-// Adds what `count` heads make of each visible position to `scores`.
+// Adds the weighted ReLU scores of `count` heads to `scores`, for each visible position.
 template <class T>
 void index_scores(float* scores, const Query& query, const float* q, const float* weights,
                   int count, const T* keys, int64_t head_dim) {
   thread_local Scratch scratch;
-  float* queries = scratch.take<float>(head_dim * LANES);
+  float* queries = scratch.get<float>(head_dim * LANES);
   heads_to_lanes(queries, q, head_dim, count, head_dim, 1);
   Vec weight = load(weights, count);
   for (int t = 0; t < query.visible; t += RUN) {
@@ -174,7 +175,8 @@ void latent_attention(float* out, const float* q_latent, const float* q_rope, co
        queries_of(page_table, table_stride, rows, query_starts, context_lens, requests, page_size)) {
     if (selected) {
       const int32_t* listed = selected + query.token * top_k;
-      query.visible = std::partition_point(listed, listed + top_k, [](int p) { return p >= 0; }) - listed;
+      auto is_used = [](int position) { return position >= 0; };
+      query.visible = std::partition_point(listed, listed + top_k, is_used) - listed;
     }
     for (int head = 0; head < heads; head += LANES)
       tiles.push_back({query, head, std::min<int>(LANES, heads - head),
@@ -184,8 +186,8 @@ void latent_attention(float* out, const float* q_latent, const float* q_rope, co
     LatentProblem<T> problem{out, q_latent, q_rope,
                              static_cast<const T*>(latents), static_cast<const T*>(keys),
                              selected, top_k, heads, latent_dim, rope_dim,
-                             scale * latent_scale * UNIT<T>, scale * key_scale * UNIT<T>,
-                             latent_scale * UNIT<T>};
+                             scale * latent_scale * LOAD_SCALE<T>, scale * key_scale * LOAD_SCALE<T>,
+                             latent_scale * LOAD_SCALE<T>};
     attend_tiles(problem, tiles, latent_dim);
   });
 }

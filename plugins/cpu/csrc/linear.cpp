@@ -1,32 +1,33 @@
-// Linear layers, experts and embeddings, on weights that stay as they are packed.
+// Linear layers, experts and embeddings, on weights that stay packed in memory.
 #include "threads.h"
 #include "tile.h"
 
 namespace core {
 namespace {
 
-constexpr int64_t DEPTH = 768;                 // inputs per pass, and
-constexpr int64_t BLOCK_ROWS = 8 * TILE_ROWS;  // rows per task: their activations stay in the L2 cache
+// Sized so that the activations of one pass of one task stay in the L2 cache.
+constexpr int64_t DEPTH = 768;                 // inputs per pass
+constexpr int64_t BLOCK_ROWS = 8 * TILE_ROWS;  // rows per task
 
-// Inputs decoded at once, which stay in the L1 cache.
+// How many inputs are staged at once, so that they stay in the L1 cache.
 template <class Reader>
 constexpr int64_t STAGE = (12 << 10) / PANEL / sizeof(typename Reader::Stage);
 
-// The length of the fewest equal parts of `inputs`, in whole chunks, that are at most `most` long.
+// Cuts `inputs` into the fewest equal parts of at most `most`. Returns their length, in whole chunks.
 int64_t even_part(int64_t inputs, int64_t most) {
   return round_up(ceil_div(inputs, ceil_div(inputs, most)), CHUNK);
 }
 
-// `total` things dealt into `parts` runs whose lengths differ by one at most.
+// A division of `total` items into `parts` ranges, whose lengths differ by at most one.
 struct Split {
-  int64_t parts, least, spare;
+  int64_t parts, quotient, remainder;
   Split(int64_t total = 0, int64_t parts = 1)
-      : parts(parts), least(total / parts), spare(total % parts) {}
-  int64_t begin(int64_t part) const { return part * least + std::min(part, spare); }
-  int64_t size(int64_t part) const { return least + (part < spare); }
+      : parts(parts), quotient(total / parts), remainder(total % parts) {}
+  int64_t begin(int64_t part) const { return part * quotient + std::min(part, remainder); }
+  int64_t size(int64_t part) const { return quotient + (part < remainder); }
 };
 
-// Some rows times one matrix of a stack.
+// One matrix product of a grouped GEMM: some rows times one matrix of a stack.
 struct Product {
   float* out;
   int64_t out_stride;
@@ -38,7 +39,8 @@ struct Product {
   int64_t first_tile = 0, first_task = 0;
 };
 
-void tile_activations(const Product& product, int64_t t, int64_t inputs) {
+// Copies the rows of tile t into the layout of `Tile::x`.
+void pack_activations(const Product& product, int64_t t, int64_t inputs) {
   int64_t first = product.tiles.begin(t), height = product.tiles.size(t);
   int64_t padded = round_up(inputs, CHUNK);
   for (int64_t r = 0; r < height; r++)
@@ -47,11 +49,12 @@ void tile_activations(const Product& product, int64_t t, int64_t inputs) {
             load(product.x + (first + r) * product.x_stride + k, inputs - k));
 }
 
+// A grouped GEMM: it divides products into tasks for the threads, and tasks into tiles.
 template <class Reader>
-struct Multiplier {
+struct Gemm {
   Reader reader;
   Panels panels;
-  const float* bias;
+  const float* bias;  // [matrices][outputs], or null
 
   // A scale that spans the row is applied once, to the sum.
   const float* row_scales(int64_t panel) const {
@@ -59,58 +62,61 @@ struct Multiplier {
     return reinterpret_cast<const float*>(panels.scales) + panel * PANEL;
   }
 
-  Tile tile(const Product& product, int64_t t, int64_t own, int64_t k, int64_t depth) const {
-    int64_t row = product.tiles.begin(t), panel = product.matrix * panels.per_matrix() + own;
+  Tile tile(const Product& product, int64_t t, int64_t local_panel, int64_t k, int64_t depth) const {
+    int64_t row = product.tiles.begin(t), panel = product.matrix * panels.per_matrix() + local_panel;
     bool last = k + depth == panels.padded;
     return {.x = product.tiled + row * panels.padded + k * product.tiles.size(t),
             .weights = panels.at(panel, k), .panels = &panels,
             .panel = panel, .spacing = 1, .k = k, .depth = depth,
-            .out = product.out + row * product.out_stride + own * PANEL,
-            .out_stride = product.out_stride, .columns = panels.outputs - own * PANEL,
+            .out = product.out + row * product.out_stride + local_panel * PANEL,
+            .out_stride = product.out_stride, .columns = panels.outputs - local_panel * PANEL,
             .scales = last ? row_scales(panel) : nullptr,
-            .bias = last && bias ? bias + own * PANEL : nullptr,
+            .bias = last && bias ? bias + product.matrix * panels.outputs + local_panel * PANEL
+                                 : nullptr,
             .ahead = nullptr, .ahead_step = Reader::BYTES};
   }
 
-  // Few rows: each weight is used once. A group's panels lie far apart, and the next group's follow
-  // each of them, so a thread reads a few long streams.
+  // The path for few rows, where each weight is used once. A group's panels are far apart, and each
+  // is followed by a panel of the next group, so a thread reads a few long sequential streams.
   void stream(const Product& product, int64_t group) const {
     Tile whole = tile(product, 0, group, 0, panels.padded);
     whole.spacing = product.groups.parts;
-    // With hardly any arithmetic, prefetching far ahead only gets in the way of the processor's own.
+    // When there is little arithmetic, a distant prefetch only disturbs the hardware prefetcher.
     whole.ahead = whole.weights + (8 * product.rows <= panels.bits ? 256 : 2048);
     multiply_shape(reader, product.rows, product.groups.size(group), whole);
   }
 
-  // Several tiles share each stretch of a panel, and between them prefetch the next stretch.
+  // The path for many rows. A block's tiles share each slice of a panel, and prefetch the next one.
   void block(const Product& product, int64_t block, int64_t group) const {
     const int64_t inputs = panels.padded, base = product.matrix * panels.per_matrix();
     const int64_t pass = even_part(inputs, DEPTH);
     const int64_t most = Reader::STAGES ? even_part(pass, STAGE<Reader>) : pass;
     const int64_t first = product.groups.begin(group), last = product.groups.begin(group + 1) - 1;
-    for (int64_t begin = 0; begin < inputs; begin += pass)
-      for (int64_t own = first, end = std::min(inputs, begin + pass); own <= last; own++)
+    for (int64_t begin = 0; begin < inputs; begin += pass) {
+      const int64_t end = std::min(inputs, begin + pass);
+      for (int64_t local_panel = first; local_panel <= last; local_panel++)
         for (int64_t k = begin, depth; k < end; k += depth) {
           depth = std::min(most, end - k);
-          const char* next = k + depth < end ? panels.at(base + own, k + depth)
-                             : own < last    ? panels.at(base + own + 1, begin)
-                             : end < inputs  ? panels.at(base + first, end)
-                                             : panels.at(base + last + 1, 0);
-          stretch(product, block, own, k, depth, next);
+          const char* next = k + depth < end      ? panels.at(base + local_panel, k + depth)
+                             : local_panel < last ? panels.at(base + local_panel + 1, begin)
+                             : end < inputs       ? panels.at(base + first, end)
+                                                  : panels.at(base + last + 1, 0);
+          slice(product, block, local_panel, k, depth, next);
         }
+    }
   }
 
-  void stretch(const Product& product, int64_t block, int64_t own, int64_t k, int64_t depth,
-               const char* next) const {
+  void slice(const Product& product, int64_t block, int64_t local_panel, int64_t k, int64_t depth,
+             const char* next) const {
     using Stage = typename Reader::Stage;
     alignas(LINE) Stage staged[Reader::STAGES ? STAGE<Reader> * PANEL : 1];
     if constexpr (Reader::STAGES)
-      stage_panel(staged, reader, panels, product.matrix * panels.per_matrix() + own, k, depth);
+      stage_panel(staged, reader, panels, product.matrix * panels.per_matrix() + local_panel, k, depth);
     int64_t count = product.blocks.size(block), first = product.blocks.begin(block);
-    int64_t step = ceil_div(Reader::BYTES * Defaults::STEP / Reader::STEP, count);
+    int64_t step = ceil_div(Reader::BYTES * ReaderDefaults::STEP / Reader::STEP, count);
     for (int64_t i = 0; i < count; i++) {
-      Tile part = tile(product, first + i, own, k, depth);
-      part.ahead = next + i * step * depth / Defaults::STEP, part.ahead_step = step;
+      Tile part = tile(product, first + i, local_panel, k, depth);
+      part.ahead = next + i * step * depth / ReaderDefaults::STEP, part.ahead_step = step;
       if constexpr (Reader::STAGES) {
         part.weights = reinterpret_cast<const char*>(staged);
         multiply_shape(Staged<Stage, Reader::SCALED>{}, product.tiles.size(first + i), 1, part);
@@ -125,7 +131,7 @@ struct Multiplier {
     const int64_t padded = panels.padded, count = panels.per_matrix();
     int64_t rows = 0, tiles = 0, tasks = 0;
     for (const Product& product : products) rows += product.rows;
-    float* tiled = scratch.take<float>(rows * padded);
+    float* tiled = scratch.get<float>(rows * padded);
     for (Product& p : products) {
       int64_t parts = ceil_div(count, p.rows <= Reader::DIRECT_ROWS ? panels_for<Reader>(p.rows) : 8);
       if (std::ssize(products) < thread_count()) parts = round_up(parts, thread_count());
@@ -142,13 +148,13 @@ struct Multiplier {
 
     for_each_row(tiles, rows * padded / tiles / 2, [&](int64_t t) {
       const Product& product = owner(t, &Product::first_tile);
-      tile_activations(product, t - product.first_tile, panels.inputs);
+      pack_activations(product, t - product.first_tile, panels.inputs);
     });
     parallel_for(tasks, [&](int64_t task) {
       const Product& product = owner(task, &Product::first_task);
-      int64_t own = task - product.first_task, parts = product.groups.parts;
-      product.rows <= Reader::DIRECT_ROWS ? stream(product, own)
-                                          : block(product, own / parts, own % parts);
+      int64_t index = task - product.first_task, parts = product.groups.parts;
+      product.rows <= Reader::DIRECT_ROWS ? stream(product, index)
+                                          : block(product, index / parts, index % parts);
     });
   }
 };
@@ -157,7 +163,7 @@ void multiply_all(std::vector<Product> products, const Panels& panels, const flo
   std::erase_if(products, [](const Product& product) { return product.rows <= 0; });
   if (products.empty()) return;
   with_reader(panels, [&]<class Reader>(Reader reader) {
-    Multiplier<Reader>{reader, panels, bias}.run(products);
+    Gemm<Reader>{reader, panels, bias}.run(products);
   });
 }
 
@@ -186,22 +192,23 @@ void repack(void* packed, const void* rows, int64_t item_bytes, bool paired, int
 }
 
 void linear(float* out, const float* x, int64_t stride, const void* data, const void* scales,
-            const Layout* layout, const float* bias, int64_t rows) {
+            const WeightLayout* layout, const float* bias, int64_t rows) {
   multiply_all({{out, layout->outputs, x, stride, rows, 0}}, {data, scales, layout}, bias);
 }
 
 void grouped_linear(float* out, const float* x, const int32_t* offsets, const void* data,
-                    const void* scales, const Layout* layout, int64_t groups) {
+                    const void* scales, const WeightLayout* layout, const float* bias,
+                    int64_t groups) {
   std::vector<Product> products;
   for (int64_t group = 0; group < groups; group++)
     products.push_back({out + offsets[group] * layout->outputs, layout->outputs,
                         x + offsets[group] * layout->inputs, layout->inputs,
                         offsets[group + 1] - offsets[group], group});
-  multiply_all(std::move(products), {data, scales, layout}, nullptr);
+  multiply_all(std::move(products), {data, scales, layout}, bias);
 }
 
 void head_linear(float* out, const float* x, int64_t token_stride, int64_t head_stride,
-                 const void* data, const void* scales, const Layout* layout, int64_t tokens,
+                 const void* data, const void* scales, const WeightLayout* layout, int64_t tokens,
                  int64_t heads) {
   std::vector<Product> products;
   for (int64_t head = 0; head < heads; head++)
@@ -211,7 +218,7 @@ void head_linear(float* out, const float* x, int64_t token_stride, int64_t head_
 }
 
 void embedding(float* out, const int32_t* ids, const void* data, const void* scales,
-               const Layout* layout, int64_t rows) {
+               const WeightLayout* layout, int64_t rows) {
   const Panels panels(data, scales, layout);
   const int64_t width = panels.inputs;
   with_reader(panels, [&]<class Reader>(Reader reader) {

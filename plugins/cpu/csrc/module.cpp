@@ -1,4 +1,5 @@
-// The Python module for one instruction set. Tensors cross as addresses, so it links to no libtorch.
+// The Python module for one instruction set. Tensors are passed as addresses, so it does not link
+// against libtorch.
 #include <nanobind/nanobind.h>
 
 #include <functional>
@@ -11,12 +12,13 @@ namespace nb = nanobind;
 
 namespace {
 
-// Kernel calls with their arguments frozen.
+// Kernel calls, each bound to its arguments.
 using Calls = std::vector<std::function<void()>>;
 
 thread_local Calls* recording = nullptr;
 
-// A template, so that the modules of several instruction sets can share a process.
+// A recorded sequence of kernel calls. It is a template so that each instruction set's module
+// registers a distinct type, and several can be loaded in one process.
 template <int LANES, int ACCUMULATORS>
 struct ProgramFor {
   Calls calls;
@@ -28,14 +30,15 @@ struct ProgramFor {
 
 using Program = ProgramFor<core::LANES, core::ACCUMULATORS>;
 
+// The type in which Python passes an argument.
 template <class T>
-using Wire = std::conditional_t<std::is_pointer_v<T>, uintptr_t,
-                                std::conditional_t<std::is_enum_v<T>, int, T>>;
+using PythonType = std::conditional_t<std::is_pointer_v<T>, uintptr_t,
+                                      std::conditional_t<std::is_enum_v<T>, int, T>>;
 
-// Exposes `kernel`. It runs at once, and also joins the program that this thread is recording.
+// Binds `kernel`. A call runs at once, and is also appended to any program that is being recorded.
 template <class... Arguments>
 void expose(nb::module_& module, const char* name, void (*kernel)(Arguments...)) {
-  auto launch = [kernel](Wire<Arguments>... arguments) {
+  auto launch = [kernel](PythonType<Arguments>... arguments) {
     auto call = [=] { kernel(Arguments(arguments)...); };
     if (recording) recording->push_back(call);
     call();
@@ -62,6 +65,6 @@ NB_MODULE(CORE_MODULE, module) {
 #define EXPOSE(name) expose(module, #name, core::name);
   CORE_KERNELS(EXPOSE)
 #if defined(CORE_AVX512)
-  EXPOSE(paired_linear)
+  EXPOSE(bf16_linear)
 #endif
 }

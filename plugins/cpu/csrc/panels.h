@@ -1,8 +1,8 @@
-// How repacked weights lie in memory, and how each kind of element becomes fp32 in registers.
+// The memory layout of repacked weights, and the readers that decode each format to fp32.
 //
-// A matrix is cut into panels of PANEL outputs. A panel holds, for each item along the inputs, that
-// item of each of its outputs. An item is one weight or, for packed codes, a word of a row's codes.
-// Scales lie the same way, with one item for each group of inputs.
+// As in BLAS, a matrix is cut into panels of PANEL outputs, and a panel is stored as [item][output].
+// An item is one weight or, for packed codes, one word of an output's codes. Scales have the same
+// layout, with one item for each group of inputs.
 #pragma once
 
 #include <numeric>
@@ -12,16 +12,17 @@
 
 namespace core {
 
-// Rows are padded with zeros to whole chunks, and a group is a whole number of them.
+// Rows are padded with zeros to whole chunks, and a scale group is a whole number of chunks.
 constexpr int CHUNK = 32;
 constexpr int TILE_ROWS = ACCUMULATORS / 2;
 
-struct Panels : Layout {
+// A repacked weight, or a stack of them, with the arithmetic that finds a panel's data.
+struct Panels : WeightLayout {
   const char *data, *scales;
   int64_t padded, panel_bytes, groups;
 
-  Panels(const void* data, const void* scales, const Layout* layout)
-      : Layout(*layout),
+  Panels(const void* data, const void* scales, const WeightLayout* layout)
+      : WeightLayout(*layout),
         data(static_cast<const char*>(data)),
         scales(static_cast<const char*>(scales)),
         padded(round_up(inputs, CHUNK)),
@@ -39,25 +40,27 @@ struct Panels : Layout {
   }
 };
 
-// Those of the first or the second half of a panel.
+// Loads the scales of a panel's first (side 0) or second (side 1) half.
 CORE_INLINE Vec load_scales(const char* at, int side, bool bytes) {
   if (bytes) return Vec(load_bytes(at + side * LANES) << 23);
   return load(reinterpret_cast<const float*>(at) + side * LANES);
 }
 
-// A reader decodes the STEP inputs that lie in BYTES bytes of a panel: `get` one of them into
-// registers, or `stage` all of them into memory, as its type Stage. Up to DIRECT_ROWS rows are
-// multiplied as the weights are decoded; for more, it may pay to stage a stretch once, in the L1
-// cache. If SCALED, the sum over each chunk is then multiplied by its group's scale.
-struct Defaults {
+// A reader decodes one format, STEP inputs (BYTES bytes of a panel) at a time. It has either `get`,
+// which decodes one input into registers, or `stage`, which writes all STEP to memory as `Stage`.
+// Up to DIRECT_ROWS rows are multiplied while the weights are decoded. For more rows, a reader with
+// STAGES first decodes a slice of the panel into the L1 cache, so that it is decoded only once.
+// If SCALED, the sum over each chunk is multiplied by its group's scale.
+struct ReaderDefaults {
   using Stage = float;
   static constexpr int STEP = 8, DIRECT_ROWS = TILE_ROWS;
   static constexpr int STREAMS = 4;  // the most panels to read at once
   static constexpr bool SCALED = false, STAGES = true;
 };
 
+// The reader for weights of the C++ type W. GROUPED means that they have scales by group.
 template <class W, bool GROUPED = false>
-struct Plain : Defaults {
+struct Plain : ReaderDefaults {
   static constexpr int BYTES = STEP * PANEL * sizeof(W);
   static constexpr bool SCALED = GROUPED, STAGES = false;
 
@@ -72,9 +75,9 @@ struct Plain : Defaults {
   }
 };
 
-// Readers that stage fp16 have no `get`: it widens about twice as fast from memory as from a register.
+// The reader for fp8. It stages because fp16 widens twice as fast from memory as from a register.
 template <bool GROUPED>
-struct Plain<Float8, GROUPED> : Defaults {
+struct Plain<Float8, GROUPED> : ReaderDefaults {
   using Stage = Half;
   static constexpr int BYTES = STEP * PANEL;
   static constexpr bool SCALED = GROUPED;
@@ -85,9 +88,9 @@ struct Plain<Float8, GROUPED> : Defaults {
   }
 };
 
-// Minifloats of any split. Each lane holds its own output's string of codes.
+// The reader for minifloats of BITS bits, with any mantissa. Each lane holds one output's codes.
 template <int BITS>
-struct Codes : Defaults {
+struct Codes : ReaderDefaults {
   static constexpr int STEP = 32 / std::gcd(BITS, 32), BYTES = STEP * BITS / 8 * PANEL;
   static constexpr int DIRECT_ROWS = BITS == 4 ? TILE_ROWS / 2 : 1, STREAMS = STEP > 8 ? 2 : 4;
   static constexpr bool SCALED = true;
@@ -108,8 +111,8 @@ struct Codes : Defaults {
     left = decode(code(at, i)), right = decode(code(at + sizeof(Bits), i));
   }
 
-  // Reads every code as a normal number v. Where it is subnormal it means 2v - least_normal, which
-  // is less than v just there. No fp32 subnormal arises, since those are slow.
+  // Decodes without a table. Read as a normal number a code is v, and as a subnormal one it is
+  // 2v - least_normal. The smaller of the two is right. This avoids fp32 subnormals, which are slow.
   CORE_INLINE Vec compute(Bits code) const {
     Vec normal = Vec(((code & ((1 << (BITS - 1)) - 1)) << shift_) + rebias_);
     Vec subnormal = fma(normal, splat(2), -least_normal_);
@@ -117,7 +120,7 @@ struct Codes : Defaults {
   }
 
  private:
-  // The code in the low bits of each lane, below whatever follows it.
+  // Returns code i in the low bits of each lane. The higher bits hold later codes.
   static CORE_INLINE Bits code(const char* at, int i) {
     int word = i * BITS / 32, offset = i * BITS % 32;
     Bits low = load_as<Bits>(at + word * 4 * PANEL) >> offset;
@@ -126,10 +129,11 @@ struct Codes : Defaults {
   }
 
   CORE_INLINE Vec decode(Bits code) const {
-    if constexpr (BITS <= TABLE_BITS) return look_up<BITS>(table_, code);
-    // One bit too many for the table: the sign. Its entries cancel the other bits that come with it.
+    if constexpr (BITS <= TABLE_BITS) return lookup_table<BITS>(table_, code);
+    // The table covers all but the sign. XOR with the shifted code sets the sign; it also flips
+    // lower bits, which the constructor has flipped in the table beforehand.
     if constexpr (BITS == TABLE_BITS + 1)
-      return Vec(Bits(look_up<BITS - 1>(table_, code)) ^ code << (32 - BITS));
+      return Vec(Bits(lookup_table<BITS - 1>(table_, code)) ^ code << (32 - BITS));
     return compute(code);
   }
 
@@ -138,9 +142,9 @@ struct Codes : Defaults {
 };
 
 #if defined(CORE_AVX2)
-// AVX2 looks up 32 bytes faster than 8 floats, and a 4-bit code's value fits the high byte of an
-// fp16. An item is 16 bits.
-struct Nibbles : Defaults {
+// The reader for 4-bit codes on AVX2, which looks up 32 bytes faster than 8 floats. A code's value
+// fits in the high byte of an fp16. An item is 16 bits.
+struct Nibbles : ReaderDefaults {
   using Stage = Half;
   static constexpr int BYTES = STEP * PANEL / 2;
   static constexpr bool SCALED = true;
@@ -156,7 +160,7 @@ struct Nibbles : Defaults {
   CORE_INLINE void stage(Half* __restrict to, const char* at) const {
     CORE_UNROLL for (int i = 0; i < STEP; i++) {
       Bits codes = load_as<Bits>(at + i / 4 * sizeof(Bits)) >> i % 2 * 4 & 0x0f0f0f0f;
-      __m256i two = _mm256_shuffle_epi8(table_, __m256i(codes));  // with the input two away
+      __m256i two = _mm256_shuffle_epi8(table_, __m256i(codes));  // inputs i and i ^ 2
       __m256i halves = i & 2 ? two & _mm256_set1_epi16(0xff00) : _mm256_slli_epi16(two, 8);
       std::memcpy(to + i * PANEL, &halves, sizeof halves);
     }
@@ -186,7 +190,7 @@ void with_reader(const Panels& panels, Body body) {
   }
 }
 
-// Decodes inputs [k, k + depth) of a panel, as `Plain<Stage>` reads them.
+// Decodes inputs [k, k + depth) of a panel, into the layout that `Plain<Stage>` reads.
 template <class Reader>
 void stage_panel(typename Reader::Stage* __restrict out, const Reader& shared, const Panels& panels,
                  int64_t panel, int64_t k, int64_t depth) {

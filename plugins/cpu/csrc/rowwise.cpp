@@ -5,31 +5,47 @@
 namespace core {
 namespace {
 
-CORE_INLINE Vec sigmoid(Vec x) {
-  Vec small = exp_negative(x > 0 ? -x : x);
-  return (x > 0 ? splat(1) : small) / (1 + small);
-}
-
 CORE_INLINE Vec activate(Activation kind, Vec x) {
   switch (kind) {
     case Activation::silu:
-      return x * sigmoid(x);
+      return silu(x);
     case Activation::gelu_tanh:  // (1 + tanh u) / 2 is sigmoid(2u)
       return x * sigmoid(1.59576912f * fma(0.044715f * x * x, x, x));
     case Activation::gelu:
       for (int i = 0; i < LANES; i++) x[i] *= 0.5f * std::erfc(-0.70710678f * x[i]);
       return x;
     case Activation::relu:
+      return max(Vec{}, x);
+    case Activation::relu2:
+      return max(Vec{}, x) * max(Vec{}, x);
+    case Activation::sigmoid:
+      return sigmoid(x);
+    case Activation::identity:
       break;
   }
-  return max(Vec{}, x);
+  return x;
+}
+
+// Fills out [rows][width] with value(row, column, columns left), a vector at a time. A long row,
+// such as one of logits, is cut into pieces so that several threads share it.
+template <class Value>
+void map_rows(float* out, int64_t rows, int64_t width, Value value) {
+  constexpr int64_t PIECE = 16384;
+  const int64_t pieces = ceil_div(width, PIECE);
+  for_each_row(rows * pieces, std::min(width, PIECE), [&](int64_t index) {
+    const Value local = value;  // a copy, so that no store can alias what it captured
+    const int64_t row = index / pieces, begin = index % pieces * PIECE;
+    float* to = out + row * width;
+    for (int64_t i = begin, end = std::min(width, begin + PIECE); i < end; i += LANES)
+      store(to + i, local(row, i, end - i), end - i);
+  });
 }
 
 }  // namespace
 
 void norm(float* out, float* total, const float* x, int64_t stride, const float* residual,
-          const float* weights, const float* biases, int64_t weight_stride, float eps, bool centre,
-          int64_t tokens, int64_t heads, int64_t width) {
+          const float* weights, const float* biases, int64_t weight_stride, float eps,
+          bool subtract_mean, int64_t tokens, int64_t heads, int64_t width) {
   for_each_row(tokens * heads, width, [&](int64_t row) {
     const int64_t at = row * width, head = row % heads;
     const float* input = x + row / heads * stride + head * width;
@@ -42,7 +58,7 @@ void norm(float* out, float* total, const float* x, int64_t stride, const float*
     }
 
     Vec sum{}, squares{};
-    for (int64_t i = 0; centre && i < width; i += LANES) sum += load(input + i, width - i);
+    for (int64_t i = 0; subtract_mean && i < width; i += LANES) sum += load(input + i, width - i);
     float mean = sum_lanes(sum) / width;
     for (int64_t i = 0; i < width; i += LANES) {
       Vec deviation = load(input + i, width - i, mean) - mean;
@@ -53,6 +69,25 @@ void norm(float* out, float* total, const float* x, int64_t stride, const float*
       Vec normed = (load(input + i, width - i) - mean) * scale * load(weight + i, width - i);
       store(out + at + i, bias ? normed + load(bias + i, width - i) : normed, width - i);
     }
+  });
+}
+
+void gated_rms_norm(float* out, const float* x, int64_t stride, const float* gate,
+                    int64_t gate_stride, const float* weights, float eps, bool gate_first,
+                    int64_t tokens, int64_t groups, int64_t width) {
+  for_each_row(tokens * groups, 2 * width, [&](int64_t row) {
+    const int64_t token = row / groups, column = row % groups * width;
+    const float *input = x + token * stride + column, *gates = gate + token * gate_stride + column;
+    float* to = out + row * width;
+    Vec squares{};
+    for (int64_t i = 0, left = width; left > 0; i += LANES, left -= LANES) {
+      Vec value = load(input + i, left), gated = value * silu(load(gates + i, left));
+      squares = gate_first ? fma(gated, gated, squares) : fma(value, value, squares);
+      store(to + i, gated, left);
+    }
+    float scale = 1 / std::sqrt(sum_lanes(squares) / width + eps);
+    for (int64_t i = 0, left = width; left > 0; i += LANES, left -= LANES)
+      store(to + i, load(to + i, left) * scale * load(weights + column + i, left), left);
   });
 }
 
@@ -85,13 +120,35 @@ void rope(float* out, const float* x, int64_t token_stride, int64_t head_stride,
 
 void activation(float* out, const float* x, Activation kind, bool gated, int64_t rows,
                 int64_t width) {
-  for_each_row(rows, width, [&](int64_t row) {
-    const float* from = x + row * width * (gated ? 2 : 1);
-    for (int64_t i = 0; i < width; i += LANES) {
-      Vec value = activate(kind, load(from + i, width - i));
-      if (gated) value *= load(from + width + i, width - i);
-      store(out + row * width + i, value, width - i);
-    }
+  map_rows(out, rows, width, [=](int64_t row, int64_t i, int64_t left) {
+    const float* from = x + row * width * (gated ? 2 : 1) + i;
+    Vec value = activate(kind, load(from, left));
+    return gated ? value * load(from + width, left) : value;
+  });
+}
+
+void swiglu(float* out, const float* x, float limit, float alpha, float offset, int64_t rows,
+            int64_t width) {
+  map_rows(out, rows, width, [=](int64_t row, int64_t i, int64_t left) {
+    const float* from = x + 2 * row * width + i;
+    Vec gate = min(splat(limit), load(from, left));
+    Vec up = max(splat(-limit), min(splat(limit), load(from + width, left)));
+    return gate * sigmoid(alpha * gate) * (up + offset);
+  });
+}
+
+void gated_mul(float* out, const float* x, int64_t stride, const float* gate, int64_t gate_stride,
+               bool broadcast, Activation kind, int64_t rows, int64_t width) {
+  map_rows(out, rows, width, [=](int64_t row, int64_t i, int64_t left) {
+    const float* gates = gate + row * gate_stride;
+    Vec factor = activate(kind, broadcast ? splat(*gates) : load(gates + i, left));
+    return load(x + row * stride + i, left) * factor;
+  });
+}
+
+void soft_cap(float* out, const float* x, int64_t stride, float cap, int64_t rows, int64_t width) {
+  map_rows(out, rows, width, [=](int64_t row, int64_t i, int64_t left) {
+    return cap * tanh(load(x + row * stride + i, left) / cap);
   });
 }
 

@@ -31,7 +31,7 @@ double uniform(uint64_t key, uint64_t position) {
 }
 
 // Unnormalised probabilities in [0, 1], padded with zeros to whole blocks.
-struct Weights {
+struct Probabilities {
   float* values;
   int64_t count;
 
@@ -51,7 +51,7 @@ struct Weights {
   }
 
   // The weight at which `measure`, summed from the largest weight down, reaches `target`.
-  // Positive floats order as their bits do: a histogram finds the one bucket that needs sorting.
+  // Positive floats sort like their bit patterns, so a histogram finds the one bucket to sort.
   template <class Measure>
   float cutoff(float floor, double target, Measure measure) const {
     auto bucket = [](float weight) { return int(std::bit_cast<uint32_t>(weight) >> 19); };
@@ -70,9 +70,9 @@ struct Weights {
     return members.empty() ? floor : members.back();
   }
 
-  // The token at which the running sum of weights of at least `floor` passes `share` of the whole.
-  int32_t pick(float floor, double share) const {
-    double left = share * sum(floor);
+  // Inverts the CDF of the weights that are at least `floor`, at `quantile`.
+  int32_t pick(float floor, double quantile) const {
+    double left = quantile * sum(floor);
     int64_t begin = 0;
     for (int64_t i = 0; i < count; i += BLOCK) {
       double mass = block_sum(i, floor);
@@ -87,12 +87,13 @@ struct Weights {
   }
 };
 
-Weights weights_of(const float* logits, int64_t vocabulary, float peak, float temperature) {
+Probabilities unnormalised_softmax(const float* logits, int64_t vocabulary, float max_logit,
+                                   float temperature) {
   thread_local Scratch scratch;
   int64_t count = round_up(vocabulary, BLOCK);
-  float* values = scratch.take<float>(count);
+  float* values = scratch.get<float>(count);
   for (int64_t i = 0; i < count; i += LANES) {
-    Vec weight = exp_negative((load(logits + i, vocabulary - i, -INFINITY) - peak) / temperature);
+    Vec weight = exp_negative((load(logits + i, vocabulary - i, -INFINITY) - max_logit) / temperature);
     store(values + i, weight <= 1.f ? weight : Vec{});  // NaN must not index the histogram
   }
   return {values, count};
@@ -102,18 +103,19 @@ Weights weights_of(const float* logits, int64_t vocabulary, float peak, float te
 
 void lookup(int32_t* drafts, int32_t* offered, const int32_t* history, int64_t history_stride,
             const int32_t* rows, const int32_t* newest, int64_t count, int64_t shortest,
-            int64_t longest, int64_t most) {
+            int64_t longest, int64_t draft_count) {
   for (int64_t i = 0; i < count; i++) {
     const int32_t* tokens = history + rows[i] * history_stride;
     int64_t last = newest[i], best = 0, best_end = 0;
     for (int64_t end = last - 1; end >= 0 && best < longest; end--) {
       int64_t length = 0;
-      while (length < longest && length <= end && tokens[end - length] == tokens[last - length]) length++;
+      while (length < longest && length <= end && tokens[end - length] == tokens[last - length])
+        length++;
       if (length > best) best = length, best_end = end;
     }
-    offered[i] = best >= shortest ? most : 0;
-    for (int64_t j = 0; j < most; j++)
-      drafts[i * most + j] = offered[i] ? tokens[best_end + 1 + j % (last - best_end)] : 0;
+    offered[i] = best >= shortest ? draft_count : 0;
+    for (int64_t j = 0; j < draft_count; j++)
+      drafts[i * draft_count + j] = offered[i] ? tokens[best_end + 1 + j % (last - best_end)] : 0;
   }
 }
 
@@ -122,7 +124,7 @@ void penalize(float* logits, const int32_t* history, int64_t history_stride, con
               const float* frequency, const float* presence, int64_t count, int64_t vocabulary) {
   parallel_for(count, [&](int64_t i) {
     if (repetition[i] == 1 && frequency[i] == 0 && presence[i] == 0) return;
-    // 0 for an unseen token, else 1 + its count in the output. All zero again on return.
+    // 0 for an unseen token, else 1 + its count in the output. The second loop zeroes it again.
     thread_local std::vector<int32_t> seen;
     seen.resize(std::max<size_t>(seen.size(), vocabulary));
     const int32_t* tokens = history + rows[i] * history_stride;
@@ -143,12 +145,12 @@ void sample(int32_t* out, const float* logits, const float* temperature, const f
             int64_t count, int64_t vocabulary) {
   for_each_row(count, vocabulary, [&](int64_t i) {
     const float* row = logits + i * vocabulary;
-    float peak = largest(row, vocabulary);
+    float max_logit = largest(row, vocabulary);
     if (temperature[i] == 0) {
-      out[i] = index_of(row, vocabulary, peak);
+      out[i] = index_of(row, vocabulary, max_logit);
       return;
     }
-    Weights weights = weights_of(row, vocabulary, peak, temperature[i]);
+    Probabilities weights = unnormalised_softmax(row, vocabulary, max_logit, temperature[i]);
     float floor = std::max(min_p[i], 0x1p-126f);
     if (top_k[i] > 0) floor = weights.cutoff(floor, top_k[i], [](float) { return 1.0; });
     if (top_p[i] < 1)
@@ -162,10 +164,10 @@ void logprobs(float* chosen, int32_t* ranks, int32_t* top_ids, float* top_values
               int64_t vocabulary) {
   parallel_for(count, [&](int64_t i) {
     const float* row = logits + i * vocabulary;
-    float peak = largest(row, vocabulary), own = row[tokens[i]];
-    float log_total = std::log(weights_of(row, vocabulary, peak, 1).sum(0));
-    chosen[i] = own - peak - log_total;
-    ranks[i] = 1 + std::count_if(row, row + vocabulary, [own](float x) { return x > own; });
+    float max_logit = largest(row, vocabulary), chosen_logit = row[tokens[i]];
+    float log_total = std::log(unnormalised_softmax(row, vocabulary, max_logit, 1).sum(0));
+    chosen[i] = chosen_logit - max_logit - log_total;
+    ranks[i] = 1 + std::count_if(row, row + vocabulary, [&](float x) { return x > chosen_logit; });
 
     // Insertion into a short sorted list; of equal logits the lower id comes first.
     int32_t* ids = top_ids + i * top;
@@ -176,7 +178,7 @@ void logprobs(float* chosen, int32_t* ranks, int32_t* top_ids, float* top_values
       for (; at && row[id] > values[at - 1]; at--) values[at] = values[at - 1], ids[at] = ids[at - 1];
       values[at] = row[id], ids[at] = id;
     }
-    for (int64_t at = 0; at < top; at++) values[at] = values[at] - peak - log_total;
+    for (int64_t at = 0; at < top; at++) values[at] = values[at] - max_logit - log_total;
   });
 }
 

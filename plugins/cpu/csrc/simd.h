@@ -44,9 +44,9 @@ enum class Half : uint16_t {};
 enum class BFloat : uint16_t {};
 enum class Float8 : uint8_t {};  // e4m3
 
-// `load` gives a stored value divided by this, for the caller to fold into a scale.
+// `load` returns the stored value divided by this factor. Callers fold it into their scale.
 template <class T>
-constexpr float UNIT = sizeof(T) == 1 ? 256 : 1;
+constexpr float LOAD_SCALE = sizeof(T) == 1 ? 256 : 1;
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
@@ -60,6 +60,7 @@ CORE_INLINE V load_as(const void* from) {
 
 CORE_INLINE Vec splat(float x) { return x - Vec{}; }
 CORE_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+CORE_INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
 CORE_INLINE void store(float* to, Vec value) { std::memcpy(to, &value, sizeof value); }
 CORE_INLINE Vec load(const float* from) { return load_as<Vec>(from); }
 
@@ -90,7 +91,7 @@ CORE_INLINE Vec load(const Half* from) {
 #endif
 }
 
-// e4m3's bits, moved into the middle of an fp16, mean exactly 1/256 as much, subnormals included.
+// Widens e4m3 to fp16 by a shift. The result is exactly 1/256 of the value, subnormals included.
 template <int COUNT>
 CORE_INLINE void to_halves(Half* to, const Float8* from) {
 #if defined(CORE_AVX512)
@@ -129,25 +130,25 @@ CORE_INLINE Bits load_bytes(const void* from) {
 #endif
 }
 
-// Entry `index` of a table in two vectors, by the low BITS <= TABLE_BITS bits of each lane. The
-// table must repeat to fill a vector.
+// Looks up the low BITS <= TABLE_BITS bits of each lane in a table that is held in two vectors.
+// A table shorter than a vector must be repeated to fill it.
 #if defined(CORE_AVX512)
 constexpr int TABLE_BITS = 5;
 template <int BITS>
-CORE_INLINE Vec look_up(const Vec* table, Bits index) {
+CORE_INLINE Vec lookup_table(const Vec* table, Bits index) {
   if constexpr (BITS <= 4) return _mm512_permutexvar_ps(__m512i(index), table[0]);
   return _mm512_permutex2var_ps(table[0], __m512i(index), table[1]);
 }
 #elif defined(CORE_AVX2)
 constexpr int TABLE_BITS = 3;
 template <int BITS>
-CORE_INLINE Vec look_up(const Vec* table, Bits index) {
+CORE_INLINE Vec lookup_table(const Vec* table, Bits index) {
   return _mm256_permutevar8x32_ps(table[0], __m256i(index));
 }
 #else
 constexpr int TABLE_BITS = 0;
 template <int BITS>
-Vec look_up(const Vec* table, Bits index);
+Vec lookup_table(const Vec* table, Bits index);
 #endif
 
 CORE_INLINE Vec fma(Vec a, Vec b, Vec c) {
@@ -162,7 +163,7 @@ CORE_INLINE Vec fma(Vec a, Vec b, Vec c) {
 #endif
 }
 
-// sums[r][c] += scalars[r * scalar_stride] * vector(c). The shorter side waits in registers.
+// sums[r][c] += scalars[r * scalar_stride] * vector(c). The shorter operand is kept in registers.
 template <int ROWS, int VECTORS, class Load>
 CORE_INLINE void add_outer(Vec (&sums)[ROWS][VECTORS], const float* scalars, int64_t scalar_stride,
                            Load vector) {
@@ -239,7 +240,22 @@ CORE_INLINE Vec exp_negative(Vec x) {
   return x < -87.f ? Vec{} : series * Vec((Bits(shifted) + 127) << 23);
 }
 
-// One fp32 value into its stored type, rounded to nearest even.
+CORE_INLINE Vec sigmoid(Vec x) {
+  Vec small = exp_negative(x > 0 ? -x : x);
+  return (x > 0 ? splat(1) : small) / (1 + small);
+}
+
+CORE_INLINE Vec silu(Vec x) { return x * sigmoid(x); }
+
+// Near 0, 1 - e^-2x would cancel, so the Taylor series is used there.
+CORE_INLINE Vec tanh(Vec x) {
+  Vec size = x > 0 ? x : -x, small = exp_negative(-2 * size), far = (1 - small) / (1 + small);
+  Vec series = splat(62.f / 2835);
+  for (float term : {-17.f / 315, 2.f / 15, -1.f / 3, 1.f}) series = fma(series, x * x, splat(term));
+  return size < 0.25f ? x * series : x > 0 ? far : -far;
+}
+
+// Stores one fp32 value in a narrower type, rounded to nearest even.
 CORE_INLINE void narrow(float* to, float x) { *to = x; }
 
 CORE_INLINE void narrow(BFloat* to, float x) {

@@ -10,11 +10,11 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// Long enough to bridge the Python between two steps; after it a worker sleeps.
+// An idle worker spins this long before it sleeps, which covers the Python between two steps.
 constexpr auto SPIN_TIME = 1ms;
 
-// Waits politely: first on the core, then giving it up to whoever else is runnable.
-void relax(int attempt) {
+// One turn of a spin wait: a pause instruction at first, and later a yield to other threads.
+void spin_wait(int attempt) {
   if (attempt > 256) return std::this_thread::yield();
 #if defined(__x86_64__)
   __builtin_ia32_pause();
@@ -23,72 +23,74 @@ void relax(int attempt) {
 #endif
 }
 
-// A thread's share of the tasks. Its owner takes from the front and others steal from the back,
-// so a worker that is asleep or descheduled delays nothing it has not begun.
-class alignas(64) Share {
+// One thread's range of tasks. The owner takes from the front and other threads steal from the
+// back, so a sleeping or descheduled worker delays only a task that it has already started.
+class alignas(64) TaskQueue {
  public:
   void assign(uint64_t begin, uint64_t end) {
-    span_.store(begin << 32 | end, std::memory_order_release);
+    range_.store(begin << 32 | end, std::memory_order_release);
   }
 
   // Returns a task, or -1 if none is left.
   int64_t take(bool front) {
-    for (uint64_t span = span_.load(); span >> 32 != uint32_t(span);)
-      if (span_.compare_exchange_weak(span, front ? span + (1ull << 32) : span - 1))
-        return front ? span >> 32 : uint32_t(span) - 1;
+    for (uint64_t range = range_.load(); range >> 32 != uint32_t(range);)
+      if (range_.compare_exchange_weak(range, front ? range + (1ull << 32) : range - 1))
+        return front ? range >> 32 : uint32_t(range) - 1;
     return -1;
   }
 
  private:
-  std::atomic<uint64_t> span_ = 0;
+  std::atomic<uint64_t> range_ = 0;
 };
 
-class Pool {
+// A work-stealing pool that runs one job, a range of tasks, at a time.
+class ThreadPool {
  public:
-  explicit Pool(int threads) : shares_(threads) {
-    for (int me = 1; me < threads; me++) std::thread([this, me] { work(me); }).detach();
+  explicit ThreadPool(int threads) : queues_(threads) {
+    for (int thread_id = 1; thread_id < threads; thread_id++)
+      std::thread([this, thread_id] { work(thread_id); }).detach();
   }
 
-  int size() const { return shares_.size(); }
+  int size() const { return queues_.size(); }
 
   void run(int64_t tasks, void (*function)(void*, int64_t), void* body) {
     std::lock_guard one_job_at_a_time(mutex_);
     function_ = function;
     body_ = body;
     unfinished_.store(tasks, std::memory_order_relaxed);
-    for (int i = 0; i < size(); i++) shares_[i].assign(tasks * i / size(), tasks * (i + 1) / size());
+    for (int i = 0; i < size(); i++) queues_[i].assign(tasks * i / size(), tasks * (i + 1) / size());
     job_++;
     if (sleepers_) job_.notify_all();
     drain(0);
-    for (int attempt = 0; unfinished_; attempt++) relax(attempt);
+    for (int attempt = 0; unfinished_; attempt++) spin_wait(attempt);
   }
 
  private:
-  // The job is read only while holding one of its tasks, when it cannot be replaced.
-  void drain(int me) {
+  // `function_` and `body_` are read only while holding a task, so `run` cannot be replacing them.
+  void drain(int thread_id) {
     int64_t done = 0;
     for (int i = 0; i < size(); i++)
-      for (int64_t task; (task = shares_[(me + i) % size()].take(i == 0)) >= 0; done++)
+      for (int64_t task; (task = queues_[(thread_id + i) % size()].take(i == 0)) >= 0; done++)
         function_(body_, task);
     if (done) unfinished_ -= done;
   }
 
-  void work(int me) {
+  void work(int thread_id) {
     for (uint32_t seen = 0;;) {
       auto deadline = std::chrono::steady_clock::now() + SPIN_TIME;
       for (int attempt = 1; job_ == seen; attempt++) {
-        relax(attempt);
+        spin_wait(attempt);
         if (attempt % 64 || std::chrono::steady_clock::now() < deadline) continue;
         sleepers_++;
         job_.wait(seen);
         sleepers_--;
       }
       seen = job_;
-      drain(me);
+      drain(thread_id);
     }
   }
 
-  std::vector<Share> shares_;
+  std::vector<TaskQueue> queues_;
   std::mutex mutex_;
   void (*function_)(void*, int64_t) = nullptr;
   void* body_ = nullptr;
@@ -97,12 +99,12 @@ class Pool {
   std::atomic<int> sleepers_ = 0;
 };
 
-Pool* pool = nullptr;  // never freed: its workers run until the process ends
+ThreadPool* pool = nullptr;  // never freed: its workers run until the process ends
 
 }  // namespace
 
 void start_threads(int count) {
-  if (!pool) pool = new Pool(count);
+  if (!pool) pool = new ThreadPool(count);
 }
 
 int thread_count() { return pool ? pool->size() : 1; }

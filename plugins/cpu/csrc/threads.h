@@ -7,7 +7,7 @@
 
 namespace core {
 
-// Starts the workers. The caller of `parallel_for` counts as one thread. The first call decides.
+// Starts the workers. The caller of `parallel_for` counts as one thread. Later calls do nothing.
 void start_threads(int count);
 int thread_count();
 
@@ -20,7 +20,7 @@ void parallel_for(int64_t tasks, Body body) {
   run_tasks(tasks, [](void* erased, int64_t task) { (*static_cast<Body*>(erased))(task); }, &body);
 }
 
-// Calls body(row) for each row of `width` elements, in groups large enough to repay a hand-over.
+// Calls body(row) for each row of `width` elements, in groups large enough to be worth a task.
 template <class Body>
 void for_each_row(int64_t rows, int64_t width, Body body) {
   int64_t group = std::max<int64_t>(1, 8192 / std::max<int64_t>(1, width));
@@ -29,11 +29,11 @@ void for_each_row(int64_t rows, int64_t width, Body body) {
   });
 }
 
-// Cache-line-aligned memory that only grows. Declare it `thread_local`.
+// A cache-line-aligned buffer that only grows. Declare it `thread_local`.
 class Scratch {
  public:
   template <class T>
-  T* take(int64_t count) {
+  T* get(int64_t count) {
     size_t needed = count * sizeof(T) / sizeof(Line) + 1;
     if (lines_.size() < needed) lines_ = std::vector<Line>(needed);
     return reinterpret_cast<T*>(lines_.data());

@@ -1,7 +1,7 @@
-// The innermost multiply: a few rows by a few panels, summed in registers.
+// The GEMM microkernel: a few rows times a few panels, accumulated in registers.
 //
-// An output is one chain of multiply-adds over the inputs in order, in every tile shape. With scales
-// by group, it is a chain over the chunks, each of which is such a chain.
+// In every tile shape, an output is accumulated over the inputs in order, so its bits do not depend
+// on the shape. With scales by group, each chunk is summed that way, then scaled and added in order.
 #pragma once
 
 #include "panels.h"
@@ -16,22 +16,25 @@ constexpr int panels_for(int rows) {
   return std::min(TILE_ROWS / rows, Reader::STREAMS);
 }
 
-// Weights that are in the L1 cache already. Those to prefetch are narrower, and shared among tiles.
+// The reader for weights that `stage_panel` has decoded into the L1 cache.
 template <class W, bool GROUPED>
 struct Staged : Plain<W, GROUPED> {
   static constexpr int STREAMS = 1;
 };
 
+// Bytes to prefetch in each step. Staged tiles prefetch the packed weights, which are smaller, and
+// divide that work among them.
 template <class Reader>
 constexpr int PREFETCHED = Reader::BYTES;
 template <class W, bool GROUPED>
-constexpr int PREFETCHED<Staged<W, GROUPED>> = Defaults::STEP * PANEL / 2;
+constexpr int PREFETCHED<Staged<W, GROUPED>> = ReaderDefaults::STEP * PANEL / 2;
 
+// The arguments of one call of the microkernel.
 struct Tile {
   const float* x;  // [depth / CHUNK][row][CHUNK]
   const char* weights;
   const Panels* panels;
-  int64_t panel, spacing;  // its first panel, and how many on each next one lies
+  int64_t panel, spacing;  // the first panel, and the distance between the tile's panels
   int64_t k, depth;
   float* out;  // holds the sums of earlier passes, if k is not 0
   int64_t out_stride, columns;
@@ -40,8 +43,8 @@ struct Tile {
   int64_t ahead_step;
 };
 
-// Writes sums [rows][panels][PANEL] out, where that takes more than whole stores.
-[[gnu::noinline]] inline void finish(const Tile& tile, const float* sums, int rows, int panels) {
+// The epilogue: stores sums [rows][panels][PANEL] with their scales, bias and ragged last columns.
+[[gnu::noinline]] inline void epilogue(const Tile& tile, const float* sums, int rows, int panels) {
   for (int side = 0; side < 2 * panels; side++) {
     int64_t c = side / 2 * tile.spacing * PANEL + side % 2 * LANES, left = tile.columns - c;
     Vec scale = tile.scales ? load(tile.scales + c) : splat(1);
@@ -53,8 +56,8 @@ struct Tile {
   }
 }
 
-// Adds one step's inputs to the sums. It is unrolled whole: a core that shares its front end with
-// another thread is short of instruction slots before it is short of multipliers.
+// Adds one step's inputs to the sums. It is fully unrolled, because a hyperthreaded core runs out of
+// instruction slots before it runs out of multipliers.
 template <class Reader, int ROWS, int PANELS>
 CORE_INLINE void accumulate(Vec (&sums)[ROWS][2 * PANELS], const Reader& reader, const float* x,
                             const char* weights, int64_t stride) {
@@ -72,7 +75,7 @@ CORE_INLINE void accumulate(Vec (&sums)[ROWS][2 * PANELS], const Reader& reader,
   } else {
     alignas(LINE) Half staged[PANELS][Reader::STEP * PANEL];
     CORE_UNROLL for (int p = 0; p < PANELS; p++) reader.stage(staged[p], weights + p * stride);
-    asm("" : "+m"(staged));  // or the compiler keeps it in registers
+    asm("" : "+m"(staged));  // stops the compiler from keeping it in registers
     const char* bytes = reinterpret_cast<const char*>(staged);
     accumulate<Plain<Half>, ROWS, PANELS>(sums, {}, x, bytes, sizeof staged[0]);
   }
@@ -80,7 +83,7 @@ CORE_INLINE void accumulate(Vec (&sums)[ROWS][2 * PANELS], const Reader& reader,
 
 template <class Reader, int ROWS, int PANELS>
 void multiply(const Reader& shared, const Tile& given) {
-  const Reader reader = shared;  // copies, which no store can alias
+  const Reader reader = shared;  // local copies, so that no store can alias them
   const Tile tile = given;
   const Panels panels = *tile.panels;
   Vec sums[ROWS][2 * PANELS] = {};
@@ -95,9 +98,10 @@ void multiply(const Reader& shared, const Tile& given) {
   const int64_t stride = tile.spacing * panels.panel_bytes;
   const int64_t panel_scales = panels.groups * panels.scale_bytes();
   for (int64_t k = 0; k < tile.depth; k += CHUNK) {
-    if constexpr (Reader::SCALED) asm("" : "+m"(sums));  // the registers are for the chunk's
+    if constexpr (Reader::SCALED) asm("" : "+m"(sums));  // frees the registers for `chunk`
     Vec chunk[ROWS][2 * PANELS] = {};
-    CORE_ROLLED for (const float *x = tile.x + k * ROWS, *end = x + CHUNK; x != end; x += Reader::STEP) {
+    const float* x = tile.x + k * ROWS;
+    CORE_ROLLED for (const float* end = x + CHUNK; x != end; x += Reader::STEP) {
       CORE_UNROLL for (int p = 0; p < PANELS; p++)
         CORE_UNROLL for (int line = 0; line < PREFETCHED<Reader>; line += LINE)
           __builtin_prefetch(ahead + p * stride + line, 0, 2);
@@ -116,16 +120,16 @@ void multiply(const Reader& shared, const Tile& given) {
     }
   }
 
-  float sink[ROWS][PANELS * PANEL];
+  float buffer[ROWS][PANELS * PANEL];
   bool plain = PANELS == 1 && tile.columns >= PANEL && !tile.scales && !tile.bias;
-  float* to = plain ? tile.out : sink[0];
+  float* to = plain ? tile.out : buffer[0];
   const int64_t to_stride = plain ? tile.out_stride : PANELS * PANEL;
   CORE_UNROLL for (int r = 0; r < ROWS; r++)
     CORE_UNROLL for (int c = 0; c < 2 * PANELS; c++) store(to + r * to_stride + c * LANES, sums[r][c]);
-  if (!plain) finish(given, sink[0], ROWS, PANELS);
+  if (!plain) epilogue(given, buffer[0], ROWS, PANELS);
 }
 
-// `multiply` for a shape known only at run time.
+// Calls the `multiply` that was instantiated for this many rows and panels.
 template <class Reader, int ROWS = 1, int PANELS = 1>
 CORE_INLINE void multiply_shape(const Reader& reader, int rows, int panels, const Tile& tile) {
   if constexpr (ROWS < Reader::DIRECT_ROWS && PANELS == 1)

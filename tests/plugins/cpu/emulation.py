@@ -1,4 +1,4 @@
-"""Kernels that this processor may not run: NEON under QEMU; AVX-512 and bf16 units in C++."""
+"""Builds for other processors: NEON under QEMU, and AVX-512 and bf16 on intrinsics in plain C++."""
 
 import os
 import shutil
@@ -13,7 +13,8 @@ from core_cpu import library
 
 HERE = Path(__file__).parent
 SOURCES = HERE.parents[2] / "plugins/cpu/csrc"
-KERNELS = ("linear", "attention", "latent", "experts", "rowwise", "sampling")
+KERNELS = ("linear", "attention", "latent", "recurrent", "experts", "rowwise", "sampling")
+BUILDS = ("emulated_neon", "emulated_avx512")
 CROSS, QEMU = "aarch64-linux-gnu-g++", "qemu-aarch64"
 
 
@@ -38,16 +39,26 @@ def build_neon(folder):
 def build_avx512(folder):
     if library.instruction_sets()[0] != "avx2":
         pytest.skip("is for a processor that has AVX2 and no more")
-    flags = ["-O0", "-mavx2", "-mfma", "-mf16c", "-DCORE_AVX512", "-include", HERE / "avx512.h"]
+    flags = [
+        "-O0",
+        "-mavx2",
+        "-mfma",
+        "-mf16c",
+        "-DCORE_AVX512",
+        "-include",
+        HERE / "avx512_intrinsics.h",
+    ]
     return _start(folder, ["g++"], flags, KERNELS)
 
 
-def build_units(folder):
-    flags = ["-O1", "-DONLY=paired_linear", "-include", HERE / "units.h"]
-    return _start(folder, os.environ.get("CXX", "c++").split(), flags, ["pairs"])
+def build_bf16(folder):
+    flags = ["-O1", "-DONLY=bf16_linear", "-include", HERE / "bf16_intrinsics.h"]
+    return _start(folder, os.environ.get("CXX", "c++").split(), flags, ["bf16_linear"])
 
 
 class Remote:
+    """A stand-in for a native module, which runs each kernel in a remote.cpp process."""
+
     def __init__(self, process):
         self.process = process
         self.LANES, self.PANEL = map(int, process.stdout.readline().split())

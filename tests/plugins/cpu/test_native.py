@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-from importlib import import_module
 
 import pytest
 import torch
@@ -11,41 +10,41 @@ import torch
 from core import ops
 from core.attention import (
     AdvanceSpec,
-    AttentionSpec,
     CacheSpec,
+    GatedNormSpec,
     IndexSpec,
-    LatentSpec,
     advance,
     attention,
+    causal_conv,
+    gated_delta_rule,
+    gated_rms_norm,
     indexer,
     mla,
+    ssm_scan,
 )
-from core.plugins import Registry
 from core.testing import check_kernel, check_platform
 from core.weights import Packing, Weight, pack_bits
 from core.weights.noise import random_weight
-from core_cpu import abi, launch, library, linear, panels, sampling
+from core_cpu import abi, launch, library, linear, panels, rowwise, sampling
 from tests.plugins.cpu import emulation
+from tests.plugins.cpu.specs import (
+    F32,
+    attention_spec,
+    conv_spec,
+    delta_rule_spec,
+    latent_spec,
+    scan_spec,
+)
 from tests.support.processes import is_idle, wait_for
 
-F32 = "float32"
 ELEMENTS = [F32, "float16", "bfloat16"]
 
 
-def attention_spec(heads, kv_heads, width, dtype, page_size=16, window=None):
-    cache = CacheSpec((("k", kv_heads, width), ("v", kv_heads, width)), dtype, page_size, window)
-    return AttentionSpec(F32, heads, kv_heads, width, width**-0.5, cache)
-
-
-def latent_spec(heads, latent, rope, dtype, sparse=False):
-    cache = CacheSpec((("latent", 1, latent), ("rope", 1, rope)), dtype, 7)
-    return LatentSpec(F32, heads, latent, rope, 0.11, sparse, cache)
-
-
+MXFP4 = Packing("e2m1", "e8m0", (1, 32))
 QUANTIZED = [
     Packing("e4m3fn", F32),
     Packing("e4m3fn", F32, (128, 128)),
-    Packing("e2m1", "e8m0", (1, 32)),
+    MXFP4,
     *(Packing(e, "float16") for e in ("e1m0", "e2m0", "e2m1", "e2m2", "e2m3", "e3m3", "e5m1")),
     *(Packing(e, F32, (1, 128)) for e in ("e3m2", "e4m3", "e7m4")),
 ]
@@ -56,6 +55,7 @@ CASES = [
     *((ops.linear, ops.LinearSpec(F32, n, 5, Packing("bfloat16"), False)) for n in (1, 600)),
     *((ops.embedding, ops.EmbeddingSpec(F32, 77, 147, each)) for each in PACKINGS),
     *((ops.grouped_linear, ops.LinearSpec(F32, 77, 147, each, False)) for each in PACKINGS),
+    (ops.grouped_linear, ops.LinearSpec(F32, 77, 147, MXFP4, False, expert_bias=True)),
     (ops.head_linear, ops.HeadLinearSpec(F32, 3, 40, 24, Packing("bfloat16"))),
     (ops.route, ops.RouteSpec(F32, 64, 6)),
     (ops.route, ops.RouteSpec(F32, 160, 6, groups=8, top_groups=3, scale=16)),
@@ -76,9 +76,21 @@ CASES = [
     *((ops.rope, ops.RopeSpec(F32, 4, 2, 48, 36, each)) for each in (False, True)),
     *(
         (ops.activation, ops.ActivationSpec(F32, kind, 71, gated))
-        for kind in ("silu", "gelu", "gelu_tanh", "relu")
+        for kind in ("silu", "gelu", "gelu_tanh", "relu", "relu2")
         for gated in (False, True)
     ),
+    (ops.activation, ops.ActivationSpec(F32, "silu", 71, True, swiglu=ops.Swiglu(7.0, 1.702, 1.0))),
+    (ops.gated_mul, ops.GateSpec(F32, "identity", 71, "tensor")),
+    (ops.gated_mul, ops.GateSpec(F32, "sigmoid", 71, "token")),
+    *((ops.gated_mul, ops.GateSpec(F32, kind, 71)) for kind in ("gelu_tanh", "sigmoid")),
+    (ops.soft_cap, ops.SoftCapSpec(F32, 50257)),
+    *((gated_rms_norm, GatedNormSpec(F32, 3, 71, first)) for first in (False, True)),
+    (causal_conv, conv_spec(5, 2, bias=False)),
+    (causal_conv, conv_spec(531, 4, bias=True)),
+    (gated_delta_rule, delta_rule_spec(1, 2, 128, 128)),
+    (gated_delta_rule, delta_rule_spec(2, 6, 19, 41)),
+    (ssm_scan, scan_spec(1, 2, 128, 64)),
+    (ssm_scan, scan_spec(2, 6, 19, 41)),
     *(
         (op, ops.LogitsSpec(F32, size))
         for op in (ops.penalize, ops.sample, ops.logprobs)
@@ -89,45 +101,38 @@ CASES = [
     (attention, attention_spec(2, 2, 10, F32, page_size=48)),
     (attention, attention_spec(14, 1, 80, "bfloat16", window=300)),
     (attention, attention_spec(2, 1, 16, "float16", window=5)),
+    (attention, attention_spec(8, 1, 64, "float16", window=128, sinks=True)),
+    (attention, attention_spec(2, 1, 256, "float8_e4m3fn", soft_cap=50.0)),
+    (attention, attention_spec(2, 1, 512, "float16", shared_kv=True)),
+    (
+        attention,
+        attention_spec(6, 2, 24, "float16", window=100, chunked=True, sinks=True, soft_cap=5.0),
+    ),
 ]
 
 
-@pytest.fixture(scope="module")
-def emulated_neon(tmp_path_factory):
-    with emulation.build_neon(tmp_path_factory.mktemp("neon")) as process:
-        yield emulation.Remote(process)
+def one_case_of_each_op():
+    """The last case of each op, which is the one that uses the most options."""
+    return {op.name: (op, spec) for op, spec in CASES}.values()
 
 
-@pytest.fixture(scope="module")
-def emulated_avx512(tmp_path_factory):
-    with emulation.build_avx512(tmp_path_factory.mktemp("avx512")) as process:
-        yield emulation.Remote(process)
+def matrix():
+    """By default every case runs on the best instruction set, and one of each op on the others."""
+    best, *others = library.instruction_sets()
+    for isa in (best, *others, *emulation.BUILDS):
+        for op, spec in CASES:
+            default = isa == best or (isa in others and (op, spec) in one_case_of_each_op())
+            marks = [] if default else [pytest.mark.full]
+            yield pytest.param(isa, op, spec, marks=marks, id=f"{isa}-{op.name}-{spec}")
 
 
-EMULATED = [pytest.param(f"emulated_{name}", marks=pytest.mark.full) for name in ("neon", "avx512")]
-
-
-@pytest.fixture(params=[*library.instruction_sets(), *EMULATED])
-def isa(request, monkeypatch):
-    if request.param.startswith("emulated"):
-        build = request.getfixturevalue(request.param)
-        replacements = {"launch": build.launch, "native": lambda: build}
-    else:
-        build = import_module(f"core_cpu._{request.param}")
-        build.start_threads(3)
-        replacements = {"native": lambda: build}
-    kernels = Registry.discover().kernels
-    homes = {kernel.load.partition(":")[0] for kernel in kernels if kernel.provider == "cpu"}
-    for module in [launch, panels, *map(import_module, homes)]:
-        for name in replacements.keys() & vars(module).keys():
-            monkeypatch.setattr(module, name, replacements[name])
-
-
-@pytest.mark.parametrize(("op", "spec"), CASES, ids=lambda each: getattr(each, "name", str(each)))
+@pytest.mark.parametrize(("isa", "op", "spec"), list(matrix()), indirect=["isa"])
 def test_a_kernel_matches_its_op(isa, op, spec):
-    check_kernel(op, spec, "cpu", platform="reference")  # which leaves the build's threads alone
+    # The cpu platform would start the best build's thread pool, which the fixture has done.
+    check_kernel(op, spec, "cpu", platform="reference")
 
 
+@pytest.mark.trials
 def test_the_platform_conforms():
     check_platform("cpu", strict_kernels=True)
 
@@ -178,6 +183,13 @@ def test_sampling_survives_logits_that_are_not_numbers(isa, value):
     tokens = sampling.sample(logits, *controls, torch.tensor([1, 2]), torch.tensor([1, 2]).int())
     top_ids = sampling.logprobs(logits, tokens, 3)[2]
     assert all(0 <= token < 301 for token in [*tokens, *top_ids.flatten()])
+
+
+def test_the_soft_cap_is_accurate_for_small_and_large_logits(isa):
+    logits = torch.logspace(-6, 4, 4000) * torch.tensor([[1], [-1]])
+    expected = (logits.double() / 30).tanh() * 30
+    assert ((rowwise.soft_cap(logits, 30.0) - expected) / expected).abs().max() < 5e-7
+    assert rowwise.soft_cap(torch.tensor([[torch.inf, -torch.inf]]), 30.0).tolist() == [[30, -30]]
 
 
 def test_a_tensor_of_the_wrong_width_is_an_error_and_not_a_crash():

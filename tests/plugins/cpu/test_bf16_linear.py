@@ -9,7 +9,7 @@ from core.platforms import HostPlatform
 from core.settings import EngineSettings
 from core.weights import Packing
 from core.weights.noise import random_weight
-from core_cpu import library, pairs, platform
+from core_cpu import bf16_linear, library, platform
 from tests.plugins.cpu import emulation
 from tests.support.oracle import tiny
 
@@ -18,32 +18,32 @@ BF16 = Packing("bfloat16")
 
 @pytest.fixture(scope="module")
 def emulated(tmp_path_factory):
-    with emulation.build_units(tmp_path_factory.mktemp("units")) as process:
+    with emulation.build_bf16(tmp_path_factory.mktemp("units")) as process:
         yield emulation.Remote(process)
 
 
 @pytest.fixture(params=["avx512-bf16", "amx", *(["real"] if library.bfloat16_units() else [])])
 def units(request, monkeypatch):
     if request.param != "real":
-        monkeypatch.setattr(pairs, "launch", request.getfixturevalue("emulated").launch)
-        monkeypatch.setattr(pairs, "bfloat16_units", lambda: request.param)
+        monkeypatch.setattr(bf16_linear, "launch", request.getfixturevalue("emulated").launch)
+        monkeypatch.setattr(bf16_linear, "bfloat16_units", lambda: request.param)
 
 
 @pytest.mark.parametrize("shape", [(141, 201), (1, 5), (64, 64)])
 def test_it_matches_its_op(units, shape):
     spec = ops.LinearSpec("float32", *shape, BF16, bias=shape[0] > 1, rounded=True)
     host = HostPlatform(EngineSettings.create())
-    paths = ("core_cpu.pairs:linear", "core_cpu.pairs:repack")
+    paths = ("core_cpu.bf16_linear:linear", "core_cpu.bf16_linear:repack")
     assert mismatch(ops.linear, spec, *paths, host) is None
 
 
 def test_a_row_is_rounded_to_nearest_and_does_not_depend_on_its_batch(units):
-    weight = pairs.repack(random_weight(BF16, 40, 70, 1, torch.manual_seed(0)))
+    weight = bf16_linear.repack(random_weight(BF16, 40, 70, 1, torch.manual_seed(0)))
     x = torch.randn(150, 80)[:, :70]
-    x[0] = torch.nan  # which stays behind in the spare rows of later calls
-    whole = pairs.linear(x.bfloat16().float(), weight, None)
+    x[0] = torch.nan  # it stays in the scratch buffer's unused rows during later calls
+    whole = bf16_linear.linear(x.bfloat16().float(), weight, None)
     for rows in [*range(1, 35), 149]:
-        assert torch.equal(pairs.linear(x[-rows:], weight, None), whole[-rows:])
+        assert torch.equal(bf16_linear.linear(x[-rows:], weight, None), whole[-rows:])
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "auto"])
@@ -54,6 +54,7 @@ def test_only_dtype_bfloat16_lets_inputs_be_rounded(monkeypatch, dtype):
 
 
 @pytest.mark.full
+@pytest.mark.trials
 def test_a_model_is_served_whether_or_not_the_units_pass_their_trial(
     tiny_llama, monkeypatch, caplog
 ):

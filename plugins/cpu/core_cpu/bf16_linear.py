@@ -1,4 +1,4 @@
-"""Linear layers on bf16 units, in the layout of csrc/pairs.cpp."""
+"""Linear layers on bf16 units, in the layout of csrc/bf16_linear.cpp."""
 
 from dataclasses import replace
 
@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from core.weights import Weight
 from core_cpu.abi import CHUNK
-from core_cpu.launch import by_row, empty, launch
+from core_cpu.launch import as_rows, empty, launch
 from core_cpu.library import bfloat16_units
 from core_cpu.memory import weight_arena
 
@@ -23,7 +23,7 @@ def repack(weight: Weight) -> Weight:
 
 
 def linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
-    rows, out = by_row(x, weight.inputs), empty((*x.shape[:-1], weight.outputs))
+    rows, out = as_rows(x, weight.inputs), empty((*x.shape[:-1], weight.outputs))
     shape, amx = (rows.shape[0], weight.outputs, weight.inputs), bfloat16_units() == "amx"
-    launch("paired_linear", out, rows, rows.stride(0), weight.data, bias, amx, *shape)
+    launch("bf16_linear", out, rows, rows.stride(0), weight.data, bias, amx, *shape)
     return out

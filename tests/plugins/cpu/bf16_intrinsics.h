@@ -1,5 +1,5 @@
-// The AVX512-BF16 and AMX intrinsics that csrc/pairs.cpp uses, in plain C++, as Intel's manual
-// specifies them. A misuse that would fault on the processor aborts.
+// The AVX512-BF16 and AMX intrinsics that csrc/bf16_linear.cpp uses, in plain C++, as Intel's
+// manual specifies them. A misuse that would fault on the processor aborts.
 #include <bit>
 #include <cstdint>
 #include <cstdlib>

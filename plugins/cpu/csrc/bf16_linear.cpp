@@ -1,7 +1,7 @@
 // Linear layers on the units that multiply pairs of bfloat16 into fp32 sums: AVX512-BF16 and AMX.
 //
-// Weights lie as [panel][pair of inputs][WIDTH outputs], and activations as
-// [strip][chunk][STRIP rows][CHUNK inputs], so that either unit finds its operands whole.
+// Weights are stored as [panel][pair of inputs][WIDTH outputs], and activations as
+// [strip][chunk][STRIP rows][CHUNK inputs], so that both units load contiguous operands.
 #include "kernels.h"
 #include "threads.h"
 
@@ -9,24 +9,25 @@ namespace core {
 namespace {
 
 constexpr int WIDTH = 32, STRIP = 16, CHUNK = 32;
-constexpr int HEIGHT = 2 * STRIP;    // rows whose sums are made at once
+constexpr int HEIGHT = 2 * STRIP;    // rows per call of a microkernel
 constexpr int64_t BLOCK_ROWS = 128;  // rows per task, whose activations stay in the L2 cache
 constexpr int64_t TASK_PANELS = 4;
 constexpr int CHUNK_BYTES = CHUNK * WIDTH * sizeof(BFloat);
 
 using Sums = float[HEIGHT][WIDTH];
 
+// The inputs of one call of a microkernel: up to HEIGHT rows, and one panel.
 struct Operands {
   const BFloat* x;
   const char* weights;
   int64_t chunks;
-  bool first;  // to meet this panel
+  bool first;  // whether these are the first rows to be multiplied by this panel
 
   const BFloat* row(int r, int64_t chunk) const {
     return x + ((r / STRIP * chunks + chunk) * STRIP + r % STRIP) * CHUNK;
   }
 
-  // A chunk's worth of the next panel, from four places, since several streams read faster than one.
+  // Prefetches a chunk's worth of the next panel, as four streams, which read faster than one.
   CORE_INLINE void prefetch(int64_t chunk) const {
     constexpr int QUARTER = CHUNK_BYTES / 4;
     for (int part = 0; first && part < 4; part++)
@@ -57,18 +58,18 @@ void multiply_vectors(Sums& out, const Operands& in, int first, int rows) {
     CORE_UNROLL for (int c = 0; c < 2; c++) _mm512_storeu_ps(out[first + r] + 16 * c, sums[r][c]);
 }
 
-// Compilers are not told what memory the tile instructions touch.
-CORE_INLINE void expose_memory(const void* memory) { asm volatile("" ::"r"(memory) : "memory"); }
+// A compiler barrier. The tile intrinsics do not declare the memory that they touch.
+CORE_INLINE void compiler_barrier(const void* memory) { asm volatile("" ::"r"(memory) : "memory"); }
 
-// While it lives, this thread's eight tiles each have 16 rows of 64 bytes.
-struct Tiles {
-  Tiles() {
+// A guard that configures this thread's eight AMX tiles as 16 rows of 64 bytes, and releases them.
+struct TileConfig {
+  TileConfig() {
     alignas(64) uint8_t config[64] = {1};  // the palette
     for (int tile = 0; tile < 8; tile++) config[16 + 2 * tile] = 64, config[48 + tile] = STRIP;
-    expose_memory(config);
+    compiler_barrier(config);
     _tile_loadconfig(config);
   }
-  ~Tiles() { _tile_release(); }
+  ~TileConfig() { _tile_release(); }
 };
 
 // Tiles 0 to 3 hold sums, 4 and 5 activations, and 6 and 7 weights. A strip's spare rows hold
@@ -91,16 +92,16 @@ void multiply_tiles(Sums& out, const Operands& in, int rows) {
   _tile_stored(1, &out[0][16], sizeof out[0]);
   _tile_stored(2, out[STRIP], sizeof out[0]);
   _tile_stored(3, &out[STRIP][16], sizeof out[0]);
-  expose_memory(out);
+  compiler_barrier(out);
 }
 
 }  // namespace
 
-void paired_linear(float* out, const float* x, int64_t stride, const void* data, const float* bias,
-                   bool amx, int64_t rows, int64_t outputs, int64_t inputs) {
+void bf16_linear(float* out, const float* x, int64_t stride, const void* data, const float* bias,
+                 bool amx, int64_t rows, int64_t outputs, int64_t inputs) {
   const int64_t chunks = ceil_div(inputs, CHUNK), panels = ceil_div(outputs, WIDTH);
   thread_local Scratch scratch;
-  BFloat* rounded = scratch.take<BFloat>(round_up(rows, STRIP) * chunks * CHUNK);
+  BFloat* rounded = scratch.get<BFloat>(round_up(rows, STRIP) * chunks * CHUNK);
   for_each_row(rows, inputs, [&](int64_t r) {
     for (int64_t chunk = 0; chunk < chunks; chunk++) {
       BFloat* to = rounded + ((r / STRIP * chunks + chunk) * STRIP + r % STRIP) * CHUNK;
@@ -132,7 +133,7 @@ void paired_linear(float* out, const float* x, int64_t stride, const void* data,
   };
   parallel_for(ceil_div(rows, BLOCK_ROWS) * groups, [&](int64_t task) {
     if (!amx) return run(task);
-    const Tiles configured;
+    const TileConfig configured;
     run(task);
   });
 }
