@@ -27,6 +27,11 @@ _MODELS = {
     "Qwen3NextForCausalLM": "qwen3_next:Qwen3Next",
     "Qwen3_5ForCausalLM": "qwen3_5:Qwen35",
     "Qwen3_5MoeForCausalLM": "qwen3_5:Qwen35Moe",
+    # A multimodal model is usually found by its decoder's class, which these lack in transformers.
+    "Qwen2VLForConditionalGeneration": "qwen2:Qwen2",
+    "Qwen2_5_VLForConditionalGeneration": "qwen2:Qwen2",
+    "Qwen3VLForConditionalGeneration": "qwen3:Qwen3",
+    "Qwen3VLMoeForConditionalGeneration": "qwen3_moe:Qwen3VLMoe",
 }
 
 

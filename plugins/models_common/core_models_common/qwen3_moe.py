@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from core.layers import Experts, Router
+from core.layers import Experts, Router, StackedLayout
 from core_models_common.mixtral import MoE
 from core_models_common.qwen3 import Qwen3
 
@@ -10,12 +10,27 @@ from core_models_common.qwen3 import Qwen3
 class Qwen3Moe(Qwen3):
     """The decoder of Qwen3's mixture-of-experts models."""
 
+    stacked = StackedLayout()
+
     def mlp(self, index: int) -> nn.Module:
         c = self.config
         if index in c.get("mlp_only_layers", ()) or (index + 1) % c.decoder_sparse_step:
             return super().mlp(index)
+        hidden, width, act = c.hidden_size, c.moe_intermediate_size, c.hidden_act
         count, top_k = c.num_experts, c.num_experts_per_tok
         return MoE(
-            Router(c.hidden_size, count, top_k, norm=1 if c.norm_topk_prob else 0),
-            Experts(c.hidden_size, c.moe_intermediate_size, count, top_k, activation=c.hidden_act),
+            Router(hidden, count, top_k, norm=1 if self.renormalizes() else 0),
+            Experts(hidden, width, count, top_k, activation=act, stacked=self.stacked),
         )
+
+    def renormalizes(self) -> bool:
+        return self.config.norm_topk_prob
+
+
+class Qwen3VLMoe(Qwen3Moe):
+    """The decoder of Qwen3-VL's mixture-of-experts models, which always renormalise."""
+
+    stacked = StackedLayout(transposed=True)
+
+    def renormalizes(self) -> bool:
+        return True

@@ -62,7 +62,8 @@ def test_the_fp8_cache_rounds_keys_and_values_and_no_state(monkeypatch, family):
     monkeypatch.setattr(module, "eager_attention_forward", rounding)
     rounded = errors(llm, oracle, PROMPTS[0], decode=5).mean()
     print(f"{family}: {unrounded:.1e}, and {rounded:.1e} if transformers rounds too")
-    assert rounded < 0.002 < unrounded
+    # Not zero: a value that lies near a tie can round either way.
+    assert unrounded > max(0.005, 20 * rounded)
 
 
 @families(default="nemotron3")

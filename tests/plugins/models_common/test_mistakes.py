@@ -83,22 +83,22 @@ def key_heads_in_turn(run):
 
 
 def no_value_norm(run):
-    run.monkeypatch.setattr(gemma4.SelfAttention, "forward", _attention(lambda self, k: k))
+    run.monkeypatch.setattr(gemma4.SelfAttention, "forward", _attention(lambda self, k, v: v))
 
 
 def values_are_normed_keys(run):
-    def values(self, k):
-        return self.v_norm(self.k_norm(k)[0])[0]
+    def values(self, k, v):
+        return self.v_norm(self.k_norm(k)[0] if v is k else v)[0]
 
     run.monkeypatch.setattr(gemma4.SelfAttention, "forward", _attention(values))
 
 
 def _attention(values):
-    """Gemma 4's attention, with `values` in place of the values' norm where v is k."""
+    """Gemma 4's attention, with `values` in place of the values' norm."""
 
     def forward(self, x, batch):
         q, k, *v = self.qkv_proj(x)
-        v = self.v_norm(v[0])[0] if v else values(self, k)
+        v = values(self, k, v[0] if v else k)
         return self.o_proj(self.attn(self.q_norm(q)[0], self.k_norm(k)[0], v, batch))
 
     return forward

@@ -1,4 +1,4 @@
-"""What is DeepSeek's own. tests/plugins/test_families.py holds the plain comparisons."""
+"""Tests specific to DeepSeek. The plain comparisons are in tests/plugins/test_families.py."""
 
 import json
 
@@ -13,23 +13,25 @@ from core_models_deepseek.attention import softmax_scale
 from core_quant_fp.recipes import MXFP4
 from tests.core.test_batching import stress
 from tests.plugins.cpu.test_capture import replayed_and_eager
-from tests.support import checkpoints
+from tests.support import checkpoints, hub
 from tests.support import quantized as q
-from tests.support.families import YARN
+from tests.support.families import LIMIT, YARN
 from tests.support.oracle import errors, reference_model, tiny
 
 PROMPT = checkpoints.random_tokens(150)
-ONE_STEP = {"prompt_tokens": 150, "max_num_batched_tokens": 256}
+ONE_STEP = {"prompt_tokens": 150, "max_num_batched_tokens": 256, "tolerance": LIMIT}
+full = pytest.mark.full
+PLATFORMS = ["cpu", pytest.param("reference", marks=full)]
 
 
 @pytest.fixture(scope="module")
-def v3(tmp_path_factory):
-    return checkpoints.write_family(tmp_path_factory.mktemp("v3"), "deepseek-v3")
+def v3():
+    return hub.saved("deepseek-v3")
 
 
 @pytest.fixture(scope="module")
-def v32(tmp_path_factory):
-    return checkpoints.write_family(tmp_path_factory.mktemp("v32"), "deepseek-v3.2")
+def v32():
+    return hub.saved("deepseek-v3.2")
 
 
 def without_routing_bias(folder, tmp_path):
@@ -38,15 +40,17 @@ def without_routing_bias(folder, tmp_path):
     return q.rewrite(folder, tmp_path, tensors)
 
 
-@pytest.mark.parametrize("fault", ["softmax scale", "rope pairing", "routing bias", "top-k"])
-def test_the_comparison_catches_each_classic_mistake(v32, tmp_path, monkeypatch, fault):
-    folder = without_routing_bias(v32, tmp_path) if fault == "routing bias" else v32
+@pytest.mark.parametrize("mistake", ["softmax scale", "rope pairing", "routing bias", "top-k"])
+def test_the_comparison_catches_each_classic_mistake(v32, tmp_path, monkeypatch, mistake):
+    folder = without_routing_bias(v32, tmp_path) if mistake == "routing bias" else v32
     overrides = {"rope pairing": {"rope_interleave": False}, "top-k": {"index_topk": 512}}
-    if fault == "softmax scale":
+    if mistake == "softmax scale":
         monkeypatch.setattr("core_models_deepseek.attention.softmax_scale", lambda _: 32**-0.5)
-    llm = tiny(folder, platform="reference", dtype="float32", hf_overrides=overrides.get(fault, {}))
-    error = errors(llm, reference_model(v32), PROMPT).max()
-    print(f"{fault}: {error:.2f}")
+    llm = tiny(
+        folder, platform="reference", dtype="float32", hf_overrides=overrides.get(mistake, {})
+    )
+    error = errors(llm, hub.oracle("deepseek-v3.2"), PROMPT).max()
+    print(f"{mistake}: {error:.2f}")
     assert error > 0.2
 
 
@@ -75,7 +79,7 @@ def test_the_hubs_own_config_keys(v3, tmp_path):
     check_model(folder, reference=v3, new_tokens=0, **ONE_STEP)
 
 
-@pytest.mark.parametrize("platform", ["cpu", "reference"])
+@pytest.mark.parametrize("platform", PLATFORMS)
 @pytest.mark.parametrize(
     ("config", "encoder"),
     [
@@ -104,7 +108,7 @@ def test_experts_in_two_formats_are_refused(v3, tmp_path):
         tiny(folder)
 
 
-@pytest.mark.parametrize("platform", ["cpu", "reference"])
+@pytest.mark.parametrize("platform", PLATFORMS)
 def test_the_real_cache_holds_576_values_a_token_a_layer(v3, platform):
     real = {"kv_lora_rank": 512, "qk_rope_head_dim": 64}
     llm = tiny(v3, platform=platform, load_format="dummy", hf_overrides=real, kv_cache_dtype="fp8")
@@ -112,7 +116,7 @@ def test_the_real_cache_holds_576_values_a_token_a_layer(v3, platform):
     assert sum(tensor[0].nbytes for tensor in cache.tensors.values()) == 16 * 576
 
 
-@pytest.mark.parametrize("platform", ["cpu", "reference"])
+@pytest.mark.parametrize("platform", PLATFORMS)
 def test_the_fp8_cache_rounds_the_latent_and_the_rope_key(v3, platform):
     def rounding(expand):
         return lambda *both: expand(*(x.to(torch.float8_e4m3fn).float() for x in both))
@@ -137,7 +141,15 @@ def test_a_decode_step_is_one_native_call(v32):
 
 
 @pytest.mark.parametrize(
-    "op", ["mla", "indexer", "head_linear", "route", "dispatch", "grouped_linear", "combine"]
+    "op",
+    [
+        "indexer",
+        "dispatch",
+        *(
+            pytest.param(op, marks=full)
+            for op in ("mla", "head_linear", "route", "grouped_linear", "combine")
+        ),
+    ],
 )
 def test_replay_with_an_op_on_the_reference(v32, op):
     assert replayed_and_eager(v32, kernel={op: "reference"}, enable_prefix_caching=False)
