@@ -48,7 +48,7 @@ def start(folder: str):
     import torch
 
     from core.engine.rendezvous import Rendezvous
-    from core.engine.start import start_rank
+    from core.engine.start import start_worker
     from core.frontend.assets import Assets
     from core.parallel.layout import ALONE, ParallelLayout
     from core.plugins.configuration import configure
@@ -62,9 +62,9 @@ def start(folder: str):
         model=folder, load_format="dummy", skip_tokenizer_init=True, log_level="error", **sizes
     )
     source = Assets.load(settings, registry).source
-    engine = start_rank(
+    engine = start_worker(
         settings, source, registry, Rendezvous(ParallelLayout.of(settings)), ALONE
-    ).lead()
+    ).make_engine()
     gc.freeze()  # as the engine's own process does
     return engine
 

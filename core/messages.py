@@ -8,11 +8,11 @@ FinishReason = Literal["stop", "length", "error"]
 
 
 class Sampling(Struct, frozen=True):
-    """One choice's sampling parameters, validated and with every default filled in."""
+    """The sampling parameters of one choice, validated and with every default filled in."""
 
     max_tokens: int
     key: int = 0
-    """With a position, this decides the noise."""
+    """The seed of its sampling noise, which is a function of this and a token's position."""
     temperature: float = 0
     top_k: int = 0
     top_p: float = 1
@@ -32,27 +32,27 @@ class Sampling(Struct, frozen=True):
 
 
 class ResumeState(Struct, frozen=True):
-    """What an engine that has since stopped gave a request."""
+    """What a request had received before it was resubmitted, as after a crash."""
 
     output: list[int] = []
     scored: int = 0
-    """How many of the prompt's logprobs."""
+    """How many of its prompt's logprobs it has."""
     cached_tokens: int = -1
 
 
 class GrammarVocabulary(Struct, frozen=True):
-    """The tokens that grammars are matched against."""
+    """The tokenizer's vocabulary, for llguidance."""
 
     tokenizer: str
-    """As tokenizer.json."""
+    """The text of tokenizer.json."""
     tokenizer_size: int
     size: int
-    """The model's, which may differ from the tokenizer's."""
+    """The model's vocabulary size, which may differ from the tokenizer's."""
     eos_ids: list[int]
 
 
 class EngineRequest(Struct, frozen=True):
-    """One choice of one prompt."""
+    """A request as the engine takes it: one choice of one prompt, tokenised and validated."""
 
     id: int
     prompt: list[int]
@@ -60,14 +60,16 @@ class EngineRequest(Struct, frozen=True):
     priority: int = 0
     """Lower is more urgent."""
     salt: bytes = b""
-    progress: ResumeState = ResumeState()
+    resume: ResumeState = ResumeState()
     grammar: str = ""
-    """In llguidance's form, and known to compile."""
-    lexicon: GrammarVocabulary | None = None
-    """Megabytes long, so an engine is sent it with its first grammar only."""
+    """A grammar in llguidance's form, which is known to compile."""
+    vocabulary: GrammarVocabulary | None = None
+    """It is large, so an engine is sent it only with its first grammar."""
 
 
 class TokenLogprobs(Struct, frozen=True, array_like=True):
+    """The logprob and rank of the token at one position, with the likeliest alternatives."""
+
     logprob: float
     rank: int
     top_ids: list[int]
@@ -80,18 +82,22 @@ class EngineOutput(Struct, array_like=True, omit_defaults=True, gc=False):
     id: int
     tokens: list[int]
     cached_tokens: int = 0
-    queued: float = 0
+    queue_time: float = 0
     """Seconds that it waited before it first ran."""
     finish_reason: FinishReason | None = None
     logprobs: list[TokenLogprobs] | None = None
     prompt_logprobs: list[TokenLogprobs] | None = None
     drafted: int = 0
     accepted: int = 0
-    fault: str | None = None
+    grammar_error: str | None = None
     """With the reason "error": what is wrong with its grammar, if that is the cause."""
 
 
 class SchedulerStats(Struct, frozen=True, array_like=True):
+    """The counts that a scheduler reports for the metrics."""
+
     running: int = 0
     held_pages: int = 0
+    """The pages of the first cache group that requests hold."""
     preemptions: int = 0
+    held_by_group: dict[str, int] = {}

@@ -215,7 +215,7 @@ ssm_scan = _stateful("ssm_scan", ReferenceScan, ScanSpec, _try_scan)
 def _try_gated_norm(norm: Any, spec: GatedNormSpec, samples: Samples) -> Iterator[Tensor]:
     width = spec.groups * spec.width
     weight = samples.normal(width, dtype="float32")
-    for tokens in (1, 37):
+    for tokens in samples.token_counts(1, 37):
         (gate,) = _slices(samples, tokens, (width,))
         yield norm(samples.normal(tokens, width, std=0.1), gate, weight, 1e-3, spec)
 

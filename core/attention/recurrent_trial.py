@@ -38,7 +38,10 @@ def state_steps(backend: AttentionBackend, samples: Samples) -> Iterator[tuple[B
     for tensor in tensors.values():
         tensor[0].zero_()
     cache = Cache(tensors, dict.fromkeys(tensors, 1.0))
-    for requests in _STEPS:
+    # A step of each size at which the kernel takes another path. The last requests are real.
+    real = [(slot, 1, {0: slot}) for slot in range(1, _SLOTS)]
+    sized = [(*[(0, 1, {})] * size, *real)[-size:] for size in samples.sizes]
+    for requests in (*_STEPS, *sized, _STEPS[-1]):
         batch = state_batch(samples, requests)
         backend.prepare(batch)
         yield batch, cache

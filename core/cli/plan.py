@@ -1,17 +1,19 @@
-"""`core plan`."""
+"""`core plan`: whether a model fits its devices, and how their memory would be used."""
 
 import json
 import math
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 
 from msgspec import structs
 
 from core import log
+from core.engine.cache_size import smallest
 from core.engine.fit import build_stages, check_fit
 from core.engine.meta_model import MetaModel, open_platform
 from core.errors import StartupError, printable
 from core.layers import Layer
-from core.loading.source import ModelSource, describe_at_hand
+from core.loading.source import ModelSource, describe_without_download
 from core.log import size
 from core.parallel.layout import Groups, ParallelLayout, Place
 from core.platforms import Platform
@@ -20,13 +22,14 @@ from core.plugins import Registry
 from core.plugins.choice import choose_platform
 from core.settings import EngineSettings
 from core.settings.plan import PlanSettings
+from core.step.cache_group import CacheGroup
 
 _BAR = 60
 
 
 @dataclass(frozen=True)
 class Device:
-    """In bytes."""
+    """How the memory of one stage's devices is used, in bytes."""
 
     weights: int
     cache: int
@@ -36,8 +39,20 @@ class Device:
 
 
 @dataclass(frozen=True)
+class Group:
+    """One cache group on a device."""
+
+    name: str
+    pages: int
+    bytes: int
+    bytes_per_request: int
+    """What a request of the report's `context` holds."""
+
+
+@dataclass(frozen=True)
 class Report:
-    """Figures for a device are those of the fullest stage; tokens and requests are over all."""
+    """What `core plan` prints. Figures for a device are those of the fullest stage, and tokens and
+    requests are totals over all devices."""
 
     model: str
     device: str
@@ -48,40 +63,53 @@ class Report:
     memory_bytes_per_device: int
     weight_bytes_per_device: int
     kv_bytes_per_token_per_device: int
+    """What each further token adds to a long request. Windows and states add nothing."""
     kv_tokens: int
     max_model_len: int
     concurrent_requests: int
     context: int
     decode_tokens_per_second_ceiling: float
     stages: list[Device]
+    cache_bytes_per_request_per_device: int
+    cache_groups: list[Group]
 
 
 def run(settings: PlanSettings, registry: Registry) -> int:
     log.configure("debug" if settings.log_level == "debug" else "error")
     entry = choose_platform(registry, settings.platform, settings.gpu or settings.emulate)
-    source = describe_at_hand(settings, registry)
+    source = describe_without_download(settings, registry)
     if settings.gpu:
         platform = registry.load(entry.load).stand_in(settings, settings.gpu)
     else:
         platform = open_platform(settings, registry, Place(0, ParallelLayout.of(settings).world))
     report = _report(source, platform, registry, settings.context)
-    print(json.dumps(asdict(report), indent=2) if settings.as_json else _drawn(report))
+    print(json.dumps(asdict(report), indent=2) if settings.as_json else _as_text(report))
     return int(not report.fits)
 
 
 def _report(source: ModelSource, platform: Platform, registry: Registry, context: int) -> Report:
     settings, memory = platform.settings, platform.memory()
     layout, stages = ParallelLayout.of(settings), build_stages(source, platform, registry)
-    budgets, problem = [stage.budget(memory) for stage in stages], None
+    budgets, demand, problem = [stage.budget(memory) for stage in stages], stages[0].demand, None
     try:
         sizes = [check_fit(stage, registry, memory) for stage in stages]
-        pages, max_len = min(pages for pages, _ in sizes), min(length for _, length in sizes)
     except StartupError as error:
-        pages, max_len, problem = 0, 0, str(error)
+        sizes, problem = [stage.uniform_cache(max_len=0) for stage in stages], str(error)
+    cache = smallest(sizes, settings.block_size)
 
-    caches, context = layout.replicas * layout.dp_ranks, min(context, max_len or context)
+    def on_fullest(pages: Mapping[CacheGroup, int]) -> int:
+        return max(budget.nbytes(pages) for budget in budgets)
+
+    caches, context = layout.replicas * layout.dp_ranks, min(context, cache.max_len or context)
+    pages = cache.pages
+    request = {group: demand.request_pages(group, context) for group in pages}
+    concurrent = min(cache.max_seqs, *(pages[group] // request[group] for group in pages))
+    # A model with only windows grows too, until a request fills its window.
+    growing = [group for group in pages if group.grows] or list(pages)[:1]
+    span = math.lcm(*(group.tokens_per_page(settings.block_size) for group in growing))
+    per_span = {group: span // group.tokens_per_page(settings.block_size) for group in growing}
     layers = (m for stage in stages for m in stage.planned.model.modules() if isinstance(m, Layer))
-    limits = platform.roofline(stages[0].planned.context.dtype)
+    bandwidth, _ = platform.roofline(stages[0].planned.context.dtype)
     return Report(
         model=source.name,
         device=platform.describe(),
@@ -91,35 +119,41 @@ def _report(source: ModelSource, platform: Platform, registry: Registry, context
         problem=problem,
         memory_bytes_per_device=memory.total,
         weight_bytes_per_device=max(budget.weights for budget in budgets),
-        kv_bytes_per_token_per_device=max(b.page for b in budgets) // settings.block_size,
-        kv_tokens=caches * pages * settings.block_size,
-        max_model_len=max_len,
-        concurrent_requests=caches
-        * min(stages[0].max_seqs, pages // -(-context // settings.block_size)),
+        kv_bytes_per_token_per_device=on_fullest(per_span) // span,
+        kv_tokens=caches * cache.groups[0][1] * settings.block_size,
+        max_model_len=cache.max_len,
+        concurrent_requests=caches * concurrent,
         context=context,
-        decode_tokens_per_second_ceiling=limits[0] / sum(layer.work(1)[0] for layer in layers),
+        decode_tokens_per_second_ceiling=bandwidth / sum(layer.work(1)[0] for layer in layers),
         stages=[
             Device(
-                b.weights,
-                pages * b.page,
-                b.workspace - b.graphs,
-                b.graphs,
-                b.spare - pages * b.page,
+                weights=budget.weights,
+                cache=budget.nbytes(pages),
+                activations=budget.workspace - budget.graphs,
+                graphs=budget.graphs,
+                free=budget.spare - budget.nbytes(pages),
             )
-            for b in budgets
+            for budget in budgets
+        ],
+        cache_bytes_per_request_per_device=on_fullest(request),
+        cache_groups=[
+            Group(
+                str(group), count, on_fullest({group: count}), on_fullest({group: request[group]})
+            )
+            for group, count in pages.items()
         ],
     )
 
 
 def _parameters(source: ModelSource, registry: Registry) -> int:
-    """Of the whole model, less any MTP layer."""
+    """The parameter count of the whole model, less any MTP layer."""
     plain = structs.replace(source, shards=None, reader=None, quantizer=None)
     platform = ReferencePlatform(EngineSettings.model_construct())
     checkpoint = MetaModel.build(plain, platform, registry, Groups()).planned.context.checkpoint
     return sum(math.prod(checkpoint.describe(name)[1]) for name in checkpoint.names())
 
 
-def _drawn(r: Report) -> str:
+def _as_text(r: Report) -> str:
     lines = [f"{printable(r.model)}: {r.parameters:,} parameters, on {r.devices} x {r.device}"]
     for index, stage in enumerate(r.stages):
         parts = dict(zip("#=+g.", asdict(stage).items(), strict=True))
@@ -134,6 +168,12 @@ def _drawn(r: Report) -> str:
         return "\n".join([*lines, f"It does not fit. {printable(r.problem)}"])
     lines += [
         f"Cache: {r.kv_tokens:,} tokens, at {size(r.kv_bytes_per_token_per_device)} on a device",
+        *(
+            f"  {group.name:<14}{size(group.bytes):>11} in {group.pages:,} pages; "
+            f"a request holds {size(group.bytes_per_request)}"
+            for group in r.cache_groups
+            if len(r.cache_groups) > 1
+        ),
         f"Requests: {r.concurrent_requests} at once with {r.context:,} tokens each; "
         f"one may have {r.max_model_len:,}",
         f"Ceiling: {r.decode_tokens_per_second_ceiling:.0f} tokens a second for one stream, "

@@ -1,1 +1,1 @@
-"""The step loop, how it is started, and how it runs as a child process."""
+"""The step loop, how a rank starts, and the process that a rank runs in."""

@@ -1,4 +1,6 @@
-"""What the ranks of a replica settle together as they start."""
+"""What the ranks of a replica must agree on, so that they run the same kernels and collectives."""
+
+import itertools
 
 import torch
 
@@ -15,7 +17,7 @@ def describe_device(platform: Platform) -> str:
     return f"{platform.name} {platform.target}, torch {torch.__version__}"
 
 
-def check_alike(rendezvous: Rendezvous, platform: Platform) -> None:
+def check_same_device(rendezvous: Rendezvous, platform: Platform) -> None:
     """Ranks compute some things side by side, such as samples, and must get the same bits."""
     first, *others = rendezvous.gather("device", describe_device(platform))
     for rank, other in enumerate(others, 1):
@@ -30,17 +32,17 @@ def agree_on_kernels(
 ) -> list[Choice]:
     """The first rank of each stage runs the trials, and decides for the others."""
     groups, platform = meta_model.planned.context.groups, meta_model.platform
-    topic = f"kernels {groups.stages.rank}"
+    key = f"kernels {groups.stages.rank}"
     if groups.tensor.rank or groups.attention.rank:
-        decided = rendezvous.hear(topic, dict[str, str])
+        decided = rendezvous.get(key, dict[str, str])
         return adopt_kernels(meta_model.sites, registry, platform, decided)
     choices = choose_kernels(meta_model.sites, registry, platform)
-    rendezvous.tell(topic, {choice.site.name: choice.provider for choice in choices})
+    rendezvous.put(key, {choice.site.name: choice.provider for choice in choices})
     return choices
 
 
-def check_sums(meta_model: MetaModel) -> None:
-    """A trial has one process, so this is the first time that the chosen collectives cross."""
+def check_all_reduce(meta_model: MetaModel) -> None:
+    """Check a sum over the ranks. A kernel's trial has one process, and so could not."""
     group = meta_model.planned.context.groups.experts
     for site in meta_model.sites:
         if site.op is ops.all_reduce:
@@ -51,3 +53,27 @@ def check_sums(meta_model: MetaModel) -> None:
                     "A sum over the ranks came out wrong, so the links between the devices corrupt "
                     "data. Check the IOMMU and PCIe ACS settings, and `core doctor`."
                 )
+
+
+class CaptureAgreement:
+    """Tells the ranks of a stage, after each graph capture, whether it failed on any of them.
+
+    If every rank comes out of the capture, their collectives have matched, and all can fall back
+    to eager steps together. If some are left waiting in a collective that the failed rank never
+    reached, nothing can release them, so that rank stops the replica with the reason.
+    """
+
+    def __init__(self, rendezvous: Rendezvous, timeout: float) -> None:
+        self._rendezvous, self._timeout = rendezvous, timeout
+        self._captures = itertools.count()
+
+    def __call__(self, failure: str | None) -> str | None:
+        key, timeout = f"capture {next(self._captures)}", self._timeout if failure else None
+        try:
+            failures = self._rendezvous.gather(key, failure or "", own_stage=True, timeout=timeout)
+        except TimeoutError:
+            raise StartupError(
+                f"A step cannot be captured on rank {self._rendezvous.rank}, though other ranks "
+                f"went on with it: the model {failure}. Use --enforce-eager."
+            ) from None
+        return next(filter(None, failures), None)

@@ -1,5 +1,3 @@
-"""A leader's half of a step: it makes a job of the plan, and hands it to every rank."""
-
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -12,59 +10,56 @@ from core.worker.speculation.policy import DraftPolicy
 
 
 class Executor:
+    """Runs each scheduled step on every rank: on the leader's own model runner, and on its
+    followers' over their channels."""
+
     def __init__(
         self,
         model_runner: ModelRunner,
-        policy: DraftPolicy | None,
+        draft_policy: DraftPolicy | None,
         followers: Sequence[Channel[WorkerOutput]] = (),
-        lockstep: DPSync | None = None,
+        dp_sync: DPSync | None = None,
     ) -> None:
         self.model_runner = model_runner
-        self._policy, self._followers, self._lockstep = policy, followers, lockstep
-        self._wanted: dict[int, int] = {}  # for rows that want logprobs, how many alternatives
-        self._news: list[list[int]] = []
+        self._draft_policy, self._followers, self._dp_sync = draft_policy, followers, dp_sync
+        self._fed_back: list[list[int]] = []  # from the last stage, for the next step to carry
 
     @property
-    def awaited(self) -> bool:
-        """Whether other lanes need this one to step, even if it has no requests."""
-        return bool(self._lockstep and self._lockstep.active)
+    def dp_active(self) -> bool:
+        """Whether other DP ranks need this one to step, even if it has no requests."""
+        return bool(self._dp_sync and self._dp_sync.active)
 
     def wake(self) -> None:
-        if self._lockstep:
-            self._lockstep.wake()
+        if self._dp_sync:
+            self._dp_sync.wake()
 
     def launch(
-        self, plan: SchedulerOutput | None, busy: bool
+        self, scheduled: SchedulerOutput | None, busy: bool
     ) -> Callable[[], StepResult | None] | None:
-        """Queue a step, if there is one. The function returned waits for it."""
-        job = self._job(plan) if plan else None
-        if self._lockstep and self._lockstep.active:
-            job = self._lockstep.agree(job, busy)
-        if not job:
+        """Queue a step, if there is one. The function returned waits for its result."""
+        step = self._worker_input(scheduled) if scheduled else None
+        if self._dp_sync and self._dp_sync.active:
+            step = self._dp_sync.agree(step, busy)
+        if not step:
             return None
         for follower in self._followers:
-            follower.send(job)
-        return partial(self._finish, job, self.model_runner.submit(job))
+            follower.send(step)
+        return partial(self._collect, step, self.model_runner.submit(step))
 
-    def _job(self, plan: SchedulerOutput) -> WorkerInput:
-        for new in plan.admissions:
-            self._wanted.pop(new.row, None)
-            if new.sampling.logprobs is not None:
-                self._wanted[new.row] = new.sampling.logprobs
-        rows = enumerate(plan.rows[entry] for entry in plan.sampled) if self._wanted else ()
-        tops = {i: self._wanted[row] for i, row in rows if row in self._wanted}
-        checked, proposed = self._policy.choose(plan) if self._policy else (0, 0)
-        news, self._news = self._news, []
-        return WorkerInput(plan, tops, checked, proposed, news)
+    def _worker_input(self, scheduled: SchedulerOutput) -> WorkerInput:
+        drafts = self._draft_policy.choose(scheduled) if self._draft_policy else (0, 0)
+        fed_back, self._fed_back = self._fed_back, []
+        return WorkerInput(scheduled, *drafts, fed_back)
 
-    def _finish(self, job: WorkerInput, wait: Callable[[], WorkerOutput]) -> StepResult | None:
-        plan, outcome = job.plan, wait()
-        if not self.model_runner.samples:
-            outcome = self._followers[-1].receive()
-            self._news += outcome.get("news", [])
-        if self._policy and plan.sampled:
-            records = zip(plan.sampled, outcome["streaks"], outcome["offered"], strict=True)
-            for entry, streak, offered in records:
-                if plan.counts[entry] == 1:  # a prefill had no drafts to be judged by
-                    self._policy.record(plan.rows[entry], streak, job.width, offered)
-        return read_result(job, outcome) if plan.rows else None
+    def _collect(self, step: WorkerInput, wait: Callable[[], WorkerOutput]) -> StepResult | None:
+        scheduled, output = step.scheduled, wait()
+        if not self.model_runner.samples:  # the last pipeline stage does
+            output = self._followers[-1].receive()
+            self._fed_back += output.get("fed back", [])
+        if self._draft_policy and scheduled.sampled:
+            counts = zip(scheduled.sampled, output["matched"], output["proposed"], strict=True)
+            for index, matched, proposed in counts:
+                if scheduled.token_counts[index] == 1:  # a prefill had no drafts
+                    row = scheduled.rows[index]
+                    self._draft_policy.record(row, matched, step.samples_per_request, proposed)
+        return read_result(step, output) if scheduled.rows else None

@@ -5,7 +5,7 @@ from contextlib import suppress
 from copy import copy
 from typing import Any
 
-from core.engine.cache_size import Budget, size_cache
+from core.engine.cache_size import CacheSize, size_cache
 from core.engine.meta_model import MetaModel
 from core.errors import StartupError
 from core.kernels.selection import presume_kernels
@@ -18,7 +18,8 @@ _FLAGS = {"tensor_parallel_size": "-tp", "pipeline_parallel_size": "-pp", "quant
 
 
 def build_stages(source: ModelSource, platform: Platform, registry: Registry) -> list[MetaModel]:
-    """One rank of each stage, whose others take as much memory. No kernel is tried."""
+    """One rank's model for each pipeline stage, whose other ranks take as much memory. No kernel is
+    tried."""
     layout, meta_models = ParallelLayout.of(platform.settings), []
     for stage in range(layout.stages):
         meta_model = MetaModel.build(
@@ -29,19 +30,13 @@ def build_stages(source: ModelSource, platform: Platform, registry: Registry) ->
     return meta_models
 
 
-def size_for(meta_model: MetaModel, budget: Budget) -> tuple[int, int]:
-    """The pages and the longest request. Raises StartupError if there is no room."""
-    settings = meta_model.platform.settings
-    return size_cache(settings, budget, meta_model.source.max_len, meta_model.max_seqs)
-
-
-def check_fit(meta_model: MetaModel, registry: Registry, memory: Memory) -> tuple[int, int]:
-    """As `size_for`, with advice if the model itself is too large."""
+def check_fit(meta_model: MetaModel, registry: Registry, memory: Memory) -> CacheSize:
+    """Size the cache, or raise StartupError, with advice if the model itself is too large."""
     budget = meta_model.budget(memory)
     try:
-        return size_for(meta_model, budget)
+        return size_cache(meta_model.platform.settings, budget, meta_model.demand)
     except StartupError as error:
-        if budget.spare >= budget.page:
+        if budget.model_fits:
             raise
         advice = "; or ".join(remedies(meta_model, registry, memory))
         fallback = "Free some memory, lower --max-num-batched-tokens, or choose a smaller model."
@@ -49,7 +44,8 @@ def check_fit(meta_model: MetaModel, registry: Registry, memory: Memory) -> tupl
 
 
 def remedies(meta_model: MetaModel, registry: Registry, memory: Memory) -> list[str]:
-    """The fewest devices that would do, and the finest format that would do on these."""
+    """The flags for the fewest devices that would fit, and for the most precise weight format that
+    would fit the present ones."""
 
     def fits(changes: dict[str, Any]) -> bool:
         platform = copy(meta_model.platform)
@@ -57,7 +53,7 @@ def remedies(meta_model: MetaModel, registry: Registry, memory: Memory) -> list[
         with suppress(StartupError):
             source = with_formats(meta_model.source, platform.settings, registry)
             stages = build_stages(source, platform, registry)
-            return all(size_for(each, each.budget(memory)) for each in stages)
+            return all(size_cache(platform.settings, s.budget(memory), s.demand) for s in stages)
         return False
 
     platform, settings = meta_model.platform, meta_model.platform.settings
@@ -73,7 +69,7 @@ def remedies(meta_model: MetaModel, registry: Registry, memory: Memory) -> list[
 
 
 def _more_ranks(platform: Platform, weights: int, memory: Memory) -> Iterator[dict[str, int]]:
-    """Up to eight, which share a host's fast links, cut every layer. Further ones add stages."""
+    """Larger layouts to try: tensor parallelism up to the eight devices of a host, then stages."""
     settings = platform.settings
     tensor, stages = settings.tensor_parallel_size, settings.pipeline_parallel_size
     total = weights * tensor * stages

@@ -1,5 +1,3 @@
-"""Requests whose grammars are being compiled, on threads that no step waits for."""
-
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import TYPE_CHECKING
 
@@ -12,6 +10,8 @@ _IDLE_WAIT = 0.005
 
 
 class GrammarQueue:
+    """Holds requests while their grammars compile, on threads that no step waits for."""
+
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(2, "core-grammars")
         self._compiler: Future[GrammarCompiler] | None = None
@@ -21,16 +21,17 @@ class GrammarQueue:
         return len(self._pending)
 
     def add(self, request: EngineRequest) -> None:
-        if request.lexicon and not self._compiler:
-            self._compiler = self._threads.submit(_compiler, request.lexicon)
-        self._pending[request.id] = request, self._threads.submit(self._guide, request)
+        if request.vocabulary and not self._compiler:
+            self._compiler = self._threads.submit(_make_compiler, request.vocabulary)
+        self._pending[request.id] = request, self._threads.submit(self._compile, request)
 
     def abort(self, request_id: int) -> None:
-        if entry := self._pending.pop(request_id, None):
-            entry[1].cancel()
+        if pending := self._pending.pop(request_id, None):
+            pending[1].cancel()
 
-    def take(self, idle: bool) -> list[tuple[EngineRequest, "GrammarMatcher"]]:
-        """Those that are ready. An `idle` engine waits a moment, and so does not spin."""
+    def take_ready(self, idle: bool) -> list[tuple[EngineRequest, "GrammarMatcher"]]:
+        """Remove and return the requests that can run. An `idle` engine waits a moment for one,
+        so that it does not spin."""
         if idle:
             wait([future for _, future in self._pending.values()], _IDLE_WAIT, FIRST_COMPLETED)
         done = [key for key, (_, future) in self._pending.items() if future.done()]
@@ -39,12 +40,12 @@ class GrammarQueue:
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    def _guide(self, request: EngineRequest) -> "GrammarMatcher":
+    def _compile(self, request: EngineRequest) -> "GrammarMatcher":
         assert self._compiler
-        return self._compiler.result().guide(request.grammar, request.progress.output)
+        return self._compiler.result().matcher(request.grammar, request.resume.output)
 
 
-def _compiler(lexicon: GrammarVocabulary) -> "GrammarCompiler":
+def _make_compiler(vocabulary: GrammarVocabulary) -> "GrammarCompiler":
     from core.scheduler.grammar import GrammarCompiler
 
-    return GrammarCompiler(lexicon)
+    return GrammarCompiler(vocabulary)

@@ -16,21 +16,27 @@ from core.worker import dummy_runs
 
 @dataclass
 class Variant:
+    """One compiled form of a kernel, and the step sizes that launch it."""
+
     site: Site
     launch: Launch
-    """The first, which is at the fewest tokens."""
+    """Its first launch, which is at the fewest tokens."""
     tokens: set[int] = field(default_factory=set)
     decodes: bool = False
 
 
 @dataclass(frozen=True)
 class Survey:
+    """All that serving a model would launch."""
+
     variants: list[Variant]
     layers: dict[tuple[int, int], list[str]]
-    """By how many kernels and torch operations they launch to decode one request."""
+    """The blocks' names, by how many kernels and torch operations they launch in one decode."""
 
 
 class _Counter(Tracer):
+    """Counts the torch operations that do work on the device."""
+
     count = 0
 
     def operation(self, function: Any, args: Any, kwargs: Any) -> Any:
@@ -39,7 +45,7 @@ class _Counter(Tracer):
 
 
 def survey(meta_model: MetaModel, choices: list[Choice]) -> Survey:
-    """The meta_model is on a stand-in platform."""
+    """Run the dummy steps of a model that is on a stand-in platform, and note what they launch."""
     max_len = meta_model.planned.context.max_model_len
     owners: dict[Hashable, Site] = {}
     variants: dict[Hashable, Variant] = {}
@@ -47,8 +53,8 @@ def survey(meta_model: MetaModel, choices: list[Choice]) -> Survey:
     with meta_model.platform.launches() as launches:
 
         def attributed(site: Site, run: Callable[..., Any]) -> Callable[..., Any]:
-            def call(*args: Any) -> Any:
-                before, result = len(launches), run(*args)
+            def call(*args: Any, **kwargs: Any) -> Any:
+                before, result = len(launches), run(*args, **kwargs)
                 counter.count += isinstance(site.spec, CollectiveSpec)
                 owners.update((launch.variant, site) for launch in launches[before:])
                 return result
@@ -59,19 +65,19 @@ def survey(meta_model: MetaModel, choices: list[Choice]) -> Survey:
             choice.bind(None)
             choice.site.run = attributed(choice.site, choice.site.run)
         model = meta_model.planned.load(max_len)
-        executor = meta_model.model_runner(0, max_len, None)
+        model_runner = meta_model.model_runner(meta_model.uniform_cache(max_len))
         limits = (meta_model.max_seqs, meta_model.max_tokens, max_len, meta_model.lookahead)
-        for job in dummy_runs.every_size(*limits):
+        for step in dummy_runs.every_size(*limits):
             launches.clear()
-            executor.run(job)
+            model_runner.run(step)
             for launch in launches:
                 variant = variants.setdefault(
                     launch.variant, Variant(owners[launch.variant], launch)
                 )
-                variant.tokens.add(sum(job.plan.counts))
-                variant.decodes |= max(job.plan.counts) == 1
+                variant.tokens.add(sum(step.scheduled.token_counts))
+                variant.decodes |= max(step.scheduled.token_counts) == 1
         layers = _count_by_layer(
-            model, launches, counter, lambda: executor.run(dummy_runs.prompts([1], 2, 0))
+            model, launches, counter, lambda: model_runner.run(dummy_runs.prompts([1], 1, 0))
         )
     return Survey(list(variants.values()), layers)
 

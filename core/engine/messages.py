@@ -1,4 +1,4 @@
-"""What a supervisor and its ranks say to each other, in the order in which they first say it."""
+"""The messages between a supervisor and its ranks, in the order in which they are first sent."""
 
 from msgspec import Struct
 
@@ -7,16 +7,14 @@ from core.messages import EngineOutput, EngineRequest, SchedulerStats
 from core.parallel.layout import Place
 
 
-class Hello(Struct, tag=True):
-    plugins: list[str]
-
-
 class Start(Struct, tag=True):
+    """Tells a rank which model to load, and which part of it."""
+
     settings: str
-    """As JSON."""
+    """The engine's settings, as JSON."""
     source: ModelSource
     rank: int
-    """Within its replica."""
+    """Its number within its replica."""
     place: Place
     address: str
     """Where the other ranks can reach this one."""
@@ -25,46 +23,64 @@ class Start(Struct, tag=True):
     """Whether another rank logs all that this one would."""
 
 
+class Hello(Struct, tag=True):
+    """A rank's list of its plugins, which must equal the front end's."""
+
+    plugins: list[str]
+
+
 class StoreAddress(Struct, tag=True):
-    """Where a replica's ranks meet. The first tells the supervisor, which tells the others."""
+    """Where a replica's rendezvous is. Rank 0 tells the supervisor, which tells the others."""
 
     address: str
     port: int
 
 
 class Heartbeat(Struct, tag=True):
+    """Shows that a rank is alive and, if `ticks` has changed, that it is making progress."""
+
     ticks: int
 
 
 class Ready(Struct, tag=True):
+    """Says that a rank has started, and with which limits and kernels."""
+
     max_model_len: int
     max_num_seqs: int
     pages: int
+    """The size of the first cache group."""
     device: str
     kernels: dict[str, str]
-    """Each site's provider."""
+    """The provider of each site's kernel."""
     kernel_fallbacks: int
+    pages_by_group: dict[str, int] = {}
 
 
 class Add(Struct, tag=True):
-    """Every lane of a replica gets one whenever any does, so that all of them wake."""
+    """New requests. When one DP rank gets any, the others each get an empty `Add`, to wake them."""
 
     requests: list[EngineRequest]
 
 
 class Abort(Struct, tag=True):
+    """The ids of requests to drop."""
+
     ids: list[int]
 
 
 class EngineOutputs(Struct, tag=True):
-    updates: list[EngineOutput]
-    load: SchedulerStats
+    """What a step added to requests, and the scheduler's counts after it."""
+
+    outputs: list[EngineOutput]
+    stats: SchedulerStats
 
 
 class Failed(Struct, tag=True):
+    """A rank's last message, with the error that stopped it."""
+
     reason: str
     traceback: str
-    """Empty if the reason is the whole story."""
+    """Empty if the reason needs no more explaining."""
 
 
 ToEngine = Start | StoreAddress | Add | Abort

@@ -1,12 +1,12 @@
-"""A model without weights, on its platform: all that is known before anything loads."""
-
 import logging
 import sys
+from collections import Counter
 from dataclasses import dataclass
 from typing import Self
 
-from core.engine.cache_size import Budget
+from core.engine.cache_size import CacheSize, Demand, MemoryBudget, smallest
 from core.layers import CachingLayer
+from core.layers.caching import cache_group, pass_own_batch
 from core.loading.model import PlannedModel
 from core.loading.source import ModelSource
 from core.ops import ExpertsSpec, LinearSpec, Site
@@ -15,8 +15,10 @@ from core.platforms import Capturer, Memory, Platform
 from core.plugins import Registry
 from core.plugins.choice import choose_platform
 from core.settings import EngineSettings
-from core.worker.graph_runner import GraphRunner
-from core.worker.model_runner import SCORING_ROWS, ModelRunner
+from core.step.cache_group import CacheGroup
+from core.step.lookahead import decode_tokens
+from core.worker.graph_runner import AgreeOnCapture, GraphRunner
+from core.worker.model_runner import PROMPT_LOGPROBS_CHUNK, ModelRunner
 from core.worker.sites import StepSites
 from core.worker.speculation.drafter import Drafter
 from core.worker.speculation.mtp import MTPDrafter
@@ -39,10 +41,16 @@ def open_platform(settings: EngineSettings, registry: Registry, place: Place = A
 
 @dataclass(frozen=True)
 class MetaModel:
+    """One rank's model on the meta device: all that is known of it before any weight is read.
+
+    It knows the ops that need kernels and the memory that it will take. Once `planned` is loaded,
+    it makes the model runner.
+    """
+
     source: ModelSource
     platform: Platform
     planned: PlannedModel
-    steps: StepSites
+    step_sites: StepSites
     drafter: Drafter | None
 
     @classmethod
@@ -50,14 +58,18 @@ class MetaModel:
         cls, source: ModelSource, platform: Platform, registry: Registry, groups: Groups
     ) -> Self:
         planned = PlannedModel.build(source, platform, registry, groups)
-        steps = StepSites.plan(planned.context, source.config["vocab_size"])
+        step_sites = StepSites.plan(planned.context, source.config["vocab_size"])
         drafter: Drafter | None = None
         if config := platform.settings.speculative_config:
             if planned.mtp:
                 drafter = MTPDrafter(config.num_speculative_tokens, planned.model, planned.mtp)
             else:
                 drafter = NgramDrafter(config, planned.context)
-        return cls(source, platform, planned, steps, drafter)
+        meta_model = cls(source, platform, planned, step_sites, drafter)
+        for layer in meta_model._caching_layers():
+            if cache_group(layer) != CacheGroup():  # a model's own batch is the full group's
+                pass_own_batch(layer)
+        return meta_model
 
     @property
     def sites(self) -> list[Site]:
@@ -73,31 +85,67 @@ class MetaModel:
 
     @property
     def lookahead(self) -> int:
-        return self.drafter.most if self.drafter else 0
+        return self.drafter.max_drafts if self.drafter else 0
 
-    def budget(self, memory: Memory) -> Budget:
+    @property
+    def demand(self) -> Demand:
+        """The limits that were asked for, before any is lowered to fit the cache."""
+        page_size = self.platform.settings.block_size
+        return Demand(
+            self.source.max_len, self.max_seqs, self.max_tokens, page_size, self.lookahead
+        )
+
+    def page_bytes(self) -> dict[CacheGroup, int]:
+        sizes = Counter[CacheGroup]()
+        for layer in self._caching_layers():
+            sizes[cache_group(layer)] += layer.page_bytes
+        return dict(sizes)
+
+    def budget(self, memory: Memory) -> MemoryBudget:
         """An estimate, for when kernels are chosen or presumed and no weights are loaded."""
-        rows = 4 * self.max_seqs * self.planned.context.max_model_len
+        request_table = 4 * self.max_seqs * self.planned.context.max_model_len
         captured = self.platform.compiles and not self.platform.settings.enforce_eager
-        graphs = self._temporaries(self.max_seqs * (1 + self.lookahead)) if captured else 0
-        return Budget(
+        graphs = self._temporaries(self.max_seqs * decode_tokens(self.lookahead)) if captured else 0
+        return MemoryBudget(
             total=memory.total,
             available=memory.available,
             weights=self.planned.nbytes(),
-            workspace=rows + self._temporaries(self.max_tokens) + graphs,
+            workspace=request_table + self._temporaries(self.max_tokens) + graphs,
             graphs=graphs,
-            page=sum(layer.page_bytes for layer in self._caching()),
+            page_bytes=self.page_bytes(),
             default_cache=self.platform.default_cache_bytes,
+            on_host=self.platform.device.type == "cpu",
         )
 
-    def model_runner(self, pages: int, max_len: int, capturer: Capturer | None) -> ModelRunner:
-        """Over the loaded model, with a fresh cache."""
-        for layer in self._caching():
-            layer.allocate(pages + 1, self.platform)  # and the null page
-        runner = GraphRunner(self.planned.model, capturer, min(self.max_seqs, self.max_tokens))
-        return ModelRunner(self.platform, runner, self.steps, self.max_seqs, max_len, self.drafter)
+    def uniform_cache(self, max_len: int, pages: int = 0) -> CacheSize:
+        """The same number of pages in every group. Dummy steps need none but the null page."""
+        own = CacheSize(
+            tuple((group, pages) for group in self.page_bytes()), max_len, self.max_seqs
+        )
+        return smallest([own], self.platform.settings.block_size)
 
-    def _caching(self) -> list[CachingLayer]:
+    def model_runner(
+        self,
+        cache: CacheSize,
+        capturer: Capturer | None = None,
+        agree: AgreeOnCapture | None = None,
+    ) -> ModelRunner:
+        """Allocate a fresh cache for the loaded model, and return a runner over both."""
+        pages = cache.pages
+        for layer in self._caching_layers():
+            layer.allocate(pages[cache_group(layer)] + 1, self.platform)  # and the null page
+        max_decodes = min(cache.max_seqs, self.max_tokens)
+        return ModelRunner(
+            self.platform,
+            GraphRunner(self.planned.model, capturer, max_decodes, agree),
+            self.step_sites,
+            self.drafter,
+            groups=list(pages),
+            max_requests=cache.max_seqs,
+            max_model_len=cache.max_len,
+        )
+
+    def _caching_layers(self) -> list[CachingLayer]:
         return [each for each in self.planned.model.modules() if isinstance(each, CachingLayer)]
 
     def _temporaries(self, tokens: int) -> int:
@@ -108,12 +156,11 @@ class MetaModel:
         widths = [
             s.inputs + s.outputs for s in specs if isinstance(s, LinearSpec) and s.outputs != head
         ]
-        lanes = context.groups.attention.size
-        widths += [
-            lanes * s.top_k * (s.width + s.inner) // 2 for s in specs if isinstance(s, ExpertsSpec)
-        ]
-        size = 4 if context.dtype == "float32" else 2
-        rows = max(min(self.max_seqs * (1 + self.lookahead), self.max_tokens), SCORING_ROWS)
-        return 4 * (
-            size * min(tokens, self.max_tokens) * max(widths, default=head) + 4 * rows * vocabulary
-        )
+        dp_ranks = context.groups.attention.size
+        experts = (s for s in specs if isinstance(s, ExpertsSpec))
+        widths += [dp_ranks * s.top_k * (s.width + s.inner) // 2 for s in experts]
+        itemsize = 4 if context.dtype == "float32" else 2
+        activation = itemsize * min(tokens, self.max_tokens) * max(widths, default=head)
+        samples = min(self.max_seqs * decode_tokens(self.lookahead), self.max_tokens)
+        logits = 4 * max(samples, PROMPT_LOGPROBS_CHUNK) * vocabulary
+        return 4 * (activation + logits)

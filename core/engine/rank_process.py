@@ -1,4 +1,4 @@
-"""A rank's process. A leader runs a scheduler; a follower runs what its leader plans."""
+"""A rank's process. A leader runs a scheduler; a follower runs the steps that its leader sends."""
 
 import contextlib
 import gc
@@ -34,15 +34,16 @@ if TYPE_CHECKING:
     from core.engine.engine import Engine
     from core.worker.model_runner import ModelRunner
 
-BEAT_SECONDS = 0.5
+HEARTBEAT_SECONDS = 0.5
 
 
 def serve(channel: Channel[ToEngine]) -> None:
-    _in_background(channel, lambda: _beat(channel))
+    """Start a rank as its supervisor says, and then run steps until the process is killed."""
+    _in_background(channel, lambda: _send_heartbeat(channel))
     # torch loads now, while the front end is busy with the config and the tokenizer.
     from core.engine.agreement import describe_device
     from core.engine.rendezvous import Rendezvous, open_store
-    from core.engine.start import start_rank
+    from core.engine.start import start_worker
     from core.worker.messages import WorkerInput
 
     start = channel.receive()
@@ -62,25 +63,31 @@ def serve(channel: Channel[ToEngine]) -> None:
         store = open_store(where.address, where.port)
 
     rendezvous = Rendezvous(layout, start.rank, store, start.address, start.secret)
-    rank = start_rank(settings, start.source, registry, rendezvous, start.place)
-    groups = rank.meta_model.planned.context.groups
-    engine, leader = (rank.lead(), None) if groups.leads else (None, rendezvous.leader(WorkerInput))
+    worker = start_worker(settings, start.source, registry, rendezvous, start.place)
+    groups = worker.meta_model.planned.context.groups
+    engine, leader = (
+        (worker.make_engine(), None)
+        if groups.leads
+        else (None, rendezvous.connect_to_leader(WorkerInput))
+    )
     gc.freeze()  # or every full collection walks all of torch, in the middle of a step
     channel.send(Heartbeat(heartbeat.read()))
-    device = describe_device(rank.meta_model.platform)
-    sizes = (rank.max_len, rank.meta_model.max_seqs, rank.pages)
-    channel.send(Ready(*sizes, device, rank.kernels, rank.kernel_fallbacks))
+    device = describe_device(worker.meta_model.platform)
+    cache, by_name = worker.cache, {str(group): pages for group, pages in worker.cache.groups}
+    sizes = (cache.max_len, cache.max_seqs, cache.groups[0][1])
+    channel.send(Ready(*sizes, device, worker.kernels, worker.kernel_fallbacks, by_name))
     if engine:
         _lead(channel, engine)
     elif leader:
         reports = groups.stages.size > 1 and start.rank == layout.size - 1
-        _follow(channel, leader, rank.executor, reports)
+        _follow(channel, leader, worker.model_runner, reports)
 
 
 def _lead(channel: Channel[ToEngine], engine: "Engine") -> NoReturn:
+    """The engine's busy loop: take every waiting message, and then run one step."""
     inbox: queue.SimpleQueue[ToEngine] = queue.SimpleQueue()
     _in_background(channel, lambda: inbox.put(channel.receive()))
-    reported = engine.scheduler.load
+    reported = engine.scheduler.stats
     while True:
         if not engine.busy or not inbox.empty():
             match inbox.get():
@@ -89,42 +96,43 @@ def _lead(channel: Channel[ToEngine], engine: "Engine") -> NoReturn:
                 case Abort(ids):
                     engine.abort(ids)
         if inbox.empty():
-            updates = engine.step() if engine.busy else []
-            if (load := engine.scheduler.load) != reported or updates:
-                channel.send(EngineOutputs(updates, reported := load))
+            outputs = engine.step() if engine.busy else []
+            if (stats := engine.scheduler.stats) != reported or outputs:
+                channel.send(EngineOutputs(outputs, reported := stats))
 
 
 def _follow(
-    channel: Channel[ToEngine], leader: Channel[Any], executor: "ModelRunner", reports: bool
+    channel: Channel[ToEngine], leader: Channel[Any], model_runner: "ModelRunner", reports: bool
 ) -> NoReturn:
+    """Run the leader's steps. The last pipeline stage `reports` their outputs to it."""
     launched: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
 
     def finish() -> None:
-        outcome = launched.get()()
+        output = launched.get()()
         if reports:
-            leader.send(outcome)
+            leader.send(output)
 
     _in_background(channel, finish)
     while True:
-        launched.put(executor.submit(leader.receive()))
+        launched.put(model_runner.submit(leader.receive()))
 
 
-def _beat(channel: Channel[ToEngine]) -> None:
+def _send_heartbeat(channel: Channel[ToEngine]) -> None:
     channel.send(Heartbeat(heartbeat.read()))
-    time.sleep(BEAT_SECONDS)
+    time.sleep(HEARTBEAT_SECONDS)
 
 
-def _in_background(channel: Channel[ToEngine], chore: Callable[[], None]) -> None:
+def _in_background(channel: Channel[ToEngine], task: Callable[[], None]) -> None:
     def repeat(_: object) -> None:
         while True:
-            chore()
+            task()
 
     threading.Thread(target=run, args=(channel, repeat), daemon=True).start()
 
 
 def run(channel: Channel[ToEngine], work: Callable[[Channel[ToEngine]], None] = serve) -> None:
-    """After a failure it reports and waits to be stopped. Exiting would make its peers fail too,
-    and their errors could hide the first."""
+    """Do the work. After a failure, report it and wait to be killed: exiting would make the other
+    ranks fail too, and their errors could hide the first."""
     try:
         work(channel)
     except Exception as error:

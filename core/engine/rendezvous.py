@@ -15,14 +15,17 @@ from core.platforms import Platform
 
 T = TypeVar("T")
 
-PATIENCE = 7 * 24 * 3600.0
-"""Ranks wait for each other without end. The supervisor sees them all, and keeps the deadlines."""
+_TIMEOUT = 7 * 24 * 3600.0
+"""Ranks wait for each other almost for ever: the supervisor enforces the real deadlines."""
 
 
 def open_store(address: str, port: int | None = None) -> Any:
-    """With no port, serve one. Left to itself, torch would listen on every interface."""
+    """Connect to a replica's store or, with no port, serve one.
+
+    The server is handed a bound socket, since torch would listen on every interface.
+    """
     store: Any = distributed.TCPStore  # type: ignore[attr-defined]
-    timeout = timedelta(seconds=PATIENCE)
+    timeout = timedelta(seconds=_TIMEOUT)
     if port:
         return store(address, port, timeout=timeout)
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
@@ -32,7 +35,7 @@ def open_store(address: str, port: int | None = None) -> Any:
 
 
 class Rendezvous:
-    """A rank's part in it. With a layout of one rank there is no store, and all is agreed."""
+    """One rank's connection to its replica's key-value store. A rank alone needs no store."""
 
     def __init__(
         self,
@@ -45,21 +48,36 @@ class Rendezvous:
         self.layout, self.rank = layout, rank
         self._store, self._address, self._secret = store, address, secret
 
-    def tell(self, topic: str, value: object) -> None:
+    def put(self, key: str, value: object) -> None:
         if self._store:
-            self._store.set(topic, msgspec.msgpack.encode(value))
+            self._store.set(key, msgspec.msgpack.encode(value))
 
-    def hear(self, topic: str, kind: type[T]) -> T:
-        return msgspec.msgpack.decode(self._store.get(topic), type=kind)
+    def get(self, key: str, kind: type[T]) -> T:
+        """Wait for another rank to `put` the key."""
+        return msgspec.msgpack.decode(self._store.get(key), type=kind)
 
-    def gather(self, topic: str, value: T) -> list[T]:
-        """Every rank's value."""
+    def gather(
+        self, key: str, value: T, *, own_stage: bool = False, timeout: float | None = None
+    ) -> list[T]:
+        """The value of every rank, or of every rank in this pipeline stage.
+
+        Raises TimeoutError if some have not given theirs within `timeout` seconds.
+        """
         if not self._store:
             return [value]
-        self.tell(f"{topic} {self.rank}", value)
-        return [self.hear(f"{topic} {rank}", type(value)) for rank in range(self.layout.size)]
+        self.put(f"{key} {self.rank}", value)
+        count = self.layout.size // self.layout.stages if own_stage else self.layout.size
+        first = self.rank // count * count
+        keys = [f"{key} {rank}" for rank in range(first, first + count)]
+        if timeout is not None:
+            try:
+                self._store.wait(keys, timedelta(seconds=timeout))
+            except distributed.DistStoreError:  # type: ignore[attr-defined]
+                raise TimeoutError from None
+        return [self.get(each, type(value)) for each in keys]
 
-    def groups(self, platform: Platform) -> Groups:
+    def connect_groups(self, platform: Platform) -> Groups:
+        """This rank's process groups, on the platform's collectives."""
         plain = self.layout.groups(self.rank)
         return Groups(
             self._connect(platform, f"stage {plain.stages.rank}", plain.tensor),
@@ -67,29 +85,30 @@ class Rendezvous:
             self._connect(platform, "experts", plain.attention),
         )
 
-    def hosts(self, platform: Platform) -> Group:
-        """The lanes, over the hosts' own network, which holds up no device."""
+    def host_group(self, platform: Platform) -> Group:
+        """The DP ranks as a gloo group, whose collectives hold up no device."""
         group, store = self.layout.groups(self.rank).attention, self._prefixed("hosts")
-        backend = Platform.connect(platform, store, group, self._address, PATIENCE)
+        backend = Platform.connect(platform, store, group, self._address, _TIMEOUT)
         return replace(group, backend=backend)
 
-    def followers(self, inbound: Any) -> list[Channel[Any]]:
-        """For a leader: a channel to each rank that it plans for."""
+    def accept_followers(self, inbound: Any) -> list[Channel[Any]]:
+        """For a leader: wait for a channel from each rank that it schedules for."""
         if not (count := self.layout.tensor * self.layout.stages - 1):
             return []
         with Listener(self._address, self._secret) as listener:
-            self.tell("leader", (self._address, listener.port))
+            self.put("leader", (self._address, listener.port))
             callers = dict(listener.accept(inbound) for _ in range(count))
         return [callers[greeting] for greeting in sorted(callers, key=lambda each: each.rank)]
 
-    def leader(self, inbound: Any) -> Channel[Any]:
-        address, port = self.hear("leader", tuple[str, int])
+    def connect_to_leader(self, inbound: Any) -> Channel[Any]:
+        """For a follower: the channel on which its steps arrive."""
+        address, port = self.get("leader", tuple[str, int])
         return Channel(dial(address, port, self._secret, self.rank), inbound)
 
     def _connect(self, platform: Platform, name: str, group: Group) -> Group:
         if group.size == 1:
             return group
-        backend = platform.connect(self._prefixed(name), group, self._address, PATIENCE)
+        backend = platform.connect(self._prefixed(name), group, self._address, _TIMEOUT)
         return replace(group, backend=backend)
 
     def _prefixed(self, name: str) -> Any:

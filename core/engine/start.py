@@ -1,4 +1,7 @@
-"""From settings to a warm rank. Whatever can be refused is refused before weights load."""
+"""Starts one rank, from its settings to a warm model runner.
+
+Whatever can be refused is refused before the weights load.
+"""
 
 import logging
 import time
@@ -9,8 +12,20 @@ from pathlib import Path
 
 from msgspec import structs
 
-from core.engine.agreement import agree_on_kernels, check_alike, check_sums
-from core.engine.cache_size import Budget, explain_length, size_cache
+from core.engine.agreement import (
+    CaptureAgreement,
+    agree_on_kernels,
+    check_all_reduce,
+    check_same_device,
+)
+from core.engine.cache_size import (
+    CacheSize,
+    Demand,
+    MemoryBudget,
+    size_cache,
+    smallest,
+    warn_of_lowered_limits,
+)
 from core.engine.dp_sync import DPSync
 from core.engine.engine import Engine
 from core.engine.executor import Executor
@@ -35,104 +50,125 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Rank:
+class Worker:
+    """A rank that has started: its weights are loaded, its cache allocated, and its graphs warm."""
+
     meta_model: MetaModel
     rendezvous: Rendezvous
-    executor: ModelRunner
-    pages: int
-    max_len: int
+    model_runner: ModelRunner
+    cache: CacheSize
     kernels: dict[str, str]
+    """The provider of each site's kernel."""
     kernel_fallbacks: int
 
-    def lead(self) -> Engine:
-        """Put a scheduler in front of this rank and its followers."""
-        plan, layout, policy = self.meta_model, self.rendezvous.layout, None
-        platform, settings, drafter = plan.platform, plan.platform.settings, plan.drafter
+    def make_engine(self) -> Engine:
+        """On a leader: put a scheduler and an executor in front of this rank and its followers."""
+        model, layout, policy = self.meta_model, self.rendezvous.layout, None
+        platform, settings, drafter = model.platform, model.platform.settings, model.drafter
         if drafter:
             policy = DraftPolicy(
-                drafter, plan.planned.model, platform.macs_per_byte, plan.max_tokens
+                drafter, model.planned.model, platform.macs_per_byte, model.max_tokens
             )
-        lockstep = DPSync(self.rendezvous.hosts(platform)) if layout.dp_ranks > 1 else None
-        dispatcher = Executor(
-            self.executor, policy, self.rendezvous.followers(WorkerOutput), lockstep
+        dp_sync = DPSync(self.rendezvous.host_group(platform)) if layout.dp_ranks > 1 else None
+        followers = self.rendezvous.accept_followers(WorkerOutput)
+        cache_manager = KVCacheManager(
+            self.cache.pages,
+            settings.block_size,
+            settings.enable_prefix_caching,
+            max_requests=self.cache.max_seqs,
+            lookahead=model.lookahead,
+            hash_overhang=drafter.hash_overhang if drafter else 0,
         )
-        overhang = drafter.overhang if drafter else 0
-        cache = KVCacheManager(
-            self.pages, settings.block_size, settings.enable_prefix_caching, overhang
+        limits = (self.cache.max_seqs, model.max_tokens, model.lookahead, layout.stages)
+        return Engine(
+            Scheduler(cache_manager, *limits),
+            Executor(self.model_runner, policy, followers, dp_sync),
+            self.cache.max_len,
+            steps_ahead=layout.stages - 1 or int(settings.async_scheduling),
         )
-        scheduler = Scheduler(cache, plan.max_seqs, plan.max_tokens, plan.lookahead, layout.stages)
-        depth = layout.stages - 1 or int(settings.async_scheduling)
-        return Engine(scheduler, dispatcher, self.max_len, depth)
 
 
-def start_rank(
+def start_worker(
     settings: EngineSettings,
     source: ModelSource,
     registry: Registry,
     rendezvous: Rendezvous,
     place: Place,
-) -> Rank:
+) -> Worker:
     began = time.monotonic()
     platform = open_platform(settings, registry, place)
-    check_alike(rendezvous, platform)
-    groups = rendezvous.groups(platform)
+    check_same_device(rendezvous, platform)
+    groups = rendezvous.connect_groups(platform)
     if source.commit and not all(Path(shard).exists() for shard in source.shards or ()):
-        _draw(structs.replace(source, shards=None), platform, registry, groups)
+        _build_if_it_fits(structs.replace(source, shards=None), platform, registry, groups)
         with heartbeat.excused():
             source = download_weights(source, settings)
-    meta_model = _draw(source, platform, registry, groups)
+    meta_model = _build_if_it_fits(source, platform, registry, groups)
 
     choices = agree_on_kernels(rendezvous, meta_model, registry)
     capturer = None if settings.enforce_eager else platform.capturer()
     for choice in choices:
         choice.bind(capturer)
-    check_sums(meta_model)
+    check_all_reduce(meta_model)
     providers = Counter(choice.provider for choice in choices)
     summary = ", ".join(f"{count} {provider}" for provider, count in providers.items())
     log.info("Kernels: %s, in %.1f s", summary, time.monotonic() - began)
 
-    def agreed(topic: str, budget: Budget, limit: int) -> tuple[int, int]:
-        each = rendezvous.gather(topic, size_cache(settings, budget, limit, meta_model.max_seqs))
-        return min(pages for pages, _ in each), min(length for _, length in each)
+    def agree_on_cache(key: str, budget: MemoryBudget, demand: Demand) -> CacheSize:
+        return smallest(
+            rendezvous.gather(key, size_cache(settings, budget, demand)), demand.page_size
+        )
 
-    budget = meta_model.budget(platform.memory())
-    pages, max_len = agreed("estimated", budget, source.max_len)
-    meta_model.planned.load(max_len)
+    budget, demand = meta_model.budget(platform.memory()), meta_model.demand
+    cache = agree_on_cache("estimated", budget, demand)
+    meta_model.planned.load(cache.max_len)
     rendezvous.gather("loaded", True)
     loaded = time.monotonic()
     if platform.compiles:
-        budget = _measured(meta_model, budget, max_len)
-        pages, max_len = agreed("measured", budget, max_len)
-    explain_length(settings, max_len, source.max_len)
-    log.info(
-        "KV cache: %s of %s, for %d tokens; a request may have %d",
-        *(size(pages * budget.page), meta_model.planned.context.precision.cache),
-        *(pages * settings.block_size, max_len),
-    )
-    executor = meta_model.model_runner(pages, max_len, capturer)
-    executor.warm_up(meta_model.max_tokens)
+        budget = _profile(meta_model, budget, cache.max_len)
+        cache = agree_on_cache("measured", budget, replace(demand, max_len=cache.max_len))
+    warn_of_lowered_limits(settings, cache, demand)
+    _log_cache(meta_model, budget, cache)
+
+    agreement = CaptureAgreement(rendezvous, settings.step_timeout / 2)
+    model_runner = meta_model.model_runner(cache, capturer, agreement)
+    model_runner.warm_up(meta_model.max_tokens)
     log.info("Warm-up: %.1f s", time.monotonic() - loaded)
     kernels = {choice.site.name: choice.provider for choice in choices}
     fallbacks = sum(choice.fell_back for choice in choices)
-    return Rank(meta_model, rendezvous, executor, pages, max_len, kernels, fallbacks)
+    return Worker(meta_model, rendezvous, model_runner, cache, kernels, fallbacks)
 
 
-def _draw(source: ModelSource, platform: Platform, registry: Registry, groups: Groups) -> MetaModel:
+def _build_if_it_fits(
+    source: ModelSource, platform: Platform, registry: Registry, groups: Groups
+) -> MetaModel:
     meta_model = MetaModel.build(source, platform, registry, groups)
     presume_kernels(meta_model.sites, registry, platform)
     check_fit(meta_model, registry, platform.memory())
     return meta_model
 
 
-def _measured(meta_model: MetaModel, estimate: Budget, max_len: int) -> Budget:
+def _profile(meta_model: MetaModel, estimate: MemoryBudget, max_len: int) -> MemoryBudget:
     """Run steps of every size, which compiles every kernel, and see what memory is really left."""
 
-    def rehearse() -> None:
-        with closing(meta_model.model_runner(0, max_len, None)) as executor:
-            executor.profile_run(meta_model.max_tokens)
+    def run() -> None:
+        with closing(meta_model.model_runner(meta_model.uniform_cache(max_len))) as model_runner:
+            model_runner.profile_run(meta_model.max_tokens)
 
-    peak = meta_model.platform.peak_bytes(rehearse)
+    peak = meta_model.platform.peak_bytes(run)
     available = meta_model.platform.memory().available + estimate.weights
-    # A quarter more for what the allocator loses between blocks.
+    # A quarter more, for what the allocator loses between blocks.
     workspace = estimate.workspace if peak is None else peak * 5 // 4 + estimate.graphs
     return replace(estimate, available=available, workspace=workspace)
+
+
+def _log_cache(meta_model: MetaModel, budget: MemoryBudget, cache: CacheSize) -> None:
+    page_size = meta_model.platform.settings.block_size
+    log.info(
+        "KV cache: %s of %s, for %d tokens; a request may have %d",
+        *(size(budget.nbytes(cache.pages)), meta_model.planned.context.precision.cache),
+        *(cache.groups[0][1] * page_size, cache.max_len),
+    )
+    if len(cache.groups) > 1:
+        shares = (f"{g} {size(budget.nbytes({g: n}))} in {n} pages" for g, n in cache.groups)
+        log.info("Cache groups: %s", ", ".join(shares))

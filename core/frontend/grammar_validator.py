@@ -104,7 +104,7 @@ def _serve(channel: Channel[GrammarVocabulary | str]) -> None:
                 lark = grammar["lark_grammar"] = any_to_lark(given)
             except Exception as error:  # it raises nothing more specific
                 return Validation(summarize(error)[:300])
-        problem = compiler.guide(json.dumps({"grammars": [grammar]}), []).fault
+        problem = compiler.matcher(json.dumps({"grammars": [grammar]}), []).error
         return Validation(problem) if problem else Validation(lark=None if lark == given else lark)
 
     vocabulary = channel.receive()

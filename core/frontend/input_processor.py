@@ -144,7 +144,7 @@ class InputProcessor:
             prompt_logprobs = None if choice else params.prompt_logprobs
             choice_sampling = replace(sampling, key=key, prompt_logprobs=prompt_logprobs)
             fields = (next(self._ids), tokens, choice_sampling, int(priority), salt)
-            requests.append(EngineRequest(*fields, grammar=grammar, lexicon=vocabulary))
+            requests.append(EngineRequest(*fields, grammar=grammar, vocabulary=vocabulary))
         return RequestState(index, text, requests, params.model_copy(), self._assets.tokenizer)
 
     def _sampling(self, params: SamplingParams, prompt_len: int) -> Sampling:

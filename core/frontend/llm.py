@@ -14,7 +14,7 @@ from rich.progress import Progress
 
 from core.engine.engine import Engine
 from core.engine.rendezvous import Rendezvous
-from core.engine.start import start_rank
+from core.engine.start import start_worker
 from core.errors import EngineDeadError
 from core.frontend.assets import Assets
 from core.frontend.input_processor import Conversations, InputProcessor, Params, Prompts
@@ -42,8 +42,10 @@ class LLM:
         layout = ParallelLayout.of(engine_settings)
         if layout.world == 1 and not engine_settings.distributed_executor_backend:
             assets = Assets.load(engine_settings, registry)
-            rank = start_rank(engine_settings, assets.source, registry, Rendezvous(layout), ALONE)
-            self._engine = rank.lead()
+            worker = start_worker(
+                engine_settings, assets.source, registry, Rendezvous(layout), ALONE
+            )
+            self._engine = worker.make_engine()
             self.max_model_len = self._engine.max_model_len
         else:
             self._engine = client = SyncEngineClient(engine_settings, registry, platform)

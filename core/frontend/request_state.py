@@ -58,7 +58,7 @@ class _ChoiceState:
                 return
         if output.finish_reason:
             self.finish_reason = output.finish_reason
-            self._stop_reason = output.fault or self._stop_reason
+            self._stop_reason = output.grammar_error or self._stop_reason
             if self._detokenizer and not self._append_text(self._detokenizer.flush()):
                 self._text.append(self._scanner.flush())
 

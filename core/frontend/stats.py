@@ -136,7 +136,7 @@ class RequestTimer:
         else:
             self._first_token_at, self._queue_seconds = (
                 now,
-                min(output.queued, now - self._arrived_at),
+                min(output.queue_time, now - self._arrived_at),
             )
             stats.histograms["time_to_first_token_seconds"].observe(now - self._arrived_at)
             stats.prompt_tokens += self._prompt_len

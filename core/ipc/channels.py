@@ -29,7 +29,8 @@ def _framed(message: object) -> bytes:
 
 
 class Channel(Generic[T]):
-    """Sends any message and receives those of type `inbound`. Raises EOFError once closed."""
+    """One end of a connection. It sends any message, receives those of the type `inbound`, and
+    raises EOFError once it is closed."""
 
     def __init__(self, connection: socket.socket, inbound: Any) -> None:
         self.socket = connection
@@ -46,7 +47,7 @@ class Channel(Generic[T]):
         self.socket.close()
 
     def send(self, message: object) -> None:
-        """From any thread. Waits for room."""
+        """Send from any thread, waiting for room in the socket."""
         data = _framed(message)
         try:
             with self._sending:
@@ -55,7 +56,7 @@ class Channel(Generic[T]):
             raise EOFError from error
 
     def post(self, message: object) -> None:
-        """Never waits, nor fails. Call `flush` for as long as there is anything `unsent`."""
+        """Send without waiting or failing. Call `flush` for as long as anything is `unsent`."""
         self.unsent += _framed(message)
         self.flush()
 
@@ -100,12 +101,15 @@ class Channel(Generic[T]):
 
 
 class Greeting(Struct, frozen=True):
+    """What a rank sends first on a TCP connection, to say who it is."""
+
     secret: str
     rank: int
     place: Place
 
 
 def dial(address: str, port: int, secret: str, rank: int, place: Place = ALONE) -> socket.socket:
+    """Connect to a `Listener`."""
     connection = socket.create_connection((address, port))
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     greeting = msgspec.json.encode(Greeting(secret, rank, place))
@@ -114,7 +118,7 @@ def dial(address: str, port: int, secret: str, rank: int, place: Place = ALONE) 
 
 
 class Listener:
-    """Open only while ranks gather. A caller without the secret is hung up on."""
+    """A TCP port that is open only while ranks connect. It drops connections without the secret."""
 
     def __init__(self, address: str, secret: str) -> None:
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
@@ -129,7 +133,7 @@ class Listener:
         self._socket.close()
 
     def accept(self, inbound: Any, timeout: float | None = None) -> tuple[Greeting, Channel[Any]]:
-        """Raises TimeoutError if nobody calls for `timeout` seconds."""
+        """Raises TimeoutError if nobody connects for `timeout` seconds."""
         self._socket.settimeout(timeout)
         while True:
             connection, _ = self._socket.accept()

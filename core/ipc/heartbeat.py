@@ -1,29 +1,30 @@
-"""Signs that this process is getting somewhere. A supervisor restarts ranks that show none."""
+"""A counter of this process's progress. A supervisor restarts ranks whose counter stands still."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 _ticks = 0
-_excuses = 0
+_exemptions = 0
 
 
 def tick() -> None:
+    """Record that some work has been done."""
     global _ticks
     _ticks += 1
 
 
 @contextmanager
 def excused() -> Iterator[None]:
-    """For long work that has a deadline of its own."""
-    global _excuses
-    _excuses += 1
+    """Count the time spent within as progress. It is for long work that has its own deadline."""
+    global _exemptions
+    _exemptions += 1
     try:
         yield
     finally:
-        _excuses -= 1
+        _exemptions -= 1
 
 
 def read() -> int:
-    if _excuses:
+    if _exemptions:
         tick()
     return _ticks

@@ -18,7 +18,7 @@ from core.ipc.channels import Channel
 
 T = TypeVar("T")
 _PR_SET_PDEATHSIG = 1
-_JANITOR = """
+_REAPER = """
 import contextlib, signal, sys
 sys.stdin.read()
 for descriptor in sys.argv[1:]:
@@ -30,7 +30,7 @@ for descriptor in sys.argv[1:]:
 def spawn(
     module: str, connection: socket.socket, environment: Mapping[str, str] = {}
 ) -> subprocess.Popen[bytes]:
-    """`python -m module`, which takes over the connection with `connect_to_parent`.
+    """Start `python -m module`, which takes over the connection with `connect_to_parent`.
 
     The kernel kills it when the calling *thread* ends, so call this from one that lasts.
     """
@@ -46,7 +46,7 @@ def spawn(
 
 
 class Child(Generic[T]):
-    """A process, and a socket pair to it."""
+    """A child process, with a channel to it over a socket pair."""
 
     def __init__(self, module: str, inbound: Any) -> None:
         ours, theirs = socket.socketpair()
@@ -54,7 +54,7 @@ class Child(Generic[T]):
         self.channel: Channel[T] = Channel(ours, inbound)
 
     def kill(self) -> None:
-        """With whatever it has started, such as a compiler."""
+        """Kill it and whatever it has started, such as a compiler."""
         if self._process.returncode is None:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
@@ -65,7 +65,7 @@ class Child(Generic[T]):
         self.channel.close()
 
     def exit_status(self) -> int:
-        """Wait for a child whose channel has closed. Negative for a signal."""
+        """Wait for a child whose channel has closed. The status is negative for a signal."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(timeout=5)
         self.kill()
@@ -88,11 +88,11 @@ def kill_on_exit(pids: Iterable[int]) -> Callable[[], object]:
     for pid in pids:
         with contextlib.suppress(OSError):
             held.append(os.pidfd_open(pid))
-    command = [sys.executable, "-I", "-c", _JANITOR, *map(str, held)]
-    janitor = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=held, process_group=0)
+    command = [sys.executable, "-I", "-c", _REAPER, *map(str, held)]
+    reaper = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=held, process_group=0)
     for descriptor in held:
         os.close(descriptor)
-    return janitor.communicate
+    return reaper.communicate
 
 
 def describe_exit(status: int) -> str:

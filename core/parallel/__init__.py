@@ -1,4 +1,4 @@
-"""Several ranks that hold one model: who is in a group, and which part of a layer each has."""
+"""Several ranks that hold one model: their process groups, and each one's shard of a layer."""
 
 from core.parallel.group import Group
 from core.parallel.layout import ALONE, Place

@@ -4,7 +4,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Group:
-    """Ranks that take part in the same collectives."""
+    """A process group: the ranks that take part in the same collectives."""
 
     rank: int = 0
     size: int = 1

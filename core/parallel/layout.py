@@ -9,7 +9,7 @@ from core.settings import EngineSettings
 
 @dataclass(frozen=True)
 class Place:
-    """A rank among those on its host."""
+    """A rank's local rank, and the number of ranks on its host."""
 
     index: int = 0
     count: int = 1
@@ -20,11 +20,12 @@ ALONE = Place()
 
 @dataclass(frozen=True)
 class Groups:
-    """The groups that one rank belongs to."""
+    """The process groups that one rank belongs to."""
 
     tensor: Group = field(default_factory=Group)
-    """Among which each layer is cut. They see the same tokens."""
+    """The tensor-parallel ranks, among which each layer is sharded. They see the same tokens."""
     stages: Group = field(default_factory=Group)
+    """The pipeline-parallel ranks."""
     attention: Group = field(default_factory=Group)
     """With DP attention: ranks that each have requests of their own, and share the experts."""
 
@@ -34,20 +35,23 @@ class Groups:
 
     @property
     def leads(self) -> bool:
-        """Whether it has a scheduler."""
+        """Whether this rank is a leader, which has a scheduler."""
         return self.tensor.rank == self.stages.rank == 0
 
 
 @dataclass(frozen=True)
 class ParallelLayout:
-    """A replica is the ranks that hold one copy of the model, and so start and fail together. Its
-    ranks are numbered stage after stage."""
+    """How many ranks there are along each kind of parallelism.
+
+    A replica is the ranks that hold one copy of the model, and so start and fail together. Its
+    ranks are numbered stage after stage.
+    """
 
     replicas: int
     tensor: int
     stages: int
     dp_ranks: int
-    """Schedulers in a replica. With more than one, every rank has its own."""
+    """The ranks of DP attention in a replica, each with its own scheduler; otherwise 1."""
 
     @classmethod
     def of(cls, settings: EngineSettings) -> Self:
@@ -58,7 +62,7 @@ class ParallelLayout:
 
     @property
     def size(self) -> int:
-        """Of a replica."""
+        """The number of ranks in a replica."""
         return self.tensor * self.stages * self.dp_ranks
 
     @property
@@ -66,7 +70,7 @@ class ParallelLayout:
         return self.replicas * self.size
 
     def groups(self, rank: int = 0) -> Groups:
-        """With no means to communicate yet."""
+        """The groups of a rank, not yet connected."""
         return Groups(
             Group(rank % self.tensor, self.tensor),
             Group(rank // self.tensor % self.stages, self.stages),

@@ -1,4 +1,4 @@
-"""How a dimension is cut among ranks.
+"""How a dimension is sharded among ranks.
 
 Every rank gets the same width, so that all run the same kernels. Where its range is shorter, the
 rest is zeros, which add nothing to the sum over ranks.
@@ -12,6 +12,8 @@ from core.parallel.group import Group
 
 @dataclass(frozen=True)
 class Share:
+    """One rank's shard of a dimension: from `start` to `stop`, padded with zeros to `width`."""
+
     start: int
     stop: int
     width: int
@@ -40,7 +42,7 @@ def whole(size: int) -> Share:
 
 
 def split(size: int, unit: int, group: Group) -> Share:
-    """In runs of whole units."""
+    """This rank's shard of `size`, in whole multiples of `unit`."""
     if group.size == 1:
         return whole(size)
     width = -(-size // (unit * group.size)) * unit
@@ -48,15 +50,15 @@ def split(size: int, unit: int, group: Group) -> Share:
 
 
 def split_heads(heads: int, kv_heads: int, group: Group) -> tuple[Share, Share]:
-    """The query heads, and the KV heads that they read. With fewer KV heads than ranks, each is
-    copied to several, which divide its query heads."""
-    readers = heads // kv_heads
+    """This rank's query heads, and the KV heads that they read. With fewer KV heads than ranks,
+    each is copied to several, which divide its query heads."""
+    per_kv_head = heads // kv_heads
     if kv_heads >= group.size:
         kv = split(kv_heads, 1, group)
-        return kv * readers, kv
+        return kv * per_kv_head, kv
     copies = group.size // kv_heads
     first = min(group.rank // copies, kv_heads)
-    own = split(readers, 1, Group(group.rank % copies, copies))
-    start, stop = (min(first * readers + end, heads) for end in (own.start, own.stop))
-    queries = Share(start, stop, own.width, math.gcd(readers, own.grid))
+    own = split(per_kv_head, 1, Group(group.rank % copies, copies))
+    start, stop = (min(first * per_kv_head + end, heads) for end in (own.start, own.stop))
+    queries = Share(start, stop, own.width, math.gcd(per_kv_head, own.grid))
     return queries, Share(first, min(first + 1, kv_heads), 1, 1)

@@ -1,1 +1,4 @@
-"""Decides which tokens each step computes. It holds no tensors, and imports no torch."""
+"""Decides which tokens each step computes, and which pages of the cache hold them.
+
+This is only bookkeeping: the tensors belong to the layers, and nothing here imports torch.
+"""

@@ -1,4 +1,4 @@
-"""Which tokens a grammar allows next."""
+"""Structured output by llguidance: which tokens a grammar allows next."""
 
 from functools import lru_cache
 
@@ -11,14 +11,14 @@ _LIMITS = LLParserLimits(verbose_errors=False)  # or an error would quote the wh
 
 
 class GrammarMatcher:
-    """One request's place in its grammar."""
+    """Follows one request's output through its grammar."""
 
-    def __init__(self, matcher: LLMatcher, vocabulary: int) -> None:
-        self._matcher, self._mask_bytes = matcher, -(-vocabulary // 8)
+    def __init__(self, matcher: LLMatcher, vocab_size: int) -> None:
+        self._matcher, self._mask_bytes = matcher, -(-vocab_size // 8)
 
     @property
-    def fault(self) -> str | None:
-        """Why it cannot go on. Its mask then allows only the end of the text."""
+    def error(self) -> str | None:
+        """Why the grammar cannot go on, or None. The mask then allows only the end of the text."""
         if not self._matcher.is_error():
             return None
         error = self._matcher.get_error().partition("<non-verbose/>")[0]
@@ -30,24 +30,24 @@ class GrammarMatcher:
         self._matcher.consume_tokens(tokens)
 
     def mask(self) -> bytes:
-        """A bit for each token, the lowest first."""
+        """The allowed tokens, as one bit for each, with the lowest id first."""
         return self._matcher.compute_bitmask()[: self._mask_bytes]
 
 
 class GrammarCompiler:
-    """Slow to build. It releases the GIL as it compiles."""
+    """Compiles grammars for one tokenizer. It is slow to build. Compiling releases the GIL."""
 
-    def __init__(self, lexicon: GrammarVocabulary) -> None:
-        self._vocabulary = lexicon.size
-        size = max(lexicon.size, lexicon.tokenizer_size)
-        self._tokenizer = LLTokenizer(lexicon.tokenizer, size, lexicon.eos_ids)
+    def __init__(self, vocabulary: GrammarVocabulary) -> None:
+        self._vocab_size = vocabulary.size
+        size = max(vocabulary.size, vocabulary.tokenizer_size)
+        self._tokenizer = LLTokenizer(vocabulary.tokenizer, size, vocabulary.eos_ids)
         self._compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)
 
-    def guide(self, grammar: str, output: list[int]) -> GrammarMatcher:
-        """For a request that has written `output` so far."""
-        guide = GrammarMatcher(self._compiled(grammar).deep_copy(), self._vocabulary)
-        guide.advance(output)
-        return guide
+    def matcher(self, grammar: str, output: list[int]) -> GrammarMatcher:
+        """A matcher for a request that has generated `output` so far."""
+        matcher = GrammarMatcher(self._compiled(grammar).deep_copy(), self._vocab_size)
+        matcher.advance(output)
+        return matcher
 
     def _compile(self, grammar: str) -> LLMatcher:
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)

@@ -4,51 +4,70 @@ from core.step.schedule import NULL_PAGE
 
 
 class PagePool:
-    """Reference-counted pages 1..size. A full page can be published under a hash of its content,
-    and then stays findable after its last holder is gone, until its memory is needed."""
+    """The reference-counted pages 1 to `size` of one cache group.
+
+    A full page can be published under a hash of its content. It then stays findable after its last
+    holder has released it, until its memory is needed.
+    """
 
     def __init__(self, size: int) -> None:
         self.size = size
         self._holders = [0] * (size + 1)
         self._blank = list(range(size, NULL_PAGE, -1))  # a stack, so few pages are ever touched
-        self._idle: OrderedDict[int, None] = OrderedDict()  # published and unheld, oldest first
+        # Published pages that nobody holds, oldest first. The demoted ones are evicted first.
+        self._cached: OrderedDict[int, None] = OrderedDict()
+        self._demoted: OrderedDict[int, None] = OrderedDict()
         self._by_hash: dict[bytes, int] = {}
         self._hashes: dict[int, bytes] = {}
 
     @property
     def free(self) -> int:
-        return len(self._blank) + len(self._idle)
+        return len(self._blank) + len(self._cached) + len(self._demoted)
 
     def is_held(self, page: int) -> bool:
         return self._holders[page] > 0
 
-    def find(self, digest: bytes) -> int | None:
-        return self._by_hash.get(digest)
+    def find(self, digest: bytes) -> int:
+        """The page that is published under this hash, or the null page."""
+        return self._by_hash.get(digest, NULL_PAGE)
 
     def allocate(self) -> int:
-        """A blank page or, failing that, the published one least recently used."""
+        """Take a blank page or, failing that, evict a published one."""
         if self._blank:
             page = self._blank.pop()
         else:
-            page, _ = self._idle.popitem(last=False)
+            page, _ = (self._demoted or self._cached).popitem(last=False)
             del self._by_hash[self._hashes.pop(page)]
         self._holders[page] = 1
         return page
 
     def share(self, page: int) -> None:
-        self._idle.pop(page, None)
+        self._cached.pop(page, None)
+        self._demoted.pop(page, None)
         self._holders[page] += 1
 
     def publish(self, page: int, digest: bytes) -> None:
-        if digest not in self._by_hash:
-            self._by_hash[digest] = page
-            self._hashes[page] = digest
+        """Make a held page findable. It replaces an equal page that nobody holds."""
+        if equal := self._by_hash.get(digest):
+            if self.is_held(equal):
+                return
+            self.share(equal)
+            del self._hashes[equal]
+            self.release(equal)
+        self._by_hash[digest] = page
+        self._hashes[page] = digest
 
     def release(self, page: int) -> None:
         self._holders[page] -= 1
         if self._holders[page]:
             return
         if page in self._hashes:
-            self._idle[page] = None
+            self._cached[page] = None
         else:
             self._blank.append(page)
+
+    def demote(self, page: int) -> None:
+        """Mark a cached page as unlikely to be used again."""
+        if page in self._cached:
+            del self._cached[page]
+            self._demoted[page] = None

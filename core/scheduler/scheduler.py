@@ -1,8 +1,4 @@
-"""Continuous batching.
-
-`plan` may run ahead of `commit`, so a request that ends or is preempted can still be part of a step
-in flight. It keeps its row and pages until its last step returns; `_settle` alone frees them.
-"""
+"""Continuous batching, with chunked prefill and preemption."""
 
 import bisect
 import heapq
@@ -13,8 +9,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from core.messages import EngineOutput, EngineRequest, SchedulerStats
-from core.scheduler.cache_manager import KVCacheManager
-from core.scheduler.request import Request, State
+from core.scheduler.cache_manager import KVCacheManager, PrefixMatch
+from core.scheduler.request import Request, Status
+from core.step.lookahead import uncommitted_drafts
 from core.step.schedule import Admission, PromptLogprobsSpan, SchedulerOutput, StepResult
 
 if TYPE_CHECKING:
@@ -23,13 +20,21 @@ if TYPE_CHECKING:
 
 @dataclass
 class _Step:
-    budget: int
-    plan: SchedulerOutput = field(default_factory=SchedulerOutput)
-    entries: list[tuple[Request, int, bool]] = field(default_factory=list)
-    """Each request, how much of it is computed after this step, and whether it samples."""
+    """The scheduler's record of a step, from `schedule` until `commit`."""
+
+    token_budget: int
+    output: SchedulerOutput = field(default_factory=SchedulerOutput)
+    requests: list[tuple[Request, int, bool]] = field(default_factory=list)
+    """Each request, how many of its tokens are computed after this step, and whether it samples."""
 
 
 class Scheduler:
+    """Decides how many tokens of each request run in each step, under one token budget.
+
+    `schedule` may run ahead of `commit`, so a request that finishes or is preempted can still be
+    part of a step in flight. It keeps its row and pages until that step has returned.
+    """
+
     def __init__(
         self,
         cache: KVCacheManager,
@@ -38,16 +43,17 @@ class Scheduler:
         lookahead: int = 0,
         stages: int = 1,
     ) -> None:
-        """`lookahead` is the most tokens beyond one that a step may give a request."""
+        """`lookahead` is the most drafts that a request may have in a step."""
         self._lookahead, self._stages = lookahead, stages
         self.cache = cache
         self.preemptions = 0
-        self._budget = max_num_batched_tokens
+        self._token_budget = max_num_batched_tokens
+        self._group_names = [str(each.group) for each in cache.allocators]
         self._free_rows = list(reversed(range(max_num_seqs)))
         self._requests: dict[int, Request] = {}  # all but the finished
         self._waiting: list[Request] = []  # a heap; aborted ones are dropped as they surface
         self._running: list[Request] = []  # most urgent first
-        self._leaving: set[Request] = set()  # no longer running, but still in flight
+        self._deferred_free: set[Request] = set()  # no longer running, but still in flight
         self._in_flight: deque[_Step] = deque()
         self._arrivals = itertools.count()
 
@@ -56,12 +62,13 @@ class Scheduler:
         return bool(self._requests or self._in_flight)
 
     @property
-    def load(self) -> SchedulerStats:
-        pool = self.cache.pool
-        return SchedulerStats(len(self._running), pool.size - pool.free, self.preemptions)
+    def stats(self) -> SchedulerStats:
+        held = [each.held for each in self.cache.allocators]
+        by_group = dict(zip(self._group_names, held, strict=True))
+        return SchedulerStats(len(self._running), held[0], self.preemptions, by_group)
 
-    def add(self, new: EngineRequest, guide: "GrammarMatcher | None" = None) -> None:
-        request = self._requests[new.id] = Request(new, next(self._arrivals), guide)
+    def add(self, new: EngineRequest, grammar: "GrammarMatcher | None" = None) -> None:
+        request = self._requests[new.id] = Request(new, next(self._arrivals), grammar)
         heapq.heappush(self._waiting, request)
 
     def abort(self, request_id: int) -> None:
@@ -69,186 +76,212 @@ class Scheduler:
             self._finish(request)
 
     def schedule(self) -> SchedulerOutput | None:
-        """Decodes first, so that streams keep flowing; then prefills, with what budget is left."""
-        step = _Step(self._budget)
-        starved = self._plan_decodes(step)
-        self._plan_prefills(step, admitting=not starved)
-        if not step.entries:
+        """Decodes come first, so that streams keep flowing. Prefills get the remaining budget."""
+        step = _Step(self._token_budget)
+        starved = self._schedule_decodes(step)
+        self._schedule_prefills(step, admitting=not starved)
+        if not step.requests:
             return None
         self._in_flight.append(step)
-        return step.plan
+        return step.output
 
     def commit(self, result: StepResult) -> list[EngineOutput]:
-        """Take the result of the oldest step in flight."""
-        updates, finished, page = [], State.FINISHED, self.cache.page_size
+        """Apply the result of the oldest step in flight, and return what it added to requests."""
+        outputs, finished, page_size = [], Status.FINISHED, self.cache.page_size
         detailed = result.logprobs or result.prompt_logprobs or result.drafted
-        for entry, (request, computed, sampled) in enumerate(self._in_flight.popleft().entries):
+        for index, (request, computed, sampled) in enumerate(self._in_flight.popleft().requests):
             request.steps_in_flight -= 1
-            request.drawing -= sampled
-            if request.state is not finished:
-                sequence, tokens = request.sequence, result.tokens.get(entry) or []
+            request.pending_outputs -= sampled
+            if request.status is not finished:
+                sequence, tokens = request.sequence, result.tokens.get(index) or []
                 kept, reason = request.extend(tokens, computed)
                 if kept:
-                    request.planned += kept - 1  # accepted drafts were computed too
+                    request.scheduled_tokens += kept - 1  # accepted drafts were computed too
                     computed = len(sequence.tokens) - 1
-                if computed // page > sequence.published:
-                    self.cache.publish(sequence, computed)
-                update = EngineOutput(request.id, tokens, request.cached_tokens, request.queued)
+                if computed // page_size > sequence.published:
+                    self.cache.commit(sequence, computed)
+                output = EngineOutput(request.id, tokens, request.cached_tokens, request.queue_time)
                 if detailed:
-                    result.add_details(update, entry, kept)
+                    result.add_details(output, index, kept)
                 if reason:
-                    update.tokens, update.finish_reason = tokens[:kept], reason
-                    update.fault = request.guide.fault if request.guide else None
+                    output.tokens, output.finish_reason = tokens[:kept], reason
+                    output.grammar_error = request.grammar.error if request.grammar else None
                     self._finish(request)
-                if kept or reason or update.prompt_logprobs:
-                    updates.append(update)
-            if self._leaving and request in self._leaving:
-                self._settle(request)
-        return updates
+                if kept or reason or output.prompt_logprobs:
+                    outputs.append(output)
+            if self._deferred_free and request in self._deferred_free:
+                self._free(request)
+        return outputs
 
-    def _plan_decodes(self, step: _Step) -> bool:
+    def _schedule_decodes(self, step: _Step) -> bool:
         """Returns whether a request had to wait for pages."""
-        share = -(-len(self._running) // self._stages)  # so that every stage has a batch
-        most, starved = min(share, step.budget), False
-        for request in self._running:  # whose end a preemption may take away
-            sequence, drawing = request.sequence, request.drawing
-            known = len(sequence.tokens) + drawing
-            # Is a drawn token next to run? The last of the output never is.
-            if not request.prefill_len <= request.planned < known < request.end:
+        per_stage = -(-len(self._running) // self._stages)  # so that every stage has a batch
+        most, starved = min(per_stage, step.token_budget), False
+        for request in self._running:  # _grow_decode may preempt, which pops from this list's end.
+            sequence, pending = request.sequence, request.pending_outputs
+            length = len(sequence.tokens) + pending
+            # It decodes if its prefill is scheduled, and its newest token is neither scheduled
+            # nor the last one that it may generate.
+            if not request.prefill_len <= request.scheduled_tokens < length < request.max_len:
                 continue
             # A grammar's next mask depends on the token in flight, and a pipeline's first stage
             # learns that token only once its step has returned.
-            if drawing and (request.guide or self._stages > 1):
+            if pending and (request.grammar or self._stages > 1):
                 continue
-            full = self._lookahead or known > len(sequence.pages) * self.cache.page_size
-            if full and not self._grow(request, step):
+            if (self._lookahead or length > sequence.capacity) and not self._grow_decode(
+                request, step
+            ):
                 starved = True
                 continue
-            self._enter(request, step, 1, True)
-            if len(step.entries) == most:
+            self._add_to_step(request, step, 1, True)
+            if len(step.requests) == most:
                 break
         return starved
 
-    def _plan_prefills(self, step: _Step, admitting: bool) -> None:
-        """Serve begun and waiting prompts together, in order of urgency."""
-        begun = deque(r for r in self._running if r.planned < r.prefill_len)
-        deferred: list[Request] = []
-        while step.budget:
-            while self._waiting and self._waiting[0].state is State.FINISHED:
+    def _schedule_prefills(self, step: _Step, admitting: bool) -> None:
+        """Serve partly computed and waiting prompts together, in order of urgency."""
+        partial = deque(r for r in self._running if r.scheduled_tokens < r.prefill_len)
+        skipped: list[Request] = []
+        while step.token_budget:
+            while self._waiting and self._waiting[0].status is Status.FINISHED:
                 heapq.heappop(self._waiting)
-            if admitting and self._waiting and (not begun or self._waiting[0] < begun[0]):
+            if admitting and self._waiting and (not partial or self._waiting[0] < partial[0]):
                 request = heapq.heappop(self._waiting)
-                matched, computing = self.cache.match(request.sequence, request.reusable)
-                if computing and self._is_as_urgent(computing, request):
-                    deferred.append(request)  # its prefix is on the way: wait, and share it
-                    admitting = len(deferred) < len(self._free_rows)
-                elif self._admit(request, matched, step):
-                    self._prefill(request, step)
+                match = self.cache.match(request.sequence, request.reusable_tokens)
+                if match.in_progress and self._is_as_urgent(match.in_progress, request):
+                    skipped.append(request)  # its prefix is being computed: wait, and share it
+                    admitting = len(skipped) < len(self._free_rows)
+                elif self._admit(request, match, step):
+                    self._schedule_chunk(request, step)
                 else:
-                    deferred.append(request)
+                    skipped.append(request)
                     admitting = False  # nobody overtakes, or a long prompt would never run
-            elif begun:
-                if (request := begun.popleft()).state is State.RUNNING:
-                    self._prefill(request, step)
+            elif partial:
+                if (request := partial.popleft()).status is not Status.RUNNING:
+                    continue
+                if not self._grow_prefill(request, step):
+                    break  # nobody overtakes here either
+                self._schedule_chunk(request, step)
             else:
                 break
-        for request in deferred:
+        for request in skipped:
             heapq.heappush(self._waiting, request)
 
     def _is_as_urgent(self, sequence: object, request: Request) -> bool:
         return any(r.sequence is sequence and r.priority <= request.priority for r in self._running)
 
-    def _admit(self, request: Request, matched: list[int], step: _Step) -> bool:
-        """Give it a row, and pages for all its tokens: a prefill never runs out midway."""
-        sequence, reach = request.sequence, request.reach(self._lookahead)
-        while not (self._free_rows and self.cache.admit(sequence, matched, reach)):
-            if self._leaving or not self._running or self._running[-1].priority <= request.priority:
+    def _admit(self, request: Request, match: PrefixMatch, step: _Step) -> bool:
+        """Give a request a row and pages, preempting requests of lower priority if need be."""
+        sequence, cached = request.sequence, match.hit * self.cache.page_size
+        request.prefill_len, request.scheduled_tokens = len(sequence.tokens), cached
+        lengths = (request.tokens_to_reserve(self._lookahead), self._chunk_reserve(request, step))
+        while not (self._free_rows and self.cache.admit(sequence, match, *lengths)):
+            least_urgent = self._running[-1].priority if self._running else request.priority
+            if self._deferred_free or least_urgent <= request.priority:
                 return False
             self._preempt_last()
-        request.state, request.row = State.RUNNING, self._free_rows.pop()
-        request.prefill_len = len(sequence.tokens)
-        request.planned = len(matched) * self.cache.page_size
+        request.status, request.row = Status.RUNNING, self._free_rows.pop()
         if request.cached_tokens < 0:
-            request.cached_tokens = request.planned
-            request.queued = time.monotonic() - request.arrived
+            request.cached_tokens = cached
+            request.queue_time = time.monotonic() - request.arrival_time
         bisect.insort(self._running, request)
-        step.plan.admissions.append(
+        step.output.admissions.append(
             Admission(
                 row=request.row,
                 tokens=list(sequence.tokens),
                 prompt_len=request.prompt_len,
-                computed=request.planned,
-                pages=list(sequence.pages),
+                computed=cached,
+                pages=[list(each.pages) for each in sequence.rows],
                 sampling=request.sampling,
             )
         )
         return True
 
-    def _grow(self, request: Request, step: _Step) -> bool:
-        """Find room for its next token, preempting the least urgent, which may be itself."""
-        pages = request.sequence.pages
-        had, reach = len(pages), request.reach(self._lookahead)
-        if reach <= had * self.cache.page_size:
-            return True
-        while not self.cache.grow(request.sequence, reach):
-            if self._leaving:  # pages come back with the next commit
+    def _chunk_reserve(self, request: Request, step: _Step) -> int:
+        """How many tokens need pages once the request's next prefill chunk has run."""
+        end = request.scheduled_tokens + step.token_budget
+        return end if end < request.prefill_len else request.tokens_to_reserve(self._lookahead)
+
+    def _grow_decode(self, request: Request, step: _Step) -> bool:
+        """Find room for a decode by preempting the least urgent requests, even this one."""
+        while not self._grow(request, request.tokens_to_reserve(self._lookahead), step):
+            # With a deferred free, pages come back with the next commit.
+            if self._deferred_free or self._preempt_last() is request:
                 return False
-            if self._preempt_last() is request:
-                return False
-        for index in range(had, len(pages)):
-            step.plan.new_pages.append((request.row, index, pages[index]))
         return True
 
-    def _prefill(self, request: Request, step: _Step) -> None:
-        start = request.planned
-        end = min(request.prefill_len, start + step.budget)
-        if (scorable := min(end, request.prompt_len - 1) - request.unscored) > 0:
-            entry, top = len(step.entries), request.sampling.prompt_logprobs or 0
-            step.plan.scorings.append(
-                PromptLogprobsSpan(entry, request.unscored - start, scorable, top)
-            )
-            request.unscored += scorable
-        sampled = end == request.prefill_len and request.sampling.max_tokens > 0
-        self._enter(request, step, end - start, sampled)
+    def _grow_prefill(self, request: Request, step: _Step) -> bool:
+        """Find room for a further chunk, which only a window group can lack."""
+        while not self._grow(request, self._chunk_reserve(request, step), step):
+            # Its own chunk in flight will release pages too.
+            if request.steps_in_flight or self._deferred_free or self._running[-1] is request:
+                return False
+            self._preempt_last()
+        return True
 
-    def _enter(self, request: Request, step: _Step, count: int, sampled: bool) -> None:
-        plan = step.plan
-        request.planned = end = request.planned + count
+    def _grow(self, request: Request, length: int, step: _Step) -> bool:
+        if length <= request.sequence.capacity:
+            return True
+        if (entries := self.cache.grow(request.sequence, length)) is None:
+            return False
+        for group, column, page in entries:
+            step.output.new_pages.append((group, request.row, column, page))
+        return True
+
+    def _schedule_chunk(self, request: Request, step: _Step) -> None:
+        start, unscored = request.scheduled_tokens, request.first_unscored
+        end = min(request.prefill_len, start + step.token_budget)
+        if (count := min(end, request.prompt_len - 1) - unscored) > 0:
+            top = request.sampling.prompt_logprobs or 0
+            span = PromptLogprobsSpan(len(step.requests), unscored - start, count, top)
+            step.output.prompt_logprobs.append(span)
+            request.first_unscored += count
+        samples = end == request.prefill_len and request.sampling.max_tokens > 0
+        self._add_to_step(request, step, end - start, samples)
+
+    def _add_to_step(self, request: Request, step: _Step, count: int, samples: bool) -> None:
+        output = step.output
+        request.scheduled_tokens = end = request.scheduled_tokens + count
         request.steps_in_flight += 1
-        if (reach := end + 1 + self._lookahead * (request.drawing + 2)) > plan.longest:
-            plan.longest = reach
-        if sampled:
-            request.drawing += 1
-            if request.guide:
-                plan.masks[len(plan.sampled)] = request.guide.mask()
-            plan.sampled.append(len(plan.rows))
-        plan.rows.append(request.row)
-        plan.counts.append(count)
-        step.budget -= count
-        step.entries.append((request, end, sampled))
+        seq_len = end + 1
+        if self._lookahead:
+            seq_len += uncommitted_drafts(self._lookahead, request.pending_outputs)
+        if seq_len > output.max_seq_len:
+            output.max_seq_len = seq_len
+        if samples:
+            request.pending_outputs += 1
+            if request.grammar:
+                output.grammar_masks[len(output.sampled)] = request.grammar.mask()
+            if (top := request.sampling.logprobs) is not None:
+                output.top_logprobs[len(output.sampled)] = top
+            output.sampled.append(len(output.rows))
+        output.rows.append(request.row)
+        output.token_counts.append(count)
+        step.token_budget -= count
+        step.requests.append((request, end, samples))
 
     def _preempt_last(self) -> Request:
         request = self._running.pop()
-        request.state = State.PREEMPTED
+        request.status = Status.PREEMPTED
         self.preemptions += 1
-        self._settle(request)
+        self._free(request)
         return request
 
     def _finish(self, request: Request) -> None:
         del self._requests[request.id]
-        was, request.state = request.state, State.FINISHED
-        if was is State.RUNNING:
+        was, request.status = request.status, Status.FINISHED
+        if was is Status.RUNNING:
             del self._running[bisect.bisect_left(self._running, request)]
-            self._settle(request)
+            self._free(request)
 
-    def _settle(self, request: Request) -> None:
+    def _free(self, request: Request) -> None:
         """Free the row and pages of a request that has stopped running, once no step uses them."""
         if request.steps_in_flight:
-            self._leaving.add(request)
+            self._deferred_free.add(request)
             return
-        self._leaving.discard(request)
+        self._deferred_free.discard(request)
         self.cache.release(request.sequence)
         self._free_rows.append(request.row)
-        if request.state is State.PREEMPTED:
-            request.state = State.WAITING
+        if request.status is Status.PREEMPTED:
+            request.status = Status.WAITING
             heapq.heappush(self._waiting, request)

@@ -12,13 +12,16 @@ from core.step.batch import Batch
 
 
 class AdvanceSpec(Spec, frozen=True):
+    """The spec of `advance`."""
+
     page_size: int
 
 
 def _try_advance(advance: Any, spec: AdvanceSpec, samples: Samples) -> Iterator[Any]:
     tokens, table = samples.integers(5000, 5, 700), samples.integers(9000, 5, 700)
     computed = samples.tensor([0, 31, 7, 395, 0])
-    for rows, counts in (([3, 0, 4, 1, 4], [300, 17, 2, 1, 2]), ([1], [1])):
+    decodes = [([2, *[4] * (size - 1)], [1] * size) for size in samples.token_counts(1)]
+    for rows, counts in (([3, 0, 4, 1, 4], [300, 17, 2, 1, 2]), *decodes):
         ids, positions, slots = samples.integers(9, 3, sum(counts))
         starts, lengths = samples.tensor([0, *accumulate(counts)]), samples.integers(9, len(rows))
         batch = Batch(ids, positions, slots, starts, lengths, samples.tensor(rows), table)

@@ -1,4 +1,8 @@
-"""The scheduler's output for one step, and the result that it gets back. Imports no torch."""
+"""The scheduler's output for one step, and the result that it gets back. Imports no torch.
+
+A *row* is a request's place in the model runner's request table, which it keeps while it runs. An
+*index* is its place in one step's batch.
+"""
 
 from msgspec import Struct
 
@@ -9,55 +13,61 @@ NULL_PAGE = 0
 
 
 class Admission(Struct, frozen=True):
-    """A request takes a row of the executor, with the first `computed` tokens already cached."""
+    """A request that starts to run in this step, with all that its row needs."""
 
     row: int
     tokens: list[int]
     prompt_len: int
     computed: int
-    pages: list[int]
+    """How many of its tokens are already cached."""
+    pages: list[list[int]]
+    """Its row of each cache group's page table."""
     sampling: Sampling
 
 
 class PromptLogprobsSpan(Struct, frozen=True):
-    """Asks for the logprobs of the prompt tokens that follow some of this step's tokens."""
+    """A run of one request's scheduled tokens whose logits score the prompt tokens after them."""
 
-    entry: int
+    index: int
     skip: int
     count: int
-    """Which of the entry's tokens: `count` of them, after the first `skip`."""
+    """The run is `count` of the request's tokens in this step, after the first `skip`."""
     top: int
+    """How many alternatives to return for each."""
 
 
 class SchedulerOutput(Struct):
-    """One step. An entry is a row with a token count; the executor knows the tokens themselves."""
+    """What to run in one step. It names rows and counts, since the tokens are on the device."""
 
     rows: list[int] = []
-    counts: list[int] = []
+    token_counts: list[int] = []
     sampled: list[int] = []
-    """The entries that reach the end of their sequence, and so draw a token."""
-    longest: int = 0
-    """No entry's tokens, new ones and drafts included, reach beyond this."""
+    """The indices of the requests that reach the end of their sequence, and so sample a token."""
+    max_seq_len: int = 0
+    """No request's tokens, new ones and drafts included, reach beyond this."""
     admissions: list[Admission] = []
-    new_pages: list[tuple[int, int, int]] = []
-    """Row, index in the row's page table, page."""
-    scorings: list[PromptLogprobsSpan] = []
-    masks: dict[int, bytes] = {}
-    """For the entries with a grammar, by their place in `sampled`: a bit for each allowed token."""
+    new_pages: list[tuple[int, int, int, int]] = []
+    """Each is a cache group's number, a row, a column of its page table, and the page."""
+    prompt_logprobs: list[PromptLogprobsSpan] = []
+    grammar_masks: dict[int, bytes] = {}
+    """For the requests with a grammar, by their place in `sampled`: a bit for each token."""
+    top_logprobs: dict[int, int] = {}
+    """For the requests that want logprobs, by their place in `sampled`: how many alternatives."""
 
 
 class StepResult(Struct):
-    """By entry. An entry has as many tokens as the step gave it, which may be none."""
+    """What a step produced, by each request's index. A request that did not sample is absent."""
 
     tokens: dict[int, list[int]]
     logprobs: dict[int, list[TokenLogprobs]] = {}
     prompt_logprobs: dict[int, list[TokenLogprobs]] = {}
     drafted: dict[int, int] = {}
-    """How many drafts were checked to get those tokens."""
+    """How many drafts were verified to get those tokens."""
 
-    def add_details(self, update: EngineOutput, entry: int, kept: int) -> None:
-        if entry in self.logprobs:
-            update.logprobs = self.logprobs[entry][:kept]
-        update.prompt_logprobs = self.prompt_logprobs.get(entry)
-        if entry in self.drafted:
-            update.drafted, update.accepted = self.drafted[entry], len(self.tokens[entry]) - 1
+    def add_details(self, output: EngineOutput, index: int, kept: int) -> None:
+        """Copy a request's logprobs and draft counts to its output, which has `kept` tokens."""
+        if index in self.logprobs:
+            output.logprobs = self.logprobs[index][:kept]
+        output.prompt_logprobs = self.prompt_logprobs.get(index)
+        if index in self.drafted:
+            output.drafted, output.accepted = self.drafted[index], len(self.tokens[index]) - 1

@@ -1,1 +1,1 @@
-"""Runs a plan on the device: builds the batch, runs the model, and samples."""
+"""One rank's work in a step: prepare the inputs, run the model, sample, and draft."""

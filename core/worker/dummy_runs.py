@@ -1,41 +1,59 @@
-"""Made-up steps for before the first request. They have no pages, and so write the null page."""
+"""Made-up steps for profiling and warm-up. They have no pages, and so write to the null page."""
 
 from collections.abc import Iterator
 
 from msgspec.structs import replace
 
 from core.messages import Sampling
+from core.step.lookahead import decode_tokens
 from core.step.schedule import Admission, PromptLogprobsSpan, SchedulerOutput
+from core.worker.input_builder import DecodeShape
 from core.worker.messages import WorkerInput
 
-_EVERYTHING = Sampling(1, temperature=1, presence_penalty=1, logprobs=1)
+_COSTLIEST = Sampling(1, temperature=1, presence_penalty=1, logprobs=1)
 
 
-def prompts(lengths: list[int], longest: int, lookahead: int, scored: int = 0) -> WorkerInput:
-    """A step of whole prompts, sampled in the costliest way."""
+def padding(null_row: int, shape: DecodeShape) -> WorkerInput:
+    """A decode step that is all padding."""
+    requests, tokens_each = shape
+    return WorkerInput(SchedulerOutput([null_row] * requests, [1] * requests), tokens_each - 1)
+
+
+def prompts(lengths: list[int], max_len: int, lookahead: int, scored: int = 0) -> WorkerInput:
+    """A step of whole prompts, sampled in the costliest way, as if any could be `max_len` long.
+
+    The first `scored` tokens get prompt logprobs.
+    """
     rows = list(range(len(lengths)))
-    new = [Admission(row, [0] * n, n, 0, [], _EVERYTHING) for row, n in enumerate(lengths)]
-    scorings = [PromptLogprobsSpan(0, 0, scored, 1)] if scored else []
-    plan = SchedulerOutput(rows, lengths, rows, longest, new, scorings=scorings)
-    return WorkerInput(plan, dict.fromkeys(rows, 1), 0, lookahead)
+    scheduled = SchedulerOutput(
+        rows=rows,
+        token_counts=lengths,
+        sampled=rows,
+        max_seq_len=max_len + decode_tokens(lookahead),
+        admissions=[Admission(row, [0] * n, n, 0, [], _COSTLIEST) for row, n in enumerate(lengths)],
+        prompt_logprobs=[PromptLogprobsSpan(0, 0, scored, 1)] if scored else [],
+        top_logprobs=dict.fromkeys(rows, 1),
+    )
+    return WorkerInput(scheduled, drafts_to_propose=lookahead)
 
 
-def every_size(rows: int, budget: int, max_len: int, lookahead: int) -> Iterator[WorkerInput]:
+def every_size(
+    max_requests: int, token_budget: int, max_len: int, lookahead: int
+) -> Iterator[WorkerInput]:
     """Decodes and prefills that double in size up to the limits, and then the largest of both.
 
     A kernel must not have a variant that serves only sizes between two of these.
     """
-    rows = min(rows, budget)
-    budget = min(budget, rows * max_len)
-    longest = max_len + 1 + lookahead
-    for count in _doubling(rows):
-        yield prompts([1] * count, longest, lookahead)
-    for tokens in _doubling(budget)[1:]:
+    max_requests = min(max_requests, token_budget)
+    token_budget = min(token_budget, max_requests * max_len)
+    for count in _doubling(max_requests):
+        yield prompts([1] * count, max_len, lookahead)
+    for tokens in _doubling(token_budget)[1:]:
         lengths = _spread(tokens, -(-tokens // max_len))
-        yield prompts(lengths, longest, lookahead, scored=min(lengths[0], 256))
-    yield prompts(_spread(budget, rows), longest, lookahead)
-    if lookahead and (count := min(rows, budget // (lookahead + 1))):
-        yield replace(prompts([1] * count, longest, lookahead), checked=lookahead)
+        yield prompts(lengths, max_len, lookahead, scored=min(lengths[0], 256))
+    yield prompts(_spread(token_budget, max_requests), max_len, lookahead)
+    if lookahead and (count := min(max_requests, token_budget // decode_tokens(lookahead))):
+        yield replace(prompts([1] * count, max_len, lookahead), drafts_to_verify=lookahead)
 
 
 def _doubling(most: int) -> list[int]:

@@ -1,51 +1,81 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from core.attention import Batch
 from core.ipc import heartbeat
 from core.platforms import Platform
 from core.platforms.stream import Tensors
-from core.step.schedule import PromptLogprobsSpan, SchedulerOutput
+from core.step.batch import Batch
+from core.step.cache_group import CacheGroup
+from core.step.schedule import PromptLogprobsSpan
 from core.worker import dummy_runs
 from core.worker.graph_runner import GraphRunner
+from core.worker.input_builder import DecodeShape, InputBuilder
 from core.worker.messages import DPBatchSize, WorkerInput, WorkerOutput, name_logprobs
 from core.worker.request_table import RequestTable, upload_ints
 from core.worker.sampler import Sampler
 from core.worker.sites import StepSites
-from core.worker.speculation.drafter import Drafter, Sampled, Step
+from core.worker.speculation.drafter import Drafter, DrafterInput, NewTokens
 
-SCORING_ROWS = 128
+PROMPT_LOGPROBS_CHUNK = 128
 """Prompt logprobs are computed this many positions at a time, to bound the logits' memory."""
+
+_PADDING_LEN = 64  # the most tokens in each of the empty requests that pad a DP rank's prefill
+
+
+class _SampleTargets(NamedTuple):
+    """Where a step samples: for each request that does, after its newest token and each draft."""
+
+    requests: slice | Tensor
+    """The indices of those requests in the batch."""
+    logits: Tensor
+    host_rows: list[int]
+    rows: Tensor
+    positions: Tensor
+    """These four have an entry for each sample. A position is where the new token will go."""
 
 
 class ModelRunner:
+    """Runs steps on one device: prepares the inputs, runs the model, samples, and drafts.
+
+    All of it is queued on the platform's stream, and never waits for a tensor's value.
+    """
+
     def __init__(
         self,
         platform: Platform,
-        runner: GraphRunner,
+        graph_runner: GraphRunner,
         sites: StepSites,
-        rows: int,
-        max_len: int,
         drafter: Drafter | None,
+        *,
+        groups: Sequence[CacheGroup],
+        max_requests: int,
+        max_model_len: int,
     ) -> None:
-        self.samples = runner.last_stage
-        self.graph_runner = runner
-        self._logprobs = sites.logprobs
-        self._drafter = drafter
-        self._lookahead = drafter.most if drafter else 0
+        self.samples = graph_runner.last_stage
+        """False on a pipeline stage before the last."""
+        self.graph_runner = graph_runner
+        self._logprobs, self._drafter = sites.logprobs, drafter
+        self._has_state = any(group.kind == "state" for group in groups)
         self._stream = platform.stream()
-        self._rows = RequestTable(
-            sites.advance, platform, self._stream, rows, max_len, self._lookahead
+        self._table = RequestTable(
+            platform,
+            self._stream,
+            max_requests=max_requests,
+            max_model_len=max_model_len,
+            lookahead=drafter.max_drafts if drafter else 0,
+            cache_groups=len(groups),
         )
-        self._sampler = Sampler(sites, platform, self._stream, rows + 1)
+        self._inputs = InputBuilder(sites.advance, self._table, self._stream, groups)
+        self._sampler = Sampler(sites, platform, self._stream, self._table)
 
-    def submit(self, job: WorkerInput) -> Callable[[], WorkerOutput]:
-        """Queue a step. The function returned waits for it."""
-        pending = self._stream.submit(partial(self._step, job))
+    def submit(self, step: WorkerInput) -> Callable[[], WorkerOutput]:
+        """Queue a step. The function returned waits for its output."""
+        pending = self._stream.submit(partial(self._execute, step))
 
         def wait() -> WorkerOutput:
             tensors = pending.result()
@@ -54,145 +84,184 @@ class ModelRunner:
 
         return wait
 
-    def warm_up(self, budget: int) -> None:
-        """Run each kind of step once, on the null page, so that no request meets a fault first."""
-        for size, checked in self.graph_runner.shapes_to_warm(self._lookahead):
-            if size * (checked + 1) <= budget or not checked:
-                self.run(
-                    WorkerInput(SchedulerOutput([self._rows.null] * size, [1] * size), {}, checked)
-                )
-        self.run(dummy_runs.prompts([2], 3 + self._lookahead, self._lookahead))
-
-    def profile_run(self, budget: int) -> None:
-        """Run steps of every size that the scheduler may plan."""
-        rows = self._rows
-        for job in dummy_runs.every_size(rows.null, budget, rows.max_model_len, self._lookahead):
-            self.run(job)
-
-    def run(self, job: WorkerInput) -> None:
-        self._stream.submit(partial(self._step, job)).result()
+    def run(self, step: WorkerInput) -> None:
+        """Run a dummy step to its end, and drop its output."""
+        self._stream.submit(partial(self._execute, step)).result()
         heartbeat.tick()
+
+    def warm_up(self, token_budget: int) -> None:
+        """Capture the graphs and run a prefill, so that no request is the first to meet a fault."""
+        table = self._table
+        for shape in self.graph_runner.shapes_to_warm(table.lookahead, token_budget):
+            self.run(dummy_runs.padding(table.null_row, shape))
+        self.graph_runner.end_warm_up()
+        self.run(dummy_runs.prompts([2], 2, table.lookahead))
+
+    def profile_run(self, token_budget: int) -> None:
+        """Run dummy steps of every size that the scheduler may choose."""
+        table = self._table
+        limits = (table.null_row, token_budget, table.max_model_len, table.lookahead)
+        for step in dummy_runs.every_size(*limits):
+            self.run(step)
 
     def close(self) -> None:
         self._stream.close()
 
     @torch.no_grad()
-    def _step(self, job: WorkerInput) -> Tensors:
-        plan = job.plan
-        if job.news and not self.samples:
-            self._rows.learn(job.news)
-        self._rows.update(plan)
-        for new in plan.admissions:
-            self._sampler.admit(new)
+    def _execute(self, step: WorkerInput) -> Tensors:
+        scheduled, table = step.scheduled, self._table
+        if step.fed_back and not self.samples:
+            table.import_rows(step.fed_back)
+        table.update(scheduled)
+        for new in scheduled.admissions:
+            self._sampler.upload_row(new.row)
 
-        padding, decoding, captured = self._padding(job)
-        counts = plan.counts + padding
-        if job.checked:
-            counts = [count + job.checked for count in counts]
-        batch = self._rows.advance(plan.rows + [self._rows.null] * len(padding), counts, decoding)
-        hidden, logits = self.graph_runner.forward(batch, captured)
+        batch, shape = self._prepare_inputs(step)
+        hidden, logits = self.graph_runner.forward(batch, shape)
 
         results: Tensors = {}
         if not self.samples:
             return results
-        history, sampled = self._rows.tokens[:, : plan.longest], None
-        if plan.sampled:
-            sampled = self._sample(job, batch, hidden, logits, history, results)
-        starts = [0, *accumulate(counts)] if plan.scorings else []
-        for scoring in plan.scorings:
-            scores = self._score(scoring, plan.rows[scoring.entry], starts, batch, hidden)
-            results |= name_logprobs(f"prompt {scoring.entry}", scores)
+        history, new_tokens = table.tokens[:, : scheduled.max_seq_len], None
+        if scheduled.sampled:
+            targets = self._sample_targets(step, batch, hidden, logits)
+            tokens = self._sample(step, targets, history, results)
+            if self._drafter:
+                new_tokens = self._verify_drafts(step, batch, targets, tokens, results)
+            table.tokens[targets.rows, targets.positions] = tokens
+        if scheduled.prompt_logprobs:
+            starts = [0, *accumulate(scheduled.token_counts)]
+            for span in scheduled.prompt_logprobs:
+                row, start = scheduled.rows[span.index], starts[span.index]
+                results |= self._prompt_logprobs(span, row, start, batch, hidden)
         if self._drafter:
-            if job.common and job.common.sampled and self._drafter.modules:
-                sampled = self._padded(sampled, job.common.sampled)
-            step = Step(
-                batch, hidden, history, sampled, self._rows, self.graph_runner, self._sampler
-            )
-            self._drafter.propose(step, job.proposed)
-        if self.graph_runner.pipelined and plan.sampled:
-            rows = upload_ints(self._stream, [plan.rows[entry] for entry in plan.sampled])
-            results["news"] = self._rows.news(rows, self._lookahead)
+            self._propose_drafts(step, batch, hidden, history, new_tokens)
+        if self.graph_runner.pipelined and scheduled.sampled:
+            rows = [scheduled.rows[index] for index in scheduled.sampled]
+            results["fed back"] = table.export_rows(upload_ints(self._stream, rows))
         return results
 
-    def _padding(self, job: WorkerInput) -> tuple[list[int], bool, bool]:
-        """The lengths of the empty requests to add; whether all then decode; whether captured."""
-        tokens, requests = sum(job.plan.counts), len(job.plan.counts)
-        size = job.common or DPBatchSize(tokens, tokens == requests, 0)
-        if size.decoding:
-            captured = self.graph_runner.captured_size(size.tokens)
-            return [1] * ((captured or size.tokens) - tokens), True, bool(captured)
-        longest = min(64, self._rows.max_model_len)
-        whole, rest = divmod(size.tokens - tokens, longest)
-        return [longest] * whole + [rest] * bool(rest), False, False
+    def _prepare_inputs(self, step: WorkerInput) -> tuple[Batch, DecodeShape | None]:
+        """The step's batch, padded with the null row, and its shape if it runs as a graph."""
+        rows, counts, null = step.scheduled.rows, step.scheduled.token_counts, self._table.null_row
+        tokens = sum(counts)
+        size = step.dp_size or DPBatchSize(tokens, tokens == len(counts), 0)
+        if not size.decoding:
+            longest = min(_PADDING_LEN, self._table.max_model_len)
+            whole, rest = divmod(size.tokens - tokens, longest)
+            padding = [longest] * whole + [rest] * bool(rest)
+            return self._inputs.prefill(rows + [null] * len(padding), counts + padding), None
 
-    def _padded(self, sampled: Sampled | None, size: int) -> Sampled:
-        """With null rows, since a drafter's own passes also meet the other lanes'."""
-        rows = [self._rows.null] * (size - (len(sampled.host_rows) if sampled else 0))
-        columns = upload_ints(self._stream, [rows, [1] * len(rows), [0] * len(rows)]).unbind()
-        if not sampled:
-            return Sampled(rows, *columns)
-        own = (sampled.rows, sampled.newest, sampled.source)
-        return Sampled(sampled.host_rows + rows, *map(torch.cat, zip(own, columns, strict=True)))
+        graph_size = self.graph_runner.padded_size(size.tokens)
+        shape = (graph_size or size.tokens, step.samples_per_request)
+        if self._has_state and graph_size and self.graph_runner.will_capture(shape):
+            # Capturing may repeat the forward pass, which would update a request's state twice.
+            empty = self._inputs.decode([null] * graph_size, shape)
+            self.graph_runner.prepare(empty)
+            self.graph_runner.capture(empty, shape)
+        batch = self._inputs.decode(rows + [null] * (shape[0] - tokens), shape)
+        return batch, shape if graph_size else None
 
-    def _sample(
-        self,
-        job: WorkerInput,
-        batch: Batch,
-        hidden: Tensor,
-        logits: Tensor | None,
-        history: Tensor,
-        results: Tensors,
-    ) -> Sampled | None:
-        """Draw after each sampled entry's last real token, and after each draft that it checks."""
-        plan, width, count = job.plan, job.width, len(job.plan.sampled)
-        leading = plan.sampled[-1] == count - 1  # the usual case, in which a view will do
-        entries = slice(count) if leading else upload_ints(self._stream, plan.sampled)
-        host_rows = plan.rows[:count] if leading else [plan.rows[entry] for entry in plan.sampled]
+    def _sample_targets(
+        self, step: WorkerInput, batch: Batch, hidden: Tensor, logits: Tensor | None
+    ) -> _SampleTargets:
+        """`logits` is that of every token from a captured step, and otherwise None."""
+        sampled, all_rows = step.scheduled.sampled, step.scheduled.rows
+        count, width = len(sampled), step.samples_per_request
+        leading = sampled[-1] == count - 1  # the usual case, in which a view will do
+        requests = slice(count) if leading else upload_ints(self._stream, sampled)
+        host_rows = all_rows[:count] if leading else [all_rows[index] for index in sampled]
         rows, positions = batch.rows, batch.context_lens
         if count < rows.numel():
-            rows, positions = rows[entries], positions[entries]
-        sources = slice(count * width) if job.checked else entries
+            rows, positions = rows[requests], positions[requests]
+
+        # Drafts are verified only in steps where every request samples, so these tokens lead.
+        tokens = slice(count * width) if width > 1 else requests
         if logits is None:
-            last = sources if job.checked else batch.query_starts[1:][entries] - 1
+            last = tokens if width > 1 else batch.query_starts[1:][requests] - 1
             logits = self.graph_runner.model.logits(hidden[last]).float()
         elif count < batch.rows.numel():
-            logits = logits[sources]
-        each_host_row, each_row = host_rows, rows
-        if job.checked:
-            each_host_row = [row for row in host_rows for _ in range(width)]
-            each_row, positions = rows.repeat_interleave(width), batch.positions[sources] + 1
+            logits = logits[tokens]
+        if width > 1:
+            host_rows = [row for row in host_rows for _ in range(width)]
+            rows, positions = rows.repeat_interleave(width), batch.positions[tokens] + 1
+        return _SampleTargets(requests, logits, host_rows, rows, positions)
 
-        masks = {i * width: mask for i, mask in plan.masks.items()}
-        if masks and self._drafter:  # a mask holds for one token, so no draft is accepted
-            guided = upload_ints(self._stream, [host_rows[i] for i in plan.masks])
-            self._rows.offered.index_fill_(0, guided.long(), 0)
-        tokens = self._sampler.sample(logits, each_host_row, each_row, positions, history, masks)
-        results["tokens"], sampled = tokens.view(count, width), None
-        if job.tops:
-            asking = [i * width + j for i in job.tops for j in range(width)]
-            index = upload_ints(self._stream, asking)
-            scores = self._logprobs.run(logits[index], tokens[index], max(job.tops.values()))
+    def _sample(
+        self, step: WorkerInput, targets: _SampleTargets, history: Tensor, results: Tensors
+    ) -> Tensor:
+        """Sample a token at each target, and add them and their logprobs to `results`."""
+        scheduled, width = step.scheduled, step.samples_per_request
+        _, logits, host_rows, rows, positions = targets
+        masks = {place * width: mask for place, mask in scheduled.grammar_masks.items()}
+        tokens = self._sampler.sample(logits, host_rows, rows, positions, history, masks)
+        results["tokens"] = tokens.view(-1, width)
+        if wanted := scheduled.top_logprobs:
+            index = upload_ints(self._stream, [n * width + i for n in wanted for i in range(width)])
+            scores = self._logprobs.run(logits[index], tokens[index], max(wanted.values()))
             results |= name_logprobs("sampled", scores)
-        if self._drafter:
-            right = (tokens == self._rows.tokens[each_row, positions]).view(count, width)
-            results["offered"] = offered = self._rows.offered[rows]
-            results["streaks"] = streaks = right.cumprod(1).sum(1).int().minimum(offered)
-            rejected = job.checked - streaks.clamp(max=job.checked)
-            self._rows.computed[rows] = newest = batch.context_lens[entries] - rejected
-            source = batch.query_starts[1:][entries] - 1 - rejected
-            sampled = Sampled(host_rows, rows, newest, source)
-        self._rows.tokens[each_row, positions] = tokens
-        return sampled
+        return tokens
 
-    def _score(
-        self, scoring: PromptLogprobsSpan, row: int, starts: list[int], batch: Batch, hidden: Tensor
-    ) -> list[Tensor]:
-        first = starts[scoring.entry] + scoring.skip
-        span = slice(first, first + scoring.count)
-        following = self._rows.tokens[row][batch.positions[span] + 1]
-        chunks = zip(hidden[span].split(SCORING_ROWS), following.split(SCORING_ROWS), strict=True)
+    def _verify_drafts(
+        self,
+        step: WorkerInput,
+        batch: Batch,
+        targets: _SampleTargets,
+        tokens: Tensor,
+        results: Tensors,
+    ) -> NewTokens:
+        """Accept each request's drafts while they equal its samples, and un-compute the rest.
+
+        The last sample is compared with a draft too, though that draft did not run. It tells the
+        policy whether more drafts would have paid.
+        """
+        table, verified, width = self._table, step.drafts_to_verify, step.samples_per_request
+        host_rows, rows = targets.host_rows[::width], targets.rows[::width].contiguous()
+        if masks := step.scheduled.grammar_masks:  # a mask holds for one token, so accept none
+            with_grammar = upload_ints(self._stream, [host_rows[place] for place in masks])
+            table.draft_counts.index_fill_(0, with_grammar.long(), 0)
+        equal = (tokens == table.tokens[targets.rows, targets.positions]).view(-1, width)
+        results["proposed"] = proposed = table.draft_counts[rows]
+        results["matched"] = matched = equal.cumprod(1).sum(1).int().minimum(proposed)
+        rejected = verified - matched.clamp(max=verified)
+        table.computed[rows] = positions = batch.context_lens[targets.requests] - rejected
+        sources = batch.query_starts[1:][targets.requests] - 1 - rejected
+        return NewTokens(host_rows, rows, positions, sources)
+
+    def _propose_drafts(
+        self,
+        step: WorkerInput,
+        batch: Batch,
+        hidden: Tensor,
+        history: Tensor,
+        new_tokens: NewTokens | None,
+    ) -> None:
+        assert self._drafter
+        if step.dp_size and step.dp_size.sampled and self._drafter.modules:
+            new_tokens = self._pad_new_tokens(new_tokens, step.dp_size.sampled)
+        helpers = (self._table, self._inputs, self.graph_runner, self._sampler)
+        drafter_input = DrafterInput(batch, hidden, history, new_tokens, *helpers)
+        self._drafter.propose(drafter_input, step.drafts_to_propose)
+
+    def _pad_new_tokens(self, new: NewTokens | None, size: int) -> NewTokens:
+        """Pad with the null row, since a drafter's own passes also meet the other DP ranks'."""
+        rows = [self._table.null_row] * (size - (len(new.host_rows) if new else 0))
+        columns = upload_ints(self._stream, [rows, [1] * len(rows), [0] * len(rows)]).unbind()
+        if not new:
+            return NewTokens(rows, *columns)
+        own = (new.rows, new.positions, new.sources)
+        return NewTokens(new.host_rows + rows, *map(torch.cat, zip(own, columns, strict=True)))
+
+    def _prompt_logprobs(
+        self, span: PromptLogprobsSpan, row: int, start: int, batch: Batch, hidden: Tensor
+    ) -> Tensors:
+        """`start` is where the request's tokens begin in the batch."""
+        tokens = slice(start + span.skip, start + span.skip + span.count)
+        following = self._table.tokens[row][batch.positions[tokens] + 1]
+        chunks = (each.split(PROMPT_LOGPROBS_CHUNK) for each in (hidden[tokens], following))
         scores = [
-            self._logprobs.run(self.graph_runner.model.logits(states).float(), tokens, scoring.top)
-            for states, tokens in chunks
+            self._logprobs.run(self.graph_runner.model.logits(states).float(), targets, span.top)
+            for states, targets in zip(*chunks, strict=True)
         ]
-        return [torch.cat(column) for column in zip(*scores, strict=True)]
+        columns = [torch.cat(column) for column in zip(*scores, strict=True)]
+        return name_logprobs(f"prompt {span.index}", columns)

@@ -5,34 +5,34 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from core.messages import Sampling
 from core.platforms import Platform, Stream
-from core.step.schedule import Admission
-from core.worker.request_table import upload_ints
+from core.worker.request_table import RequestTable, upload_ints
 from core.worker.sites import StepSites
 
 _FOREVER = 2**31 - 1
 
 
 @dataclass(frozen=True)
-class _Lineup:
-    """What depends only on which rows sample. Most steps can keep that of the step before."""
+class _SamplingMetadata:
+    """The sampling parameters of a batch's rows, as tensors. It is kept while the rows stay."""
 
     rows: list[int]
     controls: tuple[Tensor, ...]
+    """Temperature, top_k, top_p, min_p and the noise's key."""
     penalties: tuple[Tensor, ...]
-    """Empty if no row has any,"""
+    """The prompt lengths and the three penalties. Empty if no row has any."""
     biases: tuple[Tensor, ...]
-    """and so is this."""
+    """For each bias: its place in the batch, token, amount and end position. Empty if none."""
 
 
 class Sampler:
-    """Samples a batch in which every row has its own parameters. No row can affect another."""
+    """Samples a batch in which every request has its own parameters. None can affect another."""
 
-    def __init__(self, sites: StepSites, platform: Platform, stream: Stream, rows: int) -> None:
-        self._sites = sites
-        self._stream = stream
-        self._sampling = dict.fromkeys(range(rows), Sampling(0))
+    def __init__(
+        self, sites: StepSites, platform: Platform, stream: Stream, table: RequestTable
+    ) -> None:
+        self._sites, self._stream, self._table = sites, stream, table
+        rows = table.null_row + 1
         self._controls = platform.zeros((4, rows), torch.float32)
         self._penalties = platform.zeros((3, rows), torch.float32)
         self._penalties[0].fill_(1)  # for the null row, which is never admitted
@@ -40,28 +40,17 @@ class Sampler:
         self._keys = platform.zeros((rows,), torch.int64)
         self._bits = platform.zeros((8,), torch.uint8)
         self._bits.copy_(torch.tensor([1 << bit for bit in range(8)]))
-        # Per row: tokens, what to add to their logits, and the position at which that ends.
-        self._biases: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
-        self._lineup: _Lineup | None = None
+        self._metadata: _SamplingMetadata | None = None
 
-    def admit(self, new: Admission) -> None:
-        row, p = new.row, new.sampling
-        self._sampling[row], self._lineup = p, None
+    def upload_row(self, row: int) -> None:
+        """Copy the parameters of a row's new request to the device."""
+        p, self._metadata = self._table.sampling[row], None
         self._controls[:, row] = self._floats([p.temperature, p.top_k, p.top_p, p.min_p])
         self._penalties[:, row] = self._floats(
             [p.repetition_penalty, p.frequency_penalty, p.presence_penalty]
         )
-        self._prompt_lens[row].fill_(new.prompt_len)
+        self._prompt_lens[row].fill_(self._table.prompt_lens[row])
         self._keys[row].fill_(p.key)
-
-        biases = [(token, bias, _FOREVER) for token, bias in p.logit_bias.items()]
-        if p.min_tokens:
-            biases += [(stop, -np.inf, new.prompt_len + p.min_tokens) for stop in p.stop_token_ids]
-        self._biases.pop(row, None)
-        if biases:
-            tokens, amounts, ends = zip(*biases, strict=True)
-            ints = upload_ints(self._stream, [tokens, ends])
-            self._biases[row] = (ints[0], self._floats(list(amounts)), ints[1])
 
     def sample(
         self,
@@ -70,43 +59,63 @@ class Sampler:
         rows: Tensor,
         positions: Tensor,
         history: Tensor,
-        masks: Mapping[int, bytes] = {},
+        grammar_masks: Mapping[int, bytes] = {},
     ) -> Tensor:
-        """Draw the token at `positions` of each row. `logits` is left as it is."""
-        if not (lineup := self._lineup) or lineup.rows != host_rows:
-            self._lineup = lineup = self._line_up(host_rows, rows)
-        if lineup.biases or lineup.penalties or masks:
+        """Sample the token at `positions` of each row. `logits` is left as it is."""
+        if not (metadata := self._metadata) or metadata.rows != host_rows:
+            self._metadata = metadata = self._gather_metadata(host_rows, rows)
+        if metadata.biases or metadata.penalties or grammar_masks:
             logits = logits.clone(memory_format=torch.contiguous_format)
-        if lineup.biases:
-            index, tokens, amounts, ends = lineup.biases
+        if metadata.biases:
+            index, tokens, amounts, ends = metadata.biases
             amounts = amounts.where(positions[index] < ends, 0)
             logits.view(-1).index_add_(0, index.long() * logits.shape[1] + tokens, amounts)
-        if lineup.penalties:
-            prompt_lens, *strengths = lineup.penalties
+        if metadata.penalties:
+            prompt_lens, *strengths = metadata.penalties
             self._sites.penalize.run(logits, history, rows, prompt_lens, positions, *strengths)
-        if masks:
-            self._mask(logits, masks)
-        return self._sites.sample.run(logits, *lineup.controls, positions)
+        if grammar_masks:
+            self._apply_masks(logits, grammar_masks)
+        return self._sites.sample.run(logits, *metadata.controls, positions)
 
-    def _line_up(self, host_rows: list[int], rows: Tensor) -> _Lineup:
+    def _gather_metadata(self, host_rows: list[int], rows: Tensor) -> _SamplingMetadata:
+        sampling = self._table.sampling
         controls = (*self._controls.index_select(1, rows), self._keys[rows])
         penalties: tuple[Tensor, ...] = ()
         biases: tuple[Tensor, ...] = ()
-        if any(self._sampling[row].penalizes for row in host_rows):
+        if any(sampling[row].penalizes for row in host_rows):
             penalties = (self._prompt_lens[rows], *self._penalties.index_select(1, rows))
-        biased = [(i, *self._biases[row]) for i, row in enumerate(host_rows) if row in self._biases]
-        if biased:
-            indices, *columns = zip(*biased, strict=True)
-            index = upload_ints(self._stream, np.repeat(indices, [len(t) for t in columns[0]]))
-            biases = (index, *map(torch.cat, columns))
-        return _Lineup(host_rows, controls, penalties, biases)
+        biased = [
+            self._biases(index, row)
+            for index, row in enumerate(host_rows)
+            if sampling[row].logit_bias or sampling[row].min_tokens
+        ]
+        if biased and len(table := np.concatenate(biased)):
+            index, tokens, ends = upload_ints(self._stream, table[:, :3].T.copy())
+            biases = (index, tokens, self._floats(table[:, 3]), ends)
+        return _SamplingMetadata(host_rows, controls, penalties, biases)
 
-    def _mask(self, logits: Tensor, masks: Mapping[int, bytes]) -> None:
+    def _biases(self, index: int, row: int) -> np.ndarray:
+        """A line for each of a request's biases: `index`, the token, where it ends, the amount.
+
+        `min_tokens` is a bias of minus infinity on the stop tokens.
+        """
+        p = self._table.sampling[row]
+        end, stops = (
+            self._table.prompt_lens[row] + p.min_tokens,
+            p.stop_token_ids if p.min_tokens else (),
+        )
+        given = len(p.logit_bias)
+        lines = np.full((given + len(stops), 4), (index, 0, end, -np.inf))
+        lines[:, 1] = [*p.logit_bias, *stops]
+        lines[:given, 2], lines[:given, 3] = _FOREVER, [*p.logit_bias.values()]
+        return lines
+
+    def _apply_masks(self, logits: Tensor, masks: Mapping[int, bytes]) -> None:
         packed = np.stack([np.frombuffer(mask, np.uint8) for mask in masks.values()])
         bits = self._stream.upload(packed)[:, :, None] & self._bits
         forbidden = bits.flatten(1)[:, : logits.shape[1]] == 0
         index = upload_ints(self._stream, list(masks))
         logits[index] = logits[index].masked_fill(forbidden, -torch.inf)
 
-    def _floats(self, values: list[float]) -> Tensor:
+    def _floats(self, values: list[float] | np.ndarray) -> Tensor:
         return self._stream.upload(np.asarray(values, dtype=np.float32))

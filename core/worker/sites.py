@@ -8,7 +8,7 @@ from core.layers import Context
 
 @dataclass(frozen=True)
 class StepSites:
-    """The ops of a step that lie outside the model."""
+    """The sites of the ops that a step runs outside the model."""
 
     advance: ops.Site
     penalize: ops.Site

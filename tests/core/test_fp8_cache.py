@@ -63,7 +63,7 @@ def test_it_holds_twice_the_tokens(tiny_llama):
     sizes = [
         tiny(
             tiny_llama, kv_cache_dtype=dtype, kv_cache_memory_bytes="1M"
-        )._engine.scheduler.cache.pool.size
+        )._engine.scheduler.cache.allocators[0].size
         for dtype in ("auto", "fp8")
     ]
     assert sizes[1] // 2 == sizes[0]

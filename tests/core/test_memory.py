@@ -2,10 +2,17 @@ import os
 
 import pytest
 
-from core.engine.cache_size import Budget, explain_length, size_cache
+from core.engine.cache_size import (
+    Demand,
+    MemoryBudget,
+    size_cache,
+    smallest,
+    warn_of_lowered_limits,
+)
 from core.errors import StartupError
 from core.platforms.resources import host_memory, usable_cores
 from core.settings import EngineSettings
+from core.step.cache_group import CacheGroup
 
 GIB = 1 << 30
 MEMINFO = f"MemTotal: {64 << 20} kB\nMemAvailable: {48 << 20} kB\n"
@@ -52,22 +59,80 @@ def test_version_1_limits_and_sibling_threads(tmp_path, monkeypatch):
     assert usable_cores(tmp_path) == 2
 
 
-def sized(weights=150, **settings):
+FULL, WINDOW, STATE = CacheGroup(), CacheGroup("window", 128), CacheGroup("state")
+
+
+def sized(weights=150, on_host=True, **settings):
     """800 bytes are spare: 80 pages, of which the platform would take 20."""
-    budget = Budget(2000, 1000, weights, 50, page=10, default_cache=lambda spare: spare // 4)
-    return size_cache(EngineSettings(**settings), budget, model_limit=4096, max_num_seqs=4)
+    budget = MemoryBudget(2000, 1000, weights, 50, {FULL: 10}, lambda n: n // 4, on_host=on_host)
+    demand = Demand(settings.get("max_model_len", 4096), 4, 512, 16)
+    cache = size_cache(EngineSettings(**settings), budget, demand)
+    return cache.pages[FULL], cache.max_len
 
 
-def test_an_unset_length_shrinks_and_says_so(caplog):
+def divided(page_bytes, memory, max_len=32768, lookahead=0, **settings):
+    budget = MemoryBudget(memory, memory, 0, 0, page_bytes, lambda spare: spare)
+    demand = Demand(
+        settings.get("max_model_len", max_len), settings.get("max_num_seqs", 64), 512, 16, lookahead
+    )
+    cache = size_cache(EngineSettings(**settings), budget, demand)
+    assert budget.nbytes(cache.pages) <= memory
+    return cache
+
+
+def test_unset_limits_shrink_and_say_so(caplog):
     assert sized() == (20, 320)
-    explain_length(EngineSettings(), 320, model_limit=4096)
-    assert "--max-model-len is 320" in caplog.text
+    cache = divided({FULL: 1, STATE: 100}, 2000)
+    warn_of_lowered_limits(EngineSettings(), cache, Demand(32768, 64, 512, 16))
+    assert "--max-model-len is 8000" in caplog.text
+    assert "--max-num-seqs is 10" in caplog.text
+
+
+def test_only_a_host_stops_at_what_its_requests_could_fill():
+    """A GPU's spare memory has no other use, and is the prefix cache."""
+    assert sized(max_model_len=32) == (8, 32)
+    assert sized(max_model_len=32, on_host=False) == (20, 32)
+
+
+def test_windows_take_what_the_requests_need_and_leave_the_rest():
+    pages = divided({FULL: 1, WINDOW: 1}, 100_000).pages
+    assert 64 * 128 // 16 < pages[WINDOW] < 2000
+    assert pages[FULL] == 100_000 - pages[WINDOW]
+
+
+def test_costly_windows_give_way_to_a_long_request():
+    costly = {FULL: 1, CacheGroup("window", 1024): 10}
+    assert divided(costly, 4000).max_len == 2000 * 16  # with equal pages it would be 363 * 16
+    assert divided(costly, 4000, max_model_len=40_000).max_len == 40_000
+    with pytest.raises(StartupError, match="Use --max-model-len"):
+        divided(costly, 4000, max_model_len=60_000)
+
+
+def test_a_model_with_only_windows_serves_requests_longer_than_its_cache():
+    cache = divided({WINDOW: 1}, 100)
+    assert (cache.pages, cache.max_len) == ({WINDOW: 100}, 32768)
+    assert divided({WINDOW: 1}, 20).max_len == 320  # too few for a window and a chunk
+
+
+def test_state_has_a_slot_for_each_draft_and_checkpoints_only_for_prefix_caching():
+    groups = {FULL: 1, STATE: 100}
+    assert divided(groups, 100_000, lookahead=2).pages[STATE] == 64 * 3 + 64 * 4
+    assert divided(groups, 100_000, enable_prefix_caching=False).pages[STATE] == 64
+    with pytest.raises(StartupError, match=r"recurrent state.*Use --max-num-seqs 10"):
+        divided(groups, 2000, max_num_seqs=64)
+
+
+def test_stages_with_different_groups_agree_on_all_of_them():
+    first, second = divided({STATE: 100}, 2000), divided({WINDOW: 1, FULL: 1}, 1000)
+    both = smallest([first, second], 16)
+    assert list(both.pages) == [FULL, WINDOW, STATE]
+    assert (both.max_seqs, both.max_len) == (first.max_seqs, second.max_len)
+    assert list(smallest([first], 16).pages) == [FULL, STATE]
 
 
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
-        ({"max_model_len": 32}, (8, 32)),  # no more than every request could use
         ({"max_model_len": 800}, (50, 800)),
         ({"gpu_memory_utilization": 0.25}, (30, 480)),
         ({"gpu_memory_utilization": 1}, (80, 1280)),  # never more than is available

@@ -1,4 +1,4 @@
-"""The scheduler against a stand-in device, whose every token depends on all that its pages hold."""
+"""The scheduler and the cache manager, against a stand-in device that checks all that it reads."""
 
 import random
 from collections import deque
@@ -7,17 +7,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from core.engine.cache_size import Demand
 from core.messages import EngineRequest, Sampling
 from core.scheduler.cache_manager import KVCacheManager
 from core.scheduler.scheduler import Scheduler
-from core.step.schedule import StepResult
+from core.step.cache_group import CacheGroup
+from tests.core.strict_device import Device, next_token
 
 PAGE = 4
 STOP = 0
-
-
-def next_token(context):
-    return hash(tuple(context)) % 23
+FULL, STATE, WINDOW = CacheGroup(), CacheGroup("state"), CacheGroup("window", 6)
 
 
 def alone(request):
@@ -29,19 +28,24 @@ def alone(request):
     return tokens[len(request.prompt) :]
 
 
-def slot_of(pages, at):
-    """Past a row's pages lies the null page, here a single slot that everybody overwrites."""
-    return (pages[at // PAGE], at % PAGE) if at < len(pages) * PAGE else None
-
-
 class Rig:
-    def __init__(self, pages=64, seqs=8, budget=64, depth=0, caching=True, lookahead=0, stages=1):
-        self.scheduler = Scheduler(
-            KVCacheManager(pages, PAGE, caching), seqs, budget, lookahead, stages
-        )
-        self.lookahead, self.luck = lookahead, random.Random(0)
-        self.depth, self.budget, self.seqs = depth, budget, seqs
-        self.memory, self.rows, self.queue = {}, {}, deque()
+    def __init__(
+        self,
+        pages=64,
+        seqs=8,
+        budget=64,
+        depth=0,
+        caching=True,
+        lookahead=0,
+        stages=1,
+        groups=None,
+        page=PAGE,
+    ):
+        groups = groups or {FULL: pages}
+        cache = KVCacheManager(groups, page, caching, max_requests=seqs, lookahead=lookahead)
+        self.scheduler = Scheduler(cache, seqs, budget, lookahead, stages)
+        self.device = Device(list(groups), page, lookahead)
+        self.depth, self.budget, self.seqs, self.queue = depth, budget, seqs, deque()
         self.plans, self.outputs, self.scores, self.cached, self.finished = [], {}, {}, {}, []
 
     def add(self, prompt, max_tokens=1, priority=0, salt=b"", **sampling):
@@ -53,46 +57,17 @@ class Rig:
 
     def step(self):
         if plan := self.scheduler.schedule():
-            assert 0 < min(plan.counts) <= sum(plan.counts) <= self.budget
+            assert 0 < min(plan.token_counts) <= sum(plan.token_counts) <= self.budget
             assert len(set(plan.rows)) == len(plan.rows) <= self.seqs
             self.plans.append(plan)
             self.queue.append(plan)
         if len(self.queue) > (self.depth if plan else 0):
-            for update in self.scheduler.commit(self.execute(self.queue.popleft())):
+            for update in self.scheduler.commit(self.device.execute(self.queue.popleft())):
                 assert update.id not in self.finished
                 self.outputs[update.id] += update.tokens
                 self.scores[update.id] += update.prompt_logprobs or []
                 self.cached[update.id] = update.cached_tokens
                 self.finished += [update.id] * bool(update.finish_reason)
-
-    def execute(self, plan):
-        for new in plan.admissions:
-            self.rows[new.row] = [list(new.tokens), list(new.pages), new.computed]
-        for row, index, page in plan.new_pages:
-            assert index == len(self.rows[row][1])
-            self.rows[row][1].append(page)
-        result, starts = StepResult({}), []
-        for entry, (row, count) in enumerate(zip(plan.rows, plan.counts, strict=True)):
-            tokens, pages, start = self.rows[row]
-            slots = [slot_of(pages, at) for at in range(start + count)]
-            self.memory.update((slots[at], tokens[at]) for at in range(start, start + count))
-            self.rows[row][2] += count
-            starts.append(start)
-            if entry in plan.sampled:
-                tokens.append(next_token([self.memory[slot] for slot in slots]))
-                result.tokens[entry] = tokens[-1:]
-                for _ in range(self.luck.randint(0, self.lookahead)):  # accepted drafts
-                    at = self.rows[row][2]
-                    slots.append(slot_of(pages, at))
-                    self.memory[slots[-1]] = tokens[at]
-                    self.rows[row][2] += 1
-                    tokens.append(next_token([self.memory[slot] for slot in slots]))
-                    result.tokens[entry].append(tokens[-1])
-        for each in plan.scorings:  # a "score" is its position
-            first = starts[each.entry] + each.skip
-            assert 0 <= each.skip < each.skip + each.count <= plan.counts[each.entry]
-            result.prompt_logprobs[each.entry] = list(range(first, first + each.count))
-        return result
 
     def drain(self):
         for _ in range(20_000):
@@ -102,7 +77,7 @@ class Rig:
         pytest.fail("the scheduler makes no progress")
 
 
-@settings(max_examples=300)
+@settings(max_examples=400)
 @given(
     seed=st.integers(0, 2**32),
     pages=st.integers(12, 40),
@@ -112,17 +87,33 @@ class Rig:
     caching=st.booleans(),
     lookahead=st.sampled_from([0, 0, 3]),
     pipelined=st.booleans(),
+    kinds=st.sets(st.sampled_from(["full", "window", "state", "compressed"]), min_size=1),
+    spare=st.integers(0, 12),
 )
 def test_every_request_gets_what_it_gets_alone(
-    seed, pages, seqs, budget, depth, caching, lookahead, pipelined
+    seed, pages, seqs, budget, depth, caching, lookahead, pipelined, kinds, spare
 ):
     stages = depth + 1 if pipelined else 1
-    rng, rig = random.Random(seed), Rig(pages, seqs, budget, depth, caching, lookahead, stages)
-    stems = [[rng.randrange(1, 23) for _ in range(20)] for _ in range(3)]
+    pages += 12
+    demand = Demand(pages * PAGE, seqs, budget, PAGE, lookahead)
+    groups = {FULL: pages} if "full" in kinds or "window" not in kinds else {}
+    if "window" in kinds:  # as few pages as sizing ever gives, or a little more
+        groups[WINDOW] = demand.fewest_pages(WINDOW) + spare
+    if "compressed" in kinds:
+        groups |= {
+            CacheGroup("compressed", ratio=r): -(-pages * PAGE // max(r, PAGE)) for r in (2, 16)
+        }
+    if "state" in kinds:
+        groups[STATE] = seqs * (1 + lookahead) + spare
+    rng, rig = (
+        random.Random(seed),
+        Rig(pages, seqs, budget, depth, caching, lookahead, stages, groups),
+    )
+    stems = [[rng.randrange(1, 23) for _ in range(65)] for _ in range(3)]
     requests, aborted = [], set()
     for _ in range(80):
         if rng.random() < 0.3:
-            prompt = rng.choice(stems)[: rng.randint(1, 20)] + [5] * rng.randrange(4)
+            prompt = rng.choice(stems)[: rng.randint(1, 65)] + [5] * rng.randrange(4)
             options = {
                 "stop_token_ids": frozenset([STOP] * rng.randrange(2)),
                 "prompt_logprobs": rng.choice([None, None, 0]),
@@ -143,9 +134,10 @@ def test_every_request_gets_what_it_gets_alone(
         assert request.id in rig.finished
         if request.sampling.prompt_logprobs is not None:
             assert rig.scores[request.id] == list(range(len(request.prompt) - 1))
-    assert rig.scheduler.cache.pool.free == pages
+    assert not any(rig.scheduler.stats.held_by_group.values())
     assert sorted(rig.scheduler._free_rows) == list(range(seqs))
-    assert not rig.scheduler.cache._promised
+    assert not rig.scheduler.cache._pending_pages
+    assert not rig.scheduler.cache._pending_branches
 
 
 def test_chunks_and_decodes_share_the_budget():
@@ -154,10 +146,10 @@ def test_chunks_and_decodes_share_the_budget():
     rig.step()
     rig.add(range(1, 21))
     rig.drain()
-    assert [plan.counts for plan in rig.plans[:4]] == [[2], [1, 9], [1, 9], [1, 2]]
+    assert [plan.token_counts for plan in rig.plans[:4]] == [[2], [1, 9], [1, 9], [1, 2]]
 
 
-def test_the_next_step_is_planned_before_this_one_returns():
+def test_the_next_step_is_scheduled_before_this_one_returns():
     rig = Rig(depth=1)
     rig.add([1, 2], max_tokens=3)
     rig.step()
@@ -182,7 +174,7 @@ def test_prompts_that_arrive_together_compute_their_prefix_once():
     for last in range(1, 5):
         rig.add([*range(1, 17), last])
     rig.drain()
-    assert sum(sum(plan.counts) for plan in rig.plans) == 16 + 4
+    assert sum(sum(plan.token_counts) for plan in rig.plans) == 16 + 4
 
 
 def test_the_least_recently_used_prefix_is_evicted():
@@ -215,3 +207,70 @@ def test_a_pipeline_keeps_a_disjoint_batch_in_each_stage():
     steady = [set(plan.rows) for plan in rig.plans[1:19]]
     assert all(len(set.union(*steady[at : at + 3])) == 6 for at in range(16))
     assert {len(rows) for rows in steady} == {2}
+
+
+HYBRIDS = {
+    "window": {FULL: 900, CacheGroup("window", 128): 120},
+    "state": {FULL: 900, STATE: 8 * 4 + 12},
+    "all": {
+        FULL: 900,
+        CacheGroup("window", 128): 120,
+        CacheGroup("compressed", ratio=128): 120,
+        STATE: 8 * 4 + 12,
+    },
+}
+
+
+def hybrid(name, **options):
+    return Rig(groups=HYBRIDS[name], page=16, budget=200, depth=1, **options)
+
+
+def text(length, seed):
+    return random.Random(seed).choices(range(1, 23), k=length)
+
+
+@pytest.mark.parametrize("lookahead", [0, 3])
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_the_next_turn_recomputes_at_most_64_old_tokens(name, lookahead):
+    rig, history, rng = hybrid(name, lookahead=lookahead), [], random.Random(0)
+    for turn in range(12):
+        request = rig.add(history + text(rng.randint(1, 90), turn), rng.randint(1, 150))
+        rig.add(text(700, 100 + turn), 40)  # other traffic, which runs through the bounded pools
+        rig.drain()
+        assert len(history) - rig.cached[request.id] <= 64
+        assert rig.outputs[request.id] == alone(request)
+        # A template may drop the answer with the prompt's last tokens, or rewrite the answer's end.
+        whole = request.prompt + rig.outputs[request.id]
+        history = [whole, whole[:-3], request.prompt[:-4]][turn % 3]
+
+
+@pytest.mark.parametrize("together", [False, True])
+@pytest.mark.parametrize("shared", [70, 333, 1024, 2047, 2500])
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_the_third_branch_from_a_prefix_recomputes_at_most_64_of_its_tokens(name, shared, together):
+    rig, requests = hybrid(name), []
+    for branch in range(3):
+        requests.append(rig.add(text(shared, 0) + text(1100, 1 + branch), 5))
+        if not together:
+            rig.add(text(2000, 10 + branch))
+            rig.drain()
+    rig.drain()
+    assert shared - rig.cached[requests[2].id] <= 64
+
+
+def test_a_window_holds_few_pages_even_during_a_long_prefill():
+    rig, most = Rig(groups=HYBRIDS["window"], page=16, budget=64), 0
+    rig.add(text(4000, 0), 200)
+    while rig.scheduler.busy:
+        rig.step()
+        most = max(most, rig.scheduler.stats.held_by_group["window-128"])
+    assert 128 // 16 <= most <= 128 // 16 + 3
+
+
+def test_a_long_prompt_has_checkpoints_at_intervals():
+    rig = hybrid("all")
+    rig.add(text(5000, 0))
+    rig.drain()
+    second = rig.add(text(5000, 0)[:4500] + [1] * 9)
+    rig.drain()
+    assert rig.cached[second.id] >= 4096

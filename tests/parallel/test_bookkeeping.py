@@ -25,7 +25,7 @@ def test_through_crashes_each_request_gets_its_tokens_once_and_only_poison_fails
         aborts, added = journal.take_pending()
         for submission_id in aborts.get(0, ()):
             running.pop(submission_id, None)
-        running |= {new.id: [new.prompt[0], len(new.progress.output)] for new in added.get(0, ())}
+        running |= {new.id: [new.prompt[0], len(new.resume.output)] for new in added.get(0, ())}
         updates, in_flight = journal.record(in_flight), []
         if any(name in poison and done == 4 for name, done in running.values()):
             updates += journal.record_crash(max_num_seqs=12)

@@ -117,7 +117,7 @@ class QwenMTP(_MTPCheckpoint):
 @contextmanager
 def watching_drafts():
     """Records each draft's context, how many drafts end that context, and the draft's logits."""
-    seen, latest, sample, offer = [], [], Sampler.sample, RequestTable.offer
+    seen, latest, sample, offer = [], [], Sampler.sample, RequestTable.write_drafts
 
     def watch_sample(self, logits, *rest):
         latest[:] = [logits.clone()]
@@ -130,5 +130,5 @@ def watching_drafts():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Sampler, "sample", watch_sample)
-        patch.setattr(RequestTable, "offer", watch_offer)
+        patch.setattr(RequestTable, "write_drafts", watch_offer)
         yield seen

@@ -37,4 +37,4 @@ def errors(llm, model, prompt, decode=0):
 def assert_no_leak(llm):
     scheduler = llm._engine.scheduler
     assert not scheduler.busy
-    assert scheduler.cache.pool.free == scheduler.cache.pool.size
+    assert not any(scheduler.stats.held_by_group.values())

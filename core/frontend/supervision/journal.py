@@ -162,10 +162,10 @@ class RequestJournal:
         resume = ResumeState(
             list(entry.output_tokens), entry.num_prompt_logprobs, entry.cached_tokens
         )
-        request = replace(entry.request, id=entry.submission_id, progress=resume)
-        if request.lexicon:  # the grammar vocabulary is large, so each rank is sent it once
+        request = replace(entry.request, id=entry.submission_id, resume=resume)
+        if request.vocabulary:  # the grammar vocabulary is large, so each rank is sent it once
             if entry.dp_rank in self._ranks_with_vocabulary:
-                return replace(request, lexicon=None)
+                return replace(request, vocabulary=None)
             self._ranks_with_vocabulary.add(entry.dp_rank)
         return request
 

@@ -202,8 +202,8 @@ class Supervisor:
             for dp_rank, message in self._poll(monitor, journal.has_submitted):
                 if not isinstance(message, EngineOutputs):
                     continue
-                self.scheduler_stats[dp_rank] = message.load
-                if outputs := journal.record(message.updates):
+                self.scheduler_stats[dp_rank] = message.stats
+                if outputs := journal.record(message.outputs):
                     self._on_outputs(outputs)
                     finished = self._crash_causes and any(each.finish_reason for each in outputs)
                     if finished and not journal.has_quarantined:

@@ -3,53 +3,56 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from core.attention import Batch
+from core.step.batch import Batch
 from core.worker.graph_runner import GraphRunner
+from core.worker.input_builder import InputBuilder
 from core.worker.request_table import RequestTable
 from core.worker.sampler import Sampler
 
 
 @dataclass(frozen=True)
-class Sampled:
-    """The requests of a step that have a new token."""
+class NewTokens:
+    """The requests that sampled in a step, each with its newest token."""
 
     host_rows: list[int]
     rows: Tensor
-    newest: Tensor
-    """That token's position."""
-    source: Tensor
-    """Which of the batch's tokens it was predicted from."""
+    positions: Tensor
+    sources: Tensor
+    """Which of the batch's tokens each was predicted from."""
 
 
 @dataclass(frozen=True)
-class Step:
-    """A step whose tokens have been sampled and written to their rows."""
+class DrafterInput:
+    """A step whose tokens are sampled and in the request table, with the means to run more."""
 
     batch: Batch
     hidden: Tensor
     history: Tensor
-    """The rows' tokens, as far as any of this step's requests reaches."""
-    sampled: Sampled | None
-    rows: RequestTable
-    runner: GraphRunner
+    """The table's tokens, as far as any of this step's requests reaches."""
+    new_tokens: NewTokens | None
+    table: RequestTable
+    inputs: InputBuilder
+    graph_runner: GraphRunner
     sampler: Sampler
 
 
 class Drafter(ABC):
-    prior: float
-    """The share of drafts to expect to be right, before any have been checked."""
+    """Guesses the tokens that follow each request's newest."""
 
-    overhang = 0
+    prior_acceptance: float
+    """The share of drafts to expect to be accepted, before any have been verified."""
+
+    hash_overhang = 0
     """How many tokens beyond its own a position's cache entry depends on."""
 
-    def __init__(self, most: int) -> None:
-        self.most = most
+    def __init__(self, max_drafts: int) -> None:
+        self.max_drafts = max_drafts
         self.modules: list[nn.Module] = []
         """What runs once for each draft. With nothing here, drafting counts as free."""
 
     @abstractmethod
-    def propose(self, step: Step, count: int) -> None:
-        """Offer up to `count` drafts for each sampled row, through `RequestTable.offer`.
+    def propose(self, step: DrafterInput, count: int) -> None:
+        """Write up to `count` drafts for each request, through `RequestTable.write_drafts`.
 
-        Called after every step, on the device's stream.
+        It is called after every step, on the device's stream.
         """

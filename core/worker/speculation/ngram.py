@@ -1,21 +1,20 @@
 from core import ops
 from core.layers import Context
 from core.settings.speculation import SpeculativeConfig
-from core.worker.speculation.drafter import Drafter, Step
+from core.worker.speculation.drafter import Drafter, DrafterInput
 
 
 class NgramDrafter(Drafter):
-    """Guesses that the text goes on as it did the last time that it ended this way."""
+    """Drafts by prompt lookup: it copies what followed the last few tokens when they last came."""
 
-    prior = 0.2
+    prior_acceptance = 0.2
 
     def __init__(self, config: SpeculativeConfig, context: Context) -> None:
         super().__init__(config.num_speculative_tokens)
-        self._site = context.site(
-            ops.lookup, ops.LookupSpec("int32", *config.match_lengths, self.most)
-        )
+        spec = ops.LookupSpec("int32", *config.match_lengths, self.max_drafts)
+        self._site = context.site(ops.lookup, spec)
 
-    def propose(self, step: Step, count: int) -> None:
-        if new := step.sampled:
-            drafts, offered = self._site.run(step.history, new.rows, new.newest, self._site.spec)
-            step.rows.offer(new.rows, new.newest, drafts, offered)
+    def propose(self, step: DrafterInput, count: int) -> None:
+        if new := step.new_tokens:
+            drafts, counts = self._site.run(step.history, new.rows, new.positions, self._site.spec)
+            step.table.write_drafts(new.rows, new.positions, drafts, counts)

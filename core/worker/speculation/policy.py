@@ -1,4 +1,4 @@
-"""How many drafts are worth checking. Outputs do not depend on this; only speed does."""
+"""How many drafts are worth verifying. Outputs do not depend on this; only speed does."""
 
 import math
 from collections.abc import Iterable
@@ -10,8 +10,8 @@ from core.layers import Layer
 from core.step.schedule import SchedulerOutput
 from core.worker.speculation.drafter import Drafter
 
-_MEMORY = 0.7  # how much of a request's record outlasts a step
-_MARGIN = 1.1  # for what the estimate of cost leaves out, such as attention
+_DECAY = 0.7  # how much of a request's acceptance counts is kept at each step
+_MARGIN = 1.1  # drafts must gain this much, since the estimate leaves out costs such as attention
 
 
 def _layers(modules: Iterable[nn.Module]) -> set[Layer]:
@@ -19,50 +19,54 @@ def _layers(modules: Iterable[nn.Module]) -> set[Layer]:
 
 
 class DraftPolicy:
-    """Weighs the tokens that each depth is likely to gain against its cost on the roofline.
+    """Chooses the number of drafts that gives the most expected tokens for their roofline cost.
 
-    A step that checks no drafts still compares its sample with the first of them, so a request
+    A step that verifies no drafts still compares its sample with the first of them, so a request
     that turns predictable is noticed at no cost.
     """
 
     def __init__(
-        self, drafter: Drafter, model: nn.Module, macs_per_byte: float, budget: int
+        self, drafter: Drafter, model: nn.Module, macs_per_byte: float, token_budget: int
     ) -> None:
-        self._drafter, self._macs_per_byte, self._budget = drafter, macs_per_byte, budget
-        self._drafting = _layers(drafter.modules) & _layers([model])  # of this stage
-        self._target = _layers([model]) - _layers(drafter.modules[:1])
-        self._records: dict[int, tuple[float, float]] = {}  # by row: fading hits and trials
+        self._drafter, self._macs_per_byte = drafter, macs_per_byte
+        self._token_budget = token_budget
+        self._draft_layers = _layers(drafter.modules) & _layers([model])  # those on this stage
+        self._target_layers = _layers([model]) - _layers(drafter.modules[:1])
+        self._acceptance: dict[int, tuple[float, float]] = {}  # by row: matched, and compared
         self._proposed = 0
         self._cost = cache(self._estimate)
 
-    def choose(self, plan: SchedulerOutput) -> tuple[int, int]:
-        """How many drafts this step checks for every request, and how many it makes."""
-        for new in plan.admissions:
-            self._records[new.row] = (self._drafter.prior, 1)
-        rates = [hits / trials for hits, trials in (self._records[row] for row in plan.rows)]
-        requests, most = len(rates), self._drafter.most
+    def choose(self, scheduled: SchedulerOutput) -> tuple[int, int]:
+        """How many drafts this step verifies for every request, and how many it proposes."""
+        for new in scheduled.admissions:
+            self._acceptance[new.row] = (self._drafter.prior_acceptance, 1)
+        counts = (self._acceptance[row] for row in scheduled.rows)
+        rates = [matched / compared for matched, compared in counts]
+        requests, most = len(rates), self._drafter.max_drafts
         best, best_speed = 0, _MARGIN * requests / self._cost(requests, 0)
-        gain, survival = float(requests), rates
-        for depth in range(1, min(most, self._budget // requests - 1) + 1):
-            gain += sum(survival)
-            survival = [chance * rate for chance, rate in zip(survival, rates, strict=True)]
-            if (speed := gain / self._cost(requests, depth)) > best_speed:
-                best, best_speed = depth, speed
+        expected_tokens, chances = float(requests), rates
+        for drafts in range(1, min(most, self._token_budget // requests - 1) + 1):
+            expected_tokens += sum(chances)
+            chances = [chance * rate for chance, rate in zip(chances, rates, strict=True)]
+            if (speed := expected_tokens / self._cost(requests, drafts)) > best_speed:
+                best, best_speed = drafts, speed
 
-        decoding = len(plan.sampled) == sum(plan.counts)  # a prefill leaves no arithmetic idle
-        checked = min(best, self._proposed) if decoding else 0
-        self._proposed = min(best + 1, most) if self._drafting else most
-        return checked, self._proposed
+        # A step with a prefill is compute-bound already, so drafts would not be free in it.
+        decoding = len(scheduled.sampled) == sum(scheduled.token_counts)
+        to_verify = min(best, self._proposed) if decoding else 0
+        self._proposed = min(best + 1, most) if self._draft_layers else most
+        return to_verify, self._proposed
 
-    def record(self, row: int, streak: int, compared: int, offered: int) -> None:
-        """Of the first `compared` positions, `streak` in a row had the right draft."""
-        trials = min(streak + 1, compared, max(offered, 1))  # offering nothing is a miss
-        old_hits, old_trials = self._records[row]
-        self._records[row] = (old_hits * _MEMORY + streak, old_trials * _MEMORY + trials)
+    def record(self, row: int, matched: int, samples: int, proposed: int) -> None:
+        """Of a request's `samples` in one step, the first `matched` equalled its drafts."""
+        compared = min(matched + 1, samples, max(proposed, 1))  # proposing nothing is a miss
+        old_matched, old_compared = self._acceptance[row]
+        self._acceptance[row] = (old_matched * _DECAY + matched, old_compared * _DECAY + compared)
 
-    def _estimate(self, requests: int, depth: int) -> float:
-        drafting = min(depth + 1, self._drafter.most) * self._time(self._drafting, requests)
-        return self._time(self._target, requests * (depth + 1)) + drafting
+    def _estimate(self, requests: int, drafts: int) -> float:
+        passes = min(drafts + 1, self._drafter.max_drafts)
+        drafting = passes * self._time(self._draft_layers, requests)
+        return self._time(self._target_layers, requests * (drafts + 1)) + drafting
 
     def _time(self, layers: set[Layer], tokens: int) -> float:
         work = [layer.work(tokens) for layer in layers]

@@ -38,15 +38,14 @@ def random_job(generator, meta_model, max_len):
         checked = generator.randint(0, meta_model.lookahead)
     rows = generator.sample(range(meta_model.max_seqs), requests)
     sampling = Sampling(9, 0, 1, presence_penalty=generator.choice([0, 1]), logit_bias={3: 1.0})
-    new = [Admission(row, [0] * 3, 3, 0, [1], sampling) for row in rows[:2]]
+    new = [Admission(row, [0] * 3, 3, 0, [[1]], sampling) for row in rows[:2]]
     sampled = [i for i in range(requests) if checked or generator.random() < 0.8]
     scorings = [PromptLogprobsSpan(0, 1, counts[0] - 1, 2)] if counts[0] > 1 else []
     plan = SchedulerOutput(
-        rows, counts, sampled, generator.randint(4, max_len), new, [(0, 1, 2)], scorings
+        rows, counts, sampled, generator.randint(4, max_len), new, [(0, 0, 1, 2)], scorings
     )
-    return WorkerInput(
-        plan, dict.fromkeys(range(min(len(sampled), 1)), 2), checked, meta_model.lookahead
-    )
+    plan.top_logprobs = dict.fromkeys(range(min(len(sampled), 1)), 2)
+    return WorkerInput(plan, checked, meta_model.lookahead)
 
 
 def main(target, ranks, settings):
@@ -73,11 +72,14 @@ def main(target, ranks, settings):
                 list(site.op.trial(site.implementation, site.spec, samples))
         tried = keys()
         meta_model.planned.load(max_len)
-        runner = meta_model.model_runner(0, max_len, None)
+        runner = meta_model.model_runner(meta_model.uniform_cache(max_len))
         runner.profile_run(meta_model.max_tokens)
         warmed = keys()
 
-        runner, generator = meta_model.model_runner(40000, max_len, None), random.Random(0)
+        runner, generator = (
+            meta_model.model_runner(meta_model.uniform_cache(max_len, 40000)),
+            random.Random(0),
+        )
         for _ in range(40):
             with Tracer().watching():
                 runner.run(random_job(generator, meta_model, max_len))
