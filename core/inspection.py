@@ -1,10 +1,12 @@
 """A model's files and matrices, for commands that work on checkpoints without running them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
+from core.loading.config import StoredConfig
 from core.loading.model import PlannedModel
 from core.loading.source import describe_model, open_repository
 from core.parallel.layout import Groups
@@ -16,10 +18,14 @@ from core.weights import Packing, Part, WeightFormat
 
 @dataclass(frozen=True)
 class Inspection:
+    """A checkpoint that has been checked against its model, ready to be read part by part."""
+
     folder: Path
     format: WeightFormat
     """Reads the parts as serving with these settings would, before any device's conversions."""
     parts: dict[Part, Packing]
+    config: dict[str, Any] = field(default_factory=dict)
+    """config.json with --hf-overrides applied."""
 
 
 def inspect_model(model: ModelSettings, registry: Registry) -> Inspection:
@@ -29,4 +35,5 @@ def inspect_model(model: ModelSettings, registry: Registry) -> Inspection:
     source = describe_model(repository, settings, registry)
     source = replace(source, shards=[str(path) for path in repository.download_weights()])
     context = PlannedModel.build(source, ReferencePlatform(settings), registry, Groups()).context
-    return Inspection(repository.folder, context.format, context.parts)
+    config = StoredConfig.read(repository, settings.hf_overrides).levels[0]
+    return Inspection(repository.folder, context.format, context.parts, config)

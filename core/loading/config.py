@@ -48,8 +48,7 @@ class StoredConfig:
     def decoder(self) -> Config:
         """The decoder's config with transformers' defaults.
 
-        For a wrapper, it also has the keys that only the wrapper sets, and the wrapper's whole
-        config under `wrapper_config`.
+        For a wrapper, it also has the wrapper's whole config under `wrapper_config`.
         """
         try:
             config = self._decoder()
@@ -73,8 +72,7 @@ class StoredConfig:
             inner = getattr(inner, key)
             inner = _parse(inner) if isinstance(inner, dict) else inner  # an unknown wrapper
         decoder = _to_dict(inner)
-        config = {k: v for k, v in outer.items() if k not in _IDENTITY_KEYS} | decoder
-        config["wrapper_config"] = outer
+        config = decoder | {"wrapper_config": outer}
         config["dtype"] = decoder.get("dtype") or outer.get("dtype")
         # transformers ties by the wrapper's flag. Older checkpoints have only the decoder's.
         config["tie_word_embeddings"] = bool(
@@ -116,7 +114,7 @@ def _warn_of_misspelt_overrides(levels: list[Config], overrides: Config) -> None
 
 
 def _quantization(levels: list[Config], repository: "Repository") -> Any:
-    """The quantisation settings, from whichever level or file has them."""
+    """The quantisation settings, from whichever level or file has them. A null turns them off."""
     for key in _QUANTIZATION_KEYS:
         if stated := [level[key] for level in levels if key in level]:
             return next(filter(None, stated), None)

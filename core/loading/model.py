@@ -193,7 +193,8 @@ def _context(
     source: ModelSource, model: Model, platform: Platform, registry: Registry, groups: Groups
 ) -> Context:
     settings = platform.settings
-    stored = source.config.get("dtype") or "float32"
+    # A quantised checkpoint whose config names no dtype has its other tensors in bf16.
+    stored = source.config.get("dtype") or ("bfloat16" if source.reader else "float32")
     precision = platform.precision(stored)
     if settings.kv_cache_dtype == "fp8":
         precision = replace(precision, cache=f"float8_{platform.quantization.fp8}")

@@ -63,7 +63,10 @@ def describe_model(
     config = stored.decoder()
     architecture, fallback = _choose_architecture(name, config, settings, registry)
     formats = _formats(name, stored.quantization, settings, registry)
-    if fallback or "wrapper_config" in config:
+    wrapper = config.get("wrapper_config")
+    if wrapper and not fallback and architecture in _architectures(wrapper):
+        config = wrapper | config  # a class written for the wrapper may read the wrapper's keys
+    if fallback or wrapper:
         config["architectures"] = [architecture]
     if fallback and not isinstance(config.get("vocab_size"), int):
         raise StartupError(

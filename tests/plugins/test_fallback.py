@@ -17,10 +17,11 @@ from core.cli import main
 from core.errors import StartupError
 from core.plugins import Registry
 from tests.support.checkpoints import random_tokens, write
-from tests.support.families import DEEPSEEK, YARN
+from tests.support.families import DEEPSEEK, YARN, narrowed
 from tests.support.gpus import emulating
 from tests.support.oracle import errors, expected_logprobs, reference_model, scored, tiny
 from tests.support.processes import run_core, serve
+from tests.support.wrappers import LLAMA4
 
 WINDOW = {"sliding_window": 20}
 MIXED = WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
@@ -44,7 +45,7 @@ ARCHITECTURES = {
     "exaone4": MIXED,
     "falcon": {"num_kv_heads": 2, "new_decoder_architecture": True},
     "gemma": HEAD,
-    "gemma3_text": MIXED | HEAD | {"final_logit_softcapping": 3.0},
+    "gemma2": MIXED | HEAD | {"attn_logit_softcapping": 1.5, "query_pre_attn_scalar": 16},
     "glm4": HEAD,
     "glm4_moe": FINE | HEAD | {"n_routed_experts": 8},
     "gpt_bigcode": {"n_inner": 200},
@@ -52,8 +53,11 @@ ARCHITECTURES = {
     "gptj": {"rotary_dim": 8},
     "granite": {"logits_scaling": 2.0, "attention_multiplier": 0.1, "residual_multiplier": 0.5},
     "granitemoe": TOP | {"num_local_experts": 5, "attention_multiplier": 0.2},
+    "granite_swa": MIXED | {"attention_multiplier": 0.2},
+    "granitemoe_swa": MIXED | TOP | {"num_local_experts": 5, "attention_multiplier": 0.2},
     "helium": HEAD,
     "hunyuan_v1_dense": HEAD,
+    "llama4_text": LLAMA4 | HEAD,
     "minicpm3": LATENT,
     "minimax_m2": TOP | HEAD | {"num_local_experts": 4},
     "ministral": MIXED | HEAD,
@@ -72,8 +76,9 @@ ARCHITECTURES = {
     "smollm3": {"no_rope_layer_interval": 2},
     "stablelm": {},
     "starcoder2": WINDOW,
+    "vaultgemma": MIXED | HEAD | {"attn_logit_softcapping": 1.5},
 }
-QUICK = {("gemma3_text", "cpu"), ("granitemoe", "reference"), ("qwen2_moe", "reference")}
+QUICK = {("gemma2", "cpu"), ("granitemoe", "reference"), ("qwen2_moe", "reference")}
 PROMPTS = [random_tokens(length, seed=length) for length in (110, 1, 37, 8, 21, 3)]
 PARAMS = [
     SamplingParams(max_tokens=14 - 2 * n, seed=n, ignore_eos=True, logprobs=0, prompt_logprobs=0)
@@ -129,8 +134,8 @@ def test_it_matches_transformers_and_says_that_it_runs(tmp_path, caplog, model_t
 
 
 def test_the_manual_lists_what_is_tested_and_none_of_it_is_native():
-    page = (Path(__file__).parents[2] / "docs/models.md").read_text()
-    section = page.partition("### Tested architectures")[2].partition("\n#")[0]
+    page = (Path(__file__).parents[2] / "docs/fallback.md").read_text()
+    section = page.partition("## Tested architectures")[2].partition("\n#")[0]
     tested = {CLASSES[model_type] for model_type in ARCHITECTURES}
     assert set(re.findall(r"`(\w+ForCausalLM)`", section)) == tested
     ours = (p for p in Registry.discover().plugins if p.distribution.startswith("core-llm"))
@@ -143,6 +148,10 @@ def test_the_manual_lists_what_is_tested_and_none_of_it_is_native():
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
         full("mixtral", {"num_local_experts": 4} | WINDOW),
         full("deepseek_v3", DEEPSEEK),
+        full("gpt_oss", TOP | HEAD | WINDOW | {"num_local_experts": 4, "swiglu_limit": 1.5}),
+        full("gemma3_text", MIXED | HEAD | {"final_logit_softcapping": 3.0}),
+        full(*narrowed("gemma4-moe")),
+        full(*narrowed("gemma4-shared-kv")),
         full("llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}),
     ],
 )
@@ -157,40 +166,30 @@ def test_model_impl_forces_it(tmp_path, caplog, model_type, changes):
     ("model_type", "changes", "message"),
     [
         ("mamba2", {}, "has linear_attention layers"),
-        ("gemma2", {"num_hidden_layers": 2}, "soft-caps its scores"),
         ("bloom", {}, "computes attention by itself, as models with ALiBi"),
         ("bert", {"num_hidden_layers": 1}, "bidirectional"),
-        ("gemma3", {}, "multimodal"),
+        ("clip", {"architectures": ["CLIPModel"]}, "no causal language model"),
         ("t5", {"architectures": ["T5ForConditionalGeneration"]}, "encoder-decoder"),
         ("olmo", {"architectures": ["OlmoForSequenceClassification"]}, "is OlmoForCausalLM"),
         full("jamba", {}, "has linear_attention layers"),
         full("lfm2", {"full_attn_idxs": [1]}, "has conv layers"),
         full("rwkv", {}, "computes attention by itself"),
         full("falcon", {"alibi": True}, "uses ALiBi"),
-        full("gpt_oss", {}, "experts hold .*bias"),
-        full("granite_swa", {}, "has sinks"),
         full("jetmoe", {}, "outside transformers' experts interface"),
         full("gemma3_text", {"use_bidirectional_attention": True}, "bidirectional"),
         full("olmo", {"is_causal": False}, "bidirectional"),
         full("roberta", {"is_decoder": True}, "position_embeddings came out otherwise"),
         full("phi4_multimodal", {}, "multimodal"),
         full("doge", {}, "a trial fails with"),
-        full(
-            "llama4_text",
-            {"moe_layers": [], "num_hidden_layers": 4},
-            "neither causal nor a sliding window",
-        ),
-        full(  # its queries are scaled by the cache's length, but only after 8,191 tokens
-            "llama4_text",
-            {"moe_layers": [], "num_hidden_layers": 4, "max_position_embeddings": 8192},
-            "o_proj came out otherwise",
-        ),
     ],
 )
 def test_what_it_cannot_run_is_refused(tmp_path, model_type, changes, message):
     with pytest.raises(StartupError, match=message):
         tiny(
-            config_only(tmp_path, model_type, **changes), load_format="dummy", platform="reference"
+            config_only(tmp_path, model_type, **changes),
+            load_format="dummy",
+            platform="reference",
+            model_impl="transformers",
         )
 
 
@@ -224,7 +223,7 @@ def test_rope_that_follows_the_batch_runs_only_where_it_is_fixed(tmp_path, monke
     assert error_in_a_batch(folder, platform="reference", max_model_len=128).max() < 0.002
     assert main(["plan", str(folder), "--max-model-len=128", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["max_model_len"] == 128
-    monkeypatch.setattr("core_models_common.fallback.model.admit_rope", lambda *_: None)
+    monkeypatch.setattr("core_models_common.fallback.model.check_rope", lambda *_: None)
     with pytest.raises(StartupError, match="o_proj came out otherwise"):
         tiny(folder, platform="reference")
 
@@ -297,7 +296,9 @@ def test_fp8_is_what_the_native_class_makes_of_it(tmp_path, platform):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("model_type", ["gpt_neox", "granitemoe", "phimoe", "gemma3_text"])
+@pytest.mark.parametrize(
+    "model_type", ["gpt_neox", "granitemoe", "phimoe", "gemma2", "llama4_text"]
+)
 @pytest.mark.parametrize("format", ["fp8", "mxfp4"])
 def test_an_exported_checkpoint_equals_quantising_at_load(tmp_path, model_type, format):
     folder = checkpoint(tmp_path / "plain", model_type, intermediate_size=128)
@@ -309,7 +310,9 @@ def test_an_exported_checkpoint_equals_quantising_at_load(tmp_path, model_type, 
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("model_type", ["gemma3_text", "glm4_moe", "phimoe", "opt", "apertus"])
+@pytest.mark.parametrize(
+    "model_type", ["gemma2", "llama4_text", "glm4_moe", "phimoe", "opt", "apertus"]
+)
 @pytest.mark.parametrize(("dtype", "limit"), [("float16", 0.02), ("bfloat16", 0.15)])
 def test_sixteen_bit_dtypes(tmp_path, model_type, dtype, limit):
     folder = checkpoint(tmp_path, model_type, dtype=getattr(torch, dtype))
@@ -320,7 +323,10 @@ def test_sixteen_bit_dtypes(tmp_path, model_type, dtype, limit):
 @pytest.mark.parametrize(
     ("model_type", "layout"),
     [
-        ("gemma3_text", {"tensor_parallel_size": 2}),
+        ("gemma2", {"tensor_parallel_size": 2}),
+        ("granite_swa", {"tensor_parallel_size": 3}),
+        ("llama4_text", {"tensor_parallel_size": 2}),
+        ("llama4_text", {"tensor_parallel_size": 2, "enable_expert_parallel": True}),
         ("gpt_bigcode", {"tensor_parallel_size": 3}),
         ("granitemoe", {"tensor_parallel_size": 2}),
         ("qwen2_moe", {"tensor_parallel_size": 2, "enable_expert_parallel": True}),
@@ -379,7 +385,9 @@ def test_the_server(olmo, tmp_path):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("model_type", "reason"), [("gemma3", "multimodal"), ("mpt", "ALiBi")])
+@pytest.mark.parametrize(
+    ("model_type", "reason"), [("phi4_multimodal", "multimodal"), ("mpt", "ALiBi")]
+)
 def test_the_server_refuses_in_one_line(tmp_path, model_type, reason):
     flags = ["--load-format=dummy", "--port=0", "--log-level=error"]
     result = run_core("serve", config_only(tmp_path, model_type), *flags)

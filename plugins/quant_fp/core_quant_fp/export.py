@@ -4,6 +4,7 @@ import json
 import shutil
 import signal
 import sys
+from copy import deepcopy
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -14,13 +15,13 @@ from core import log
 from core.errors import StartupError
 from core.inspection import Inspection, inspect_model
 from core.plugins import Registry
-from core.weights import Packing, Part, Window
+from core.weights import Checkpoint, Packing, Part, Window
 from core_quant_fp import layouts
 from core_quant_fp.recipes import recipe
 from core_quant_fp.settings import QuantizeSettings
 from core_quant_fp.writer import ShardWriter, atomic_folder, check_destination
 
-_COMPANIONS = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".md", "")
+_SMALL_FILE_SUFFIXES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".md", "")
 _QUANTIZED = ("weight", "weight_packed", "weight_scale", "weight_scale_inv", "input_scale")
 
 
@@ -37,7 +38,11 @@ def run(settings: QuantizeSettings, registry: Registry) -> int:
     check_destination(output)
     model = inspect_model(settings, registry)
     if other := next(
-        (p for p, packing in model.parts.items() if packing.scale and not _is(packing, target)),
+        (
+            p
+            for p, packing in model.parts.items()
+            if packing.scale and not _same_weights(packing, target)
+        ),
         None,
     ):
         raise StartupError(
@@ -45,31 +50,50 @@ def run(settings: QuantizeSettings, registry: Registry) -> int:
             "quantise the full-precision model."
         )
 
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # so that it tidies up
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # so that it cleans up
     with atomic_folder(output) as folder:
         size = _write_weights(model, folder)
-        _write_companions(model, folder, target, settings)
+        _write_small_files(model, folder, target, settings)
     print(f"Wrote {log.size(size)} of weights. Serve them with: core serve {output}")
     return 0
 
 
-def _is(packing: Packing, target: Packing) -> bool:
+def _same_weights(packing: Packing, target: Packing) -> bool:
     return replace(packing, activations=target.activations) == target
 
 
 def _is_shared_head(part: Part) -> bool:
-    return part.role == "head" and part.module != "lm_head"
+    return part.role == "head" and not part.module.endswith("lm_head")
+
+
+def _stored_module(checkpoint: Checkpoint, part: Part) -> str:
+    """The part's module under the checkpoint's own prefix, such as a wrapper's."""
+    if _is_shared_head(part):
+        return "lm_head"
+    for name in _source_tensors(part):
+        if stored := checkpoint.stored_name(name):
+            ours, theirs = name.split("."), stored.split(".")
+            while ours and theirs and ours[-1] == theirs[-1]:
+                del ours[-1], theirs[-1]
+            return ".".join([*theirs, *part.module.split(".")[len(ours) :]])
+    return part.module
+
+
+def _source_tensors(part: Part) -> list[str]:
+    """Every tensor that may hold the part or its scales."""
+    stacked = (part.tensor + suffix for suffix in ("", "_blocks", "_scales"))
+    return [*stacked, *(f"{part.module}.{suffix}" for suffix in _QUANTIZED)]
 
 
 def _write_weights(model: Inspection, folder: Path) -> int:
     checkpoint, writer = model.format.checkpoint, ShardWriter(folder)
     quantized = [part for part, packing in model.parts.items() if packing.scale]
-    # Other engines cannot look tokens up in a quantised matrix, so a tied head parts from it.
+    # Other engines cannot look tokens up in a quantised matrix, so a tied embedding is kept too.
     replaced = {
         checkpoint.stored_name(name)
         for part in quantized
         if not _is_shared_head(part)
-        for name in (part.tensor, *(f"{part.module}.{suffix}" for suffix in _QUANTIZED))
+        for name in _source_tensors(part)
     }
     kept = [name for name in checkpoint.names() if name not in replaced]
     for name in kept:
@@ -81,7 +105,7 @@ def _write_weights(model: Inspection, folder: Path) -> int:
 
     for item in track([*kept, *quantized], "Quantising", console=Console(stderr=True)):
         if isinstance(item, Part):
-            module = "lm_head" if _is_shared_head(item) else item.module
+            module = _stored_module(checkpoint, item)
             weight = model.format.read(item, model.parts[item], Window.of(item))
             writer.add(layouts.tensors(module, weight))
         elif isinstance(item, str):
@@ -90,20 +114,24 @@ def _write_weights(model: Inspection, folder: Path) -> int:
     return writer.nbytes
 
 
-def _write_companions(
+def _write_small_files(
     model: Inspection, folder: Path, target: Packing, settings: QuantizeSettings
 ) -> None:
     for path in model.folder.iterdir():
-        wanted = path.suffix in _COMPANIONS and not path.name.endswith(".index.json")
+        wanted = path.suffix in _SMALL_FILE_SUFFIXES and not path.name.endswith(".index.json")
         if wanted and path.is_file() and path.name != "config.json":
             shutil.copyfile(path, folder / path.name)
 
-    config = json.loads((model.folder / "config.json").read_bytes()) | settings.hf_overrides
-    plain = [part for part, packing in model.parts.items() if not packing.scale]
-    ignore = ["lm_head" if _is_shared_head(p) else p.module for p in plain if p.role != "embedding"]
+    config = json.loads((model.folder / "config.json").read_bytes())
+    config = deepcopy(model.config) if settings.hf_overrides else config
+    plain = [p for p, packing in model.parts.items() if not packing.scale and p.role != "embedding"]
+    ignore = [_stored_module(model.format.checkpoint, part) for part in plain]
     unused = (name for name in model.format.checkpoint.unexpected() if name.endswith(".weight"))
-    ignore += [name.removesuffix(".weight") for name in unused]  # an MTP layer, for one
-    if any(_is_shared_head(part) and packing.scale for part, packing in model.parts.items()):
-        config["tie_word_embeddings"] = False
+    ignore += [name.removesuffix(".weight") for name in unused]  # an MTP layer, or a tower
+    untied = any(_is_shared_head(part) and packing.scale for part, packing in model.parts.items())
+    for level in (config, *(value for value in config.values() if isinstance(value, dict))):
+        level.pop("quantization_config", None)
+        if untied and (level is config or "tie_word_embeddings" in level):
+            level["tie_word_embeddings"] = False
     config["quantization_config"] = layouts.quantization_config(target, ignore)
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")  # last of all

@@ -12,8 +12,10 @@ _MAKER = "core_quant_fp.quantizer:Quantizer"
 
 @hookimpl
 def core_quant_formats() -> Iterable[QuantFormatEntry]:
-    yield QuantFormatEntry("fp8", reads=_READER, makes=_MAKER)
-    yield QuantFormatEntry("mxfp4", reads=_READER, makes=_MAKER)
+    yield QuantFormatEntry(
+        "fp8", reads=_READER, makes=_MAKER, fit_priority=2, selftest="core_quant_fp.selftest:CASES"
+    )
+    yield QuantFormatEntry("mxfp4", reads=_READER, makes=_MAKER, fit_priority=1)
     for method in READ_ONLY_FORMATS:
         yield QuantFormatEntry(method, reads=_READER)
     for name in (*(f"fp{bits}" for bits in range(2, 8)), "deepspeedfp"):

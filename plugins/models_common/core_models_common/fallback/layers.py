@@ -13,7 +13,7 @@ from core.weights import Part
 
 
 class GatheredLinear(Linear):
-    """Each rank has some of the outputs. That is right whatever the model does with them."""
+    """A projection whose outputs are split among ranks and then gathered on all of them."""
 
     def rows(self, context: Context, index: int, outputs: int) -> list[Share]:
         return [context.split(outputs)]
@@ -30,7 +30,7 @@ class GatheredLinear(Linear):
 
 
 class GatheredAttention(Attention):
-    """Takes every head, and caches this rank's. Narrower keys or values are padded with zeros."""
+    """Attention that takes every head and caches this rank's. It zero-pads narrower heads."""
 
     def plan(self, context: Context, name: str) -> None:
         super().plan(context, name)
@@ -53,13 +53,11 @@ class GatheredAttention(Attention):
         return pad(x, missing) if any(missing) else x.contiguous()
 
 
-class StackedExperts(Experts):
-    """Stored as transformers holds them: [experts, gate and up, hidden] and [experts, hidden,
-    width]. `parts` names the first tensor twice, and then the second."""
+class RenamedExperts(Experts):
+    """Stacked experts whose two tensors the checkpoint may keep under any names."""
+
+    tensors: tuple[str, str]
 
     def locate(self, name: str, expert: int, projection: int, like: Part) -> Part:
-        place = (expert, self.count)
-        if projection < 2:
-            place = (2 * expert + projection, 2 * self.count)
-        module = f"{name}.{expert}.{('gate_proj', 'up_proj', 'down_proj')[projection]}"
-        return replace(like, module=module, slab=(self.parts[projection], *place))
+        part = super().locate(name, expert, projection, like)
+        return replace(part, slab=(self.tensors[projection == 2], expert, self.count))

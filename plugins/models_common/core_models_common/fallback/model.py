@@ -1,4 +1,4 @@
-"""The model class that is declared for `"*"`: a hollow model, filled with Core's layers."""
+"""The model class that is declared for `"*"`: a skeleton filled with Core's layers."""
 
 import logging
 import re
@@ -12,46 +12,61 @@ import torch
 from torch import Tensor, nn
 
 from core.errors import CoreError, StartupError, printable, summarize
-from core.layers import Batch, Context, Embedding, Experts, Layer, LMHead, Model, ModelConfig
-from core_models_common.fallback.admission import UnfitError, admit_config, admit_rope
-from core_models_common.fallback.hollow import ExpertsPlaceholder, Hollow, Placeholder, Plain
-from core_models_common.fallback.layers import GatheredAttention, GatheredLinear, StackedExperts
-from core_models_common.fallback.names import Names
+from core.layers import (
+    Batch,
+    Context,
+    Embedding,
+    Experts,
+    Layer,
+    LMHead,
+    Model,
+    ModelConfig,
+    StackedLayout,
+)
+from core_models_common.fallback.attention import AttentionCall
+from core_models_common.fallback.checks import UnsupportedModelError, check_rope, transformers_model
+from core_models_common.fallback.experts import ExpertsPlaceholder
+from core_models_common.fallback.layers import GatheredAttention, GatheredLinear, RenamedExperts
+from core_models_common.fallback.names import NameMap
 from core_models_common.fallback.probe import Probe
+from core_models_common.fallback.skeleton import MatrixPlaceholder, Skeleton, SmallTensor
 
 log = logging.getLogger("core.models_common")
 
 
 class Fallback(Model, Layer):
-    """Its layers depend on the checkpoint's names, so it makes and plans them in `plan`."""
+    """A model that runs transformers' code around Core's layers.
+
+    Those layers depend on the checkpoint's names, so they are created in `plan`.
+    """
 
     optional_prefix = ""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
         self.config, self.architecture = config, str(config.architectures[0])
-        self.attention, self.weighted = nn.ModuleList(), nn.ModuleList()
+        self.attention, self.weight_layers = nn.ModuleList(), nn.ModuleList()
 
     def plan(self, context: Context, name: str) -> None:
         self.dtype = getattr(torch, context.dtype)
-        with self._refusing():
-            kind, config = admit_config(self.config, self.architecture)
-            admit_rope(config, context.max_model_len)
-            probe = Probe(Hollow(kind, deepcopy(config), torch.float32), context.max_model_len)
-            self.hollow = Hollow(kind, config, self.dtype)
-            self.hollow.split()
-            names = Names(self.hollow, context.checkpoint.names())
+        with self._reporting_refusal():
+            kind, config = transformers_model(self.config, self.architecture)
+            check_rope(config, context.max_model_len)
+            probe = Probe(Skeleton(kind, deepcopy(config), torch.float32), context.max_model_len)
+            self.skeleton = Skeleton(kind, config, self.dtype)
+            self.skeleton.split()
+            names = NameMap(self.skeleton, context.checkpoint)
             self._plan_matrices(context, names, probe.used)
-        for experts in self.hollow.experts:
+            for call in probe.attention:
+                self._plan_attention(context, names, call)
+        for experts in self.skeleton.experts:
             if experts.name in probe.used:
                 self._plan_experts(context, names, experts, probe.top_k[experts.name])
-        for call in probe.attention:
-            shape = (call.heads, call.kv_heads, call.width)
-            self.attention.append(GatheredAttention(*shape, scale=call.scale, window=call.window))
-            self.attention[-1].plan(context, f"{call.module}.attn")  # type: ignore[operator]
-        self.stored = [self._plan_plain(context, names, plain) for plain in self.hollow.plain]
+        self.small_names = [
+            self._plan_small_tensor(context, names, small) for small in self.skeleton.small_tensors
+        ]
 
-        ignored = self.hollow.model._keys_to_ignore_on_load_unexpected or ()
+        ignored = self.skeleton.model._keys_to_ignore_on_load_unexpected or ()
         self.unused_tensors += tuple(
             name
             for name in context.checkpoint.unexpected()
@@ -61,7 +76,7 @@ class Fallback(Model, Layer):
             self.max_captured = 4  # there, each capture keeps every temporary that torch made
 
     def nbytes(self, context: Context) -> int:
-        return sum(plain.like.nbytes for plain in self.hollow.plain)
+        return sum(small.like.nbytes for small in self.skeleton.small_tensors)
 
     def load(self, context: Context) -> None:
         if not (context.group.rank or context.groups.attention.rank):
@@ -73,20 +88,20 @@ class Fallback(Model, Layer):
                 self.architecture,
                 "as --model-impl asks" if asked else "since no plugin provides it",
             )
-        hollow, device = self.hollow, context.platform.device
-        wide = [*(hollow.model._keep_in_fp32_modules_strict or ())]
-        wide += (hollow.model._keep_in_fp32_modules or ()) if self.dtype is torch.float16 else ()
-        for plain, name in zip(hollow.plain, self.stored, strict=True):
-            dtype = plain.like.dtype
+        skeleton, device = self.skeleton, context.platform.device
+        wide = [*(skeleton.model._keep_in_fp32_modules_strict or ())]
+        wide += (skeleton.model._keep_in_fp32_modules or ()) if self.dtype is torch.float16 else ()
+        for small, name in zip(skeleton.small_tensors, self.small_names, strict=True):
+            dtype = small.like.dtype
             if not dtype.is_floating_point and context.checkpoint.synthetic:
                 continue
-            if any(re.search(each.replace("*", ".*"), plain.names[0]) for each in wide):
+            if any(re.search(each.replace("*", ".*"), small.names[0]) for each in wide):
                 dtype = torch.promote_types(dtype, torch.float32)
-            value = context.read_tensor(name, plain.like.shape, dtype)
-            for alias in plain.names:
-                hollow.set(alias, value)
-        hollow.model.to(device)
-        for matrix in hollow.matrices:
+            value = context.read_tensor(name, small.like.shape, dtype)
+            for alias in small.names:
+                skeleton.set(alias, value)
+        skeleton.model.to(device)
+        for matrix in skeleton.matrices:
             matrix.device = device
 
     def forward(self, batch: Batch) -> Tensor:
@@ -95,16 +110,16 @@ class Fallback(Model, Layer):
         def attend(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any) -> Any:
             return next(layers)(q, k, v, batch)
 
-        return self.hollow.hidden(batch.token_ids, batch.positions, attend)
+        return self.skeleton.hidden(batch.token_ids, batch.positions, attend)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.hollow.logits(hidden)
+        return self.skeleton.logits(hidden)
 
-    def _plan_matrices(self, context: Context, names: Names, used: set[str]) -> None:
-        head = getattr(self.hollow.model.get_output_embeddings(), "weight", None)
+    def _plan_matrices(self, context: Context, names: NameMap, used: set[str]) -> None:
+        head = getattr(self.skeleton.model.get_output_embeddings(), "weight", None)
         embeddings: dict[int, Embedding] = {}
         layers: list[tuple[Layer, str]] = []
-        matrices = (matrix for matrix in self.hollow.matrices if matrix.name in used)
+        matrices = (matrix for matrix in self.skeleton.matrices if matrix.name in used)
         for matrix in sorted(matrices, key=lambda matrix: not matrix.lookup):
             layer: Layer
             rows, columns = matrix.shape[:: -1 if matrix.transposed else 1]
@@ -117,33 +132,54 @@ class Fallback(Model, Layer):
             else:
                 layer = GatheredLinear(columns, rows, transposed=matrix.transposed)
             matrix.run = partial(_look_up if matrix.lookup else self._multiply, layer)
-            layers.append((layer, names.module(self._stored_twin(matrix, names).name)))
+            layers.append((layer, names.module(self._stored_alias(matrix, names).name)))
         for layer, name in layers:  # an embedding must know of its head by now
-            self.weighted.append(layer)
+            self.weight_layers.append(layer)
             layer.plan(context, name)
 
-    def _stored_twin(self, matrix: Placeholder, names: Names) -> Placeholder:
+    def _stored_alias(self, matrix: MatrixPlaceholder, names: NameMap) -> MatrixPlaceholder:
         """Tied matrices are stored once, under any of their names."""
-        twins = (each for each in self.hollow.matrices if each.original is matrix.original)
-        return next((m for m in (matrix, *twins) if f"{m.name}.weight" in names), matrix)
+        tied = (each for each in self.skeleton.matrices if each.original is matrix.original)
+        return next((m for m in (matrix, *tied) if f"{m.name}.weight" in names), matrix)
+
+    def _plan_attention(self, context: Context, names: NameMap, call: AttentionCall) -> None:
+        layer = GatheredAttention(
+            *(call.heads, call.kv_heads, call.head_dim),
+            scale=call.scale,
+            window=call.window,
+            chunked=call.chunked,
+            sinks=call.sinks is not None,
+            soft_cap=call.soft_cap,
+        )
+        self.attention.append(layer)
+        layer.plan(context, f"{names.module(call.module, 'sinks')}.attn")
 
     def _plan_experts(
-        self, context: Context, names: Names, experts: ExpertsPlaceholder, top_k: int
+        self, context: Context, names: NameMap, experts: ExpertsPlaceholder, top_k: int
     ) -> None:
-        keys = [f"{experts.name}.{each}" for each in ("gate_up_proj", "gate_up_proj", "down_proj")]
-        kind, (name, parts) = Experts, names.experts(experts.name)
-        if keys[0] in names:
-            kind, parts = StackedExperts, tuple(map(names.tensor, keys))
         shape = (experts.hidden, experts.width, experts.count, top_k)
-        layer = kind(*shape, activation=experts.activation, parts=(parts[0], parts[1], parts[2]))
+        options: dict[str, Any] = {
+            "activation": experts.activation,
+            "swiglu": experts.swiglu,
+            "bias": experts.bias,
+            "weight_inputs": experts.weight_inputs,
+        }
+        if per_expert := names.per_expert(experts.name):
+            name, layer = per_expert[0], Experts(*shape, parts=per_expert[1], **options)
+        else:
+            gate_up, down = (f"{experts.name}.{each}" for each in ("gate_up_proj", "down_proj"))
+            transposed = experts.transposed != (gate_up in names.transposed)
+            layout = StackedLayout(transposed, experts.interleaved)
+            name, layer = experts.name, RenamedExperts(*shape, stacked=layout, **options)
+            layer.tensors = names.tensor(gate_up), names.tensor(down)
         experts.run = partial(self._mix, layer)
-        self.weighted.append(layer)
+        self.weight_layers.append(layer)
         layer.plan(context, name)
 
-    def _plan_plain(self, context: Context, names: Names, plain: Plain) -> str:
-        name = names.tensor(next((key for key in plain.names if key in names), plain.names[0]))
-        dtype = context.checkpoint.expect(name, tuple(plain.like.shape))
-        if plain.like.is_floating_point() and (dtype.itemsize == 1 or not dtype.is_floating_point):
+    def _plan_small_tensor(self, context: Context, names: NameMap, small: SmallTensor) -> str:
+        name = names.tensor(next((key for key in small.names if key in names), small.names[0]))
+        dtype = context.checkpoint.expect(name, tuple(small.like.shape))
+        if small.like.is_floating_point() and (dtype.itemsize == 1 or not dtype.is_floating_point):
             raise StartupError(
                 f"{name} is quantised, and the transformers fallback reads routers and other small "
                 "tensors only in full precision. Use the unquantised model, with -q."
@@ -159,14 +195,14 @@ class Fallback(Model, Layer):
         return layer(x.to(self.dtype).contiguous(), routing).to(x.dtype)
 
     @contextmanager
-    def _refusing(self) -> Iterator[None]:
+    def _reporting_refusal(self) -> Iterator[None]:
         try:
             yield
         except CoreError:
             raise
         except Exception as error:
             reason = str(error)
-            if not isinstance(error, UnfitError):
+            if not isinstance(error, UnsupportedModelError):
                 log.debug("The trial of the fallback failed", exc_info=True)
                 reason = (
                     f"a trial fails with {summarize(error).rstrip('.')}. --log-level debug shows "

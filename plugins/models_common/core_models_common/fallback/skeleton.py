@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers import AttentionInterface, PreTrainedModel
-from transformers.activations import ACT2FN
 from transformers.pytorch_utils import Conv1D
 
-from core_models_common.fallback.admission import UnfitError, admit_modules
+from core_models_common.fallback import llama4
+from core_models_common.fallback.checks import UnsupportedModelError, check_modules
+from core_models_common.fallback.experts import ExpertsPlaceholder
 
 IMPLEMENTATION = "core"
 
@@ -20,16 +21,18 @@ Attend = Callable[..., Tensor]
 
 
 def attention_function(module: Any, *inputs: Any, **options: Any) -> tuple[Tensor, None]:
-    """Finds the step by way of the module, since not every model hands keyword arguments down."""
+    """Reaches Core through the module, since not every model passes keyword arguments down."""
     return module.core_attend(module, *inputs, **options), None
 
 
 AttentionInterface.register(IMPLEMENTATION, attention_function)
 
 
-class Placeholder:
-    """Stands where a module's `weight` was. Multiplying by it, or looking rows up in it, calls
-    `run`; so a subclass of `nn.Linear` or `nn.Embedding` keeps its own `forward`."""
+class MatrixPlaceholder:
+    """A stand-in for a module's `weight`. Multiplying by it, or looking up its rows, calls `run`.
+
+    Replacing only the weight lets a subclass of `nn.Linear` or `nn.Embedding` keep its `forward`.
+    """
 
     run: Callable[[Tensor], Tensor]
 
@@ -58,45 +61,18 @@ class Placeholder:
         elif func is torch.addmm and args[2].transposed and not options:
             bias, x, weight = args
         else:
-            raise UnfitError(f"it reads one of its matrices with {func.__name__}")
+            raise UnsupportedModelError(f"it reads one of its matrices with {func.__name__}")
         return weight.run(x) if bias is None else weight.run(x) + bias
 
 
 @dataclass
 class _Transpose:
+    """The value of `placeholder.T`, which supports `x @ weight.T`."""
+
     weight: Any
 
     def __rmatmul__(self, x: Tensor) -> Tensor:
         return functional.linear(x, self.weight)
-
-
-class ExpertsPlaceholder:
-    """Takes the place of a module that follows transformers' experts interface."""
-
-    run: Callable[[Tensor, Tensor, Tensor], Tensor]
-
-    def __init__(self, name: str, module: Any) -> None:
-        own = {key for key, _ in module.named_parameters()}
-        if own != {"gate_up_proj", "down_proj"}:
-            raise UnfitError(f"its experts hold {', '.join(sorted(own))}, unlike Core's gated MLPs")
-        if module.is_transposed or not getattr(module, "is_concatenated", True):
-            raise UnfitError("its experts' matrices are transposed or interleaved")
-        self.name, self.activation = name, _activation(module)
-        self.count, self.hidden, self.width = module.down_proj.shape
-
-    def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        return self.run(hidden_states, top_k_index, top_k_weights)
-
-
-def _activation(experts: Any) -> str:
-    """Found by trying it, since a model may clamp or scale what its config names."""
-    gate = torch.logspace(-2, 4, 64)
-    gate, up = torch.cat([gate, -gate]), torch.cat([gate.flip(0), -gate])
-    found = experts._apply_gate(torch.cat([gate, up])[None])[0]
-    for name in ("silu", "gelu", "gelu_pytorch_tanh", "relu"):
-        if torch.allclose(found, ACT2FN[name](gate) * up, rtol=1e-5, atol=1e-5):
-            return name
-    raise UnfitError("its experts have an activation that Core's lack")
 
 
 def _decoder(model: Any) -> Any:
@@ -104,32 +80,38 @@ def _decoder(model: Any) -> Any:
     embedding = model.get_input_embeddings()
     inner = [m for m in model.modules() if isinstance(m, PreTrainedModel) and m is not model]
     if not (holders := [each for each in inner if embedding in each.modules()]):
-        raise UnfitError("its decoder cannot be told from its head")
+        raise UnsupportedModelError("its decoder cannot be told from its head")
     return holders[-1]
 
 
 @dataclass
-class Plain:
-    """A small tensor that transformers' code reads for itself, under each name that it has."""
+class SmallTensor:
+    """A tensor that stays in transformers' model, such as a norm's, with all of its names."""
 
     like: Tensor
     names: list[str] = field(default_factory=list)
 
 
-class Hollow:
+class Skeleton:
+    """A transformers model that holds placeholders instead of its matrices and experts."""
+
     def __init__(self, kind: Any, config: Any, dtype: torch.dtype) -> None:
         with torch.device("meta"):
             self.model = kind._from_config(
                 config, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
             ).eval()
-        admit_modules(self.model)
+        self._body = _decoder(self.model)
+        self.body_name = next(n for n, m in self.model.named_modules() if m is self._body)
+        if config.get_text_config() is not config:
+            self._drop_towers()
+        check_modules(self.model)
         self.keys = self.model.state_dict()
         self._compute_buffers()
         self.experts: list[ExpertsPlaceholder] = []
-        self.matrices: list[Placeholder] = []
-        self._take_out()
-        self.plain = self._remaining()
-        self._body = _decoder(self.model)
+        self.matrices: list[MatrixPlaceholder] = []
+        self._replace_weights()
+        self.small_tensors = self._find_small_tensors()
+        self._query_scales: dict[nn.Module, Callable[[Tensor], Tensor]] = {}
 
     def set(self, name: str, value: Tensor) -> None:
         path, _, key = name.rpartition(".")
@@ -138,25 +120,32 @@ class Hollow:
         setattr(module, key, nn.Parameter(value, requires_grad=False) if is_parameter else value)
 
     def split(self, implementation: str = IMPLEMENTATION) -> None:
-        """From now on it runs in two halves, `hidden` and `logits`, and attends as named."""
+        """Split the forward pass into `hidden` and `logits`, with that attention interface."""
         for module in self.model.modules():
-            module.core_attend = lambda *inputs, **options: self._attend(*inputs, **options)
+            module.core_attend = self._call_attention
+            if scale := llama4.take_query_scale(module):
+                self._query_scales[module] = scale
             if hasattr(getattr(module, "config", None), "_attn_implementation"):
                 module.config._attn_implementation = implementation
-        self._body.forward = self._relay
+        self._body.forward = self._skip_decoder
 
     def hidden(self, ids: Tensor, positions: Tensor, attend: Attend, **more: Any) -> Tensor:
         inputs = {"input_ids": ids.long()[:, None], "position_ids": positions.long()[:, None]}
-        self._attend, forward = attend, type(self._body).forward
+        self._attend, self._positions, forward = attend, positions, type(self._body).forward
         output = forward(self._body, **inputs, use_cache=False, return_dict=True, **more)
         self._output = type(output)
         return output.last_hidden_state[:, 0]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Through the model's own `forward`, which may scale or cap them."""
+        """Run the model's own `forward` without its decoder, since it may scale or cap logits."""
         return self.model(inputs_embeds=hidden[:, None], return_dict=True).logits[:, 0]
 
-    def _relay(self, *_: Any, inputs_embeds: Tensor, **__: Any) -> Any:
+    def _call_attention(self, module: nn.Module, q: Tensor, *inputs: Any, **options: Any) -> Tensor:
+        if scale := self._query_scales.get(module):
+            q = (q * scale(self._positions)[:, None, None, None]).to(q.dtype)
+        return self._attend(module, q, *inputs, **options)
+
+    def _skip_decoder(self, *_: Any, inputs_embeds: Tensor, **__: Any) -> Any:
         return self._output(last_hidden_state=inputs_embeds)
 
     def _compute_buffers(self) -> None:
@@ -169,28 +158,48 @@ class Hollow:
             module._is_hf_initialized = False
         self.model.initialize_weights()
 
-    def _take_out(self) -> None:
-        modules, routers = dict(self.model.named_modules()), set()
+    def _drop_towers(self) -> None:
+        """Of a wrapper, keep only the decoder, the head and the modules that contain them."""
+        kept = (self._body, self.model.get_output_embeddings())
+
+        def prune(parent: nn.Module) -> None:
+            for name, child in list(parent.named_children()):
+                if not any(module in kept for module in child.modules()):
+                    delattr(parent, name)
+                elif child not in kept:
+                    prune(child)
+            for name, _ in list(parent.named_parameters(recurse=False)):
+                delattr(parent, name)
+
+        prune(self.model)
+
+    def _replace_weights(self) -> None:
+        modules = dict(self.model.named_modules())
         for name, module in modules.items():
             if hasattr(module, "_apply_gate") and hasattr(module, "is_transposed"):
-                self.experts.append(experts := ExpertsPlaceholder(name, module))
-                del module.gate_up_proj, module.down_proj
-                module.forward = experts
-                # Routers stay in full precision, and often read their weights directly.
-                near = modules[name.rpartition(".")[0]].modules()
-                routers |= {m for m in near if getattr(m, "out_features", 0) in (1, experts.count)}
+                self.experts.append(ExpertsPlaceholder.of(name, module))
+                module.forward = self.experts[-1]
+            elif experts := llama4.adapt_mixture(name, module):
+                self.experts.append(experts)
+        routers = set()
+        for experts in self.experts:
+            for key, _ in list(modules[experts.name].named_parameters()):
+                delattr(modules[experts.name], key)
+            # Routers stay in full precision, and often read their weights directly.
+            siblings = modules[experts.name.rpartition(".")[0]].modules()
+            routers |= {m for m in siblings if getattr(m, "out_features", 0) in (1, experts.count)}
         for name, module in modules.items():
             if isinstance(module, nn.Linear | nn.Embedding | Conv1D) and module not in routers:
-                self.matrices.append(placeholder := Placeholder(name, module))
+                self.matrices.append(placeholder := MatrixPlaceholder(name, module))
                 del module.weight
                 module.weight = placeholder
 
-    def _remaining(self) -> list[Plain]:
-        found: dict[int, Plain] = {}
+    def _find_small_tensors(self) -> list[SmallTensor]:
+        found: dict[int, SmallTensor] = {}
         for name, tensor in self.model.state_dict(keep_vars=True).items():
             if tensor.squeeze().dim() > 2:
-                raise UnfitError(
+                raise UnsupportedModelError(
                     f"{name} is a stack of matrices outside transformers' experts interface"
                 )
-            found.setdefault(id(tensor), Plain(tensor)).names.append(name)
+            found.setdefault(id(tensor), SmallTensor(tensor)).names.append(name)
         return list(found.values())
