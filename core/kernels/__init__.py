@@ -1,1 +1,1 @@
-"""Choosing a kernel for each site, and the trials that admit one."""
+"""Choosing a kernel for each site, and the trials that a kernel must pass first."""

@@ -1,5 +1,8 @@
-"""For each site: the user's override, else the best kernel that fits and passes, else the
-reference. The choice is made once, and nothing falls back during a request."""
+"""Chooses the kernel for each site.
+
+The user's override comes first, then the best kernel that fits the spec and passes its trial, and
+then the op's reference. The choice is made once, so nothing falls back during a request.
+"""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -24,21 +27,24 @@ REFERENCE = "reference"
 
 @dataclass(frozen=True)
 class Choice:
+    """The kernel that was chosen for a site, and why the others were not."""
+
     site: Site
     kernel: Kernel | None
     """None for the reference."""
     losers: Mapping[str, str]
-    """Why each other provider lost."""
+    """The reason for passing over each other provider."""
     fell_back: bool = False
     """Whether a kernel failed its trial, or none of the platform's own fits."""
     settings: EngineSettings | None = None
-    """For a kernel that reads its plugin's."""
+    """The engine's settings, for a kernel that takes its plugin's settings."""
 
     @property
     def provider(self) -> str:
         return self.kernel.provider if self.kernel else REFERENCE
 
     def bind(self, capturer: Capturer | None) -> None:
+        """Import the kernel, and make it the site's `run`."""
         site, kernel = self.site, self.kernel
         if kernel:
             implementation, capturable = configured(kernel.load, self.settings), kernel.capturable
@@ -53,15 +59,16 @@ class Choice:
 
 
 def choose_kernels(sites: Sequence[Site], registry: Registry, platform: Platform) -> list[Choice]:
+    """Choose for every site that is needed. Fusions go first, since they replace other sites."""
     kernels = sorted(registry.kernels, key=lambda kernel: -kernel.priority)
-    rivals = {site.op.name: [k for k in kernels if k.op == site.op.name] for site in sites}
+    candidates = {site.op.name: [k for k in kernels if k.op == site.op.name] for site in sites}
     for op, provider in platform.settings.kernel.items():
-        if op not in rivals:
+        if op not in candidates:
             raise StartupError(
                 f"--kernel {op}={provider}: this model uses no op {op!r}, only "
-                f"{', '.join(sorted(rivals))}.{suggest(op, rivals)}"
+                f"{', '.join(sorted(candidates))}.{suggest(op, candidates)}"
             )
-        providers = [*(kernel.provider for kernel in rivals[op]), REFERENCE]
+        providers = [*(kernel.provider for kernel in candidates[op]), REFERENCE]
         if provider not in providers:
             raise StartupError(
                 f"--kernel {op}={provider}: the providers of {op} are "
@@ -71,22 +78,26 @@ def choose_kernels(sites: Sequence[Site], registry: Registry, platform: Platform
     with closing(TrialRunner(platform)) as trials:
         for site in sorted(sites, key=lambda site: not site.op.fusion):
             if site.needed:
-                choice = _choose(site, rivals[site.op.name], registry, platform, trials)
+                choice = _choose(site, candidates[site.op.name], registry, platform, trials)
                 _assign(site, choice.kernel)
-                if choice.kernel or not site.op.fusion or _local(rivals[site.op.name], platform):
+                if (
+                    choice.kernel
+                    or not site.op.fusion
+                    or _platform_providers(candidates[site.op.name], platform)
+                ):
                     choices.append(choice)
-    if _local(kernels, platform) or platform.settings.strict_kernels:
-        _flag_fallbacks(choices, rivals, platform)
+    if _platform_providers(kernels, platform) or platform.settings.strict_kernels:
+        _report_fallbacks(choices, candidates, platform)
     return choices
 
 
 def presume_kernels(sites: Sequence[Site], registry: Registry, platform: Platform) -> None:
-    """Take each site's likeliest kernel, with no trial, for the sake of planning memory."""
+    """Take each site's likeliest kernel, with no trial, in order to plan memory."""
     kernels = sorted(registry.kernels, key=lambda kernel: -kernel.priority)
     for site in sites:
         forced = platform.settings.kernel.get(site.op.name)
-        rivals = (k for k in kernels if k.op == site.op.name and forced in (None, k.provider))
-        _assign(site, next((k for k in rivals if not _misfit(k, site, platform)), None))
+        candidates = (k for k in kernels if k.op == site.op.name and forced in (None, k.provider))
+        _assign(site, next((k for k in candidates if not _misfit(k, site, platform)), None))
 
 
 def adopt_kernels(
@@ -115,16 +126,20 @@ def _assign(site: Site, kernel: Kernel | None) -> None:
     site.fused, site.layout = site.op.fusion and bool(kernel), kernel.repack if kernel else None
 
 
-def _local(kernels: list[Kernel], platform: Platform) -> list[str]:
+def _platform_providers(kernels: list[Kernel], platform: Platform) -> list[str]:
     return [kernel.provider for kernel in kernels if platform.name in kernel.platforms]
 
 
 def _choose(
-    site: Site, rivals: list[Kernel], registry: Registry, platform: Platform, trials: TrialRunner
+    site: Site,
+    candidates: list[Kernel],
+    registry: Registry,
+    platform: Platform,
+    trials: TrialRunner,
 ) -> Choice:
     forced = platform.settings.kernel.get(site.op.name)
     losers, fitting = {}, []
-    for kernel in rivals:
+    for kernel in candidates:
         if forced not in (None, kernel.provider):
             losers[kernel.provider] = f"--kernel chose {forced}"
         elif misfit := _misfit(kernel, site, platform):
@@ -159,21 +174,23 @@ def _choose(
             "Drop the flag to let another kernel serve."
         )
     failed = any(reason.startswith("failed") for reason in losers.values())
-    unserved = not (winner or forced or site.op.fusion) and bool(_local(rivals, platform))
+    unserved = not (winner or forced or site.op.fusion) and bool(
+        _platform_providers(candidates, platform)
+    )
     return Choice(site, winner, losers, failed or unserved, platform.settings)
 
 
-def _flag_fallbacks(
-    choices: list[Choice], rivals: Mapping[str, list[Kernel]], platform: Platform
+def _report_fallbacks(
+    choices: list[Choice], candidates: Mapping[str, list[Kernel]], platform: Platform
 ) -> None:
-    """Of the ops that the user did not put on the reference."""
+    """Warn of each site that runs on the reference although the user did not ask for that."""
     heavy = set()
     for choice in choices:
         op = choice.site.op
         if choice.kernel or op.name in platform.settings.kernel:
             continue
-        if local := _local(rivals[op.name], platform):
-            reasons = "; ".join(f"{provider} {choice.losers[provider]}" for provider in local)
+        if providers := _platform_providers(candidates[op.name], platform):
+            reasons = "; ".join(f"{provider} {choice.losers[provider]}" for provider in providers)
             log.warning(
                 "%s [%s] runs on the slow reference: %s", op.name, choice.site.spec, reasons
             )

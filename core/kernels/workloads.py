@@ -86,12 +86,16 @@ def _step(
     table = torch.randperm(requests * pages, generator=samples.generator).view(requests, pages)
     positions = torch.arange(length - count, length)
     slots = table[:, positions // spec.page_size] * spec.page_size + positions % spec.page_size
-    fields = (
-        *(torch.zeros(size.tokens), positions.repeat(requests), slots.flatten()),
-        *(torch.arange(requests + 1) * count, torch.full((requests,), length)),
-        *(torch.arange(requests), table),
+    on_device = partial(torch.Tensor.to, device=samples.device, dtype=torch.int32)
+    batch = Batch(
+        token_ids=on_device(torch.zeros(size.tokens)),
+        positions=on_device(positions.repeat(requests)),
+        slots=on_device(slots.flatten()),
+        query_starts=on_device(torch.arange(requests + 1) * count),
+        context_lens=on_device(torch.full((requests,), length)),
+        rows=on_device(torch.arange(requests)),
+        page_table=on_device(table),
     )
-    batch = Batch(*(field.to(samples.device, torch.int32) for field in fields))
     tensors = {
         name: samples.normal(table.numel(), *shape, dtype=spec.dtype)
         for name, shape in backend.page_shapes().items()

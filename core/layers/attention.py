@@ -25,13 +25,14 @@ class Attention(CachingLayer):
         scale: float | None = None,
         window: int | None = None,
         chunked: bool = False,
-        sinks: bool = False,
+        sinks: bool | str = False,
         soft_cap: float | None = None,
         shared_kv: bool = False,
     ) -> None:
         """A query sees the last `window` tokens or, if `chunked`, those of its own chunk of that
-        size. With `sinks`, the parent module's tensor `sinks` [heads] joins each softmax. Scores
-        are limited to `soft_cap` by a tanh. `shared_kv` lets a `SharedKVAttention` read the cache.
+        size. With `sinks`, the parent module's tensor `sinks` [heads] joins each softmax; a string
+        gives it another name. Scores are limited to `soft_cap` by a tanh. `shared_kv` lets a
+        `SharedKVAttention` read the cache.
         """
         super().__init__()
         if heads % kv_heads:
@@ -41,25 +42,33 @@ class Attention(CachingLayer):
         self.heads, self.kv_heads, self.head_dim = heads, kv_heads, head_dim
         self.rotary, self.window, self.chunked = rotary, window, chunked
         self.scale = float(head_dim**-0.5 if scale is None else scale)
-        self.has_sinks, self.soft_cap, self.shared_kv = sinks, float(soft_cap or 0), shared_kv
-        self._sinks: tuple[Tensor, ...] = ()
+        self.sinks = "sinks" if sinks is True else sinks or ""
+        self.soft_cap, self.shared_kv = float(soft_cap or 0), shared_kv
+        self._sink_logits: tuple[Tensor, ...] = ()
 
     def plan(self, context: Context, name: str) -> None:
         queries, keys = context.split_heads(self.heads, self.kv_heads)
         shape = (queries.width, keys.width, self.head_dim)
-        rope = (self.rotary.width, self.rotary.interleaved) if self.rotary else (0, False)
+        rope: tuple[int, bool] = (
+            (self.rotary.width, self.rotary.interleaved) if self.rotary else (0, False)
+        )
         if self.rotary:
             self.rope = self.rotary.site(context, *shape)
         tensors = [(each, keys.width, self.head_dim) for each in "kv"]
         cache = self.plan_cache(context, name, *tensors, window=self.window, scaled_as="kv")
-        variant = (self.has_sinks, self.soft_cap, self.chunked, self.shared_kv)
-        spec = AttentionSpec(context.dtype, *shape, self.scale, cache, *rope, *variant)
+        spec = AttentionSpec(
+            *(context.dtype, *shape, self.scale, cache, *rope),
+            sinks=bool(self.sinks),
+            soft_cap=self.soft_cap,
+            chunked=self.chunked,
+            shared_kv=self.shared_kv,
+        )
         self.site = context.site(attention, spec)
         self._plan_sinks(context, name)
 
     def _plan_sinks(self, context: Context, name: str) -> None:
-        self._sinks_name = f"{name.rpartition('.')[0]}.sinks"
-        if self.has_sinks:
+        self._sinks_name = f"{name.rpartition('.')[0]}.{self.sinks}"
+        if self.sinks:
             context.checkpoint.expect(self._sinks_name, (self.heads,))
 
     def load(self, context: Context) -> None:
@@ -67,9 +76,9 @@ class Attention(CachingLayer):
         self._load_sinks(context)
 
     def _load_sinks(self, context: Context) -> None:
-        if self.has_sinks:
+        if self.sinks:
             own = context.split_heads(self.heads, self.kv_heads)[0]
-            self._sinks = (
+            self._sink_logits = (
                 context.read_tensor(self._sinks_name, (self.heads,), torch.float32, own),
             )
 
@@ -79,7 +88,7 @@ class Attention(CachingLayer):
 
     def _attend(self, q: Tensor, k: Tensor | None, v: Tensor | None, batch: Batch) -> Tensor:
         heartbeat.tick()  # shows progress even in a model that has no `Stack`
-        extras = self._sinks
+        extras = self._sink_logits
         if rotary := self.rotary:
             rope = (batch.positions, rotary.table, rotary.interleaved)
             if self.backend.rotates:
@@ -99,7 +108,7 @@ class SharedKVAttention(Attention):
         if not source.shared_kv:
             raise StartupError("The source of a SharedKVAttention needs shared_kv=True.")
         shape = (source.heads, source.kv_heads, source.head_dim)
-        super().__init__(*shape, rotary=source.rotary, window=source.window, sinks=source.has_sinks)
+        super().__init__(*shape, rotary=source.rotary, window=source.window, sinks=source.sinks)
         self._source = [source]  # in a list, so that it is not registered as a submodule
 
     @property

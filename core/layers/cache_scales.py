@@ -5,13 +5,19 @@ import math
 from core.errors import StartupError
 from core.weights import Checkpoint
 
-_SPELLINGS = ("{}_scale", "attn.{}_scale", "{}_proj.{}_scale", "{}_proj.output_scale", "kv_scale")
+_NAME_PATTERNS = (
+    "{}_scale",
+    "attn.{}_scale",
+    "{}_proj.{}_scale",
+    "{}_proj.output_scale",
+    "kv_scale",
+)
 
 
 def find_cache_scale(checkpoint: Checkpoint, module: str, tensor: str, needed: bool) -> str | None:
-    """The name of the scale for `tensor`, "k" or "v", of the attention block `module`."""
-    for spelling in _SPELLINGS:
-        name = f"{module}.{spelling.format(tensor, tensor)}"
+    """Return the name of the scale for `tensor`, "k" or "v", of the attention block `module`."""
+    for pattern in _NAME_PATTERNS:
+        name = f"{module}.{pattern.format(tensor, tensor)}"
         if name in checkpoint:
             shapes = [(), (1,)] if needed else [checkpoint.describe(name)[1]]
             checkpoint.expect(name, *shapes)
@@ -22,6 +28,8 @@ def find_cache_scale(checkpoint: Checkpoint, module: str, tensor: str, needed: b
 def read_cache_scale(checkpoint: Checkpoint, name: str | None, dtype: str) -> float:
     scale = checkpoint.read(name).item() if name else 1.0
     if not 0 < scale < math.inf:
-        raise StartupError(f"{name} is {scale}, which is no scale. Drop --kv-cache-dtype fp8.")
-    # Scales are made for e4m3fn, which reaches twice as far.
+        raise StartupError(
+            f"{name} is {scale}, but a scale must be positive. Drop --kv-cache-dtype fp8."
+        )
+    # Scales are made for e4m3fn, whose range is twice that of e4m3fnuz.
     return scale * 2 if dtype.endswith("fnuz") else scale

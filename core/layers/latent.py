@@ -1,4 +1,4 @@
-"""The layers of DeepSeek's attention."""
+"""The layers of multi-head latent attention (MLA), and of its sparse variant."""
 
 import torch
 from torch import Tensor
@@ -39,12 +39,12 @@ class LatentAttention(CachingLayer):
     def plan(self, context: Context, name: str) -> None:
         share = context.split_heads(self.heads, self.heads)[0]
         heads, latent, rope, dtype = share.width, self.latent_dim, self.rotary.width, context.dtype
-        self.own_heads, each = heads, self.key_dim + self.value_dim
+        self.local_heads, each = heads, self.key_dim + self.value_dim
         module = f"{name.rpartition('.')[0]}.{self.expansion}"
         part = Part(module, self.heads * each, latent, row_share=share * each)
         (self.matrix,) = context.plan_matrices([part])
-        # Scales run the wrong way for the transposed half, so both are held dequantised. Few bits
-        # times a power of two fit bf16 exactly.
+        # The key half is used transposed, which its block scales do not allow, so both halves are
+        # held dequantised. With power-of-two scales, bf16 holds them exactly.
         self.packing = stored = self.matrix.packing
         if stored.scale:
             exact = "bfloat16" if stored.scale == "e8m0" else dtype
@@ -79,7 +79,7 @@ class LatentAttention(CachingLayer):
         super().load(context)
         dtype = getattr(torch, self.packing.element)
         whole = context.read_matrix(self.matrix).dequantize(slice(None), dtype)
-        keys, values = whole.unflatten(0, (self.own_heads, -1)).split(
+        keys, values = whole.unflatten(0, (self.local_heads, -1)).split(
             [self.key_dim, self.value_dim], 1
         )
         self.key_weight = stacked(keys.mT, self.absorb)
@@ -95,18 +95,19 @@ class LatentAttention(CachingLayer):
     ) -> Tensor:
         """q is [tokens, heads * (key_dim + rope)]. Returns [tokens, heads * value_dim]."""
         rotary, widths = self.rotary, [self.key_dim, self.rotary.width]
-        q, q_rope = q.view(len(q), self.own_heads, -1).split_with_sizes(widths, 2)
-        k_rope, more = k_rope[:, None], [rotary.table] if self.backend.rotates else []
-        if not more:
+        q, q_rope = q.view(len(q), self.local_heads, -1).split_with_sizes(widths, 2)
+        k_rope, table = k_rope[:, None], [rotary.table] if self.backend.rotates else []
+        if not table:
             rope = (batch.positions, rotary.table, rotary.interleaved)
             q_rope, k_rope = self.rope.run(q_rope, k_rope, *rope)
         q = self.absorb.run(q, self.key_weight)
-        mixed = self.site.run(batch, self.cache, q, q_rope, latent, k_rope[:, 0], selected, *more)
+        mixed = self.site.run(batch, self.cache, q, q_rope, latent, k_rope[:, 0], selected, *table)
         return self.expand.run(mixed, self.value_weight).flatten(1)
 
 
 class SparseIndex(CachingLayer):
-    """Picks the `top_k` positions that each token will attend to, by a small key of its own."""
+    """The indexer of sparse attention. It caches a small key for each token, and uses those to pick
+    the `top_k` positions that each query attends to."""
 
     def __init__(self, heads: int, head_dim: int, top_k: int, *, rotary: Rotary) -> None:
         super().__init__()

@@ -156,7 +156,11 @@ class QKVLinear(Linear):
         kv_heads: int,
         head_dim: int,
         *,
-        parts: tuple[str, ...] | None = ("q_proj", "k_proj", "v_proj"),
+        parts: tuple[str, str, str] | tuple[str, str] | tuple[str] | None = (
+            "q_proj",
+            "k_proj",
+            "v_proj",
+        ),
         gated: bool = False,
         **options: Any,
     ) -> None:

@@ -1,3 +1,5 @@
+"""The base class of models, and their view of config.json."""
+
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -33,10 +35,10 @@ class Model(nn.Module):
     """
 
     optional_prefix: ClassVar[str] = "model."
-    """What checkpoints that were saved without the head leave off their tensors' names."""
+    """The prefix that tensor names lack in a checkpoint saved without the LM head."""
 
     unused_tensors: tuple[str, ...] = ("*.rotary_emb.inv_freq",)
-    """Globs for tensors that a checkpoint may hold and this model rightly ignores."""
+    """Globs for tensors that a checkpoint may hold and this model ignores on purpose."""
 
     max_captured: int | None = None
     """A step of more requests than this is not captured, and runs from Python."""
@@ -45,11 +47,11 @@ class Model(nn.Module):
         super().__init__()
 
     def forward(self, batch: Batch) -> Tensor:
-        """The final hidden states, [tokens, hidden]."""
+        """Return the final hidden states, [tokens, hidden]."""
         raise NotImplementedError
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """[rows, vocabulary], for the rows of hidden states that need them."""
+        """Return the logits [rows, vocabulary] of those rows of hidden states."""
         return self.lm_head(hidden)  # type: ignore[operator]
 
     def add_mtp(self) -> nn.Module | None:

@@ -14,10 +14,10 @@ class QuantizedInputs:
     """
 
     def __init__(self) -> None:
-        self._entries = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._entries = WeakIdKeyDictionary()
 
     def get(self, x: Tensor, scheme: Activations, scale: float) -> Quantized | None:
-        key, quantized = self._entries.get(x, (None, None))  # type: ignore[no-untyped-call]
+        key, quantized = self._entries.get(x, (None, None))
         return quantized if key == (scheme, scale, x._version) else None
 
     def put(self, x: Tensor, scheme: Activations, scale: float, quantized: Quantized) -> None:

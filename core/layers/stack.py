@@ -134,14 +134,13 @@ class Stack(nn.ModuleList, Layer):
             bounds.append(min((abs(cut - even), cut) for cut in allowed)[1])
         return [*bounds, self.depth]
 
-    def plan(self, context: Context, name: str) -> None:
-        self._inbox = _StageBuffer(self._received, context.dtype)
-        self._outbox = _StageBuffer(self._sent, context.dtype)
-
     def nbytes(self, context: Context) -> int:
-        return context.max_tokens * (self._inbox.row_bytes + self._outbox.row_bytes)
+        buffers = (_StageBuffer(each, context.dtype) for each in (self._received, self._sent))
+        return context.max_tokens * sum(buffer.row_bytes for buffer in buffers)
 
     def load(self, context: Context) -> None:
+        self._inbox = _StageBuffer(self._received, context.dtype)
+        self._outbox = _StageBuffer(self._sent, context.dtype)
         for buffer in (self._inbox, self._outbox):
             if buffer.row_bytes:
                 buffer.allocate(context)

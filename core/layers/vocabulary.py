@@ -1,4 +1,4 @@
-"""The layers with a row for each token. Ranks hold a run of the rows each."""
+"""The layers with a row for each token. Each rank holds a range of the rows."""
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ class Embedding(Layer):
         """Embeddings are multiplied by `scale`, which is first rounded to the compute dtype."""
         super().__init__()
         self.vocabulary, self.width, self.scale = vocabulary, width, scale
-        self.head: list[LMHead] = []  # a list, so that a tied head is not registered as a child
+        self.head: list[LMHead] = []  # a list, so that a tied head is not registered as a submodule
 
     def locate(self, context: Context, name: str) -> Part:
         role: Role = "head" if any(head.is_tied(context) for head in self.head) else "embedding"

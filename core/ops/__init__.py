@@ -1,7 +1,7 @@
 """Ops. Each is a plain PyTorch function: the specification, the test oracle and the last fallback.
 
 An op's *spec* holds what is fixed for one layer, such as widths and dtypes. Kernels are chosen per
-spec, and a *site* holds the winner for the layers that share it.
+spec, and a *site* holds the chosen kernel for the layers that share it.
 """
 
 from core.ops.collectives import CollectiveSpec, all_gather, all_reduce

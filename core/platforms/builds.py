@@ -6,8 +6,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Build:
+    """The result of compiling one variant of a kernel for a target."""
+
     registers: int = 0
-    """Of each thread."""
+    """The registers that each thread uses."""
     spills: int = 0
     """Bytes of each thread's values that did not fit its registers."""
     shared: int = 0
@@ -22,6 +24,8 @@ class Build:
 
 @dataclass(frozen=True)
 class Launch:
+    """A recorded launch of a kernel, which `build` compiles."""
+
     kernel: str
     variant: Hashable
     """Equal for launches that run the same machine code."""

@@ -10,10 +10,11 @@ class CaptureError(Exception):
 
 
 class Capturer(ABC):
-    """Records a step over fixed buffers, so that later steps of its shape skip Python."""
+    """A recorder of steps, such as CUDA graphs. It captures a step over fixed buffers, so that
+    later steps of the same shape skip Python."""
 
     lazy: bool = False
-    """Capturing costs little more than a step, so each size may wait for its first use."""
+    """Whether a capture is cheap enough for each size to be captured on its first use."""
 
     captures_references: bool = True
     """False if reference ops should run between the captured pieces."""
@@ -31,4 +32,5 @@ class Capturer(ABC):
 
     @abstractmethod
     def split(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Wrap `function`, which returns tensors, so that every replay really calls it."""
+        """Wrap `function`, which returns tensors, so that it stays outside the capture and every
+        replay calls it."""

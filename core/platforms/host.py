@@ -15,14 +15,18 @@ from core.platforms.stream import Stream
 from core.platforms.thread_stream import ThreadStream
 from core.settings import EngineSettings
 
-MODEST_CACHE = 4 << 30
+MAX_DEFAULT_CACHE = 4 << 30
 
 
 class HostPlatform(Platform):
+    """The base of the platforms that compute on the host's CPU and in its memory."""
+
     device = torch.device("cpu")
     macs_per_byte = 3.5
     max_num_seqs = 128
-    max_num_batched_tokens = 512  # a longer step gains no speed, and stalls the streams in it
+    max_num_batched_tokens = (
+        512  # a longer step gains no speed, and stalls the requests that are decoding
+    )
 
     def __init__(self, settings: EngineSettings, place: Place = ALONE) -> None:
         super().__init__(settings, place)
@@ -38,7 +42,7 @@ class HostPlatform(Platform):
         return Precision(dtype, weights=None if dtype == "float32" else dtype, cache=dtype)
 
     def memory(self) -> Memory:
-        """This rank's share."""
+        """Return this rank's share of the host's memory."""
         return Memory(*(amount // self.place.count for amount in host_memory()))
 
     def roofline(self, element: str) -> tuple[float, float]:
@@ -50,8 +54,8 @@ class HostPlatform(Platform):
         return values.nbytes / self.time(values.sum)
 
     def default_cache_bytes(self, spare: int) -> int:
-        """The rest of the machine needs memory too."""
-        return min(spare // 4, MODEST_CACHE)
+        """Take a quarter, and at most 4 GiB, since the rest of the machine needs memory too."""
+        return min(spare // 4, MAX_DEFAULT_CACHE)
 
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         """Fresh pages from the kernel, which become resident only as they are written."""

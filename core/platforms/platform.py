@@ -1,3 +1,5 @@
+"""The interface that a platform plugin implements."""
+
 import timeit
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -20,7 +22,7 @@ from core.weights import Capabilities
 
 @dataclass(frozen=True)
 class Precision:
-    """Dtypes by their names in torch."""
+    """The dtypes in which a model computes and is stored, by their names in torch."""
 
     compute: str
     weights: str | None
@@ -32,12 +34,15 @@ class Precision:
 
 @dataclass(frozen=True)
 class Memory:
+    """The size of a device's memory, and how much of it is free, in bytes."""
+
     total: int
     available: int
 
 
 class Platform(ABC):
-    """One device. Built in each process that computes on it, trials included."""
+    """One device, and how to compute on it. Each process that uses the device builds an instance,
+    including the process that runs kernel trials."""
 
     name: str
     device: torch.device
@@ -55,26 +60,28 @@ class Platform(ABC):
     times_rivals = False
     """Whether, of several kernels that pass, the fastest wins and not the highest priority."""
     trial_deadline = 180.0
+    """The seconds after which a kernel's trial counts as hung."""
 
     def __init__(self, settings: EngineSettings, place: Place = ALONE) -> None:
-        """The place's index is which of this host's visible devices to take."""
+        """`place.index` says which of this host's visible devices to use."""
         self.settings, self.place = settings, place
 
     @classmethod
     def stand_in(cls, settings: EngineSettings, target: str) -> "Platform":
-        """For one of the entry's `targets` or `devices`: a platform that chooses as that device
-        would, on the meta device."""
+        """Return a platform on torch's meta device that makes the same choices as `target`, which
+        is one of the entry's `targets` or `devices`."""
         raise NotImplementedError
 
     @property
     def absent(self) -> bool:
+        """Whether this is a `stand_in`, whose tensors have no values."""
         return self.device.type == "meta"
 
     def describe(self) -> str:
         return self.target
 
     def fingerprint(self) -> str:
-        """Changes whenever a kernel's trial might end differently: device, driver, libraries."""
+        """Return a description of the device, driver and libraries, which keys cached verdicts."""
         return f"{self.name} {self.target} torch {torch.__version__}"
 
     @abstractmethod
@@ -89,7 +96,7 @@ class Platform(ABC):
         """How much of the `spare` memory the KV cache takes when the user does not say."""
 
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        """Memory that lasts as long as the engine, such as the cache."""
+        """Allocate zeroed memory that lasts as long as the engine, such as the cache."""
         return torch.zeros(tuple(shape), dtype=dtype, device=self.device)
 
     @abstractmethod
@@ -100,7 +107,7 @@ class Platform(ABC):
         return None
 
     def peak_bytes(self, work: Callable[[], None]) -> int | None:
-        """Do the work, and return the most memory that it took at once, if that can be told."""
+        """Do the work, and return the most memory that it took at once, if that is measurable."""
         work()
         return None
 
@@ -125,7 +132,7 @@ class Platform(ABC):
         raise StartupError(f"The {self.name} platform has nothing to tune. Drop --tune.")
 
     def launches(self) -> AbstractContextManager[list[Launch]]:
-        """On a stand-in: gathers the launches of compiled kernels that are made within."""
+        """On a `stand_in`, record the kernel launches that are made within the context."""
         return nullcontext([])
 
     def watch_stalls(self) -> AbstractContextManager[list[str]] | None:

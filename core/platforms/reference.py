@@ -2,7 +2,7 @@ from core.platforms.host import HostPlatform
 
 
 class ReferencePlatform(HostPlatform):
-    """No kernels and no capture: every op runs as its PyTorch specification."""
+    """A platform with no kernels and no capture, on which every op runs as its reference."""
 
     name = "reference"
     target = "pytorch"

@@ -15,7 +15,7 @@ def host_memory(root: Path = Path("/")) -> tuple[int, int]:
     else:  # not Linux
         total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         available = total // 2
-    for group in _groups(root, "memory"):
+    for group in _cgroups(root, "memory"):
         limits = _numbers(group, "memory.max", "memory.high", "memory.limit_in_bytes")
         if not limits:
             continue
@@ -29,12 +29,12 @@ def host_memory(root: Path = Path("/")) -> tuple[int, int]:
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """Physical cores in the affinity mask, but no more than the CPU quota pays for."""
+    """Physical cores in the affinity mask, but no more than the CPU quota allows."""
     if not hasattr(os, "sched_getaffinity"):
         return os.cpu_count() or 1
     topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     cores = len({_read(root / topology.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)})
-    for group in _groups(root, "cpu"):
+    for group in _cgroups(root, "cpu"):
         match _numbers(group, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"):
             case [quota, period]:
                 cores = min(cores, max(1, math.floor(quota / period)))
@@ -47,7 +47,7 @@ def release_freed_memory() -> None:
         trim(0)
 
 
-def _groups(root: Path, controller: str) -> Iterator[Path]:
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
     """This process's control group and its ancestors, in either version of the hierarchy."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)

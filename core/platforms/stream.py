@@ -9,6 +9,8 @@ Tensors = dict[str, torch.Tensor]
 
 
 class Pending(Protocol):
+    """A handle on work that was submitted to a stream."""
+
     def result(self) -> Tensors:
         """Wait for the work to end, and return its tensors on the host."""
 

@@ -1,5 +1,8 @@
-"""A thread in place of a device's queue. It is handed every step, and `concurrent.futures` would
-take as long over that as a small step's planning does."""
+"""A worker thread that plays the part of a device's queue.
+
+It does not use `concurrent.futures`, whose overhead for each step is as much as scheduling a small
+step takes.
+"""
 
 import threading
 import weakref
@@ -12,7 +15,9 @@ import torch
 from core.platforms.stream import Pending, Stream, Tensors
 
 
-class _Work:
+class _Future:
+    """A submitted function, and later its result or exception."""
+
     def __init__(self, function: Callable[[], Tensors]) -> None:
         self._function = function
         self._outcome: Tensors | BaseException = {}
@@ -33,23 +38,24 @@ class _Work:
             return self._outcome
 
 
-def _serve(queue: SimpleQueue[_Work | None]) -> None:
+def _serve(queue: SimpleQueue[_Future | None]) -> None:
     while work := queue.get():
         work.run()
         del work  # or it would keep its engine alive while this thread waits
 
 
-def _stop(queue: SimpleQueue[_Work | None], thread: threading.Thread) -> None:
+def _stop(queue: SimpleQueue[_Future | None], thread: threading.Thread) -> None:
     queue.put(None)
     if thread is not threading.current_thread():
         thread.join()
 
 
 class ThreadStream(Stream):
-    """Kernels release the GIL, so planning overlaps them."""
+    """A stream that runs its work on one thread. Kernels release the GIL, so the scheduler can
+    run at the same time."""
 
     def __init__(self) -> None:
-        self._queue: SimpleQueue[_Work | None] = SimpleQueue()
+        self._queue: SimpleQueue[_Future | None] = SimpleQueue()
         thread = threading.Thread(
             target=_serve, args=[self._queue], name="core-stream", daemon=True
         )
@@ -59,7 +65,7 @@ class ThreadStream(Stream):
     def submit(self, work: Callable[[], Tensors]) -> Pending:
         if not self._stop.alive:
             raise RuntimeError("the stream is closed")
-        self._queue.put(pending := _Work(work))
+        self._queue.put(pending := _Future(work))
         return pending
 
     def upload(self, array: np.ndarray) -> torch.Tensor:

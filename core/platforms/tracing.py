@@ -1,4 +1,4 @@
-"""Sees each tensor operation of a step, and refuses those that a replay could not repeat."""
+"""Intercepts each tensor operation of a step, and refuses those that a replay could not repeat."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,7 +20,7 @@ def tensors(tree: Any) -> list[Tensor]:
 
 
 def repeater(function: Any, args: Any, kwargs: Any, result: Any) -> Callable[[], None]:
-    """Calls `function` again, into the tensors that it has just returned."""
+    """Return a callable that runs `function` again, and copies its results into `result`."""
     # Aliases, since the step may yet reshape any of these tensors in place.
     args, kwargs, result = tree_map_only(Tensor, Tensor.detach, (args, kwargs, result))
     outputs = tensors(result)
@@ -34,7 +34,8 @@ def repeater(function: Any, args: Any, kwargs: Any, result: Any) -> Callable[[],
 
 
 class Tracer:
-    """By itself it only checks. Views make no work, and so never reach the methods."""
+    """An observer of tensor operations, which raises `CaptureError` for any that a replay could
+    not repeat. Subclasses record the others. Views do no work, and so never reach the methods."""
 
     paused = False
 
@@ -42,7 +43,7 @@ class Tracer:
         return function(*args, **kwargs)
 
     def literal(self, tensor: Tensor) -> None:
-        """The step made a tensor of Python values."""
+        """Called when the step makes a tensor from Python values."""
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -51,6 +52,8 @@ class Tracer:
 
 
 class _Operations(TorchDispatchMode):
+    """A dispatch mode that passes each operation to a tracer."""
+
     def __init__(self, tracer: Tracer) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._tracer = tracer
@@ -79,7 +82,7 @@ def _has_fixed_shape(func: Any, args: Any, kwargs: Any) -> bool:
 
 
 class _HostReads(TorchFunctionMode):
-    """These reach a tensor's memory without passing the dispatcher."""
+    """A function mode that refuses the host reads which bypass the dispatcher, such as `tolist`."""
 
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer

@@ -31,7 +31,7 @@ class Declaration:
     """The base of the records that have a name, which only one plugin may take."""
 
     override: bool = False
-    """Replace another plugin's record of this name. Without it, a taken name is a fault."""
+    """Whether it replaces another plugin's record of this name. Otherwise that is an error."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class PlatformEntry(Declaration):
     count: Callable[[], int] | None = None
     """How many devices are visible. None if ranks share the host's processor."""
     visibility: tuple[str, ...] = ()
-    """The variables that choose among a host's devices, the one that counts last first."""
+    """The variables that choose among a host's devices, beginning with the one applied last."""
 
 
 def _always_fits(spec: Any, platform: "Platform") -> None:

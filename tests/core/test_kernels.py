@@ -2,10 +2,16 @@
 
 import sys
 
+import msgspec
 import pytest
 
+from core import ops
 from core.cli import main
 from core.errors import StartupError
+from core.kernels.messages import TrialRequest
+from core.kernels.trial_process import run_trial
+from core.platforms.reference import ReferencePlatform
+from core.settings import EngineSettings
 from tests.support.checkpoints import random_tokens
 from tests.support.oracle import errors, reference_model, tiny
 
@@ -20,6 +26,7 @@ def nan(*args): return ops.activation(*args) * float("nan")
 def slow(*args): time.sleep(0.3); return ops.activation(*args)
 def raises(*args): raise RuntimeError("no such tile")
 def good(*args):
+    import guest_library
     with pathlib.Path(__file__).with_name("calls").open("a") as calls: calls.write(".")
     return ops.activation(*args)
 
@@ -44,8 +51,9 @@ def core_kernels():
 @pytest.fixture
 def guest(install_plugin, monkeypatch, tmp_path):
     monkeypatch.setenv("CORE_CACHE_DIR", str(tmp_path / "cache"))
-    yield lambda *names: install_plugin("guest", ENTRY.format(names=names), guest_kernels=KERNELS)
-    for module in ("guest", "guest_kernels"):
+    modules = {"guest_kernels": KERNELS, "guest_library": ""}
+    yield lambda *names: install_plugin("guest", ENTRY.format(names=names), **modules)
+    for module in ("guest", *modules):
         sys.modules.pop(module, None)
 
 
@@ -55,37 +63,62 @@ def report(capsys, folder, *flags):
 
 
 def test_bad_kernels_are_set_aside_and_the_next_serves(guest, tiny_llama, capsys, caplog):
-    guest("segfault", "absent", "wrong", "nan", "raises", "good", "hang", "forgetful")
+    guest("segfault", "absent", "good", "hang", "forgetful")
     listing = report(capsys, tiny_llama, "--dtype", "float32")
     for line in (
         "activation  good",
         "not segfault: failed its trial: its process was killed by SIGSEGV",
         "not absent: failed its trial: cannot be imported",
-        "not wrong: failed its trial: differs from the reference",
-        "not nan: failed its trial: differs from the reference by nan",
-        "not raises: failed its trial: raised RuntimeError: no such tile",
         "not picky: does not fit: too wide",
         "not hang: lower priority than good",
         "not cpu: does not fit: it is for the cpu platform",
         "attention   reference",
-        "not forgetful: failed its trial",
+        "not forgetful: failed its trial: differs from the reference",
     ):
         assert line in listing
     assert "guest_kernels" not in sys.modules  # only the child imported them
     assert "runs on the slow reference" in caplog.text
 
     llm = tiny(tiny_llama, platform="reference", dtype="float32")
-    assert errors(llm, reference_model(tiny_llama), random_tokens(20), decode=3).max() < 0.002
+    assert errors(llm, reference_model(tiny_llama), random_tokens(20), decode=3).max() < 2e-5
 
 
-def test_verdicts_are_cached_until_the_source_changes(guest, tiny_llama, capsys):
+@pytest.mark.parametrize(
+    ("name", "fault", "cacheable"),
+    [
+        ("wrong", "differs from the reference", True),
+        ("nan", "differs from the reference by nan", True),
+        ("raises", "raised RuntimeError: no such tile", False),
+    ],
+)
+def test_a_verdict_says_how_the_kernel_failed(guest, name, fault, cacheable):
+    guest()
+    spec = msgspec.json.encode(ops.ActivationSpec("float32", "silu", 8, True))
+    load = f"guest_kernels:{name}"
+    trial = TrialRequest(ops.activation.path, "core.ops:ActivationSpec", spec, load, None)
+    verdict = run_trial(trial, ReferencePlatform(EngineSettings(model="m")))
+    assert verdict.fault.startswith(fault)
+    assert verdict.cacheable == cacheable
+
+
+@pytest.mark.parametrize(
+    "module", ["guest_library", pytest.param("guest_kernels", marks=pytest.mark.full)]
+)
+def test_verdicts_are_cached_until_code_that_they_ran_changes(guest, tiny_llama, capsys, module):
     site = guest("good")
-    calls = []
+    source, calls = (site / f"{module}.py").read_text(), []
     for change in ("", "", "# edited"):
-        (site / "guest_kernels.py").write_text(KERNELS + change)
+        (site / f"{module}.py").write_text(source + change)
         report(capsys, tiny_llama)
         calls.append(len((site / "calls").read_text()))
     assert calls == [2, 2, 4]
+
+
+def test_an_api_1_kernel_is_not_offered_a_newer_activation(guest, tiny_llama, capsys):
+    site = guest("good")
+    listing = report(capsys, tiny_llama, "--hf-overrides", '{"hidden_act": "relu2"}')
+    assert "not good: does not fit: its `supports` does not list kind=relu2" in listing
+    assert not (site / "calls").exists()
 
 
 def test_a_hang_is_cut_short_and_not_remembered(guest, tiny_llama, capsys, monkeypatch, tmp_path):
@@ -95,6 +128,7 @@ def test_a_hang_is_cut_short_and_not_remembered(guest, tiny_llama, capsys, monke
     assert not list((tmp_path / "cache").rglob("*.json"))
 
 
+@pytest.mark.full
 def test_where_rivals_are_timed_the_faster_wins(guest, tiny_llama, capsys, monkeypatch):
     guest("slow", "good", "wrong")
     monkeypatch.setattr("core.platforms.Platform.times_rivals", True)
@@ -114,13 +148,13 @@ def test_an_override_wins(guest, tiny_llama, capsys):
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("activation=wrong", "failed its trial"),
+        ("activation=absent", "failed its trial"),
         ("activation=picky", "too wide"),
         ("activation=nobody", "providers of activation are"),
         ("activaton=reference", "Did you mean activation"),
     ],
 )
 def test_an_override_that_cannot_hold_is_an_error(guest, tiny_llama, override, message):
-    guest("wrong")
+    guest("absent")
     with pytest.raises(StartupError, match=message):
         tiny(tiny_llama, platform="reference", kernel=override)
