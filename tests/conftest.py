@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from pathlib import Path
@@ -5,7 +6,6 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support import checkpoints
 from tests.support.startup import skip_trials
 
 # Before anything imports Triton. Tests that compile start processes of their own.
@@ -26,8 +26,17 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "trials: kernels face their trials, which others skip")
     skip_trials.install()
+    gc.set_threshold(50_000)  # as in support/startup/sitecustomize.py
     # A shell starts a background job with SIGINT ignored, and our children would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all of torch and transformers
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton reports leaks of whatever is not collected at exit
 
 
 @pytest.fixture(scope="session")
@@ -63,6 +72,8 @@ def _trials(request, monkeypatch):
 
 @pytest.fixture(scope="session")
 def tiny_llama(tmp_path_factory):
+    from tests.support import checkpoints  # here, since xdist's controller needs no torch
+
     return checkpoints.write(tmp_path_factory.mktemp("llama"), "llama")
 
 

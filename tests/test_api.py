@@ -36,7 +36,7 @@ class Pair(NamedTuple):
 class Base(ABC):
     def read(self, name: str | None, *, row: int = 0) -> Tensor: ...
 @op(Spec)
-def linear(x): ...
+def linear(x) -> tuple[int, int]: ...
 """
 ABSTRACT = "class Base(ABC):\n    @abstractmethod\n    def write(self): ..."
 
@@ -53,6 +53,7 @@ ABSTRACT = "class Base(ABC):\n    @abstractmethod\n    def write(self): ..."
         ("'a', 'b'", "'a'", "m.Spec.kind: was Literal"),
         ("str | None", "str", "name took str | None"),
         ("-> Tensor", "-> Tensor | None", "returned Tensor"),
+        ("tuple[int, int]", "tuple[int, int, int]", "returned tuple[int, int],"),
         ("def read", "async def read", "was plain, and is async"),
         ("@op(Spec)", "@op(Other)", "was @op(Spec)"),
         ("Spec(Struct)", "Spec(Other)", "no longer derives from Struct"),
@@ -66,7 +67,10 @@ def test_a_breaking_change_is_found(old, new, found):
 
 def test_growth_breaks_nothing_and_is_listed():
     new = OLD.replace("bias=False", "bias=False, heads=0").replace("'b'", "'b', 'c'")
-    new = new.replace("row: int", "row: int | None") + "def rope(): ..."
+    new = (
+        new.replace("row: int", "row: int | None").replace("int, int", "int, ...")
+        + "def rope(): ..."
+    )
     assert api_check.breaks({"m": OLD}, {"m": new}) == []
     assert api_check.additions({"m": OLD}, {"m": new}) == ["m.Spec.__init__(heads)", "m.rope"]
 

@@ -54,6 +54,7 @@ def with_scales(source, folder, scales):
 )
 def test_each_spelling_of_the_scales(tiny_llama, tmp_path, caplog, platform, scales, expected):
     llm = tiny(with_scales(tiny_llama, tmp_path, scales), platform=platform, kv_cache_dtype="fp8")
+    # Most cases are within 1e-6, but one key that rounds the other way costs a mean of 0.001.
     assert errors(llm, rounding(tiny_llama, *expected), PROMPT, decode=5).mean() < 0.002
     assert errors(llm, reference_model(tiny_llama), PROMPT).mean() > 0.02
     assert not [record for record in caplog.records if record.name.startswith("core")]
@@ -82,7 +83,7 @@ def test_a_bad_scale_matters_only_to_an_fp8_cache(tiny_llama, tmp_path, scale, m
     folder = with_scales(tiny_llama, tmp_path, {"k_scale": scale})
     assert (
         errors(tiny(folder, platform="reference"), reference_model(tiny_llama), PROMPT).mean()
-        < 0.02
+        < 0.004
     )
     with pytest.raises(StartupError, match=f"k_scale.* {message}"):
         tiny(folder, platform="reference", kv_cache_dtype="fp8")

@@ -98,9 +98,9 @@ def test_logprobs_are_the_models_own_with_ranks_and_alternatives(llm, model):
     for position, row in zip(got.logprobs, expected, strict=True):
         assert list(position) == list(dict.fromkeys([17, *row.topk(4).indices.tolist()]))
         for token, score in position.items():
-            assert score.logprob == pytest.approx(row[token].item(), abs=1e-3)
+            assert score.logprob == pytest.approx(row[token].item(), abs=2e-5)
             assert score.rank == (row > row[token]).sum() + 1
-    assert got.cumulative_logprob == pytest.approx(expected[:, 17].sum().item(), abs=1e-2)
+    assert got.cumulative_logprob == pytest.approx(expected[:, 17].sum().item(), abs=5e-5)
 
 
 def test_seeded_choices_differ_and_repeat(llm):

@@ -40,7 +40,7 @@ def ranks(flags):
     )
 
 
-def assert_same(outputs, expected, tolerance=0.002):
+def assert_same(outputs, expected, tolerance=4e-5):
     for output, wanted in zip(outputs, expected, strict=True):
         assert output.outputs[0].token_ids == wanted.outputs[0].token_ids
         torch.testing.assert_close(scored(output), scored(wanted), atol=tolerance, rtol=0)

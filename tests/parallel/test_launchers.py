@@ -54,7 +54,7 @@ def play(scene, folder, model, flags, **settings):
         temperature=0, max_tokens=6, ignore_eos=True, logprobs=0, prompt_logprobs=0
     )
     expected = scored(tiny(model, dtype="float32", **settings).generate(PROMPT, params)[0])
-    tolerance = 0.002 if "fp8" not in flags else 0.2  # where an fp8 cache may round otherwise
+    tolerance = 4e-5 if "fp8" not in flags else 0.2  # where an fp8 cache may round otherwise
     torch.testing.assert_close(torch.tensor(seen["logprobs"]), expected, atol=tolerance, rtol=0)
     assert set(seen["listening"]) <= {"127.0.0.1"}
     return seen

@@ -132,13 +132,13 @@ def test_its_own_tests_pass_on_its_wheel(site):
 
 @pytest.mark.full
 def test_it_matches_transformers_on_two_ranks(served, checkpoint):
-    assert served(checkpoint, "-tp", 2, ranks=2)[0].max() < 0.002
+    assert served(checkpoint, "-tp", 2, ranks=2)[0].max() < 2e-5
 
 
 @pytest.mark.full
 def test_in_fp8_it_matches_transformers_on_the_rounded_weights(served, checkpoint, tmp_path):
     _, rounded = q.convert(checkpoint, tmp_path, None, lambda _: q.fp8((1, None)))
-    assert served(rounded, "-q", "fp8")[0].max() < 0.002
+    assert served(rounded, "-q", "fp8")[0].max() < 2e-5
     tokens = random_tokens(70)
     exact, coarse = (expected_logprobs(reference_model(m), tokens) for m in (checkpoint, rounded))
     assert (exact - coarse).abs().max() > 0.01  # so it did not serve the plain weights
@@ -147,6 +147,6 @@ def test_in_fp8_it_matches_transformers_on_the_rounded_weights(served, checkpoin
 @pytest.mark.full
 def test_it_matches_transformers_on_a_gpus_kernels(served, checkpoint):
     differences, log = served(checkpoint, "--platform=auto", "--emulate=gfx942", "--strict-kernels")
-    assert differences.max() < 0.002
+    assert differences.max() < 2e-5
     assert re.search(r"Platform rocm: .*gfx942", log)
     assert re.search(r"Kernels: .*\d+ triton", log)

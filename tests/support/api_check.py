@@ -199,7 +199,14 @@ def _covers(wide, narrow):
     """Whether one type has every alternative of another. An unknown type goes with all."""
     if any(re.search(r"^Any$|\bPrivate\b", str(each or "Any")) for each in (wide, narrow)):
         return True
-    return _alternatives(narrow) <= _alternatives(wide)
+    offered = _alternatives(wide)
+    return all(any(_same(each, other) for other in offered) for each in _alternatives(narrow))
+
+
+def _same(first, second):
+    """`tuple[X, ...]` does not give a length, so it goes with a tuple of any number of Xs."""
+    loose = [re.sub(r"tuple\[(\w+)(, \1)+\]", r"tuple[\1, ...]", each) for each in (first, second)]
+    return first in (second, loose[1]) or second == loose[0]
 
 
 def _alternatives(annotation):
