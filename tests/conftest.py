@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support.scheduling import SLOWEST, Scheduling
 from tests.support.startup import skip_trials
 
 # Before anything imports Triton. Tests that compile start processes of their own.
@@ -29,6 +30,16 @@ def pytest_configure(config):
     gc.set_threshold(50_000)  # as in support/startup/sitecustomize.py
     # A shell starts a background job with SIGINT ignored, and our children would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    config.option.loadscopereorder = False  # which would put the files with the most tests first
+    return Scheduling(config, log) if config.option.dist == "loadfile" else None
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.nodeid.startswith(SLOWEST))
 
 
 def pytest_collection_finish():

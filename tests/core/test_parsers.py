@@ -20,6 +20,7 @@ from core.parsers import (
 from core.parsers.json_text import as_json
 from core.plugins import OutputParserEntry, Registry
 from core.plugins.registry import Plugin
+from core_models_common.install_hints import HINTS
 from tests.support.parsing import Message, Vocabulary, events_of, parse
 
 THINK = ReasoningSyntax("<think>", "</think>")
@@ -158,8 +159,9 @@ def test_calls_that_cannot_be_forced_are_refused(schemas, message):
 
 
 def registry_of(*entries):
-    broken = Plugin("old", "old 1.0", fault="it is stale")
-    return Registry((Plugin("mine", "mine 1.0", {"output_parsers": entries}), broken))
+    broken = Plugin("old", "old 1.0", error="it is stale")
+    declared = {"output_parsers": entries, "install_hints": tuple(HINTS)}
+    return Registry((Plugin("mine", "mine 1.0", declared), broken))
 
 
 def entry(syntax, load="core.parsers:JSON_CALLS", **options):
