@@ -30,7 +30,7 @@ def test_small_checkpoints(caplog, family, platform):
 
 
 @pytest.mark.parametrize("platform", ["cpu", "reference"])
-@pytest.mark.parametrize(("dtype", "limit"), [("float16", 0.02), ("bfloat16", 0.15)])
+@pytest.mark.parametrize(("dtype", "limit"), [("float16", 0.006), ("bfloat16", 0.045)])
 def test_sixteen_bit_dtypes(tmp_path, platform, dtype, limit):
     folder = checkpoints.write(tmp_path, "llama", getattr(torch, dtype))
     llm = tiny(folder, platform=platform, dtype=dtype)

@@ -75,8 +75,6 @@ class Gemma3(Model):
         return self.model(batch)
 
     def decoder(self, c: ModelConfig, embedding: Embedding) -> Decoder:
-        self.rotaries = nn.ModuleDict(
-            {t: Rotary(c.head_dim, c.rope_parameters[t]) for t in dict.fromkeys(c.layer_types)}
-        )
-        blocks = (Block(c, index, self.rotaries[t]) for index, t in enumerate(c.layer_types))
+        rotaries = {t: Rotary(c.head_dim, c.rope_parameters[t]) for t in set(c.layer_types)}
+        blocks = (Block(c, index, rotaries[t]) for index, t in enumerate(c.layer_types))
         return Decoder(embedding, blocks, rms_norm(c, c.hidden_size))

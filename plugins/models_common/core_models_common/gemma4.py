@@ -185,7 +185,7 @@ class PerLayerInputDecoder(Decoder):
         looked_up = self.embed_tokens_per_layer(batch.token_ids).unflatten(1, self.shape)
         projected = self.per_layer_model_projection(x) * x.shape[-1] ** -0.5
         projected = self.per_layer_projection_norm(projected.unflatten(1, self.shape))[0]
-        x, residual, _ = self.layers(x, None, batch, (projected + looked_up) * 2**-0.5)
+        x, residual = self.layers(x, None, batch, (projected + looked_up) * 2**-0.5)[:2]
         return self.norm(x, residual)[0]
 
 
@@ -193,13 +193,6 @@ class Gemma4(Gemma3):
     """The decoder of every size of Gemma 4."""
 
     def decoder(self, c: ModelConfig, embedding: Embedding) -> Decoder:
-        types = c.layer_types
-        self.rotaries = nn.ModuleDict(
-            {
-                t: Rotary(attention_shape(c, types.index(t))[2], c.rope_parameters[t])
-                for t in dict.fromkeys(types)
-            }
-        )
         blocks = [Block(c, index, each) for index, each in enumerate(self.attention_layers(c))]
         if c.get("hidden_size_per_layer_input"):
             return PerLayerInputDecoder(c, embedding, blocks)
@@ -214,9 +207,13 @@ class Gemma4(Gemma3):
                 f"With num_kv_shared_layers = {c.num_kv_shared_layers}, some layers have no "
                 "earlier layer of their type whose keys and values they could read. Lower it."
             )
+        rotaries = {
+            t: Rotary(attention_shape(c, index)[2], c.rope_parameters[t])
+            for t, index in last_owner.items()
+        }
         sources = {last_owner[t] for t in types[first_reader:]}
         owners = [
-            SelfAttention(c, index, self.rotaries[t], shared_kv=index in sources)
+            SelfAttention(c, index, rotaries[t], shared_kv=index in sources)
             for index, t in enumerate(types[:first_reader])
         ]
         readers = range(first_reader, len(types))

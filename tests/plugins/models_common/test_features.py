@@ -80,7 +80,8 @@ def test_ngram_drafts_under_a_grammar_leave_the_logprobs_unchanged(family):
     llm = tiny(hub.saved(family), speculative_config=NGRAM, **settings)
     outputs = llm.generate(PROMPTS, params)
 
-    assert all(re.fullmatch(pattern, output.outputs[0].text) for output in outputs)
+    for output in outputs:
+        assert re.fullmatch(pattern, output.outputs[0].text)
     assert [o.outputs for o in outputs] == [o.outputs for o in expected]
     accepted = sum(output.num_accepted_tokens for output in outputs)
     assert 0 < accepted < sum(output.num_drafted_tokens for output in outputs)
@@ -106,7 +107,7 @@ WITH_EXPERTS = ["gpt-oss", "qwen3-next", "qwen3.5-moe", "gemma4-moe", "nemotron3
         case("qwen3-next", "pp2", speculative_config=MTP),
         case("qwen3.5", "tp2 pp2", speculative_config=MTP),
         case("qwen3.5-moe", "tp2 dpa ep", speculative_config=MTP),
-        case("gemma4-shared-kv", "pp3"),
+        case("nemotron3", "pp5"),  # two stages have no cache at all
         case("nemotron3-latent", "tp2"),
         case("gpt-oss-mxfp4", "tp2"),
         case("gpt-oss-mxfp4", "tp2 dpa ep"),
