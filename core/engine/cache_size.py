@@ -179,7 +179,7 @@ def _size_state(
     affordable = max(1, min(memory // 2, memory - reserved) // (working * slot))
     if not settings.max_num_seqs:
         max_seqs = min(max_seqs, affordable)
-    elif max_seqs > 1 and max_seqs * working * slot >= memory - reserved:
+    elif max_seqs > 1 and max_seqs * working * slot > memory - reserved:
         raise StartupError(
             f"--max-num-seqs {max_seqs} needs {size(max_seqs * working * slot)} for recurrent "
             f"state, which leaves too little of the cache's {size(memory)}. Use --max-num-seqs "

@@ -90,10 +90,9 @@ class MetaModel:
     @property
     def demand(self) -> Demand:
         """The limits that were asked for, before any is lowered to fit the cache."""
-        page_size = self.platform.settings.block_size
-        return Demand(
-            self.source.max_len, self.max_seqs, self.max_tokens, page_size, self.lookahead
-        )
+        settings = self.platform.settings  # after a restart, it has the length first promised
+        max_len, page_size = settings.max_model_len or self.source.max_len, settings.block_size
+        return Demand(max_len, self.max_seqs, self.max_tokens, page_size, self.lookahead)
 
     def page_bytes(self) -> dict[CacheGroup, int]:
         sizes = Counter[CacheGroup]()

@@ -1,6 +1,8 @@
 import os
 
 import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
 
 from core.engine.cache_size import (
     Demand,
@@ -120,6 +122,26 @@ def test_state_has_a_slot_for_each_draft_and_checkpoints_only_for_prefix_caching
     assert divided(groups, 100_000, enable_prefix_caching=False).pages[STATE] == 64
     with pytest.raises(StartupError, match=r"recurrent state.*Use --max-num-seqs 10"):
         divided(groups, 2000, max_num_seqs=64)
+
+
+@given(
+    page_bytes=st.dictionaries(
+        st.sampled_from(
+            [FULL, WINDOW, STATE, CacheGroup("window", 1024), CacheGroup("compressed", ratio=128)]
+        ),
+        st.integers(1, 100),
+        min_size=1,
+    ),
+    memory=st.integers(500, 200_000),
+    lookahead=st.sampled_from([0, 3]),
+)
+def test_a_restart_can_keep_the_length_that_the_first_start_chose(page_bytes, memory, lookahead):
+    try:
+        first = divided(page_bytes, memory, lookahead=lookahead)
+    except StartupError:
+        assume(False)
+    again = divided(page_bytes, memory, lookahead=lookahead, max_model_len=first.max_len)
+    assert again.max_len == first.max_len
 
 
 def test_stages_with_different_groups_agree_on_all_of_them():
