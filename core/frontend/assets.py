@@ -45,7 +45,7 @@ class Assets:
         tokenizer = _load_tokenizer(repository, settings)
         template, reasoning_syntax, tool_syntax = None, None, None
         if tokenizer:
-            override = settings.chat_template and read_template(settings.chat_template)
+            override = _template_override(repository, settings, tokenizer)
             text = str(override or tokenizer.pretrained.chat_template or "")
             names = (settings.reasoning_parser, settings.tool_call_parser)
             reasoning_syntax, tool_syntax = choose_syntaxes(registry, *names, text, source.config)
@@ -54,22 +54,15 @@ class Assets:
             tokenizer.show(
                 (reasoning_syntax.start, reasoning_syntax.end) if reasoning_syntax else ()
             )
-            tokenizer.show(tool_syntax.markers if tool_syntax else ())
+            if tool_syntax:
+                tokenizer.show(tool_syntax.markers)
             template = ChatTemplate(tokenizer, override, tool_syntax)
         generation_config = repository.read_json("generation_config.json") or {}
         defaults = _sampling_defaults(
             generation_config if settings.generation_config == "auto" else {}
         )
 
-        ends = [generation_config.get("eos_token_id"), source.config.get("eos_token_id")]
-        ends.append(tokenizer and tokenizer.pretrained.eos_token_id)
-        listed = (token for end in ends for token in (end if isinstance(end, list) else [end]))
-        eos_ids = frozenset(token for token in listed if token is not None)
-        if not all(isinstance(token, int) for token in eos_ids):
-            raise StartupError(
-                f"eos_token_id in generation_config.json should be ids, not {ends[0]!r}."
-            )
-        eos_ids = frozenset(token for token in eos_ids if 0 <= token < source.config["vocab_size"])
+        eos_ids = _eos_ids(generation_config, source.config, tokenizer)
 
         log.info("Config and tokenizer: %.1f s", time.monotonic() - started_at)
         if settings.load_format != "dummy":
@@ -92,6 +85,34 @@ def _load_tokenizer(repository: Repository, settings: EngineSettings) -> Tokeniz
         f"{repository.name} has no tokenizer files. Name a tokenizer with --tokenizer, or work in "
         "token ids alone with --skip-tokenizer-init."
     )
+
+
+def _template_override(
+    repository: Repository, settings: EngineSettings, tokenizer: Tokenizer
+) -> str | None:
+    """Return the chat template to use in place of the tokenizer's, if there is one."""
+    if settings.chat_template:
+        return read_template(settings.chat_template)
+    if tokenizer.pretrained.chat_template:
+        return None
+    # Some multimodal checkpoints keep their template only in this file of the processor's.
+    return (repository.read_json("chat_template.json") or {}).get("chat_template")
+
+
+def _eos_ids(
+    generation_config: dict[str, Any], config: dict[str, Any], tokenizer: Tokenizer | None
+) -> frozenset[int]:
+    """Return every end-of-text id that is stated anywhere: often one file has the end of a turn,
+    and another the end of a document."""
+    stated = [generation_config.get("eos_token_id"), config.get("eos_token_id")]
+    stated.append(tokenizer and tokenizer.pretrained.eos_token_id)
+    listed = (token for each in stated for token in (each if isinstance(each, list) else [each]))
+    ids = [token for token in listed if token is not None]
+    if not all(isinstance(token, int) for token in ids):
+        raise StartupError(
+            f"eos_token_id in generation_config.json should be ids, not {stated[0]!r}."
+        )
+    return frozenset(token for token in ids if 0 <= token < config["vocab_size"])
 
 
 def _sampling_defaults(generation_config: dict[str, Any]) -> dict[str, Any]:

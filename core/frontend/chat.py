@@ -8,7 +8,7 @@ from core.errors import InvalidRequestError, StartupError, summarize
 from core.frontend.tokenizer import Tokenizer
 from core.frontend.tools import Tool, ToolFormatter
 from core.parsers import ToolSyntax
-from core.settings.files import expand, read_text
+from core.settings.text import expand, read_text
 
 Message = Mapping[str, Any]
 

@@ -101,8 +101,10 @@ def _reasoning_rules(syntax: ReasoningSyntax, tokenizer: Tokenizer, prompt: list
     phase, added = syntax.phase(tokenizer.tail(prompt)), tokenizer.added_tokens
     if phase == "closed":
         return ""
-    lazy = "" if syntax.end in added else "[lazy]"  # no regular expression matches an added token
+    # No regular expression matches an added token, so one that begins the marker ends the match.
+    lazy = "" if syntax.end.startswith(tuple(added)) else "[lazy]"
     thinking = r"thoughts /\s{0,4}/"
     if phase == "optional":
-        thinking = f"({spell(syntax.start, added)} {thinking})?"
+        skipped = f" | {spell(syntax.skip, added)}" if syntax.skip else ""
+        thinking = f"({spell(syntax.start, added)} {thinking}{skipped})?"
     return f"start: {thinking} @answer\nthoughts{lazy}: /(?s:.*)/ {spell(syntax.end, added)}"

@@ -70,8 +70,10 @@ class OutputParser:
             reasoning_text.on_marker()
             yield from reader.stream_until(reasoning_text.write, syntax.end)
             yield from reader.take(syntax.end)
-            reader.claim()
-            self._content.on_marker()
+        elif not (syntax.skip and (yield from reader.take(syntax.skip))):
+            return
+        reader.claim()
+        self._content.on_marker()
 
     def _parse_answer(self, syntax: ToolSyntax) -> Reading[None]:
         reader = self._reader

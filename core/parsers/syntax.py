@@ -19,14 +19,19 @@ class ReasoningSyntax:
 
     start: str
     end: str
+    skip: str = ""
+    """The marker, if any, with which the model begins an answer that has no reasoning."""
 
     def phase(self, prompt_tail: str) -> Literal["open", "closed", "optional"]:
         """Tell whether the prompt has opened reasoning, has closed it, or leaves it to the
         model."""
         # Only the prompt's last tag counts. A marker in an earlier turn has other tags after it.
-        last_tag = prompt_tail[max(prompt_tail.rfind(self.start[0]), 0) :]
-        for marker in (self.start, self.end):
-            if last_tag.startswith(marker) or prompt_tail.rstrip().endswith(marker):
+        last_tag = prompt_tail.rfind(self.start[0])
+        for marker in filter(None, (self.start, self.end, self.skip)):
+            found = prompt_tail.rfind(marker)
+            if 0 <= found <= last_tag < found + len(marker) or prompt_tail.rstrip().endswith(
+                marker
+            ):
                 return "open" if marker == self.start else "closed"
         return "optional"
 

@@ -74,6 +74,12 @@ def test_how_a_file_is_saved_changes_nothing(tmp_path, encoding, ending):
     assert [(x.id, x.body, x.error) for x in found] == [(x.id, x.body, None) for x in expected]
 
 
+def test_a_utf16_file_that_was_cut_short_loses_only_its_last_line(tmp_path):
+    text = b"\n".join(request(name, prompt="x") for name in "ab").decode()
+    whole, cut = lines_of(tmp_path / "in", text.encode("utf-16")[:-1])
+    assert (whole.custom_id, whole.error, "not UTF-8" in cut.error) == ("a", None, True)
+
+
 def test_an_output_file_that_holds_anything_else_is_left_alone(run_command, tmp_path):
     sink = tmp_path / "out"
     (line,) = lines_of(tmp_path / "in", request("a", prompt="first"))

@@ -7,11 +7,17 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+import webencodings
+
 from core.errors import StartupError
 from core_api.body import check_body
 from core_api.errors import ApiError, Json
 from core_api.protocols import GENERATION_ROUTES
 from core_api.settings import BatchSettings
+
+# Undecodable input is carried through as the byte 0xFF, so that it fails its own line only.
+_MARK_INVALID = "core-mark-invalid"
+codecs.register_error(_MARK_INVALID, lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
 
 
 @dataclass
@@ -33,12 +39,11 @@ def read_lines(settings: BatchSettings) -> list[BatchLine]:
         data = path.read_bytes()
     except OSError as error:
         raise StartupError(f"Cannot read {path}: {error.strerror}.") from None
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        data = data.decode("utf-16", "replace").encode()
+    content, _ = webencodings.decode(data, "utf-8", errors=_MARK_INVALID)
     lines, seen = [], dict[str, int]()
-    # As Latin-1, which keeps every byte: one that is not UTF-8 spoils its own line only.
-    for number, raw in enumerate(io.StringIO(data.decode("latin-1"), newline=None), 1):
-        if text := raw.encode("latin-1").removeprefix(codecs.BOM_UTF8).strip():
+    for number, raw in enumerate(io.StringIO(content, newline=None), 1):
+        # Files that were joined with cat keep their byte-order marks.
+        if text := raw.removeprefix("\ufeff").encode(errors="surrogateescape").strip():
             line = _parse_line(number, text, settings)
             first = seen.setdefault(repr(line.custom_id), number) if not line.error else number
             if first != number:

@@ -1,9 +1,8 @@
-"""Declares the parsers for Qwen, Hermes, Llama 3 and Mistral, and how to recognise their
-templates."""
+"""Declares this plugin's parsers, and how to recognise each by its chat template."""
 
 from core.plugins import OutputParserEntry
 
-# Qwen3-Coder and GLM put XML, not JSON, between the same tags.
+# Qwen3-Coder, Qwen3.5, Nemotron 3 and GLM put XML, not JSON, between the same tags.
 _NOT_HERMES = ("<function=", "<arg_key>")
 
 ENTRIES = [
@@ -18,6 +17,18 @@ ENTRIES = [
         "mistral",
         f"{__name__}.mistral:THINK",
         recognizes=lambda template, _: "[THINK]" in template,
+    ),
+    OutputParserEntry(
+        "reasoning",
+        "openai_gptoss",
+        f"{__name__}.channels:GPT_OSS",
+        recognizes=lambda template, _: "<|channel|>final<|message|>" in template,
+    ),
+    OutputParserEntry(
+        "reasoning",
+        "gemma4",
+        f"{__name__}.channels:GEMMA4",
+        recognizes=lambda template, _: "<|channel>" in template and "<channel|>" in template,
     ),
     OutputParserEntry(
         "tool_call",
