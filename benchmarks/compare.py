@@ -4,7 +4,7 @@
     compare.py [--peers PYTHON ...] [--rounds 3] [--dtype bfloat16] [--plot FILE]
 
 Each PYTHON is an interpreter, and whichever of the peers it has is used. Every engine stays loaded,
-and they take turns at each workload, so that drift falls on all alike.
+and they take turns at each workload, so that drift in the machine's speed affects all equally.
 """
 
 import argparse
@@ -25,34 +25,39 @@ from load import WORKLOADS, measure
 from servers import MODEL, VLLM_CACHE_GIB, Server, serve_core, serve_vllm
 
 
-class Contest(NamedTuple):
+class Comparison(NamedTuple):
+    """One weight format: the peers to time it against, and the target ratio for each workload."""
+
     format: str
     bits: float
-    rivals: tuple[str, ...]
+    peers: tuple[str, ...]
     targets: dict[str, float]
 
 
-CONTESTS = [
-    Contest(
+COMPARISONS = [
+    Comparison(
         "",
         16,
         ("llama.cpp F16", "vLLM"),
         {"single": 1.3, "prefill": 1.1, "batch": 1.4, "shared": 1.5},
     ),
-    Contest("fp8", 8, ("llama.cpp Q8_0",), {"single": 1.2, "batch": 1.2}),
-    Contest("mxfp4", 4.25, ("llama.cpp Q4_0",), {"single": 1.2, "batch": 1.2}),
+    Comparison("fp8", 8, ("llama.cpp Q8_0",), {"single": 1.2, "batch": 1.2}),
+    Comparison("mxfp4", 4.25, ("llama.cpp Q4_0",), {"single": 1.2, "batch": 1.2}),
 ]
 
 
 class Row(NamedTuple):
+    """One line of the printed table."""
+
     name: str
     rates: dict[str, float]
-    """Core's, and then its rivals'."""
+    """Tokens a second by engine, with Core first."""
     ceiling: float
     target: float
 
 
-def having(module: str, pythons: list[str]) -> str | None:
+def python_with(module: str, pythons: list[str]) -> str | None:
+    """Return the first of the interpreters that has the module."""
     probe = f"import importlib.util as u; raise SystemExit(not u.find_spec({module!r}))"
     return next((p for p in pythons if not subprocess.call([p, "-c", probe])), None)
 
@@ -76,34 +81,34 @@ def llamacpp(python: str, kind: str) -> Iterator[Callable[[str], float]]:
         yield rate
 
 
-def race(args: argparse.Namespace) -> tuple[dict, dict[str, tuple[float, float]], Machine]:
-    """Median rates by engine and workload; each server's seconds to start and MiB; the limits."""
+def run_rounds(args: argparse.Namespace) -> tuple[dict, dict[str, tuple[float, float]], Machine]:
+    """Return the median rates, each server's start-up seconds and MiB, and the machine's limits."""
     engines, starts, rates, machines = {}, {}, defaultdict(list), []
     with ExitStack() as stack:
 
-        def enter(name: str, server: Server, cache_gib: int = 0) -> None:
+        def add_server(name: str, server: Server, cache_gib: int = 0) -> None:
             with server.running():
                 starts[name] = (server.seconds, server.resident() / 2**20 - 1024 * cache_gib)
             print(f"{name} is ready in {server.seconds:.1f} s.", file=sys.stderr)
             engines[name] = partial(over_http, server)
 
-        # Core's cache is not resident until it is used, so nothing is taken off for it.
-        for each in CONTESTS:
+        # Core's cache is not resident until it is used, so nothing is subtracted for it.
+        for each in COMPARISONS:
             flags = ["-q", each.format, "--quantize-head"] if each.format else []
             flags += [f"--dtype={args.dtype}"] if args.dtype else []
-            enter(f"Core {each.format}".strip(), stack.enter_context(serve_core(flags)))
-        if python := having("vllm", args.peers):
+            add_server(f"Core {each.format}".strip(), stack.enter_context(serve_core(flags)))
+        if python := python_with("vllm", args.peers):
             server = stack.enter_context(serve_vllm(python, args.dtype or "float32"))
-            enter("vLLM", server, VLLM_CACHE_GIB)
-        if python := having("llama_cpp", args.peers):
+            add_server("vLLM", server, VLLM_CACHE_GIB)
+        if python := python_with("llama_cpp", args.peers):
             for kind in ("F16", "Q8_0", "Q4_0"):
                 engines[f"llama.cpp {kind}"] = stack.enter_context(llamacpp(python, kind))
 
         for _ in range(args.rounds):
             machines.append(measure_machine())
-            for each in CONTESTS:
+            for each in COMPARISONS:
                 for workload in each.targets:
-                    for name in (f"Core {each.format}".strip(), *each.rivals):
+                    for name in (f"Core {each.format}".strip(), *each.peers):
                         if name in engines:
                             rates[name, workload].append(rate := engines[name](workload))
                             print(f"{name}, {workload}: {rate:.0f}", file=sys.stderr)
@@ -113,22 +118,22 @@ def race(args: argparse.Namespace) -> tuple[dict, dict[str, tuple[float, float]]
 
 def tabulate(rates: dict, machine: Machine) -> Iterator[Row]:
     config = json.loads(Path(hf_hub_download(MODEL, "config.json")).read_text())
-    for each in CONTESTS:
+    for each in COMPARISONS:
         for workload, target in each.targets.items():
             ours = {"Core": rates[f"Core {each.format}".strip(), workload]}
-            theirs = {r: rates[r, workload] for r in each.rivals if (r, workload) in rates}
-            most = ceiling(machine, config, each.bits, WORKLOADS[workload])
-            yield Row(f"{workload} {each.format}".strip(), ours | theirs, most, target)
+            theirs = {r: rates[r, workload] for r in each.peers if (r, workload) in rates}
+            limit = ceiling(machine, config, each.bits, WORKLOADS[workload])
+            yield Row(f"{workload} {each.format}".strip(), ours | theirs, limit, target)
 
 
 def report(rows: list[Row], starts: dict[str, tuple[float, float]]) -> None:
     print("| Workload | Core | llama.cpp | vLLM | Ceiling | Ratio | Target |\n" + "|---" * 7 + "|")
-    for name, rates, most, target in rows:
-        cells = {key.split()[0]: f"{rate:.0f} ({rate / most:.0%})" for key, rate in rates.items()}
+    for name, rates, limit, target in rows:
+        cells = {key.split()[0]: f"{rate:.0f} ({rate / limit:.0%})" for key, rate in rates.items()}
         ours, *theirs = rates.values()
         ratio = f"{ours / max(theirs):.2f}" if theirs else "-"
         figures = " | ".join(cells.get(engine, "-") for engine in ("Core", "llama.cpp", "vLLM"))
-        print(f"| `{name}` | {figures} | {most:.0f} | {ratio} | {target} |")
+        print(f"| `{name}` | {figures} | {limit:.0f} | {ratio} | {target} |")
     for i, (name, digits, target) in enumerate(
         [("seconds to ready", 1, 0.07), ("MiB idle", 0, 0.4)]
     ):
@@ -166,7 +171,7 @@ def main() -> None:
     parser.add_argument("--plot", metavar="FILE")
     args = parser.parse_args()
     hf_hub_download(MODEL, "model.safetensors")  # starts are timed with the model on disk
-    rates, starts, machine = race(args)
+    rates, starts, machine = run_rounds(args)
     print(f"{machine.read_gb_s} GB/s and {machine.gflop_s} GFLOP/s; {args.rounds} rounds.\n")
     report(rows := list(tabulate(rates, machine)), starts)
     if args.plot:

@@ -3,7 +3,7 @@
 
     formats.py [--rounds 5]
 
-Every server stays up, and they are timed in turn, so that drift falls on all alike. The text is
+Every server stays up, and they are timed in turn, so that drift affects all equally. The text is
 from Python's manual, which every installation has.
 """
 

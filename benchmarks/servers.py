@@ -1,4 +1,4 @@
-"""Starts Core or vLLM for a benchmark, and says what it took."""
+"""Starts Core or vLLM for a benchmark, and measures its start-up time and memory."""
 
 import os
 import socket
@@ -19,9 +19,11 @@ VLLM_CACHE_GIB = 2
 
 @dataclass(frozen=True)
 class Server:
+    """A running server process."""
+
     port: int
     seconds: float
-    """Until it was ready."""
+    """The time from its launch until it answered."""
     process: psutil.Process
 
     @property
@@ -29,12 +31,13 @@ class Server:
         return [self.process, *self.process.children(recursive=True)]
 
     def resident(self) -> int:
-        """In bytes, over all its processes."""
+        """Return the resident memory of all its processes, in bytes."""
         return sum(process.memory_info().rss for process in self.processes)
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Afterwards it is frozen, so that its idling costs a rival nothing."""
+        """Resume the server, and suspend it afterwards, so that it takes no time from the
+        others."""
         for process in self.processes:
             process.resume()
         yield

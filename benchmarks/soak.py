@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Keep a server busy with well-behaved, impatient and wrong clients, and see what it keeps.
+"""Load a server with valid, disconnecting and invalid clients, and check that nothing leaks.
 
     soak.py [--minutes 10] [--clients 64] [MODEL and the flags of `core serve`]
 
@@ -34,7 +34,7 @@ def valid(rng: random.Random) -> Request:
     messages = [{"role": "user", "content": text}]
     limit, stream = rng.randint(1, 32), {"stream": rng.random() < 0.5}
     chat = {"messages": messages, "max_tokens": limit, **stream}
-    # Each schema is new, so a cache of them that had no budget would show.
+    # Each schema is new, so an unbounded cache of grammars would show as memory growth.
     schema = {"type": "object", "properties": {f"k{rng.getrandbits(32)}": {"type": "boolean"}}}
     tools = [{"type": "function", "function": {"name": "note", "parameters": schema}}]
     return rng.choice(
@@ -67,22 +67,22 @@ def is_complete(text: str) -> bool:
     return bool(re.search(endings, text)) and '"error":{' not in text
 
 
-async def client(http: aiohttp.ClientSession, number: int, until: float, tally: Counter) -> None:
+async def client(http: aiohttp.ClientSession, number: int, until: float, counts: Counter) -> None:
     rng, role = random.Random(number), {0: "impatient", 1: "wrong"}.get(number % 10, "valid")
     while time.monotonic() < until:
         route, body = (invalid if role == "wrong" else valid)(rng)
-        patience = rng.uniform(0, 3) if role == "impatient" else 600
+        timeout = rng.uniform(0, 3) if role == "impatient" else 600
         try:
-            async with asyncio.timeout(patience), http.post(f"/v1/{route}", json=body) as reply:
+            async with asyncio.timeout(timeout), http.post(f"/v1/{route}", json=body) as reply:
                 text = await reply.text()
         except (TimeoutError, aiohttp.ClientError):
-            tally["hung up" if role == "impatient" else "lost"] += 1
+            counts["hung up" if role == "impatient" else "lost"] += 1
             continue
         if role == "wrong":
-            tally["refused" if reply.status == 400 else "not refused"] += 1
+            counts["refused" if reply.status == 400 else "not refused"] += 1
             await asyncio.sleep(0.5)
         else:
-            tally["answered" if reply.ok and is_complete(text) else "lost"] += 1
+            counts["answered" if reply.ok and is_complete(text) else "lost"] += 1
 
 
 def resident_mib(server: psutil.Process) -> int:
@@ -94,11 +94,11 @@ def resident_mib(server: psutil.Process) -> int:
 
 
 async def soak(url: str, server: psutil.Process, clients: int, seconds: float) -> dict[str, Any]:
-    tally = Counter({"lost": 0, "not refused": 0})
+    counts = Counter({"lost": 0, "not refused": 0})
     options = {"connector": aiohttp.TCPConnector(limit=0), "timeout": aiohttp.ClientTimeout()}
     async with aiohttp.ClientSession(url, **options) as http:
         until, memory = time.monotonic() + seconds, []
-        everyone = asyncio.gather(*(client(http, i, until, tally) for i in range(clients)))
+        everyone = asyncio.gather(*(client(http, i, until, counts) for i in range(clients)))
         for _ in range(10):
             await asyncio.sleep(seconds / 10)
             memory.append(resident_mib(server))
@@ -110,7 +110,7 @@ async def soak(url: str, server: psutil.Process, clients: int, seconds: float) -
         return float(re.search(rf"^\w+:{name}{{.*}} (\S+)$", metrics, re.MULTILINE)[1])
 
     return {
-        **tally,
+        **counts,
         "tokens": metric("generation_tokens_total"),
         "restarts": metric("engine_restarts_total"),
         "left open": metric("num_requests_running") + metric("num_requests_waiting"),

@@ -4,7 +4,7 @@
     speculation.py [--rounds 5] [--drafts 5]
 
 `repeat` asks the model to repeat a passage from its prompt. `prose` samples free text, where few
-drafts are right. Both servers stay up, and the one that is not being timed sleeps.
+drafts are right. Both servers stay up, and the one that is not being timed is idle.
 """
 
 import argparse

@@ -22,7 +22,12 @@ _FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 _GAUGES = {
     "vllm:num_requests_running": ("running", "Requests that are running."),
     "vllm:num_requests_waiting": ("waiting", "Requests that are waiting to run."),
+    "vllm:kv_cache_usage_perc": ("cache_usage", "The share held of the fullest cache group."),
     "core:kernel_fallbacks": ("kernel_fallbacks", "Ops that could not use their preferred kernel."),
+}
+_GAUGES_BY_GROUP = {
+    "core:cache_pages": ("pages_by_group", "The pages in each cache group."),
+    "core:cache_held_pages": ("held_pages_by_group", "The pages that requests hold in each group."),
 }
 _COUNTERS = {
     "vllm:prompt_tokens": ("prompt_tokens", "Prompt tokens, cached ones included."),
@@ -57,8 +62,9 @@ class Metrics(Collector):
         for kind, table in (("gauge", _GAUGES), ("counter", _COUNTERS)):
             for name, (field, help_text) in table.items():
                 yield self._metric(kind, name, help_text, ({}, getattr(stats, field)))
-        held = stats.held_pages / stats.pages
-        yield self._metric("gauge", "vllm:kv_cache_usage_perc", "The share held.", ({}, held))
+        for name, (field, help_text) in _GAUGES_BY_GROUP.items():
+            samples = (({"group": group}, n) for group, n in getattr(stats, field).items())
+            yield self._metric("gauge", name, help_text, *samples)
         cache = {
             "block_size": str(settings.block_size),
             "num_gpu_blocks": str(stats.pages),
@@ -103,6 +109,6 @@ async def log_throughput(service: Service) -> None:
                 "Tokens a second: %.0f prompt (%.0f%% cached), %.0f generated. "
                 "Requests: %d running, %d waiting. KV cache: %.0f%% held.",
                 *(prompt / (now - since), 100 * cached / max(prompt, 1), generated / (now - since)),
-                *(stats.running, stats.waiting, 100 * stats.held_pages / stats.pages),
+                *(stats.running, stats.waiting, 100 * stats.cache_usage),
             )
         before, since = counts, now

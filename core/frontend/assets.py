@@ -51,9 +51,10 @@ class Assets:
             reasoning_syntax, tool_syntax = choose_syntaxes(registry, *names, text, source.config)
             if not tool_syntax and settings.tool_call_parser == "auto" and not lists_tools(text):
                 tool_syntax = JSON_CALLS  # ToolFormatter describes this syntax in the prompt
-            tokenizer.show(
-                (reasoning_syntax.start, reasoning_syntax.end) if reasoning_syntax else ()
-            )
+            if reasoning_syntax:
+                tokenizer.show(
+                    (reasoning_syntax.start, reasoning_syntax.end, reasoning_syntax.skip)
+                )
             if tool_syntax:
                 tokenizer.show(tool_syntax.markers)
             template = ChatTemplate(tokenizer, override, tool_syntax)
@@ -61,7 +62,6 @@ class Assets:
         defaults = _sampling_defaults(
             generation_config if settings.generation_config == "auto" else {}
         )
-
         eos_ids = _eos_ids(generation_config, source.config, tokenizer)
 
         log.info("Config and tokenizer: %.1f s", time.monotonic() - started_at)

@@ -88,6 +88,9 @@ class AsyncEngineClient:
         stats.running = min(scheduler.running, unfinished)
         stats.waiting = unfinished - stats.running
         stats.pages, stats.held_pages = self.pool.pages, scheduler.held_pages
+        stats.pages_by_group = dict(self.pool.pages_by_group)
+        # A scheduler reports no groups before its first step, or during a restart.
+        stats.held_pages_by_group = dict.fromkeys(stats.pages_by_group, 0) | scheduler.held_by_group
         stats.preemptions, stats.restarts = scheduler.preemptions, self.pool.restarts
         stats.kernel_fallbacks = self.pool.kernel_fallbacks
         return stats

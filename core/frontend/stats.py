@@ -87,8 +87,10 @@ class Stats:
     running: int = 0
     waiting: int = 0
     pages: int = 0
+    """The size of the first cache group, which for most models is the only one."""
     held_pages: int = 0
-    """The pages that requests hold. A cached prefix that no request uses counts as free."""
+    """How many of those pages requests hold. A cached prefix that no request uses counts as
+    free."""
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generated_tokens: int = 0
@@ -106,6 +108,23 @@ class Stats:
         default_factory=lambda: {name: Histogram(bounds) for name, bounds in _BUCKETS.items()}
     )
     """Keyed by vLLM's metric names, without the `vllm:` prefix."""
+    pages_by_group: dict[str, int] = field(default_factory=dict)
+    """The size of each cache group, under names such as "full", "window-128" and "state"."""
+    held_pages_by_group: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def cache_usage(self) -> float:
+        """The share of its pages that requests hold in the fullest cache group, from 0 to 1.
+
+        The state group counts only if there is no other. It has a slot for every request that may
+        run, so it never causes a preemption.
+        """
+        usage = {
+            group: self.held_pages_by_group.get(group, 0) / pages
+            for group, pages in self.pages_by_group.items()
+        }
+        state_usage = usage.pop("state", 0.0)
+        return max(usage.values(), default=state_usage)
 
 
 class RequestTimer:

@@ -58,8 +58,8 @@ def _choose(
     if name not in entries:
         known = ["auto", "none", *sorted(entries)]
         advice = suggest(name, known)
-        if name.startswith("deepseek") and not any(each.startswith("deepseek") for each in known):
-            advice = " DeepSeek's come with its plugin. Install the core-llm-deepseek wheel."
+        if not advice and (wheel := registry.wheel_for("output_parser", name)):
+            advice = f" Install the {wheel} wheel."
         raise StartupError(
             f"No installed plugin provides {flag} {name!r}; there are {', '.join(known)}."
             f"{advice}{registry.faults()}"

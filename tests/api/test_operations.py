@@ -145,6 +145,8 @@ def test_a_full_queue_says_when_to_come_back(actor, http):
         wait_for(lambda: scrape(http)["num_requests_running"] == 4)
         during = scrape(http)
         assert (during["num_requests_waiting"], during["kv_cache_usage_perc"] > 0) == (12, True)
+        share = during["core:cache_held_pages full"] / during["core:cache_pages full"]
+        assert during["kv_cache_usage_perc"] == share
         refused = http.post("/v1/completions", json={"prompt": "a", "n": 5})
         assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
         assert refused.json()["error"]["type"] == "rate_limit_error"

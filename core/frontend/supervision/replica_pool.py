@@ -1,7 +1,7 @@
 """All the replicas of a model, behind the interface of one engine."""
 
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_EXCEPTION, wait
 
@@ -35,6 +35,7 @@ class ReplicaPool:
         self.failure: str | None = None
         """Why the engine has stopped for good, if it has."""
         self.pages = self.kernel_fallbacks = 0
+        self.pages_by_group: dict[str, int] = {}
         self._settings, self._on_outputs = settings, on_outputs
         self._launcher, self._closing = open_launcher(settings, platform), threading.Lock()
         layout, plugins = ParallelLayout.of(settings), registry.inventory()
@@ -69,6 +70,7 @@ class ReplicaPool:
             sum(stats.running for stats in reports),
             sum(stats.held_pages for stats in reports),
             sum(stats.preemptions for stats in reports) + earlier,
+            _sum_by_group(stats.held_by_group for stats in reports),
         )
 
     def check_health(self) -> None:
@@ -84,7 +86,9 @@ class ReplicaPool:
             future.result()
         replicas, settings = [future.result() for future in futures], self._settings
         _check_alike(replicas)
-        pages = [supervisor.started.result().pages for supervisor, _ in self._schedulers]
+        caches = [supervisor.started.result() for supervisor, _ in self._schedulers]
+        pages = [cache.pages for cache in caches]
+        self.pages_by_group = _sum_by_group(cache.pages_by_group for cache in caches)
         self.pages, self.kernel_fallbacks = sum(pages), replicas[0].kernel_fallbacks
         self._router = ReplicaRouter(pages, settings.block_size, settings.enable_prefix_caching)
         return min(replica.max_model_len for replica in replicas)
@@ -124,6 +128,13 @@ class ReplicaPool:
         if not self.failure:
             self.failure = reason
             self._on_outputs([])
+
+
+def _sum_by_group(counts: Iterable[dict[str, int]]) -> dict[str, int]:
+    total = Counter[str]()
+    for each in counts:
+        total.update(each)
+    return dict(total)
 
 
 def _check_alike(replicas: list[Ready]) -> None:
