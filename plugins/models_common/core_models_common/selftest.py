@@ -87,6 +87,7 @@ _GEMMA4_SHARED_KV = _GEMMA | {
 }
 _NEMOTRON = {
     "hidden_size": 128,
+    "intermediate_size": 192,
     "head_dim": 128,
     "num_hidden_layers": 5,
     "hybrid_override_pattern": "ME*M-",

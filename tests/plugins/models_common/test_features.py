@@ -69,7 +69,7 @@ def test_the_fp8_cache_rounds_keys_and_values_and_no_state(monkeypatch, family):
 @families(default="nemotron3")
 @pytest.mark.usefixtures("always_draft")
 def test_ngram_drafts_under_a_grammar_leave_the_logprobs_unchanged(family):
-    pattern = r"(ab){6}[01]{24}"
+    pattern = r"[ab]{12}[01]{24}"
     grammar = StructuredOutputsParams(regex=pattern)
     params = [
         SamplingParams(structured_outputs=grammar, seed=seed, max_tokens=50, logprobs=1)
