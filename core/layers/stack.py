@@ -147,14 +147,15 @@ class Stack(nn.ModuleList, Layer):
 
     def forward(
         self, x: Tensor, residual: Tensor | None, batch: Batch, *extras: Tensor | None
-    ) -> tuple[Tensor, ...]:
+    ) -> tuple[Tensor, Tensor]:
+        """Run this stage's blocks, and return the last one's x and residual."""
         state: Sequence[Any] = (x, residual, *extras) if self.first else self._inbox.read(len(x))
         for block in self._local_blocks:
             state = block(state[0], state[1], batch, *state[2:])
             heartbeat.tick()
         if not self.stages.last:
             self._outbox.write(state)
-        return tuple(state)
+        return state[0], state[1]
 
     def receive(self, tokens: int) -> None:
         if not self.first and self.stages.backend:

@@ -20,7 +20,9 @@ class LookupSpec(Spec, frozen=True):
 def _try_lookup(lookup: Any, spec: LookupSpec, samples: Samples) -> Iterator[Any]:
     for vocabulary in (2, 6, 5000):
         history = samples.integers(vocabulary, 5, 1200)[:, :1100]
-        yield lookup(history, samples.tensor([4, 0, 2, 1]), samples.tensor([1099, 0, 3, 40]), spec)
+        for count in samples.token_counts(4):
+            rows, newest = ((each * count)[:count] for each in ([4, 0, 2, 1], [1099, 0, 3, 40]))
+            yield lookup(history, samples.tensor(rows), samples.tensor(newest), spec)
 
 
 @op(LookupSpec, _try_lookup)

@@ -24,12 +24,13 @@ def _logits(spec: LogitsSpec, samples: Samples, rows: int) -> Tensor:
 
 
 def _try_penalize(penalize: Any, spec: LogitsSpec, samples: Samples) -> Iterator[Tensor]:
-    logits = _logits(spec, samples, 3)
     history = samples.integers(min(spec.vocabulary, 300), 4, 1200)[:, :1100]
     indices = samples.tensor([[2, 0, 3], [5, 400, 1], [1100, 700, 1]])
     strengths = samples.tensor([[1.3, 1, 0.8], [0.5, 0, -1], [0.25, 0, 2]], torch.float32)
-    penalize(logits, history, *indices, *strengths)
-    yield logits
+    for rows in samples.token_counts(3):
+        logits = _logits(spec, samples, rows)
+        penalize(logits, history, *(each.repeat(rows)[:rows] for each in (*indices, *strengths)))
+        yield logits
 
 
 @op(LogitsSpec, _try_penalize)

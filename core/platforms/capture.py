@@ -1,3 +1,5 @@
+"""The interface through which a platform captures steps and replays them."""
+
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, TypeVar

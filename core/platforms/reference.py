@@ -1,3 +1,5 @@
+"""The platform that runs where no plugin provides one."""
+
 from core.platforms.host import HostPlatform
 
 

@@ -1,3 +1,5 @@
+"""The interface of a device's queue of work."""
+
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Protocol

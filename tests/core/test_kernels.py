@@ -63,12 +63,11 @@ def report(capsys, folder, *flags):
 
 
 def test_bad_kernels_are_set_aside_and_the_next_serves(guest, tiny_llama, capsys, caplog):
-    guest("segfault", "absent", "good", "hang", "forgetful")
+    guest("segfault", "good", "hang", "forgetful")
     listing = report(capsys, tiny_llama, "--dtype", "float32")
     for line in (
         "activation  good",
         "not segfault: failed its trial: its process was killed by SIGSEGV",
-        "not absent: failed its trial: cannot be imported",
         "not picky: does not fit: too wide",
         "not hang: lower priority than good",
         "not cpu: does not fit: it is for the cpu platform",
@@ -81,6 +80,8 @@ def test_bad_kernels_are_set_aside_and_the_next_serves(guest, tiny_llama, capsys
 
     llm = tiny(tiny_llama, platform="reference", dtype="float32")
     assert errors(llm, reference_model(tiny_llama), random_tokens(20), decode=3).max() < 2e-5
+    with pytest.raises(StartupError, match="activation=segfault failed its trial"):
+        tiny(tiny_llama, platform="reference", dtype="float32", kernel="activation=segfault")
 
 
 @pytest.mark.parametrize(
@@ -88,6 +89,7 @@ def test_bad_kernels_are_set_aside_and_the_next_serves(guest, tiny_llama, capsys
     [
         ("wrong", "differs from the reference", True),
         ("nan", "differs from the reference by nan", True),
+        ("absent", "cannot be imported", False),
         ("raises", "raised RuntimeError: no such tile", False),
     ],
 )
@@ -148,13 +150,12 @@ def test_an_override_wins(guest, tiny_llama, capsys):
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("activation=absent", "failed its trial"),
         ("activation=picky", "too wide"),
         ("activation=nobody", "providers of activation are"),
         ("activaton=reference", "Did you mean activation"),
     ],
 )
 def test_an_override_that_cannot_hold_is_an_error(guest, tiny_llama, override, message):
-    guest("absent")
+    guest()
     with pytest.raises(StartupError, match=message):
         tiny(tiny_llama, platform="reference", kernel=override)

@@ -349,11 +349,14 @@ def test_what_blocks_hand_on_crosses_pipeline_stages(on_ranks):
         stack.keep(context.groups.stages)
         load(stack, context)
         stack.receive(TOKENS)
-        result = stack(x, None, None, counts if stack.first else None)
+        stack[-1].register_forward_hook(lambda _, args, result: results.append(result))
+        stack(x, None, None, counts if stack.first else None)
         stack.send(TOKENS)
-        return result, stack  # which must outlive its send
+        return stack  # which must outlive its send
 
-    (out, residual, counted), _ = on_ranks(work, size=3, axis="stages", dtype="bfloat16")[-1]
+    results = []
+    on_ranks(work, size=3, axis="stages", dtype="bfloat16")
+    ((out, residual, counted),) = results
     assert torch.equal(out, x * 16)
     assert residual is None
     assert torch.equal(counted, counts + 4)
