@@ -68,20 +68,19 @@ def test_the_fp8_cache_rounds_keys_and_values_and_no_state(monkeypatch, family):
 
 @families(default="nemotron3")
 @pytest.mark.usefixtures("always_draft")
-def test_ngram_drafts_under_a_grammar_leave_the_logprobs_unchanged(family):
-    pattern = r"[ab]{12}[01]{24}"
+def test_a_grammar_and_ngram_drafts_leave_the_logprobs_unchanged(family):
+    pattern = "[ab]{4}[01]{8}"
     grammar = StructuredOutputsParams(regex=pattern)
-    params = [
-        SamplingParams(structured_outputs=grammar, seed=seed, max_tokens=50, logprobs=1)
-        for seed in range(3)
-    ]
+    params = [SamplingParams(structured_outputs=grammar, seed=0, logprobs=1)]
+    # These two choose among a few tokens, so that some drafts are right and some are wrong.
+    few = {"logit_bias": {7: 30, 8: 30, 9: 30}, "frequency_penalty": 0.5, "logprobs": 1}
+    params += [SamplingParams(seed=seed, max_tokens=60, **few) for seed in (1, 2)]
     settings = {"tokenizer": SMOL, "skip_tokenizer_init": False, "max_num_batched_tokens": 48}
-    expected = tiny(hub.saved(family), **settings).generate(PROMPTS, params)
     llm = tiny(hub.saved(family), speculative_config=NGRAM, **settings)
     outputs = llm.generate(PROMPTS, params)
+    expected = tiny(hub.saved(family), **settings).generate(PROMPTS, params)
 
-    for output in outputs:
-        assert re.fullmatch(pattern, output.outputs[0].text)
+    assert re.fullmatch(pattern, outputs[0].outputs[0].text)
     assert [o.outputs for o in outputs] == [o.outputs for o in expected]
     accepted = sum(output.num_accepted_tokens for output in outputs)
     assert 0 < accepted < sum(output.num_drafted_tokens for output in outputs)

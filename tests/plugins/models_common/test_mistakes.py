@@ -12,13 +12,14 @@ import torch
 from transformers import AutoConfig
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssRotaryEmbedding
 
+from core import SamplingParams
 from core.layers import Rotary, StackedLayout
 from core_models_common import gemma3, gemma4, gpt_oss, llama, nemotron_h, qwen3_next
 from tests.configs import SHAPES, config_folder
 from tests.support import hub
 from tests.support.checkpoints import random_tokens
-from tests.support.families import FAMILIES
-from tests.support.oracle import errors, reference_model, tiny
+from tests.support.families import FAMILIES, LIMIT
+from tests.support.oracle import errors, expected_logprobs, reference_model, scored, tiny
 
 
 @dataclass
@@ -206,6 +207,27 @@ def test_the_comparison_catches(tmp_path, monkeypatch, family, mistake):
     error = errors(llm, hub.oracle(family), random_tokens(70)).max()
     print(f"{family}, {mistake}: {error:.2f}")
     assert error > 0.02  # ten times what the comparison allows
+
+
+@pytest.mark.parametrize("family", ["qwen3.5", pytest.param("nemotron3", marks=pytest.mark.full)])
+@pytest.mark.usefixtures("always_draft")
+def test_the_comparison_catches_a_state_that_keeps_rejected_drafts(monkeypatch, family):
+    drafts = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
+    llm = tiny(hub.saved(family), dtype="float32", speculative_config=drafts)
+    few = {7: 30, 8: 30, 9: 30}  # so that there is always a match to draft from
+    params = SamplingParams(max_tokens=30, seed=0, logit_bias=few, logprobs=0, prompt_logprobs=0)
+
+    def error():
+        (output,) = llm.generate([7, 8, 9], params)
+        assert output.num_accepted_tokens < output.num_drafted_tokens
+        tokens = output.prompt_token_ids + output.outputs[0].token_ids
+        return (scored(output) - expected_logprobs(hub.oracle(family), tokens)).abs().max()
+
+    assert error() < LIMIT
+    # With one working slot, the state after the last draft replaces those before it.
+    monkeypatch.setattr("core.worker.input_builder.decode_tokens", lambda lookahead: 1)
+    print(f"{family}, rejected drafts kept: {(wrong := error()):.2f}")
+    assert wrong > 0.02
 
 
 def test_gpt_oss_has_transformers_rope_at_its_real_length():
