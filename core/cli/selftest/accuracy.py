@@ -15,7 +15,7 @@ from core.testing.oracle import reference_model
 _FP32_BOUND = 0.002
 _FP32_OUTLIERS = 0.001  # a router's near tie may fall either way, which moves that token's logprob
 _16_BIT_BOUND = 0.04
-_REQUEST_FACTOR = 4  # one request's mean is noisier than the mean of all
+_SLACK = 3.0  # on a group's summed differences, so that one such tie cannot fail a short request
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Oracle:
         if case.format:
             self.bound = session.formats[case.format].tolerance
         self.measure = "largest" if self._exact else "mean"
-        self.new_tokens = 3 if self._emulated else 8
+        self.new_tokens = 4 if self._emulated else 8
         self.request_counts = (1, 3) if self._emulated else (1, 64, 256)
 
     def prompts(self, count: int) -> list[list[int]]:
@@ -53,28 +53,24 @@ class Oracle:
         if short := [each for each in answers if len(each.output) != self.new_tokens]:
             return torch.nan, f"a request got {len(short[0].output)} of {self.new_tokens} tokens"
         errors = self._errors(answers)
-        phases = {
-            "prompts": torch.cat([each[: 1 - self.new_tokens] for each in errors]),
-            "decoding": torch.cat([each[1 - self.new_tokens :] for each in errors]),
-        }
         everything = torch.cat(errors)
         if not everything.isfinite().all():
             return torch.nan, "some logprobs are not finite"
+        figure = everything.mean().item()
         if self._exact:
             kept = len(everything) - int(_FP32_OUTLIERS * len(everything))
             figure = everything.kthvalue(kept).values.item()
-        else:
-            figure = everything.mean().item()
-        where = ", ".join(f"{each.mean():.2g} in {phase}" for phase, each in phases.items())
-        if figure > self.bound:
-            return figure, f"the {self.measure} difference is {figure:.2g} (means: {where})"
-        # A mean over everything would hide a fault that is confined to decoding, or to one request.
-        groups = {"decoding": phases["decoding"]} | {
-            f"request {i}": e for i, e in enumerate(errors)
+        # One mean over everything would hide a fault that is confined to decoding, or to a request.
+        groups = {
+            "the prompts": torch.cat([each[: 1 - self.new_tokens] for each in errors]),
+            "decoding": torch.cat([each[1 - self.new_tokens :] for each in errors]),
+            **{f"request {index}": each for index, each in enumerate(errors)},
         }
-        worst = max(groups, key=lambda name: groups[name].mean().item())
-        if (mean := groups[worst].mean().item()) > _REQUEST_FACTOR * max(self.bound, _16_BIT_BOUND):
-            return figure, f"the mean difference of {worst} is {mean:.2g}"
+        for name, group in groups.items():
+            if group.sum() > self.bound * len(group) + _SLACK:
+                return figure, f"the mean difference in {name} is {group.mean():.2g}"
+        if self._exact and figure > self.bound:
+            return figure, f"the largest difference is {figure:.2g}"
         return figure, None
 
     @torch.no_grad()

@@ -21,6 +21,8 @@ from core.plugins.configuration import configure
 if TYPE_CHECKING:
     from core.testing import FormatCase, ModelCase
 
+_DUMMY = {"load_format": "dummy", "skip_tokenizer_init": True}
+
 
 class Session:
     """One case's view of the self-test, in a worker."""
@@ -70,6 +72,7 @@ class Session:
 
     def settings(self, case: Case) -> dict[str, Any]:
         """The keywords with which a case's engine starts."""
+        model = self.models[case.model]
         return {
             **self._common,
             "model_impl": "native",
@@ -78,14 +81,15 @@ class Session:
             "step_timeout": max(2, self.options.case_timeout),
             "load_timeout": max(2, self.options.case_timeout),
             "max_restarts": 0,
-            **self.models[case.model].settings,
+            **(_DUMMY if model.role == "timing" else {}),
+            **model.settings,
             **(self.formats[case.format].settings if case.format else {}),
             **case.settings,
         }
 
-    def meta_model(self, folder: Path, keywords: dict[str, Any]) -> MetaModel:
+    def meta_model(self, folder: Path, case: Case) -> MetaModel:
         """The first rank's share of the model, without its weights."""
-        settings, registry = configure(model=folder, **keywords)
+        settings, registry = configure(model=folder, **self.settings(case))
         platform, groups = open_platform(settings, registry), ParallelLayout.of(settings).groups()
         return MetaModel.build(
             describe_without_download(settings, registry), platform, registry, groups

@@ -54,13 +54,11 @@ def cases(session: Session) -> Iterator[Case]:
         over_http = ["default"] if quick or emulated else ["default", *formats]
         yield from (_case("http", model, each) for each in over_http)
 
-    for model in [] if reduced else names["family"]:
-        if quick:
-            case = _case("kernels", model)
-            yield msgspec.structs.replace(case, stage=Stage.SERVING, check="kernels:try_the_rest")
-        else:
-            variants = ["default"] if emulated else ["default", "fp32"]
-            yield from (_case(k, model, each) for k in ("kernels", "serve") for each in variants)
+    if quick and not emulated:
+        yield Case("kernels/other-families", Stage.SERVING, "kernels:try_the_rest")
+    for model in [] if quick else names["family"]:
+        variants = ["default"] if emulated else ["default", "fp32"]
+        yield from (_case(kind, model, each) for kind in ("kernels", "serve") for each in variants)
 
     # An emulator's speed says nothing about its GPU's.
     for model in [] if emulated else names["timing"]:
@@ -78,7 +76,8 @@ def plan(session: Session, case: Case) -> Outcome:
     if not session.models:
         return Outcome(f"No plugin declares a model to test.{session.registry.faults()}", "fail")
     kernels = [kernel.name for kernel in session.kernels]
-    figures = msgspec.to_builtins(Plan([*cases(session)], jobs, kernels, session.on_host))
+    listed = [each for each in cases(session) if kernels or "kernels/" not in each.name]
+    figures = msgspec.to_builtins(Plan(listed, jobs, kernels, session.on_host))
     free = f"{size(memory.available)} of {size(memory.total)} free"
     return Outcome(f"{platform.name}: {platform.describe()}, {free}", figures=figures)
 

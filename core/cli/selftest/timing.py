@@ -45,7 +45,7 @@ class Roofline:
 
     @classmethod
     def of(cls, session: Session, case: Case) -> Self:
-        model = session.meta_model(checkpoints.served(session, case), _settings(session, case))
+        model = session.meta_model(checkpoints.served(session, case), case)
         parts = model.planned.context.parts
         shapes = [(part.role, parts[part], part.outputs, part.inputs) for part in parts]
         inputs = next(packing.activations for role, packing, *_ in shapes if role == "linear")
@@ -78,15 +78,13 @@ def too_large(session: Session, case: Case) -> str | None:
 
 def time_kernels(session: Session, case: Case) -> Outcome:
     """`core bench kernels`, at a seeded model's shapes if the real model is too large."""
-    if not session.kernels:
-        return Outcome(f"the {session.entry.name} platform has no kernels", "skip")
     if too_large(session, case):
         narrow = next(each.name for each in session.models.values() if each.role == "formats")
         case = structs.replace(case, model=narrow)
     requests = _REQUESTS[::2] if session.options.quick else _REQUESTS
     command = ["bench", "kernels", str(checkpoints.served(session, case)), "--json"]
     command += [f"--context={_CONTEXT}", f"--prefill={_PROMPT}", "--decode", *map(str, requests)]
-    variables = as_variables(_settings(session, case))
+    variables = as_variables(session.settings(case))
     with patch.dict(os.environ, variables), redirect_stdout(io.StringIO()) as output:
         if main(command):
             return Outcome("`core bench kernels` failed", "fail")
@@ -106,7 +104,7 @@ def time_model(session: Session, case: Case) -> Outcome:
         return Outcome(reason, "skip")
     roofline, rows = Roofline.of(session, case), []
     limits = {"max_model_len": 2 * _PROMPT, "max_num_seqs": max(_REQUESTS)}
-    with LLM(checkpoints.served(session, case), **limits | _settings(session, case)) as llm:
+    with LLM(checkpoints.served(session, case), **limits | session.settings(case)) as llm:
         fresh = ([random_tokens(_PROMPT, seed)] for seed in range(3))
         seconds = min(_generate(llm, prompts, 1)[0] for prompts in fresh)
         rows.append(_row("prefill", _PROMPT, seconds, roofline.seconds(1, _PROMPT, 0)))
@@ -116,10 +114,6 @@ def time_model(session: Session, case: Case) -> Outcome:
                 rows.append(_row("decode", count, step, roofline.seconds(count, 1, _CONTEXT)))
     heading = f"milliseconds a step on dummy weights, decoding at a context of {_CONTEXT}"
     return Outcome("\n".join([heading, *map(_line, rows)]), figures={"timings": rows})
-
-
-def _settings(session: Session, case: Case) -> dict[str, Any]:
-    return session.settings(case) | {"load_format": "dummy", "skip_tokenizer_init": True}
 
 
 def _decode_step(llm: LLM, count: int) -> float | None:

@@ -38,10 +38,10 @@ def _quantize_blocks(matrix: Tensor) -> tuple[Tensor, Tensor]:
 
 
 CASES = (
-    FormatCase("fp8", tolerance=0.2, settings={"quantization": "fp8"}),
+    FormatCase("fp8", tolerance=0.15, settings={"quantization": "fp8"}),
     FormatCase(
-        "block-fp8", tolerance=0.2, settings={"kv_cache_dtype": "fp8"}, convert=_to_block_fp8
+        "block-fp8", tolerance=0.15, settings={"kv_cache_dtype": "fp8"}, convert=_to_block_fp8
     ),
-    FormatCase("mxfp4", tolerance=0.2, settings={"quantization": "mxfp4"}),
-    FormatCase("fp6", tolerance=0.05, settings={"quantization": "fp6"}),
+    FormatCase("mxfp4", tolerance=0.15, settings={"quantization": "mxfp4"}),
+    FormatCase("fp6", tolerance=0.04, settings={"quantization": "fp6"}),
 )

@@ -1,11 +1,8 @@
-"""`make test-gpu`: what emulation and compiling cannot show."""
+"""What `make test-gpu` runs after `core selftest`: odd shapes, and every family's variants."""
 
 import pytest
-import torch
 from msgspec import structs
-from transformers import AutoTokenizer
 
-from core import LLM, SamplingParams
 from core.engine.meta_model import open_platform
 from core.plugins import Registry
 from core.settings import EngineSettings
@@ -15,7 +12,7 @@ from tests.plugins.triton_kernels.cases import CASES, name
 from tests.support import checkpoints
 from tests.support.families import FAMILIES
 from tests.support.gpus import write_model
-from tests.support.oracle import PROSE, errors, reference_model, tiny
+from tests.support.oracle import errors, reference_model, tiny
 
 pytestmark = pytest.mark.gpu
 SMALL = {"num_gpu_blocks_override": 256, "max_num_batched_tokens": 128, "max_num_seqs": 4}
@@ -67,21 +64,3 @@ def test_as_accurate_as_the_reference_ops(tmp_path, monkeypatch, family, weights
     ours = errors(tiny(folder, strict_kernels=True, **SMALL, **settings), model, prompt, 20).mean()
     monkeypatch.setattr(Registry, "kernels", ())
     assert ours <= 1.5 * errors(tiny(folder, **SMALL, **settings), model, prompt, 20).mean()
-
-
-def test_a_real_model_neither_compiles_nor_waits_once_it_is_ready(monkeypatch):
-    tokens = AutoTokenizer.from_pretrained(checkpoints.SMOL)(PROSE)["input_ids"][:1001]
-    ngram = {"method": "ngram", "num_speculative_tokens": 2}
-    with LLM(
-        checkpoints.SMOL, strict_kernels=True, speculative_config=ngram, max_num_seqs=32
-    ) as llm:
-        monkeypatch.setattr(
-            "triton.runtime.JITFunction._do_compile", lambda *a: pytest.fail(str(a))
-        )
-        params = SamplingParams(top_p=0.9, presence_penalty=1, logit_bias={5: 1}, logprobs=2)
-        torch.cuda.set_sync_debug_mode("error")  # waiting for a result's event is not counted
-        try:
-            assert llm.generate([tokens[: 1 + 41 * n] for n in range(24)], params)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-        assert errors(llm, reference_model(checkpoints.SMOL), tokens, decode=20).mean() < 0.06
