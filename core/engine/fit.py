@@ -58,7 +58,9 @@ def remedies(meta_model: MetaModel, registry: Registry, memory: Memory) -> list[
 
     platform, settings = meta_model.platform, meta_model.platform.settings
     weights = meta_model.budget(memory).weights
-    formats = ({"quantization": name} for name in ("fp8", "mxfp4") if name != settings.quantization)
+    ranked = [each for each in registry.quant_formats.values() if each.fit_priority is not None]
+    ranked.sort(key=lambda each: each.fit_priority or 0, reverse=True)
+    formats = ({"quantization": each.name} for each in ranked if each.name != settings.quantization)
     searches: list[Iterator[dict[str, Any]]] = (
         [formats]
         if platform.device.type == "cpu"
