@@ -1,5 +1,4 @@
-"""Checks a request body's size and shape before it is parsed, since parsing blocks the event
-loop."""
+"""Checks a request body's size and shape before parsing, which blocks the event loop."""
 
 import re
 

@@ -40,25 +40,22 @@ class Conversation:
 
     @property
     def size(self) -> int:
-        """Estimate the work of rendering, in characters. Anything but plain text counts as
-        large."""
+        """Estimate the work of rendering, in characters. All but plain text is large."""
         if self.tool_config.tools or self.template_kwargs:
             return _LARGE
         plain = (m["content"] if len(m) == 2 else None for m in self.messages)
         return sum(_WORK_PER_MESSAGE + len(t) if isinstance(t, str) else _LARGE for t in plain)
 
     def render(self, llm: AsyncLLM) -> str:
+        tools = self.tool_config.tools if self.tool_config.active else []
         (text,) = llm.render_chat(
             self.messages,
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
             chat_template_kwargs=self._effort_kwargs(llm) | self.template_kwargs,
-            tools=[tool.for_template() for tool in self.tool_config.tools]
-            if self.tool_config.active
-            else None,
+            tools=[tool.for_template() for tool in tools] or None,
         )
-        syntax = llm.reasoning_syntax
-        if self.effort == "none" and syntax and syntax.phase(text[-_TAIL_CHARS:]) != "closed":
+        if self.effort == "none" and _still_reasons(llm, text):
             message = "This model's template cannot turn its reasoning off. Leave the option out."
             raise InvalidRequestError(message, "reasoning_effort")
         return text
@@ -75,6 +72,13 @@ class Conversation:
                 message = 'This model has no levels of effort. Use "medium", or "none".'
                 raise InvalidRequestError(message, "reasoning_effort")
         return {"reasoning_effort": self.effort, "enable_thinking": thinks, "thinking": thinks}
+
+
+def _still_reasons(llm: AsyncLLM, prompt: str) -> bool:
+    """Whether the model may reason after a prompt that was rendered with reasoning off."""
+    phase = llm.reasoning_syntax.phase(prompt[-_TAIL_CHARS:]) if llm.reasoning_syntax else "closed"
+    # Some templates have the switch but write no closing marker: they only omit an instruction.
+    return phase == "open" or (phase == "optional" and "enable_thinking" not in llm.chat_template)
 
 
 class TurnParser:

@@ -65,8 +65,7 @@ def retry_later(status: int, message: str, seconds: int) -> ApiError:
 
 
 def as_api_error(error: Exception) -> ApiError:
-    """Map any exception to what the client is told. An unexpected one is logged, and gives a
-    500."""
+    """Map an exception to an HTTP error. An unexpected one is logged, and gives a 500."""
     match error:
         case ApiError():
             return error

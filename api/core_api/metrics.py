@@ -43,8 +43,7 @@ _COUNTERS = {
 
 
 class Metrics(Collector):
-    """A Prometheus collector. It reads `AsyncLLM.stats` when scraped, so it adds nothing to a
-    step."""
+    """A Prometheus collector. It reads `AsyncLLM.stats` only when it is scraped."""
 
     def __init__(self, service: Service) -> None:
         self.statuses = Counter[int]()

@@ -21,8 +21,7 @@ def _digest(key: bytes) -> bytes:
 
 
 class AccessMiddleware:
-    """ASGI middleware that checks the API key and the body's limits, and counts response
-    statuses."""
+    """ASGI middleware that checks the API key and body limits, and counts statuses."""
 
     def __init__(self, app: ASGIApp, settings: ServeSettings, statuses: Counter[int]) -> None:
         self._app, self._settings, self._statuses = app, settings, statuses

@@ -1,5 +1,4 @@
-"""Admission control and limits: the one path by which every protocol's requests reach the
-engine."""
+"""Admission control and limits: the path by which every protocol reaches the engine."""
 
 import asyncio
 import json

@@ -82,8 +82,7 @@ class _ChoiceState:
 
 
 class RequestState:
-    """Accumulates the engine's outputs for one prompt, until `take` makes a `RequestOutput` of
-    them.
+    """Accumulates the engine's outputs for one prompt, until `take` returns them.
 
     Each of the prompt's `n` choices is a separate request to the engine.
     """

@@ -10,8 +10,10 @@ _SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separato
 
 
 def spell(text: str, added_tokens: Mapping[str, int]) -> str:
-    """Return an expression for exactly this text. Added tokens go by id: no literal matches
-    them."""
+    """Return an expression for exactly this text.
+
+    No literal matches an added token, so those are written as ids.
+    """
     present = sorted((t for t in added_tokens if t and t in text), key=len, reverse=True)
     pieces = re.split(f"({'|'.join(map(re.escape, present))})", text) if present else [text]
     spelled = [f"<[{added_tokens[p]}]>" if p in present else json.dumps(p) for p in pieces if p]

@@ -48,8 +48,7 @@ class Reader:
         return self._text[self._offset : self._offset + count]
 
     def peek(self, *options: str) -> Reading[str]:
-        """Return the first option that is next in the text, without reading it, or an empty
-        string."""
+        """Return the first option that comes next, without reading it, or an empty string."""
         for option in options:
             while (seen := self._text[self._offset : self._offset + len(option)]) != option:
                 if self._ended or not option.startswith(seen):

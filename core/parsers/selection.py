@@ -21,8 +21,7 @@ _ENCODES_ARGUMENTS = re.compile(r"""arguments['"\]]*\s*\|\s*tojson""")
 def choose_syntaxes(
     registry: Registry, reasoning: str, tool_call: str, template: str, config: Mapping[str, Any]
 ) -> tuple[ReasoningSyntax | None, ToolSyntax | None]:
-    """Return the two syntaxes. `reasoning` and `tool_call` are "auto", "none" or a parser's
-    name."""
+    """Return the two syntaxes. Each name is "auto", "none" or that of a parser."""
     reasoning_entry = _choose(registry, "reasoning", reasoning, template, config)
     tool_entry = _choose(registry, "tool_call", tool_call, template, config)
     reasoning_syntax = _load(reasoning_entry, ReasoningSyntax)

@@ -1,5 +1,4 @@
-"""Describes how a model family writes its reasoning and tool calls. Plugins provide the
-instances."""
+"""How a model family writes its reasoning and tool calls. Plugins provide the instances."""
 
 import json
 import secrets
@@ -23,8 +22,7 @@ class ReasoningSyntax:
     """The marker, if any, with which the model begins an answer that has no reasoning."""
 
     def phase(self, prompt_tail: str) -> Literal["open", "closed", "optional"]:
-        """Tell whether the prompt has opened reasoning, has closed it, or leaves it to the
-        model."""
+        """Tell whether the prompt opened reasoning, closed it, or leaves it to the model."""
         # Only the prompt's last tag counts. A marker in an earlier turn has other tags after it.
         last_tag = prompt_tail.rfind(self.start[0])
         for marker in filter(None, (self.start, self.end, self.skip)):

@@ -1,7 +1,8 @@
 """Chat with families whose turns are unusual: parser choice, end-of-turn ids and reasoning."""
 
 import json
-from contextlib import closing
+from contextlib import closing, nullcontext
+from types import SimpleNamespace
 
 import llguidance
 import pytest
@@ -9,11 +10,13 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from core import SamplingParams, StructuredOutputsParams
+from core.errors import InvalidRequestError
 from core.frontend.assets import Assets
 from core.frontend.structured_outputs import GrammarBuilder
 from core.parsers import choose_syntaxes
 from core.plugins import Registry
 from core.plugins.configuration import configure
+from core_api.conversation import Conversation
 from core_models_common.parsers import channels, hermes
 from tests.support.parsing import Message, parse
 
@@ -49,6 +52,25 @@ def test_reasoning_is_recognised_and_no_other_familys_tool_parser_is_taken(templ
 )
 def test_channel_markers_reach_neither_reasoning_nor_content(syntax, tail, output, reasoning):
     assert parse(output, reasoning=syntax, tail=tail) == Message("Yes.", [], reasoning)
+
+
+@pytest.mark.parametrize(
+    ("template", "prompt", "refused"),
+    [
+        ("enable_thinking", "<|turn>model\n", False),
+        ("enable_thinking", "<|turn>model\n<|channel>thought\n", True),
+        ("", "<|turn>model\n", True),
+        ("", "<|turn>model\n<|channel>thought\n<channel|>", False),
+    ],
+)
+def test_turning_reasoning_off_is_refused_if_the_template_cannot(template, prompt, refused):
+    llm = SimpleNamespace(
+        reasoning_syntax=channels.GEMMA4,
+        chat_template=template,
+        render_chat=lambda *_, **__: [prompt],
+    )
+    with pytest.raises(InvalidRequestError, match="cannot turn") if refused else nullcontext():
+        assert Conversation([], effort="none").render(llm) == prompt
 
 
 def write_wrapped_checkpoint(folder):

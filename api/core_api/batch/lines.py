@@ -17,7 +17,7 @@ from core_api.settings import BatchSettings
 
 # Undecodable input is carried through as the byte 0xFF, so that it fails its own line only.
 _MARK_INVALID = "core-mark-invalid"
-codecs.register_error(_MARK_INVALID, lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+codecs.register_error(_MARK_INVALID, lambda error: ("\udcff", error.end))
 
 
 @dataclass

@@ -29,8 +29,7 @@ class _Record(Struct):
 
 
 class ResultsFile:
-    """The output file. Each result is appended when it is ready, so an interrupted run loses
-    none."""
+    """The output file. Results are appended as they come, so an interrupted run loses none."""
 
     def __init__(self, path: Path, lines: list[BatchLine], overwrite: bool) -> None:
         self._path = path
@@ -74,8 +73,7 @@ class ResultsFile:
                 raise self._unwritable(error) from None
 
     def _successes(self) -> dict[str, bytes]:
-        """Return an earlier run's successful results. Failed lines may have been fixed, so they
-        rerun."""
+        """Return an earlier run's successful results. Its failed lines will run again."""
         kept = {}
         with self._path.open("rb") as file:
             for number, text in enumerate(file, 1):

@@ -1,5 +1,4 @@
-"""The client commands. Every `core` command imports this and their settings, so keep those
-light."""
+"""The client commands. Every `core` command imports their settings, so keep those light."""
 
 from core.plugins import Command
 

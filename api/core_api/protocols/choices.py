@@ -99,9 +99,8 @@ class ChoicesBuilder(ResponseBuilder):
         num_opened = 0
         async for delta in self.generation.deltas():
             output = delta.output
-            while (
-                self.first_chunk and num_opened <= delta.index
-            ):  # the openai client needs them in order
+            # The openai client needs each choice's first chunk to come in the order of the indices.
+            while self.first_chunk and num_opened <= delta.index:
                 yield chunk({"index": num_opened, **self.first_chunk, "finish_reason": None})
                 num_opened += 1
             has_content = output.text or output.finish_reason or output.logprobs

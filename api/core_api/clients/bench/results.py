@@ -21,8 +21,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def check_writable(path: Path, dataset: Path | None) -> None:
-    """Raise if the path cannot be written. An existing file is left intact, in case the run
-    fails."""
+    """Raise if the path cannot be written. An existing file is left intact."""
     with writing(path):
         existed = os.path.lexists(path)
         if dataset and path.exists() and path.samefile(dataset):

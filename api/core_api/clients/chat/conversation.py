@@ -39,8 +39,7 @@ class Conversation:
         self._estimate_error = 0  # the last prompt's true length minus its estimate
 
     async def ask(self, question: str) -> None:
-        """Whatever is shown of the answer enters the history. If nothing is, the history is
-        unchanged."""
+        """Show the answer. The turn enters the history only if some of it was shown."""
         kept, shown = self._turns_that_fit(question), list[str]()
         try:
             while True:

@@ -9,8 +9,7 @@ _TAG = "<|python_tag|>"
 
 
 class Llama3Json(ToolSyntax):
-    """Each call is a bare `{"name": ..., "parameters": {...}}`. A `<|python_tag|>` may come
-    first."""
+    """Each call is `{"name": ..., "parameters": {...}}`, perhaps after `<|python_tag|>`."""
 
     markers = (_TAG,)
     openers = (_TAG,)
