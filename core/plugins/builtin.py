@@ -1,4 +1,4 @@
-"""What core itself declares, through the same hooks as any plugin."""
+"""The platform and commands that core itself provides, through the same hooks as any plugin."""
 
 from collections.abc import Iterable
 

@@ -1,4 +1,4 @@
-"""A weight format's round trip, and its sharding."""
+"""Checks that a weight format gives back its matrices, both whole and sharded."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -15,8 +15,8 @@ from core.settings import ModelSettings
 from core.weights import Capabilities, Packing, Part, Weight, WeightFormat, Window
 from core.weights.matrix import plan_matrices
 
-# Ranks, and the unit of their cuts. An MLP is cut at the format's granule, and attention at its
-# heads, which may end inside a block. Of eight ranks, some get nothing.
+# The number of ranks, and the unit of sharding. An MLP is split at the format's granule (None), and
+# attention at its heads, which may end inside a block. With eight ranks, some shards are empty.
 _LAYOUTS = ((2, None), (3, 20), (8, None))
 
 
@@ -45,7 +45,7 @@ def check_format(
             "quantization=NAME, or give config.json a quantization_config."
         )
 
-    largest, cut = 0.0, set()
+    largest, sharded = 0.0, set()
     for part, packing in subject.parts.items():
         values, expected = (
             _read(subject.format, part, packing),
@@ -59,9 +59,9 @@ def check_format(
                 "codes; or, if the format loses that much, raise `tolerance`."
             )
         largest = max(largest, error)
-        if packing.scale and (kind := (packing, values.shape)) not in cut:
-            cut.add(kind)
-            _check_cuts(subject.format, part, values)
+        if packing.scale and (kind := (packing, values.shape)) not in sharded:
+            sharded.add(kind)
+            _check_shards(subject.format, part, values)
     return largest
 
 
@@ -83,7 +83,7 @@ def _layout(weight: Weight) -> str:
     return f"{weight.packing} [{weight.outputs}, {weight.inputs}] with {' and '.join(held)}"
 
 
-def _check_cuts(format: WeightFormat, part: Part, whole: Tensor) -> None:
+def _check_shards(format: WeightFormat, part: Part, whole: Tensor) -> None:
     for ranks, unit in _LAYOUTS:
         for side, size in (("row", part.outputs), ("column", part.inputs)):
             cuts = (
@@ -106,7 +106,7 @@ def _check_cuts(format: WeightFormat, part: Part, whole: Tensor) -> None:
 
 
 def _load(format: WeightFormat, parts: list[Part]) -> Iterator[Tensor]:
-    """Each rank's part, as a layer loads it. A first round gathers what ranks would exchange."""
+    """Load each rank's shard. A first pass collects the maxima that real ranks would all-reduce."""
     matrices = [plan_matrices([part], format, None, Capabilities())[0] for part in parts]
     peaks: list[Tensor] = []
 

@@ -1,4 +1,4 @@
-"""A kernel or an attention backend against its op."""
+"""Compares a kernel or an attention backend with its op's reference."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""A whole model against transformers."""
+"""Compares a whole model's logprobs with transformers'."""
 
 import logging
 from collections.abc import Iterator
@@ -20,11 +20,11 @@ DEFAULTS: dict[str, Any] = {
     "dtype": "float32",
     "log_level": "warning",
     "max_num_batched_tokens": 100,
-    "model_impl": "native",  # or a plugin that is not installed would pass, on the fallback
+    "model_impl": "native",  # otherwise the fallback would hide a plugin that is not installed
 }
-_NEIGHBOUR_TOKENS = 9
+_SECOND_PROMPT_TOKENS = 9
 
-# The warnings after which answers may still be right, though a plugin is not.
+# Phrases of the warnings that show a plugin's fault though the answers are right, with their fixes.
 PLUGIN_FAULTS = {
     "has no use for": "Read them, or name them in the model's `unused_tensors`.",
     "cannot be captured": "Keep values on the device, or pass enforce_eager=True to accept that.",
@@ -64,28 +64,30 @@ def check_model(
 
 @dataclass(frozen=True)
 class Comparison:
+    """How far the logprobs of two requests in one batch are from transformers'."""
+
     errors: Tensor
-    """At each position of the first request, in the logprob of the token after it."""
-    neighbour: Tensor
+    """At each position of the first request, for the logprob of the token after it."""
+    second_errors: Tensor
     prompt_tokens: int
-    chunk: int
+    chunk_size: int
     warnings: list[str]
 
     @property
     def largest(self) -> float:
-        return self.errors.max().maximum(self.neighbour.max()).item()
+        return self.errors.max().maximum(self.second_errors.max()).item()
 
     def fault(self, tolerance: float) -> str | None:
-        if self.largest <= tolerance:  # which NaN is not
+        if self.largest <= tolerance:  # false for NaN
             return " ".join(self.warnings) or None
         summary = (
             f"Logprobs differ from transformers' by up to {self.largest:.2g}, where {tolerance:g} "
             "is allowed."
         )
-        return " ".join([summary, self._suspects(tolerance), *self.warnings])
+        return " ".join([summary, self._diagnosis(tolerance), *self.warnings])
 
-    def _suspects(self, tolerance: float) -> str:
-        """Each stretch of a request relies on more than the one before it."""
+    def _diagnosis(self, tolerance: float) -> str:
+        """Name the likely cause, from which features the first wrong position uses."""
         wrong = (~(self.errors <= tolerance)).nonzero().flatten().tolist()
         if not wrong:
             return (
@@ -100,9 +102,9 @@ class Comparison:
         where = f"The first wrong position is {wrong[0]}"
         if wrong[0] >= self.prompt_tokens:
             return f"{where}, in decoding. Look for something that a captured step would not redo."
-        if wrong[0] >= self.chunk:
+        if wrong[0] >= self.chunk_size:
             return (
-                f"{where}, after the first step of {self.chunk} tokens. Look at the cache, at any "
+                f"{where}, after the first step of {self.chunk_size} tokens. Look at the cache, at any "
                 "window, and at positions that do not come from the batch."
             )
         return (
@@ -119,7 +121,7 @@ def compare(
     settings: dict[str, Any],
 ) -> Comparison:
     config: Any = reference.config
-    lengths, counts = (prompt_tokens, _NEIGHBOUR_TOKENS), (new_tokens, new_tokens // 2)
+    lengths, counts = (prompt_tokens, _SECOND_PROMPT_TOKENS), (new_tokens, new_tokens // 2)
     prompts = [random_tokens(n, seed, config.vocab_size) for seed, n in enumerate(lengths)]
     with _plugin_warnings() as warnings, tiny(folder, **settings) as llm:
         if prompt_tokens + new_tokens > llm.max_model_len:
@@ -147,7 +149,7 @@ def _check_class(folder: str | Path, wanted: type[Model], settings: dict[str, An
 
 @contextmanager
 def _plugin_warnings() -> Iterator[list[str]]:
-    """Filled on leaving."""
+    """Collects the plugin faults that are logged within. The list is filled on leaving."""
     found: list[str] = []
     logger, handler = logging.getLogger("core"), BufferingHandler(1 << 30)
     logger.addHandler(handler)

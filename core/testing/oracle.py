@@ -1,4 +1,4 @@
-"""What transformers says, and what Core says, about the same tokens."""
+"""Gets logprobs for the same tokens from transformers and from Core."""
 
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from core import LLM, RequestOutput, SamplingParams
 
 
 def tiny(folder: str | Path, **settings: Any) -> LLM:
+    """An engine for a seeded checkpoint, which has no tokenizer."""
     defaults = {"skip_tokenizer_init": True, "log_level": "warning", "max_num_seqs": 16}
     return LLM(folder, **defaults | settings)
 
@@ -25,11 +26,12 @@ def all_logprobs(model: nn.Module, tokens: list[int]) -> Tensor:
 
 
 def expected_logprobs(model: nn.Module, tokens: list[int]) -> Tensor:
-    """Of every token but the first."""
+    """The logprob of every token but the first."""
     return all_logprobs(model, tokens)[:-1].gather(1, torch.tensor(tokens[1:])[:, None])[:, 0]
 
 
 def scoring(new_tokens: int) -> SamplingParams:
+    """Sample exactly this many tokens, and report the logprobs of these and of the prompt."""
     return SamplingParams(
         max_tokens=new_tokens, seed=0, ignore_eos=True, logprobs=0, prompt_logprobs=0
     )
@@ -44,7 +46,7 @@ def scored(output: RequestOutput) -> Tensor:
 
 
 def differences(output: RequestOutput, model: nn.Module, new_tokens: int) -> Tensor:
-    """Absolute, in logprobs, for a request that was made with `scoring(new_tokens)`."""
+    """The absolute differences in logprobs, for a request made with `scoring(new_tokens)`."""
     sampled = output.outputs[0].token_ids
     if len(sampled) != new_tokens:
         raise AssertionError(f"Core gave {len(sampled)} tokens, where {new_tokens} were asked for.")

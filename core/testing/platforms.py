@@ -1,4 +1,4 @@
-"""A platform, from its probe to a model's answers."""
+"""Checks a platform's memory and stream, and a model's answers on it."""
 
 from contextlib import closing
 from tempfile import TemporaryDirectory
@@ -14,7 +14,8 @@ from core.testing.checkpoints import write_checkpoint
 from core.testing.models import DEFAULTS, Comparison, compare
 from core.testing.oracle import reference_model
 
-_EXACT, _SIXTEEN_BITS = 0.002, 0.15  # the largest difference in logprobs, and the mean
+_FP32_BOUND = 0.002  # on the largest difference in logprobs
+_16_BIT_BOUND = 0.15  # on the mean difference
 _LENGTHS = (140, 6)
 _SMALL = {"max_num_seqs": 2, "num_gpu_blocks_override": 64}
 
@@ -38,15 +39,15 @@ def check_platform(name: str, **settings: Any) -> None:
             return compare(folder, reference, *_LENGTHS, settings | changes)
 
         exact = run()
-        if fault := exact.fault(_EXACT):
-            if not exact.largest <= _EXACT and run(enforce_eager=True).largest <= _EXACT:
+        if fault := exact.fault(_FP32_BOUND):
+            if not exact.largest <= _FP32_BOUND and run(enforce_eager=True).largest <= _FP32_BOUND:
                 fault += " With enforce_eager=True it is right, so the capturer is at fault."
             raise AssertionError(f"The {name} platform, on a Llama in fp32: {fault}")
         own = run(dtype="auto")
-    if not (mean := own.errors.mean().item()) <= _SIXTEEN_BITS:
+    if not (mean := own.errors.mean().item()) <= _16_BIT_BOUND:
         own.warnings.append(
             f"Logprobs differ from transformers' by {mean:.2g} on average, where "
-            f"{_SIXTEEN_BITS} is allowed, though fp32 is right."
+            f"{_16_BIT_BOUND} is allowed, though fp32 is right."
         )
     if own.warnings:
         raise AssertionError(f"The {name} platform, with --dtype auto: {' '.join(own.warnings)}")
