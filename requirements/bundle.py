@@ -161,7 +161,7 @@ class Resolver:
 
     def _walk(self, own: dict[str, Path]) -> tuple[dict[str, Path], set[str]]:
         """Follow requirements through the wheels at hand. Also gives the names not yet at hand."""
-        chosen, missing, queue = dict(own), set(), list(own)
+        chosen, missing, queue = dict(own), set[str](), list(own)
         for parent in queue:
             for requirement in requirements_of(chosen[parent]):
                 if not self._target.needs(requirement, self._extras[parent]):

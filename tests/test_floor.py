@@ -136,6 +136,29 @@ def test_the_bundle_is_small_and_leaves_the_hosts_packages_alone(host):
     assert "torch: 2.11.0" in host.offline(core, "doctor")
 
 
+def test_the_install_script_says_why_it_stops(host, tmp_path):
+    host.install("cuda")
+    bundle = shutil.copytree(host.folder / "bundle-cuda", tmp_path / "bundle")
+
+    def failure(python):
+        command = [*OFFLINE, "sh", bundle / "install.sh", tmp_path / "environment"]
+        variables = host.variables | {"PYTHON": str(python)}
+        done = subprocess.run(command, env=variables, capture_output=True, text=True)
+        assert done.returncode
+        return done.stderr
+
+    run(host.python, "-m", "venv", tmp_path / "bare")
+    assert "has no torch" in failure(tmp_path / "bare/bin/python")
+    (site,) = tmp_path.glob("bare/lib/*/site-packages")
+    for info in HOST.glob("lib/python3.12/site-packages/torch-*.dist-info"):
+        (site / info.name).symlink_to(info)
+    assert "lacks a package that the bundle left out" in failure(tmp_path / "bare/bin/python")
+    if sys.version_info[:2] != (3, 12):
+        assert "This bundle is for Python 3.12" in failure(sys.executable)
+    next(bundle.glob("wheels/fastapi*")).write_bytes(b"cut short")
+    assert "damaged" in failure(host.python)
+
+
 @pytest.mark.parametrize("platform", ["cuda", "cpu"])
 def test_the_quick_selftest_passes(host, platform):
     """Without a GPU, the cuda bundle runs it on the reference platform."""

@@ -1,4 +1,4 @@
-"""The wheels, as a user gets them. The slow tests build the last commit, not the working tree."""
+"""The wheels, as a user installs them. The slow tests build the last commit, not the working tree."""
 
 import ast
 import os
@@ -87,7 +87,7 @@ def wheels(clone):
 
 
 class Environment:
-    """A user's own, which has torch before it has any of ours."""
+    """A user's virtual environment, which has torch before it has any of our wheels."""
 
     def __init__(self, folder):
         self.folder, self.bin = folder, folder / "venv/bin"
@@ -106,7 +106,7 @@ class Environment:
         return output
 
     def install(self, *wheels):
-        """With no pin on torch, which is how pip would come to replace it."""
+        """Installs with no pin on torch, so that a wheel whose requirements replace it fails."""
         self.run("pip", "install", "--no-compile", *wheels)
         self.run("pip", "check")
 
@@ -203,6 +203,7 @@ def test_the_images_install_step_leaves_the_base_as_it_is(environment, clone, tm
     step = f"sh docker/install.sh {platform} "
     assert step in (clone / f"docker/{platform}.Dockerfile").read_text()
     before = environment.run("pip", "freeze", "--all")
+    environment.variables["AITER"] = "none"
     environment.run(*step.split(), tmp_path, cwd=clone)
     assert environment.run("pip", "freeze", "--all") == before
     assert {"core-llm-triton", f"core-llm-{platform}"} < environment.plugins(tmp_path / "bin/core")
@@ -213,6 +214,7 @@ def test_the_images_install_step_leaves_the_base_as_it_is(environment, clone, tm
 @pytest.mark.full
 def test_a_system_environment_keeps_its_own_torch_and_triton(tmp_path):
     flags = ["PLATFORM=rocm", "VENV=system", f"OVERLAY={tmp_path}", f"PYTHON={sys.executable}"]
+    flags.append("AITER=none")
     done = subprocess.run(["make", "serve", *flags], cwd=ROOT, capture_output=True, text=True)
     assert "core serve: The platform rocm" in done.stderr
     (packages,) = tmp_path.glob("lib/*/site-packages")

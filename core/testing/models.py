@@ -104,8 +104,8 @@ class Comparison:
             return f"{where}, in decoding. Look for something that a captured step would not redo."
         if wrong[0] >= self.chunk_size:
             return (
-                f"{where}, after the first step of {self.chunk_size} tokens. Look at the cache, at any "
-                "window, and at positions that do not come from the batch."
+                f"{where}, after the first step of {self.chunk_size} tokens. Look at the cache, "
+                "at any window, and at positions that do not come from the batch."
             )
         return (
             f"{where}, where a token attends to others. Look at the rope, the softmax scale, any "

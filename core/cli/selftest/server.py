@@ -77,7 +77,8 @@ def _server(session: Session, case: Case) -> Iterator[int]:
 def _request(port: int, path: str, body: dict[str, Any] | None = None) -> str:
     with closing(HTTPConnection(_HOST, port)) as connection:
         headers = {"Content-Type": "application/json"}
-        connection.request("POST" if body else "GET", path, body and json.dumps(body), headers)
+        method, payload = ("POST", json.dumps(body)) if body else ("GET", None)
+        connection.request(method, path, payload, headers)
         response = connection.getresponse()
         text = response.read().decode()
     if response.status != 200:
