@@ -1,7 +1,8 @@
 """Captures a step as a list of calls over fixed buffers.
 
 Native kernels record themselves, and an unbroken run of them replays in one call. Every other
-tensor operation is seen through torch's dispatcher and replays through torch, in its place.
+tensor operation is seen through torch's dispatcher. The simplest are recorded as native kernels
+too (see torch_ops.py), and the rest replay through torch, between the native runs.
 """
 
 import threading
@@ -15,6 +16,7 @@ from core.platforms import Capturer, Tracer, repeater
 from core_cpu.launch import recording
 from core_cpu.library import native
 from core_cpu.memory import ActivationPool
+from core_cpu.torch_ops import run_natively
 
 T = TypeVar("T")
 
@@ -52,6 +54,8 @@ class _CallList(Tracer):
             self.resume()
 
     def operation(self, function: Any, args: Any, kwargs: Any) -> Any:
+        if (result := run_natively(function, args, kwargs)) is not None:
+            return result
         with self.unrecorded():
             result = function(*args, **kwargs)
             self.calls.append(repeater(function, args, kwargs, result))

@@ -89,6 +89,16 @@ void gated_mul(float* out, const float* x, int64_t stride, const float* gate, in
 
 void soft_cap(float* out, const float* x, int64_t stride, float cap, int64_t rows, int64_t width);
 
+// a + b or a * b, of shape [outer][middle][width]. A stride of 0 broadcasts; the last is 0 or 1.
+void add_or_multiply(float* out, const float* a, int64_t a_outer, int64_t a_middle, int64_t a_last,
+                     const float* b, int64_t b_outer, int64_t b_middle, int64_t b_last,
+                     bool multiply, int64_t outer, int64_t middle, int64_t width);
+
+// out[row][i] = x[row][indices[i]]. Indices are int64 if `wide`, else int32. A negative one counts
+// from the end, and one that is out of range gives NaN.
+void gather(float* out, const float* x, int64_t stride, int64_t rows, int64_t width,
+            const void* indices, bool wide, int64_t count);
+
 // Keys are cached as [page][head][page_size / LANES][head_dim][LANES], and values as
 // [page][head][page_size][head_dim rounded up to LANES].
 void write_cache(void* keys, void* values, Element element, const float* k, int64_t k_stride,
@@ -189,4 +199,5 @@ void logprobs(float* chosen, int32_t* ranks, int32_t* top_ids, float* top_values
   each(write_rows) each(latent_attention) each(select_tokens) each(advance)         \
   each(route) each(dispatch) each(combine) each(lookup) each(penalize) each(sample) \
   each(logprobs) each(causal_conv) each(gated_delta_rule) each(ssm_scan)            \
-  each(gated_rms_norm) each(swiglu) each(gated_mul) each(soft_cap)
+  each(gated_rms_norm) each(swiglu) each(gated_mul) each(soft_cap)                  \
+  each(add_or_multiply) each(gather)

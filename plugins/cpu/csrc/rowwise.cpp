@@ -152,4 +152,30 @@ void soft_cap(float* out, const float* x, int64_t stride, float cap, int64_t row
   });
 }
 
+void add_or_multiply(float* out, const float* a, int64_t a_outer, int64_t a_middle, int64_t a_last,
+                     const float* b, int64_t b_outer, int64_t b_middle, int64_t b_last,
+                     bool multiply, int64_t outer, int64_t middle, int64_t width) {
+  for_each_row(outer * middle, width, [=](int64_t row) {
+    const float* a_row = a + row / middle * a_outer + row % middle * a_middle;
+    const float* b_row = b + row / middle * b_outer + row % middle * b_middle;
+    for (int64_t i = 0, left = width; left > 0; i += LANES, left -= LANES) {
+      Vec x = a_last ? load(a_row + i, left) : splat(*a_row);
+      Vec y = b_last ? load(b_row + i, left) : splat(*b_row);
+      store(out + row * width + i, multiply ? x * y : x + y, left);
+    }
+  });
+}
+
+void gather(float* out, const float* x, int64_t stride, int64_t rows, int64_t width,
+            const void* indices, bool wide, int64_t count) {
+  for_each_row(rows, count, [=](int64_t row) {
+    for (int64_t i = 0; i < count; i++) {
+      int64_t at = wide ? static_cast<const int64_t*>(indices)[i]
+                        : static_cast<const int32_t*>(indices)[i];
+      if (at < 0) at += width;
+      out[row * count + i] = at >= 0 && at < width ? x[row * stride + at] : NAN;
+    }
+  });
+}
+
 }  // namespace core
