@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 
 class CoreError(Exception):
-    """A failure whose message is the whole story; the command line prints no traceback for it."""
+    """An error whose message explains it fully. The command line prints no traceback for it."""
 
 
 class StartupError(CoreError):

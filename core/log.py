@@ -14,7 +14,7 @@ def configure(level: str) -> None:
 
 
 def size(count: float) -> str:
-    """A number of bytes, for people."""
+    """A number of bytes as text, such as `1.5 GiB`."""
     for unit in ("B", "KiB", "MiB", "GiB"):
         if abs(count) < 1024:
             return f"{count:.1f} {unit}"

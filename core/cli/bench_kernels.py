@@ -82,7 +82,7 @@ def _first(result: Any) -> torch.Tensor:
 
 
 def _cost(choice: Choice, platform: Platform, workload: Workload, expected: torch.Tensor) -> float:
-    """Tiles that change the answer cost everything."""
+    """The time of the current tile choice, or infinity if it changes the result."""
     if difference(choice.site.op, choice.site.spec, _first(workload.call()), expected):
         return math.inf
     return platform.time(workload.call)

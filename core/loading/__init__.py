@@ -1,4 +1,5 @@
-"""From a name or a folder to a model with its weights on the device.
+"""Turns a hub name or a folder into a model with its weights on the device.
 
-`repository` and `source` run in the front end and import no torch; the rest runs in the engine.
+`repository`, `config`, `rope` and `source` run in the front end and import no torch. The other
+modules run in the engine.
 """

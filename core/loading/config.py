@@ -134,15 +134,36 @@ def _stated_eos_ids(levels: list[Config]) -> list[Any]:
 
 
 def _parse(stored: Config) -> Any:
+    """Build transformers' config, which fills in the defaults."""
     from transformers import CONFIG_MAPPING, PreTrainedConfig
 
-    model_type = str(stored.get("model_type"))
-    kind = CONFIG_MAPPING[model_type] if model_type in CONFIG_MAPPING else PreTrainedConfig  # noqa: SIM401
-    return kind.from_dict(_with_infinities(stored))
+    values = _with_infinities(stored)
+    if (model_type := str(stored.get("model_type"))) in CONFIG_MAPPING:
+        return CONFIG_MAPPING[model_type].from_dict(values)
+    if borrowed := _type_of_architecture(stored):
+        # A checkpoint may reuse a known architecture under a model type of its own.
+        defaults = {"eos_token_id": None, "bos_token_id": None}
+        return CONFIG_MAPPING[borrowed].from_dict(defaults | values)
+    # The base class reads this attribute for a rope scaling, before it has set the config's keys.
+    length = {key: values[key] for key in ("max_position_embeddings",) if key in values}
+    return type("UnknownConfig", (PreTrainedConfig,), length).from_dict(values)
+
+
+def _type_of_architecture(stored: Config) -> str | None:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    named = stored.get("architectures")
+    matches = [
+        model_type
+        for model_type, architecture in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items()
+        if isinstance(named, list) and architecture in named
+    ]
+    return max(matches, key=len, default=None)  # `llama4_text`, not its wrapper `llama4`
 
 
 def _to_dict(parsed: Any) -> Config:
     values = parsed.to_dict()
+    values["model_type"] = parsed.model_type or values["model_type"]  # not the class's, if borrowed
     computed = [name for name in _STANDARD_SIZES if name not in values and hasattr(parsed, name)]
     return values | {name: getattr(parsed, name) for name in (*parsed.attribute_map, *computed)}
 

@@ -19,20 +19,20 @@ _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 _TIMEOUT = 5
 
 
-class _Silent(tqdm):
-    """No progress bar for the small files, which are checked at every start."""
+class _HiddenProgress(tqdm):
+    """A progress bar that shows nothing, for the small files that every start checks."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs | {"disable": True})  # type: ignore[no-untyped-call]
 
 
 class Repository:
-    """`folder` holds the config and the tokenizer. Weights are fetched only when asked for."""
+    """A model's files. The small ones are in `folder` at once, and weights come on request."""
 
     def __init__(
         self, name: str, revision: str | None, download_dir: Path | None, commit: str | None = None
     ) -> None:
-        """With a `commit`, the files are those that another process found for the revision."""
+        """A `commit` pins the files to those that another process resolved `revision` to."""
         self.name = name
         self._revision = revision
         self._download_dir = download_dir
@@ -78,11 +78,11 @@ class Repository:
 
     @property
     def commit(self) -> str | None:
-        """Of a model on the hub."""
+        """The hub commit that the files came from, or None for a local folder."""
         return None if self._local else self.folder.name
 
     def weights(self) -> list[Path]:
-        """The shards, of which there must be some."""
+        """As `shards`, but raises StartupError if there are none."""
         shards = self.shards()
         if not shards:
             if self._unreachable:
@@ -123,7 +123,7 @@ class Repository:
                     allow_patterns=patterns,
                     ignore_patterns=["*/*"] if patterns is _SMALL_FILES else None,
                     local_files_only=bool(self._unreachable),
-                    tqdm_class=_Silent if patterns is _SMALL_FILES else None,
+                    tqdm_class=_HiddenProgress if patterns is _SMALL_FILES else None,
                 )
             )
         except Exception as error:

@@ -1,4 +1,4 @@
-"""Reads a model's config into plain data, so that the engine never has to import transformers."""
+"""Chooses a model's class and formats, as plain data, so that ranks need no transformers."""
 
 import logging
 import re
@@ -108,9 +108,6 @@ def describe_without_download(settings: EngineSettings, registry: Registry) -> M
     return source
 
 
-describe_at_hand = describe_without_download
-
-
 def _architectures(config: dict[str, Any]) -> list[str]:
     """Those that a config names, or else the causal language model of its type."""
     named = config.get("architectures") or _causal_architecture(config)
@@ -170,7 +167,7 @@ def _formats(
     name: str, config: Any, settings: EngineSettings, registry: Registry
 ) -> tuple[str | None, str | None]:
     readers = {key: each.reads for key, each in registry.quant_formats.items() if each.reads}
-    makers = {key: each.makes for key, each in registry.quant_formats.items() if each.makes}
+    quantizers = {key: each.makes for key, each in registry.quant_formats.items() if each.makes}
 
     def install_advice(format: str) -> str:
         wheel = registry.wheel_for("quant_format", format)
@@ -186,12 +183,12 @@ def _formats(
             f"read. {advice if readers else install_advice(method)}"
         )
     wanted = settings.quantization
-    if wanted and wanted != method and wanted not in makers:
-        advice = f"It can make {', '.join(makers)}.{suggest(wanted, makers)}"
+    if wanted and wanted != method and wanted not in quantizers:
+        advice = f"It can make {', '.join(quantizers)}.{suggest(wanted, quantizers)}"
         raise StartupError(
             f"-q {wanted} is not what {name} is stored in, nor a format that this installation can "
-            f"make. {advice if makers else install_advice(wanted)}"
+            f"make. {advice if quantizers else install_advice(wanted)}"
         )
-    if settings.quantize_head and wanted not in makers:
+    if settings.quantize_head and wanted not in quantizers:
         raise StartupError("--quantize-head needs a format to quantise to. Add -q.")
-    return readers.get(method or ""), makers.get(wanted or "")
+    return readers.get(method or ""), quantizers.get(wanted or "")

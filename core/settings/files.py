@@ -14,9 +14,7 @@ from pydantic_settings import (
 )
 
 from core.errors import StartupError, suggest, summarize
-from core.settings.text import expand, read_text
-
-__all__ = ["check_keys", "expand", "file_source", "read_text"]
+from core.settings.text import read_text
 
 
 def file_source(kind: type[BaseSettings], path: Path) -> PydanticBaseSettingsSource:

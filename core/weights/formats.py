@@ -17,7 +17,7 @@ FULL_PRECISION = (torch.float32, torch.float16, torch.bfloat16)
 
 @dataclass(frozen=True)
 class Part:
-    """One matrix of the checkpoint. A fused layer has several, and a layer of experts many."""
+    """One matrix of the checkpoint. A fused layer has several, and a layer of experts has many."""
 
     module: str
     outputs: int
@@ -27,13 +27,12 @@ class Part:
     transposed: bool = False
     """In full precision it is stored as [inputs, outputs], as GPT-2's are."""
     slab: tuple[str, int, int] | None = None
-    """In full precision it is one of several in a tensor: that tensor's name, which, of how
-    many."""
+    """Set if it is stored in a stack of matrices: the tensor's name, its index, and the count."""
     row_share: Share | None = None
     column_share: Share | None = None
-    """What this rank holds of it, if not all."""
+    """The rows and the columns that this rank holds. None means all."""
     section: tuple[int, int] = (0, 1)
-    """Its matrix in `slab` holds the outputs of several parts: which this is, of how many."""
+    """If its matrix in `slab` holds several parts, such as gate and up: its index and the count."""
     interleaved: bool = False
     """Those parts alternate output by output, instead of following one another."""
 
@@ -50,10 +49,19 @@ class Part:
         return self.slab[0] if self.slab else f"{self.module}.weight"
 
     def as_stored(self, checkpoint: Checkpoint) -> "Part":
-        """Without its `slab`, if this checkpoint gives the matrix a tensor of its own."""
-        own = (f"{self.module}.weight", f"{self.module}.weight_packed")
-        if self.slab and any(name in checkpoint for name in own):
+        """This part in the layout that the checkpoint really has.
+
+        Releases of one model differ: a matrix of a `slab` may instead be a tensor of its own, or
+        the stack may be transposed the other way.
+        """
+        if not self.slab:
+            return self
+        if any(f"{self.module}.{each}" in checkpoint for each in ("weight", "weight_packed")):
             return replace(self, transposed=False, slab=None, section=(0, 1), interleaved=False)
+        if self.tensor in checkpoint:
+            found, expected = checkpoint.describe(self.tensor)[1][1:], _stored_shape(self)
+            if found != expected and found == expected[::-1]:
+                return replace(self, transposed=not self.transposed)
         return self
 
     def stored_outputs(self, span: slice) -> slice:
@@ -94,8 +102,8 @@ class Window:
     rows: slice
     columns: slice
     widest: Callable[[torch.Tensor], torch.Tensor] | None = None
-    """If other ranks hold the rest of each row: the maximum of a tensor over all of them. Either
-    every rank calls it, or none."""
+    """Set if other ranks hold the rest of each row. It is an all-reduce that takes the maximum, so
+    either every rank calls it or none does."""
 
     @classmethod
     def of(cls, part: Part) -> "Window":
@@ -106,7 +114,7 @@ class Window:
         return self.rows.stop - self.rows.start, self.columns.stop - self.columns.start
 
     def aligned(self, part: Part, packing: Packing) -> "Window":
-        """Widened to whole blocks and bytes."""
+        """The smallest window around this one that has whole blocks and whole bytes."""
 
         def widen(span: slice, unit: int, size: int) -> slice:
             if span.start == span.stop:
@@ -124,13 +132,13 @@ class Window:
 
 
 class WeightFormat(ABC):
-    """Turns a checkpoint's tensors into weights. Core fuses them, and adapts them to the device."""
+    """A reader of a checkpoint's matrices, which Core then fuses and adapts to the device."""
 
     checkpoint: Checkpoint
     quantized = False
-    """Whether the checkpoint itself is."""
+    """Whether the checkpoint itself is quantised."""
     granule = 16
-    """An MLP's width is cut among ranks at multiples of this. Every block should divide it."""
+    """An MLP's width is split among ranks at multiples of this. Every block size must divide it."""
 
     @abstractmethod
     def plan(self, part: Part) -> Packing:

@@ -1,5 +1,4 @@
-"""Joins a layer's parts into the weight that one kernel call reads, in the form its device
-needs."""
+"""Fuses a layer's parts into the one weight that a kernel reads, in its device's encoding."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,12 +12,12 @@ from core.weights.formats import Part, WeightFormat, Window
 from core.weights.minifloat import pack_bits, unpack_bits
 from core.weights.packing import Packing, Weight
 
-Widest = Callable[[torch.Tensor], torch.Tensor]
+AllReduceMax = Callable[[torch.Tensor], torch.Tensor]
 
 
 @dataclass(frozen=True)
 class Capabilities:
-    """What a platform makes of quantised weights."""
+    """The quantised formats that a platform's hardware supports."""
 
     fp8: str = "e4m3fn"
     """Its fp8 encoding, for weights, activations and the cache: `e4m3fn` or `e4m3fnuz`."""
@@ -32,8 +31,10 @@ class Capabilities:
 
 @dataclass(frozen=True)
 class Matrix:
+    """The plan of one weight: the parts that it fuses, and its packing on the device."""
+
     parts: tuple[tuple[Part, Packing], ...]
-    """Each with the packing that its format gives."""
+    """Each part, with its packing in the checkpoint."""
     packing: Packing
 
     @property
@@ -48,19 +49,19 @@ class Matrix:
     def nbytes(self) -> int:
         return self.packing.nbytes(self.outputs, self.inputs)
 
-    def load(self, format: WeightFormat, widest: Widest, stack: int = 1) -> Weight:
-        """One part is in memory at a time, beside the result."""
+    def load(self, format: WeightFormat, widest: AllReduceMax, stack: int = 1) -> Weight:
+        """Read and fuse the parts. Only one of them is in memory at a time, besides the result."""
         (first, packing), shape = self.parts[0], (self.outputs // stack, self.inputs)
         if (packing, (first.outputs, first.inputs)) == (self.packing, shape) and (
             len(self.parts) == 1 and Window.of(first).shape == shape
         ):
             return format.read(first, packing, Window.of(first))
 
-        whole = Weight.empty(self.packing, *shape, stack)
+        fused = Weight.empty(self.packing, *shape, stack)
         if any(Window.of(part).shape != (part.rows.width, self.inputs) for part, _ in self.parts):
-            whole.data.zero_()
-            if whole.scales is not None:
-                whole.scales.fill_(127 if self.packing.scale == "e8m0" else 1)
+            fused.data.zero_()
+            if fused.scales is not None:
+                fused.scales.fill_(127 if self.packing.scale == "e8m0" else 1)
         row, input_scales = 0, []
         for part, packing in self.parts:
             wanted = Window(
@@ -71,33 +72,37 @@ class Matrix:
             if (packing.element, self.packing.element) == ("e4m3fn", "e4m3fnuz"):
                 weight = to_fnuz(weight)
             if all(wanted.shape):
-                _paste(whole, row, weight, *wanted.within(window))
+                _copy_into(fused, row, weight, *wanted.within(window))
             input_scales.append(weight.input_scale)
             row += part.rows.width
-        return replace(whole, input_scale=max(input_scales))
+        return replace(fused, input_scale=max(input_scales))
 
 
-def _paste(whole: Weight, row: int, weight: Weight, rows: slice, columns: slice) -> None:
-    """Copy codes and scales as they are. The blocks of `whole` divide those of `weight`."""
+def _copy_into(fused: Weight, row: int, weight: Weight, rows: slice, columns: slice) -> None:
+    """Copy codes and scales as they are. The blocks of `fused` divide those of `weight`."""
     count, bits = rows.stop - rows.start, weight.packing.bits
-    if whole.scales is None or weight.scales is None:
+    if fused.scales is None or weight.scales is None:
         data = weight.data[rows, columns]
     else:
         if columns.start or columns.stop < weight.inputs:
             data = pack_bits(unpack_bits(weight.data[rows], bits, weight.inputs)[:, columns], bits)
         else:
             data = weight.data[rows]
-        (height, width), (old_height, old_width) = whole.packing.block, weight.packing.block
+        (height, width), (old_height, old_width) = fused.packing.block, weight.packing.block
         tops = torch.arange(0, count, height)
         scales = weight.scales[(rows.start + tops) // old_height]
         if width:
             scales = scales[:, torch.arange(columns.start, columns.stop, width) // old_width]
-        whole.scales[(row + tops) // height, : scales.shape[1]] = scales
-    whole.data[row : row + count, : data.shape[1]] = data
+        fused.scales[(row + tops) // height, : scales.shape[1]] = scales
+    fused.data[row : row + count, : data.shape[1]] = data
 
 
 def to_fnuz(weight: Weight) -> Weight:
-    """The same bytes mean half as much in e4m3fnuz, whose NaN is e4m3fn's negative zero."""
+    """Convert e4m3fn to e4m3fnuz, exactly.
+
+    A code means half as much there, so the scales double. Negative zero would be NaN, so it
+    becomes zero.
+    """
     assert weight.scales is not None
     # An e8m0 scale is an exponent, so adding 1 doubles it. Its byte 255 is NaN.
     is_exponent = weight.packing.scale == "e8m0"
@@ -128,14 +133,14 @@ def plan_matrices(
             height = math.gcd(height, *(part.rows.width for part, _ in run[:-1]))
             height = math.gcd(height, *(part.rows.grid for part, _ in run))
             columns = run[0][0].columns
-            if width and not columns.width <= math.gcd(width, columns.grid):  # or one holds it all
+            if width and not columns.width <= math.gcd(width, columns.grid):  # else it is one block
                 width = math.gcd(width, columns.grid)
-            packing = _adapted(structs.replace(quantized, block=(height, width)), capabilities)
+            packing = _for_device(structs.replace(quantized, block=(height, width)), capabilities)
         matrices.append(Matrix(run, packing))
     return matrices
 
 
-def _adapted(packing: Packing, capabilities: Capabilities) -> Packing:
+def _for_device(packing: Packing, capabilities: Capabilities) -> Packing:
     element, activations = capabilities.element(packing.element), packing.activations
     if activations:
         activations = structs.replace(

@@ -1,4 +1,4 @@
-"""Floats of a few bits, and strings of their codes."""
+"""Floating-point types of a few bits, and the bit-packing of their codes."""
 
 import math
 import re
@@ -11,7 +11,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Minifloat:
-    """A sign, an exponent and a mantissa, with subnormals and no infinity. Named as in `e2m1`.
+    """A float type such as `e2m1`: sign, exponent and mantissa, with subnormals and no infinity.
 
     With no suffix every code is finite. `fn` spends the top code on NaN. `fnuz` spends negative
     zero on it instead, and has a bias greater by one.
@@ -74,7 +74,7 @@ class Minifloat:
 
 @cache
 def _table(minifloat: Minifloat, device: torch.device) -> Tensor:
-    """Kept, since a captured step cannot copy from the host."""
+    """The values on a device. They are cached, since a captured step cannot copy from the host."""
     return minifloat.values.to(device)
 
 
@@ -85,7 +85,7 @@ def _period(bits: int) -> tuple[int, int]:
 
 
 def _regroup(items: Tensor, count: int, bits: int, new_count: int, new_bits: int) -> Tensor:
-    """Cut each row's string of bits anew, `count` items at a time."""
+    """Repack every `count` items of `bits` bits into `new_count` items of `new_bits` bits."""
     if count == new_count:
         return items
     padded = torch.nn.functional.pad(items, (0, -items.shape[1] % count))

@@ -1,4 +1,4 @@
-"""Random tensors in a hurry, for dummy weights and kernel trials."""
+"""Cheap random tensors, for dummy weights and kernel trials."""
 
 import math
 
@@ -33,7 +33,7 @@ def random_weight(
     generator: torch.Generator,
     stack: int = 1,
 ) -> Weight:
-    """Finite values of about that spread. Codes are drawn directly, with no full-precision copy."""
+    """A finite weight with about that standard deviation. Codes are drawn without a full copy."""
     weight = Weight.empty(packing, outputs, inputs, stack)
     if weight.scales is None:
         fill_normal(weight.data, std, generator)

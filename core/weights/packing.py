@@ -14,7 +14,7 @@ ScaleType = Literal["float32", "float16", "e8m0"]
 
 
 class Activations(Struct, frozen=True):
-    """How the input is rounded before it meets the weight, on platforms that do that."""
+    """How a layer's input is quantised before the multiply, on platforms that support it."""
 
     element: str
     group: int = 0
@@ -36,9 +36,9 @@ class Packing(Struct, frozen=True):
     element: str
     """The name of a torch dtype, or of a `Minifloat`."""
     scale: ScaleType | None = None
-    """Minifloats are multiplied by scales of this type,"""
+    """The type of the scales that minifloats are multiplied by. None if it is not quantised."""
     block: tuple[int, int] = (1, 0)
-    """one for each block of so many rows and columns. 0 columns is the whole row. Blocks at the
+    """The rows and columns that share a scale. 0 columns means the whole row. Blocks at the
     edges may be cropped."""
     activations: Activations | None = None
 
@@ -83,10 +83,10 @@ def scale_values(scales: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Weight:
-    """`stack` matrices [outputs, inputs], one below the other, as a layer's experts are.
+    """A matrix [outputs, inputs], or `stack` of them one below the other for a layer's experts.
 
-    Minifloat codes lie in rows of bytes, as `pack_bits` leaves them. Once repacked, only its
-    kernel can make sense of a weight.
+    Minifloat codes lie in rows of bytes, as `pack_bits` leaves them. A repacked weight has a layout
+    that only its kernel knows.
     """
 
     packing: Packing
@@ -128,14 +128,14 @@ class Weight:
 
 
 class Quantized(NamedTuple):
-    """Activations [tokens, width], with codes and scales laid out as a `Weight`'s."""
+    """Quantised activations [tokens, width], with codes and scales laid out as a `Weight`'s."""
 
     codes: Tensor
     scales: Tensor
     packing: Packing
     width: int
     dtype: torch.dtype
-    """What they were made from, and so what a multiply gives."""
+    """The dtype before quantising, which is also that of a multiply's result."""
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         rows = Weight(self.packing, len(self.codes), self.width, self.codes, self.scales)

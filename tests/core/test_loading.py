@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +13,15 @@ from safetensors.torch import load_file, save_file
 
 from core import SamplingParams
 from core.errors import StartupError
+from core.kernels.selection import choose_kernels
+from core.loading import shards
+from core.loading.model import PlannedModel
 from core.loading.repository import Repository
+from core.loading.source import describe_without_download
+from core.parallel.layout import Groups, Place
+from core.platforms import Platform
+from core.platforms.reference import ReferencePlatform
+from core.plugins.configuration import configure
 from tests.support import checkpoints
 from tests.support.oracle import errors, reference_model, scored, tiny
 from tests.support.processes import run_core
@@ -42,7 +51,7 @@ def drop_tensor(folder):
 
 def test_shards_are_read_in_slices(sharded, monkeypatch):
     monkeypatch.setattr("core.loading.shards.SLICE_BYTES", 5000)
-    assert errors(tiny(sharded, dtype="float32"), reference_model(sharded), PROMPT).max() < 0.002
+    assert errors(tiny(sharded, dtype="float32"), reference_model(sharded), PROMPT).max() < 2e-4
 
 
 @pytest.mark.parametrize(
@@ -105,7 +114,7 @@ def test_an_override_of_the_scaling_keeps_the_base(tmp_path):
     scaled = checkpoints.write(tmp_path / "yarn", "llama", rope_theta=77.0, rope_scaling={**yarn})
     llm = tiny(plain, dtype="float32", hf_overrides={"rope_scaling": yarn})
     assert llm.max_model_len == 2048
-    assert errors(llm, reference_model(scaled), PROMPT).max() < 0.002
+    assert errors(llm, reference_model(scaled), PROMPT).max() < 2e-4
 
 
 def test_dummy_weights_need_only_a_config_and_are_random_and_finite(tiny_llama, tmp_path):
@@ -114,6 +123,51 @@ def test_dummy_weights_need_only_a_config_and_are_random_and_finite(tiny_llama, 
     values = scored(llm.generate(PROMPT, SamplingParams(logprobs=0, prompt_logprobs=0))[0])
     assert values.isfinite().all()
     assert values.std() > 0.01
+
+
+def test_a_shard_is_not_opened_again_for_each_tensor(tiny_llama, monkeypatch):
+    opened, safe_open = [], shards.safe_open
+    monkeypatch.setattr(shards, "SLICE_BYTES", 5000)
+    monkeypatch.setattr(shards, "safe_open", lambda *a, **k: opened.append(a) or safe_open(*a, **k))
+    llm = tiny(tiny_llama, platform="reference")
+    assert 0 < len(opened) <= 3  # for its header, and by the loader and its prefetching thread
+    held = {path.resolve() for path in Path("/proc/self/fd").iterdir() if path.exists()}
+    assert llm.max_model_len
+    assert (tiny_llama / "model.safetensors").resolve() not in held
+
+
+def test_ranks_divide_the_hosts_cores_while_they_load(tiny_llama, monkeypatch):
+    class DevicePlatform(ReferencePlatform):
+        """Like a GPU's platform, it leaves torch's threads as they are."""
+
+        __init__ = Platform.__init__
+
+    threads, seen, read_into = [64], set(), shards.ShardedCheckpoint.read_into
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads[-1])
+    monkeypatch.setattr(torch, "set_num_threads", threads.append)
+    monkeypatch.setattr("core.loading.model.usable_cores", lambda: 32, raising=False)
+    monkeypatch.setattr(
+        shards.ShardedCheckpoint, "read_into", lambda *a: seen.add(threads[-1]) or read_into(*a)
+    )
+    settings, registry = configure(model=tiny_llama)
+    platform, source = (
+        DevicePlatform(settings, Place(3, 8)),
+        describe_without_download(settings, registry),
+    )
+    planned = PlannedModel.build(source, platform, registry, Groups())
+    for choice in choose_kernels([*planned.context.sites.values()], registry, platform):
+        choice.bind(None)
+    planned.load(64)
+    assert (seen, threads[-1]) == ({4}, 64)
+
+
+@pytest.mark.parametrize("architecture", ["LlamaForCausalLM", "NovelForCausalLM"])
+def test_a_model_type_that_transformers_lacks_may_scale_its_rope(sharded, architecture):
+    yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+    edit_config(sharded, model_type="novel", architectures=[architecture], rope_scaling=yarn)
+    source = describe_without_download(*configure(model=sharded))
+    assert (source.config["model_type"], source.max_len) == ("novel", 2048)
+    assert source.fallback == (architecture == "NovelForCausalLM")
 
 
 def test_another_tokenizer_can_be_named(tiny_llama):
@@ -137,7 +191,7 @@ print((kib("VmHWM") - before) * 1024, (kib("VmRSS") - before) * 1024)
 
 @pytest.mark.parametrize("load_format", ["auto", pytest.param("dummy", marks=pytest.mark.full)])
 def test_weights_are_resident_once(tiny_llama, tmp_path, load_format):
-    shape = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 24}
+    shape = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 10}
     folder = checkpoints.write(tmp_path, "llama", torch.float32, **shape)
     stored = (folder / "model.safetensors").stat().st_size
     command = [sys.executable, "-c", PEAK, tiny_llama, folder, load_format]

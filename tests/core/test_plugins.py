@@ -2,12 +2,13 @@ import json
 import os
 import subprocess
 import sys
+from importlib.util import spec_from_file_location
 
 import pytest
 
 from core.cli import main
 from core.errors import StartupError
-from core.plugins import Registry
+from core.plugins import Registry, package_folder
 from core.plugins.choice import choose_platform
 from core.plugins.configuration import configure
 from tests.support.checkpoints import random_tokens
@@ -265,7 +266,7 @@ def test_every_rank_and_trial_has_the_same_plugins_and_their_settings(
     monkeypatch.setenv("CORE_GUEST_NOTES", "outranked")
     chosen = {"platform": "reference", "dtype": "float32", "tensor_parallel_size": 2}
     with tiny(tiny_llama, **chosen, disable_plugin="rival", guest_notes=notes) as llm:
-        assert errors(llm, reference_model(tiny_llama), random_tokens(9), decode=2).max() < 0.002
+        assert errors(llm, reference_model(tiny_llama), random_tokens(9), decode=2).max() < 2e-4
     assert sorted(path.name.split()[0] for path in notes.iterdir()) == [
         *(
             "core.engine.rank_process",
@@ -275,6 +276,31 @@ def test_every_rank_and_trial_has_the_same_plugins_and_their_settings(
             "model",
         )
     ]
+
+
+def test_an_editable_install_is_found_without_importing_it(tmp_path, monkeypatch, capsys):
+    class EditableFinder:
+        """What setuptools adds to `sys.meta_path`, in place of a folder on `sys.path`."""
+
+        @staticmethod
+        def find_spec(name, path=None, target=None):
+            return spec_from_file_location(name, source) if name == "guest_library" else None
+
+    (source := tmp_path / "checkout/__init__.py").parent.mkdir()
+    source.write_text("raise SystemExit('it was imported')")
+    assert package_folder("guest_library") is None
+    monkeypatch.setattr(sys, "meta_path", [*sys.meta_path, EditableFinder])
+    assert package_folder("guest_library") == source.parent
+    assert main(["new-plugin", str(tmp_path / "guest_library"), "--kind=model"]) == 1
+    assert "a module of that name is at" in capsys.readouterr().err
+
+
+def test_a_plugin_can_say_which_wheel_has_a_model(install_plugin, tmp_path):
+    hint = "InstallHint('model', 'Guest*', 'guest-models')"
+    install_plugin("guest", f"{HEADER}@hookimpl\ndef core_install_hints(): yield {hint}")
+    (tmp_path / "config.json").write_text('{"architectures": ["GuestForCausalLM"]}')
+    with pytest.raises(StartupError, match=r"Install the guest-models wheel\.$"):
+        tiny(tmp_path)
 
 
 def test_auto_takes_the_best_that_applies(install_plugin):

@@ -86,6 +86,7 @@ def test_bad_flags(argv, message):
         ("prot: 1", "Did you mean port"),
         ("port: 1\nport: 2", "line 2 repeats 'port'"),
         ("block-size: 16\nblock_size: 32", "twice"),
+        ("model: caf\udce9", "is not UTF-8"),
         ("- port", "should hold keys"),
         ("port: [", "Cannot parse"),
         ("block-size: yes", "a.yml: block-size should be a number"),
@@ -93,9 +94,18 @@ def test_bad_flags(argv, message):
     ],
 )
 def test_bad_files(tmp_path, text, message):
-    (tmp_path / "a.yml").write_text(text)
+    (tmp_path / "a.yml").write_text(text, "utf-8", "surrogateescape")
     with pytest.raises(StartupError, match=message):
         parse("--config", tmp_path / "a.yml")
+
+
+def test_a_flag_or_a_variable_replaces_a_files_whole_object(tmp_path, monkeypatch):
+    text = "\ufeffhf-overrides: {a: 1}\nkernel: {rope: cpu}\nchat-template: |\r\n  é\r\n"
+    (path := tmp_path / "a.yml").write_bytes(text.encode("utf-16-be"))
+    monkeypatch.setenv("CORE_HF_OVERRIDES", '{"b": 2}')
+    settings = parse("--config", path, "--kernel", "linear=cpu")
+    assert (settings.hf_overrides, settings.kernel) == ({"b": 2}, {"linear": "cpu"})
+    assert settings.chat_template == "é\n"
 
 
 def test_a_file_means_what_it_says(tmp_path, monkeypatch, capsys):

@@ -17,7 +17,7 @@ from core.parallel.layout import Groups
 from core.platforms.reference import ReferencePlatform
 from core.plugins.configuration import configure
 from tests.support.checkpoints import random_tokens
-from tests.support.oracle import errors, tiny
+from tests.support.oracle import errors, scored, scoring, tiny
 from tests.support.wrappers import TEXT, edit_config, rename_tensors, write_wrapper
 
 PROMPT = random_tokens(45)
@@ -214,19 +214,41 @@ def test_an_export_keeps_the_wrappers_names_and_config(llava, tmp_path, impl):
 @pytest.mark.parametrize(
     "model_type",
     [
-        "llama4",
         "qwen3_vl_moe",
         *(
             pytest.param(each, marks=pytest.mark.full)
-            for each in ("idefics3", "mistral3", "gemma3", "qwen2_5_vl", "qwen3_vl")
+            for each in ("llama4", "idefics3", "mistral3", "gemma3", "qwen2_5_vl", "qwen3_vl")
         ),
     ],
 )
-@pytest.mark.parametrize("platform", ["reference", pytest.param("cpu", marks=pytest.mark.full)])
-def test_wrappers_as_transformers_saves_them(tmp_path, caplog, model_type, platform):
+@pytest.mark.parametrize("impl", ["auto", "transformers"])
+def test_wrappers_as_transformers_saves_them(tmp_path, caplog, model_type, impl):
     oracle = write_wrapper(tmp_path, model_type)
-    with tiny(tmp_path, **EXACT | {"platform": platform}) as llm:
+    with tiny(tmp_path, **EXACT, model_impl=impl) as llm:
         error = errors(llm, oracle, PROMPT, decode=6).max()
     print(f"{model_type}: {error:.1e}")
     assert error < TOLERANCE
     assert "no use for" not in caplog.text
+
+
+@pytest.mark.parametrize("impl", ["auto", pytest.param("transformers", marks=pytest.mark.full)])
+def test_stacked_experts_may_be_stored_the_other_way_round(tmp_path, impl):
+    oracle, path = write_wrapper(tmp_path, "qwen3_vl_moe"), tmp_path / "model.safetensors"
+    tensors = {
+        k: (v.mT if ".experts." in k else v).contiguous().clone()
+        for k, v in load_file(path).items()
+    }
+    save_file(tensors, path)
+    assert errors(tiny(tmp_path, **EXACT, model_impl=impl), oracle, PROMPT).max() < TOLERANCE
+
+
+@pytest.mark.full
+def test_llama4_with_fp8_experts_stored_one_by_one(tmp_path):
+    """As compressed-tensors releases have it, where transformers' own experts are stacked."""
+    write_wrapper(plain := tmp_path / "plain", "llama4")
+    assert main(["quantize", str(plain), "-q", "fp8", "-o", f"{tmp_path}/fp8"]) == 0
+    stored = load_file(tmp_path / "fp8/model.safetensors")
+    assert "language_model.model.layers.1.feed_forward.experts.3.up_proj.weight_scale" in stored
+    models = tiny(tmp_path / "fp8", **EXACT), tiny(plain, **EXACT, quantization="fp8")
+    exported, at_load = (scored(llm.generate(PROMPT, scoring(2))[0]) for llm in models)
+    assert exported.equal(at_load)

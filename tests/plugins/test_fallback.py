@@ -59,6 +59,7 @@ ARCHITECTURES = {
     "hunyuan_v1_dense": HEAD,
     "llama4_text": LLAMA4 | HEAD,
     "minicpm3": LATENT,
+    "mimo_v2_flash": MIXED | FINE | {"head_dim": 24, "v_head_dim": 16, "n_routed_experts": 4},
     "minimax_m2": TOP | HEAD | {"num_local_experts": 4},
     "ministral": MIXED | HEAD,
     "nemotron": HEAD,
@@ -78,7 +79,12 @@ ARCHITECTURES = {
     "starcoder2": WINDOW,
     "vaultgemma": MIXED | HEAD | {"attn_logit_softcapping": 1.5},
 }
-QUICK = {("gemma2", "cpu"), ("granitemoe", "reference"), ("qwen2_moe", "reference")}
+QUICK = {
+    ("gemma2", "cpu"),
+    ("granitemoe_swa", "reference"),
+    ("granitemoe", "reference"),
+    ("qwen2_moe", "reference"),
+}
 PROMPTS = [random_tokens(length, seed=length) for length in (110, 1, 37, 8, 21, 3)]
 PARAMS = [
     SamplingParams(max_tokens=14 - 2 * n, seed=n, ignore_eos=True, logprobs=0, prompt_logprobs=0)
@@ -128,9 +134,21 @@ def error_in_a_batch(folder, oracle=None, **settings):
 def test_it_matches_transformers_and_says_that_it_runs(tmp_path, caplog, model_type, platform):
     error = error_in_a_batch(checkpoint(tmp_path, model_type), platform=platform).max()
     print(f"{model_type}: {error:.1e}")
-    assert error < 0.002
+    assert error < 2e-4
     (warning,) = [record.message for record in caplog.records if record.name.startswith("core")]
     assert warning.startswith(f"{CLASSES[model_type]} runs through transformers' code")
+
+
+@pytest.mark.parametrize("model_type", ["gemma2", "llama4_text"])
+def test_windows_and_chunks_release_their_pages(tmp_path, model_type):
+    llm = tiny(checkpoint(tmp_path, model_type), platform="reference", max_num_batched_tokens=32)
+    scheduler, held = llm._engine.scheduler, []
+    schedule = scheduler.schedule
+    scheduler.schedule = lambda *a: held.append(scheduler.stats.held_by_group) or schedule(*a)
+    llm.generate(random_tokens(400), SamplingParams(max_tokens=2))
+    peaks = {name: max(step[name] for step in held) for name in held[-1]}
+    assert peaks.pop("full") >= 400 // 16
+    assert 0 < peaks.popitem()[1] <= 400 // 16 // 2
 
 
 def test_the_manual_lists_what_is_tested_and_none_of_it_is_native():
@@ -158,7 +176,7 @@ def test_the_manual_lists_what_is_tested_and_none_of_it_is_native():
 def test_model_impl_forces_it(tmp_path, caplog, model_type, changes):
     folder = write(tmp_path, model_type, **changes)
     settings = {"model_impl": "transformers", "platform": "reference", "log_level": "info"}
-    assert error_in_a_batch(folder, **settings).max() < 0.002
+    assert error_in_a_batch(folder, **settings).max() < 2e-4
     assert "as --model-impl asks" in caplog.text
 
 
@@ -220,7 +238,7 @@ def test_rope_that_follows_the_batch_runs_only_where_it_is_fixed(tmp_path, monke
     folder = checkpoint(tmp_path, "phi3", **LONGROPE)
     with pytest.raises(StartupError, match=r"longrope rope changes .* --max-model-len 128"):
         tiny(folder, platform="reference")
-    assert error_in_a_batch(folder, platform="reference", max_model_len=128).max() < 0.002
+    assert error_in_a_batch(folder, platform="reference", max_model_len=128).max() < 2e-4
     assert main(["plan", str(folder), "--max-model-len=128", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["max_model_len"] == 128
     monkeypatch.setattr("core_models_common.fallback.model.check_rope", lambda *_: None)
@@ -257,7 +275,7 @@ def test_a_plugin_can_bring_its_own(tmp_path, install_plugin):
     oracle = reference_model(folder)
     edit_config(folder, architectures=["Novel"])
     install_plugin("own_fallback", OWN_FALLBACK)
-    assert error_in_a_batch(folder, oracle, platform="reference").max() < 0.002
+    assert error_in_a_batch(folder, oracle, platform="reference").max() < 2e-4
 
 
 def test_a_refusal_names_a_broken_plugin(tmp_path, install_plugin):
@@ -291,7 +309,7 @@ def test_fp8_is_what_the_native_class_makes_of_it(tmp_path, platform):
     for impl in ("native", "transformers"):
         llm = tiny(folder, model_impl=impl, quantization="fp8", dtype="float32", platform=platform)
         found[impl] = scored(llm.generate(PROMPTS[0], PARAMS[0])[0])
-    torch.testing.assert_close(found["transformers"], found["native"], atol=0.002, rtol=0)
+    torch.testing.assert_close(found["transformers"], found["native"], atol=2e-4, rtol=0)
     assert errors(llm, reference_model(folder), PROMPTS[0]).mean() > 0.01
 
 
@@ -306,7 +324,7 @@ def test_an_exported_checkpoint_equals_quantising_at_load(tmp_path, model_type, 
     settings = {"platform": "reference", "dtype": "float32"}
     at_load = tiny(folder, quantization=format, **settings).generate(PROMPTS[0], PARAMS[0])
     stored = tiny(tmp_path / "small", **settings).generate(PROMPTS[0], PARAMS[0])
-    torch.testing.assert_close(scored(stored[0]), scored(at_load[0]), atol=0.002, rtol=0)
+    torch.testing.assert_close(scored(stored[0]), scored(at_load[0]), atol=2e-4, rtol=0)
 
 
 @pytest.mark.full
@@ -334,7 +352,7 @@ def test_sixteen_bit_dtypes(tmp_path, model_type, dtype, limit):
     ],
 )
 def test_several_ranks(tmp_path, model_type, layout):
-    assert error_in_a_batch(checkpoint(tmp_path, model_type), **layout).max() < 0.002
+    assert error_in_a_batch(checkpoint(tmp_path, model_type), **layout).max() < 2e-4
 
 
 @pytest.mark.full
@@ -348,13 +366,13 @@ def test_a_pipeline_is_refused(olmo):
 @pytest.mark.usefixtures("always_draft")
 def test_speculation(tmp_path):
     drafts = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
-    assert error_in_a_batch(checkpoint(tmp_path, "olmo3"), speculative_config=drafts).max() < 0.002
+    assert error_in_a_batch(checkpoint(tmp_path, "olmo3"), speculative_config=drafts).max() < 2e-4
 
 
 @pytest.mark.full
 def test_a_step_that_reads_values_is_not_captured(tmp_path, caplog):
     folder = checkpoint(tmp_path, "olmo", rope_scaling={"rope_type": "dynamic", "factor": 2.0})
-    assert error_in_a_batch(folder, platform="cpu").max() < 0.002
+    assert error_in_a_batch(folder, platform="cpu").max() < 2e-4
     assert "Steps cannot be captured" in caplog.text
 
 
@@ -399,4 +417,4 @@ def test_the_server_refuses_in_one_line(tmp_path, model_type, reason):
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "gpt2"])
 def test_real_checkpoints(name):
     with tiny(name, model_impl="transformers", dtype="float32") as llm:
-        assert errors(llm, reference_model(name), random_tokens(600), decode=8).max() < 0.002
+        assert errors(llm, reference_model(name), random_tokens(600), decode=8).max() < 2e-4

@@ -1,4 +1,4 @@
-"""Fills in the templates, and writes them where nothing is."""
+"""Fills in the templates, and writes them to an empty folder."""
 
 import os
 import shlex
@@ -56,7 +56,7 @@ def _check_empty(folder: Path) -> None:
 
 
 def _write(folder: Path, files: dict[Path, str]) -> None:
-    """All of them; or, if one fails, none."""
+    """Write all the files, or none if one fails."""
 
     def remove(path: Path) -> None:
         with suppress(OSError):

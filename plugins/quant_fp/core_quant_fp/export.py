@@ -27,13 +27,13 @@ _QUANTIZED = ("weight", "weight_packed", "weight_scale", "weight_scale_inv", "in
 
 def run(settings: QuantizeSettings, registry: Registry) -> int:
     log.configure(settings.log_level)
-    makers = [
+    formats = [
         name
         for name, entry in registry.quant_formats.items()
         if "core_quant_fp" in (entry.makes or "")
     ]
-    if not settings.model or settings.quantization not in makers:
-        raise StartupError(f"Give a model, and -q with one of {', '.join(makers)}.")
+    if not settings.model or settings.quantization not in formats:
+        raise StartupError(f"Give a model, and -q with one of {', '.join(formats)}.")
     target, output = recipe(settings), settings.output.expanduser().resolve()
     check_destination(output)
     model = inspect_model(settings, registry)

@@ -14,6 +14,8 @@ log = logging.getLogger("core.quant_fp")
 
 
 class Quantizer(WeightFormat):
+    """The format for -q, which reads a matrix from the checkpoint's format and rounds it."""
+
     def __init__(self, source: WeightFormat, settings: ModelSettings) -> None:
         self.checkpoint = source.checkpoint
         self._source = source
@@ -35,7 +37,7 @@ class Quantizer(WeightFormat):
                     stored.element,
                 )
             return self._target
-        # What a checkpoint's makers chose to leave in full precision stays so.
+        # A linear layer that a quantised checkpoint keeps in full precision stays that way.
         excluded = self._source.quantized and part.role == "linear"
         return self._target if part.role in self._roles and not excluded else stored
 

@@ -47,17 +47,17 @@ class QuantizedCheckpoint(WeightFormat):
         if not codes or not dtype or (dtype.is_floating_point and dtype.itemsize > 1):
             return self._plain.plan(part)
 
-        fitting = [
+        candidates = [
             s for s in (scheme, *self._rules.schemes()) if s and _code_dtype(s.packing) == dtype
         ]
-        if not fitting:
+        if not candidates:
             raise StartupError(
                 f"{codes} is stored as {dtype}, which its quantization_config does not account "
                 "for. Use the checkpoint's own config.json."
             )
-        packing = fitting[0].packing
+        packing = candidates[0].packing
         self.checkpoint.expect(codes, packing.data_shape(part.outputs, part.inputs))
-        self._expect_scales(part, codes, fitting[0])
+        self._expect_scales(part, codes, candidates[0])
         if packing.activations and packing.activations.scale == "static":
             self.checkpoint.expect(f"{part.module}.input_scale", (), (1,))
         return packing
@@ -74,7 +74,7 @@ class QuantizedCheckpoint(WeightFormat):
         spans = [_blocks(rows, height), _blocks(columns, width) if width else slice(None)]
         per_tensor = math.prod(self.checkpoint.describe(scales)[1]) == 1
         stored = self.checkpoint.read(scales, *([] if per_tensor else spans))
-        stored = stored.view(torch.uint8) if packing.scale == "e8m0" else _widened(stored)
+        stored = stored.view(torch.uint8) if packing.scale == "e8m0" else _as_float32(stored)
         stored = stored[:, None] if stored.dim() == 1 else stored
         data = slice(columns.start * packing.bits // 8, -(-columns.stop * packing.bits // 8))
         static = packing.activations and packing.activations.scale == "static"
@@ -115,5 +115,5 @@ def _blocks(span: slice, size: int) -> slice:
     return slice(span.start // size, -(-span.stop // size))
 
 
-def _widened(scales: torch.Tensor) -> torch.Tensor:
+def _as_float32(scales: torch.Tensor) -> torch.Tensor:
     return (scales.view(torch.float8_e8m0fnu) if scales.dtype in _BYTES else scales).float()

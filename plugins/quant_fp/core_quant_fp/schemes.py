@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fnmatch import translate
 from functools import lru_cache
-from itertools import combinations
 from typing import Literal
 
 from core.errors import StartupError
@@ -21,19 +20,14 @@ class Scheme:
     """For scales that span whole rows, which kind the config promises. None allows both."""
 
 
-def covers(patterns: Sequence[str], module: str) -> bool:
-    """Whether a name, a glob or a `re:` pattern in the list covers the module.
+@lru_cache(64)
+def matcher(patterns: tuple[str, ...]) -> Callable[[str], bool]:
+    """A test of whether a name, a glob or a `re:` pattern in the list covers a module.
 
     A plain name covers what it spells out in whole components: the module, a parent, or a last name
     such as `lm_head`. A glob covers the modules that it matches, and their children.
     """
-    return _matcher(tuple(patterns))(module)
-
-
-@lru_cache(64)
-def _matcher(patterns: tuple[str, ...]) -> Callable[[str], bool]:
-    """Lists have thousands of names and models as many matrices, so names go in a set."""
-    names, expressions, globs = set(), [], []
+    names, expressions, globs = set(), [], []  # a list may have thousands of plain names
     for pattern in patterns:
         if pattern.startswith("re:"):
             try:
@@ -44,11 +38,12 @@ def _matcher(patterns: tuple[str, ...]) -> Callable[[str], bool]:
             globs += [translate(pattern), translate(f"{pattern}.*")]
         else:
             names.add(pattern)
+    depths = {name.count(".") + 1 for name in names}
     glob = re.compile("|".join(globs)) if globs else None
 
     def matches(module: str) -> bool:
         steps, tensor = module.split("."), f"{module}.weight"
-        runs = (".".join(steps[i:j]) for i, j in combinations(range(len(steps) + 1), 2))
+        runs = (".".join(steps[i : i + n]) for n in depths for i in range(len(steps) - n + 1))
         return (
             tensor in names
             or not names.isdisjoint(runs)
@@ -61,7 +56,7 @@ def _matcher(patterns: tuple[str, ...]) -> Callable[[str], bool]:
 
 @dataclass(frozen=True)
 class Rules:
-    """A quantization_config, whoever wrote it."""
+    """A quantization_config in a form that is the same for every tool's dialect."""
 
     specific: Sequence[tuple[Sequence[str], Scheme | None]]
     """Patterns with their scheme, or None for full precision. The first that covers wins."""
@@ -70,7 +65,7 @@ class Rules:
     def scheme(self, names: Sequence[str]) -> Scheme | None:
         """The scheme of a module, given every name that the config may use for it."""
         for patterns, scheme in self.specific:
-            if patterns and any(map(_matcher(tuple(patterns)), names)):
+            if patterns and any(map(matcher(tuple(patterns)), names)):
                 return scheme
         return self.general
 

@@ -24,23 +24,23 @@ def check_destination(folder: Path) -> None:
 
 @contextmanager
 def atomic_folder(folder: Path) -> Iterator[Path]:
-    """Yields a hidden sibling, renamed at the end. One that a killed run left is taken over."""
-    draft = folder.with_name(f".{folder.name}.partial")
+    """Yield a hidden sibling folder and rename it at the end. A killed run's is reused."""
+    partial = folder.with_name(f".{folder.name}.partial")
     try:
-        draft.mkdir(parents=True, exist_ok=True)
-        lock = os.open(draft, os.O_RDONLY)
+        partial.mkdir(parents=True, exist_ok=True)
+        lock = os.open(partial, os.O_RDONLY)
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             try:
-                for stale in draft.iterdir():
+                for stale in partial.iterdir():
                     stale.unlink()
-                yield draft
-                for path in draft.iterdir():
+                yield partial
+                for path in partial.iterdir():
                     with path.open("rb") as file:
                         os.fsync(file.fileno())
-                draft.rename(folder)
+                partial.rename(folder)
             except BaseException:
-                shutil.rmtree(draft, ignore_errors=True)
+                shutil.rmtree(partial, ignore_errors=True)
                 raise
         finally:
             os.close(lock)
@@ -51,7 +51,7 @@ def atomic_folder(folder: Path) -> Iterator[Path]:
 
 
 class ShardWriter:
-    """Holds one shard in memory at a time."""
+    """A writer of safetensors shards and their index, which holds one shard at a time."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -71,15 +71,15 @@ class ShardWriter:
     def finish(self) -> None:
         self._flush()
         count = len(self._shards)
-        places: dict[str, str] = {}
+        weight_map: dict[str, str] = {}
         for index, names in enumerate(self._shards):
             numbered = f"model-{index + 1:05}-of-{count:05}.safetensors"
             file = self._folder / (numbered if count > 1 else "model.safetensors")
             (self._folder / str(index)).rename(file)
             file.chmod(self._folder.stat().st_mode & 0o666)  # safetensors makes it private
-            places |= dict.fromkeys(names, file.name)
+            weight_map |= dict.fromkeys(names, file.name)
         if count > 1:
-            index_file = {"metadata": {"total_size": self.nbytes}, "weight_map": places}
+            index_file = {"metadata": {"total_size": self.nbytes}, "weight_map": weight_map}
             (self._folder / "model.safetensors.index.json").write_text(
                 json.dumps(index_file, indent=2)
             )

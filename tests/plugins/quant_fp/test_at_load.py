@@ -10,9 +10,11 @@ from transformers import AutoTokenizer
 
 from core import LLM
 from core.cli import main
+from core.cli.flags import parse_settings
 from core.errors import StartupError
 from core.platforms.resources import release_freed_memory
-from core.settings import ModelSettings
+from core.plugins import Registry
+from core.settings import EngineSettings, ModelSettings
 from core.testing import check_format, check_model
 from core.weights import quantize
 from core_quant_fp.recipes import recipe
@@ -105,7 +107,7 @@ def test_fp8_and_mxfp4_round_as_other_tools_do(llama, tmp_path):
 
     _, expected = q.convert(llama, tmp_path, None, lambda _: q.fp8((1, None)))
     llm = tiny(llama, platform="reference", dtype="float32", quantization="fp8")
-    assert errors(llm, reference_model(expected), PROMPT).max() < 0.002
+    assert errors(llm, reference_model(expected), PROMPT).max() < 2e-4
 
     values = torch.randn(500, 64, generator=torch.manual_seed(0))
     ours = quantize(values, recipe(ModelSettings(quantization="mxfp4"))).scales
@@ -115,12 +117,12 @@ def test_fp8_and_mxfp4_round_as_other_tools_do(llama, tmp_path):
 def test_a_quantised_checkpoint_is_kept_or_rounded_again(llama, tmp_path, caplog):
     quantized, plain = q.convert(llama, tmp_path, q.BLOCK_FP8, lambda _: q.block_fp8)
     same = tiny(quantized, platform="reference", dtype="float32", quantization="fp8")
-    assert errors(same, reference_model(plain), PROMPT).max() < 0.002
+    assert errors(same, reference_model(plain), PROMPT).max() < 2e-4
     assert "a second time" not in caplog.text
 
     again = tiny(quantized, platform="reference", dtype="float32", quantization="mxfp4")
     model = dequantized(reference_model(plain), {"quantization": "mxfp4"})
-    assert errors(again, model, PROMPT).max() < 0.002
+    assert errors(again, model, PROMPT).max() < 2e-4
     assert "a second time" in caplog.text
 
 
@@ -133,6 +135,8 @@ def test_a_quantised_checkpoint_is_kept_or_rounded_again(llama, tmp_path, caplog
         ({"quantization": "fp8", "quant_exp_bits": 5}, "Drop it"),
         ({"quantization": "fp6", "deepspeed_fp_bits": 6}, "Drop it"),
         ({"quantize_head": True}, "Add -q"),
+        ({"quant_exp_bits": 3}, "Add -q"),
+        ({"quantization": "fp6", "quant_exp_bits": 0}, "--quant-exp-bits should be greater"),
     ],
 )
 def test_bad_flags(llama, settings, message):
@@ -140,21 +144,36 @@ def test_bad_flags(llama, settings, message):
         tiny(llama, **settings)
 
 
-def test_without_the_wheel_it_is_named(llama, monkeypatch):
-    monkeypatch.setattr("core.plugins.Registry.quant_formats", {})
-    with pytest.raises(StartupError, match="core-llm-quant-fp"):
-        tiny(llama, quantization="fp8")
+def test_the_plugins_options_are_still_attributes_of_the_settings(tmp_path, monkeypatch):
+    (config := tmp_path / "a.yaml").write_text("quant-exp-bits: 3\ndeepspeed-fp-bits:")
+    registry = Registry.discover()
+
+    def parse(*flags):
+        return parse_settings(registry.commands["serve"], ["-q", "fp6", *flags], registry)
+
+    assert (parse().quant_exp_bits, EngineSettings().deepspeed_fp_bits) == (None, None)
+    assert parse("--config", str(config)).quant_exp_bits == 3
+    monkeypatch.setenv("CORE_QUANT_EXP_BITS", "4")
+    assert parse("--config", str(config)).quant_exp_bits == 4
+    assert parse("--quant-exp-bits=5").quant_exp_bits == 5
+    assert EngineSettings.create(deepspeed_fp_bits=6).deepspeed_fp_bits == 6
+
+
+def test_without_the_wheel_it_is_named(llama):
+    with pytest.raises(StartupError, match="Install the core-llm-quant-fp wheel"):
+        tiny(llama, quantization="fp8", disable_plugin="quant_fp", quant_exp_bits=None)
 
 
 def test_perplexity_equals_transformers(tmp_path, capsys):
     (text := tmp_path / "text.txt").write_text(PROSE, "utf-8-sig", newline="\r\n")
-    flags = ["--text", str(text), "--window", "100", "--limit", "250"]
-    assert main(["eval", "perplexity", checkpoints.SMOL, *flags]) == 0
+    folder = checkpoints.write(tmp_path / "model", "llama", vocab_size=49152, hidden_size=32)
+    flags = ["--text", str(text), "--window=100", "--limit=250", "--tokenizer", checkpoints.SMOL]
+    assert main(["eval", "perplexity", str(folder), "--dtype=float32", *flags]) == 0
     tokens = AutoTokenizer.from_pretrained(checkpoints.SMOL)(PROSE)["input_ids"][:250]
-    model = reference_model(checkpoints.SMOL)
+    model = reference_model(folder)
     expected = torch.cat([expected_logprobs(model, tokens[i : i + 100]) for i in (0, 100, 200)])
     _, value, _, count, *_ = capsys.readouterr().out.split()
     assert (float(value), count) == (
-        pytest.approx((-expected.mean()).exp().item(), rel=1e-3),
+        pytest.approx((-expected.mean()).exp().item(), rel=1e-5),
         "247",
     )

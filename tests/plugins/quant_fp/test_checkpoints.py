@@ -10,8 +10,9 @@ from transformers import AutoModelForCausalLM
 from core.errors import StartupError
 from core.platforms.reference import ReferencePlatform
 from core.testing import check_format, check_model
-from core.weights import Capabilities
-from core_quant_fp.schemes import covers
+from core.weights import Capabilities, Packing, quantize
+from core.weights.matrix import to_fnuz
+from core_quant_fp.schemes import matcher
 from tests.support import quantized as q
 from tests.support.checkpoints import random_tokens
 from tests.support.oracle import errors, reference_model, tiny
@@ -69,7 +70,7 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("platform", ["cpu", "reference"])
+@pytest.mark.parametrize("platform", ["cpu", pytest.param("reference", marks=pytest.mark.full)])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_layouts(llama, tmp_path, caplog, layout, platform):
     quantized, dequantized = q.convert(llama, tmp_path, *LAYOUTS[layout])
@@ -118,7 +119,7 @@ def test_a_checkpoint_that_compressed_tensors_wrote(llama, tmp_path, preset):
         .mlp.down_proj.matrices[0]
         .packing.scale
     )
-    assert errors(llm, model, PROMPT).max() < 0.002
+    assert errors(llm, model, PROMPT).max() < 2e-4
 
 
 @pytest.mark.parametrize(
@@ -129,12 +130,13 @@ def test_a_checkpoint_that_compressed_tensors_wrote(llama, tmp_path, preset):
         ("model.layers.6", "model.layers.6.mlp.up_proj", "model.layers.61.mlp.up_proj"),
         ("*mlp.gate.*", "model.layers.3.mlp.gate", "model.layers.3.mlp.gate_proj"),
         ("re:.*gate$", "model.layers.3.mlp.gate", "model.layers.3.mlp.gate_proj"),
+        ("model.layers.*.self_attn", "model.layers.3.self_attn.q_proj", "model.layers.3.mlp"),
         ("re:mlp", "mlp.up_proj", "model.mlp.up_proj"),
     ],
 )
 def test_patterns(pattern, covered, spared):
-    assert covers([pattern], covered)
-    assert not covers([pattern], spared)
+    assert matcher((pattern,))(covered)
+    assert not matcher((pattern,))(spared)
 
 
 def test_with_dummy_weights_the_lists_decide(llama):
@@ -203,7 +205,15 @@ def test_a_fnuz_platform_gets_the_same_weights(llama, tmp_path, monkeypatch, lay
         0
     ].self_attn.qkv_proj.pieces[0]
     assert weight.packing.element == "e4m3fnuz"
-    assert errors(llm, reference_model(dequantized), PROMPT).max() < 0.002
+    assert errors(llm, reference_model(dequantized), PROMPT).max() < 2e-4
+
+
+@pytest.mark.parametrize("scale", ["float32", "e8m0"])
+def test_converting_to_fnuz_keeps_every_value(scale):
+    values = torch.randn(4, 64, generator=torch.manual_seed(0)) * torch.logspace(-9, 9, 4)[:, None]
+    weight = quantize(values, Packing("e4m3fn", scale, (1, 32)))
+    before, after = (w.dequantize(slice(None), torch.float32) for w in (weight, to_fnuz(weight)))
+    assert after.equal(before)
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,8 @@
 """`core quantize`."""
 
 import json
+import multiprocessing
 import signal
-import subprocess
 
 import pytest
 import torch
@@ -11,11 +11,11 @@ from transformers import AutoModelForCausalLM, CompressedTensorsConfig
 from core import SamplingParams
 from core.cli import main
 from core.errors import StartupError
+from core_quant_fp import writer
 from tests.plugins.quant_fp.test_at_load import PROMPT, dequantized
 from tests.support import checkpoints
 from tests.support import quantized as q
 from tests.support.oracle import errors, reference_model, scored, tiny
-from tests.support.processes import CORE, wait_for
 
 
 @pytest.fixture(autouse=True)
@@ -67,7 +67,7 @@ def test_a_quantised_head_parts_from_its_embedding(tmp_path):
     model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
     model = dequantized(model, {"quantization": "fp6"}, head=True)
     llm = tiny(tmp_path / "out", platform="reference", dtype="float32")
-    assert errors(llm, model, PROMPT).max() < 0.002
+    assert errors(llm, model, PROMPT).max() < 2e-4
 
 
 def test_version_1_of_the_format_stays_readable(tiny_llama, tmp_path):
@@ -112,14 +112,20 @@ def test_a_failure_midway_leaves_nothing(llama, tmp_path, capsys):
     assert [path.name for path in tmp_path.iterdir()] == ["source"]
 
 
-@pytest.mark.parametrize(
-    "how", [pytest.param(signal.SIGTERM, marks=pytest.mark.full), signal.SIGKILL]
-)
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
 def test_an_interrupted_run_leaves_no_half_checkpoint(llama, tmp_path, how):
+    def export_until_the_signal():
+        torch.set_num_threads(1)  # the thread pool does not survive a fork
+        writer.SHARD_BYTES = 100_000
+        writer.ShardWriter.finish = lambda _: signal.raise_signal(how)
+        export(llama, folder, "-q", "fp6")
+
     folder = tmp_path / "out"
-    with subprocess.Popen([*CORE, "quantize", checkpoints.SMOL, "-q", "fp6", "-o", folder]) as run:
-        wait_for(lambda: list(tmp_path.iterdir()))
-        run.send_signal(how)
+    run = multiprocessing.get_context("fork").Process(target=export_until_the_signal, daemon=True)
+    run.start()
+    run.join(120)
+    assert run.exitcode == (-how if how == signal.SIGKILL else 128 + how)
+    assert bool(list(tmp_path.glob(".*/*"))) == (how == signal.SIGKILL)  # SIGTERM cleans up
     assert not folder.exists()
     assert not list(tmp_path.rglob("config.json"))
     assert export(llama, folder, "-q", "fp8") == 0

@@ -73,7 +73,7 @@ def transformers_model(config: ModelConfig, architecture: str) -> tuple[Any, Any
         )
     if kinds := set(getattr(parsed.get_text_config(), "layer_types", None) or ()) - _LAYER_TYPES:
         raise UnsupportedModelError(
-            f"it has {min(kinds)} layers, and the fallback runs only attention layers"
+            f"it has {min(kinds)} layers, and the fallback has only full, sliding and chunked ones"
         )
     if config.get("alibi"):
         raise UnsupportedModelError("it uses ALiBi, which Core's attention lacks")

@@ -143,16 +143,17 @@ class Fallback(Model, Layer):
         return next((m for m in (matrix, *tied) if f"{m.name}.weight" in names), matrix)
 
     def _plan_attention(self, context: Context, names: NameMap, call: AttentionCall) -> None:
+        module, _, sinks = names.tensor(f"{call.module}.sinks").rpartition(".")
         layer = GatheredAttention(
             *(call.heads, call.kv_heads, call.head_dim),
             scale=call.scale,
             window=call.window,
             chunked=call.chunked,
-            sinks=call.sinks is not None,
+            sinks=call.sinks is not None and sinks,
             soft_cap=call.soft_cap,
         )
         self.attention.append(layer)
-        layer.plan(context, f"{names.module(call.module, 'sinks')}.attn")
+        layer.plan(context, f"{module}.attn")
 
     def _plan_experts(
         self, context: Context, names: NameMap, experts: ExpertsPlaceholder, top_k: int

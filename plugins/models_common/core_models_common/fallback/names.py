@@ -38,12 +38,11 @@ class NameMap:
     def tensor(self, key: str) -> str:
         return self._renamed.get(key, key)
 
-    def module(self, path: str, parameter: str = "weight") -> str:
-        """The stored name of the module that has this parameter."""
-        name = self.tensor(f"{path}.{parameter}")
-        if not name.endswith(f".{parameter}"):
-            raise UnsupportedModelError(f"the checkpoint renames {path}.{parameter} to {name}")
-        return name.removesuffix(f".{parameter}")
+    def module(self, path: str) -> str:
+        name = self.tensor(f"{path}.weight")
+        if not name.endswith(".weight"):
+            raise UnsupportedModelError(f"the checkpoint renames {path}.weight to {name}")
+        return name.removesuffix(".weight")
 
     def per_expert(self, path: str) -> tuple[str, tuple[str, str, str]] | None:
         """If transformers stacks the experts as it loads: their module and three projections."""
