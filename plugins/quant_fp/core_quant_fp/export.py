@@ -1,5 +1,6 @@
 """`core quantize`."""
 
+import dataclasses
 import json
 import shutil
 import signal
@@ -36,7 +37,7 @@ def run(settings: QuantizeSettings, registry: Registry) -> int:
         raise StartupError(f"Give a model, and -q with one of {', '.join(formats)}.")
     target, output = recipe(settings), settings.output.expanduser().resolve()
     check_destination(output)
-    model = inspect_model(settings, registry)
+    model = _with_whole_parts(inspect_model(settings, registry))
     if other := next(
         (
             p
@@ -56,6 +57,15 @@ def run(settings: QuantizeSettings, registry: Registry) -> int:
         _write_small_files(model, folder, target, settings)
     print(f"Wrote {log.size(size)} of weights. Serve them with: core serve {output}")
     return 0
+
+
+def _with_whole_parts(model: Inspection) -> Inspection:
+    """A layer may read one matrix as several runs of rows, to reorder them. It is written once."""
+    parts = {
+        dataclasses.replace(part, row_share=None, column_share=None): packing
+        for part, packing in model.parts.items()
+    }
+    return dataclasses.replace(model, parts=parts)
 
 
 def _same_weights(packing: Packing, target: Packing) -> bool:
