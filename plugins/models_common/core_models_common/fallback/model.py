@@ -171,8 +171,10 @@ class Fallback(Model, Layer):
             gate_up, down = (f"{experts.name}.{each}" for each in ("gate_up_proj", "down_proj"))
             transposed = experts.transposed != (gate_up in names.transposed)
             layout = StackedLayout(transposed, experts.interleaved)
-            name, layer = experts.name, RenamedExperts(*shape, stacked=layout, **options)
+            layer = RenamedExperts(*shape, stacked=layout, **options)
             layer.tensors = names.tensor(gate_up), names.tensor(down)
+            parent, _, last = layer.tensors[0].rpartition(".")
+            name = parent if last == "gate_up_proj" else experts.name
         experts.run = partial(self._mix, layer)
         self.weight_layers.append(layer)
         layer.plan(context, name)
