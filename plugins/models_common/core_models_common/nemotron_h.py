@@ -90,9 +90,9 @@ def mamba(c: ModelConfig) -> Mamba2:
 
 def mixer(c: ModelConfig, layer_type: str) -> nn.Module:
     match layer_type:
-        case "linear_attention" | "mamba":
+        case "linear_attention":
             return mamba(c)
-        case "full_attention" | "attention":
+        case "full_attention":
             return SelfAttention(c, rotary=None)  # the Mamba-2 layers supply the order of tokens
         case "moe":
             return MoE(c)

@@ -34,7 +34,6 @@ _GPT_OSS = {
     "sliding_window": 24,
     "num_local_experts": 8,
     "num_experts_per_tok": 4,
-    "swiglu_limit": 1.5,  # low enough for seeded weights to reach
     "rope_scaling": {
         "rope_type": "yarn",
         "factor": 8.0,
@@ -93,6 +92,7 @@ _NEMOTRON = {
     "hybrid_override_pattern": "ME*M-",
     "mamba_num_heads": 4,
     "n_groups": 2,
+    "time_step_min": 1e-9,  # transformers 5.17 clamps step sizes to this, and later versions do not
     "n_routed_experts": 8,
     "num_experts_per_tok": 3,
     "moe_intermediate_size": 64,
@@ -101,7 +101,11 @@ _NEMOTRON = {
 }
 
 # Means and standard deviations that give each of these tensors an effect like a trained one's.
-_SINKS = {"*.sinks": (2, 2)}
+_GPT_OSS_TENSORS = {
+    "*.sinks": (2, 2),
+    "*.gate_up_proj_bias": (0, 5),  # so that the activation's clamp at 7 is reached
+    "*.down_proj": (0, 0.02),
+}
 _QWEN_TENSORS = {
     "*.A_log": (-3.5, 1.5),  # so that states last for tens of tokens
     "*.linear_attn.norm.weight": (1, 0.15),
@@ -125,7 +129,7 @@ CASES = (
     ModelCase("mistral", "mistral", _NARROW | {"sliding_window": 24}),
     ModelCase("mixtral", "mixtral", _NARROW | {"num_local_experts": 4}),
     ModelCase("qwen3-moe", "qwen3_moe", _NARROW | _EXPERTS),
-    ModelCase("gpt-oss", "gpt_oss", _GPT_OSS, distributions=_SINKS),
+    ModelCase("gpt-oss", "gpt_oss", _GPT_OSS, distributions=_GPT_OSS_TENSORS),
     ModelCase("qwen3-next", "qwen3_next", _QWEN_HYBRID_MOE, distributions=_QWEN_TENSORS),
     ModelCase("qwen3.5", "qwen3_5_text", _QWEN_HYBRID, distributions=_QWEN_TENSORS),
     ModelCase("qwen3.5-moe", "qwen3_5_moe_text", _QWEN_HYBRID_MOE, distributions=_QWEN_TENSORS),
