@@ -6,8 +6,10 @@ from copy import deepcopy
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from core import SamplingParams, StructuredOutputsParams
+from core.cli import main
 from core.testing import check_model
 from tests.parallel.test_equivalence import assert_same, ranks
 from tests.support import hub
@@ -15,7 +17,7 @@ from tests.support import quantized as q
 from tests.support.checkpoints import SMOL, random_tokens
 from tests.support.families import HYBRIDS, LIMIT
 from tests.support.mtp import MTP, QwenMTP
-from tests.support.oracle import assert_no_leak, errors, tiny
+from tests.support.oracle import assert_no_leak, errors, expected_logprobs, tiny
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
 PROMPTS = [random_tokens(length, seed=length) for length in (70, 3, 33)]
@@ -28,7 +30,7 @@ PARAMS = [
 
 
 def families(default):
-    """Every family, of which one is in the default suite."""
+    """Every family, of which only `default` is in the default suite."""
     cases = [pytest.param(name, marks=[pytest.mark.full] * (name != default)) for name in HYBRIDS]
     return pytest.mark.parametrize("family", cases)
 
@@ -124,3 +126,22 @@ def test_ranks_match_one(tmp_path, family, flags, settings):
     expected = tiny(folder, **settings).generate(PROMPTS, PARAMS)
     with tiny(folder, **settings, **ranks(flags)) as llm:
         assert_same(llm.generate(PROMPTS, PARAMS), expected, tolerance=LIMIT)
+
+
+@families(default="gemma4-moe")
+def test_a_checkpoint_from_core_quantize_serves_as_quantising_at_load_does(tmp_path, family):
+    source, output = hub.write_as_on_the_hub(tmp_path / "source", family), tmp_path / "fp8"
+    assert main(["quantize", str(source), "-q", "fp8", "--output", str(output)]) == 0
+    expected = tiny(source, quantization="fp8").generate(PROMPTS, PARAMS)
+    assert_same(tiny(output).generate(PROMPTS, PARAMS), expected, tolerance=0)
+
+
+@families(default=None)
+def test_bfloat16(family):
+    llm = tiny(hub.saved(family), platform="reference", dtype="bfloat16")
+    ours = errors(llm, hub.oracle(family), PROMPTS[0], decode=5).mean()
+    exact = expected_logprobs(hub.oracle(family), PROMPTS[0])
+    rounded = AutoModelForCausalLM.from_pretrained(hub.saved(family), dtype=torch.bfloat16)
+    theirs = (expected_logprobs(rounded, PROMPTS[0]) - exact).abs().mean()
+    print(f"{family}: {ours:.3f}, and transformers' own bf16 {theirs:.3f}")
+    assert 0 < ours < 2 * theirs
