@@ -1,3 +1,5 @@
+"""A layer's cache, and the interface of the kernels that read and write it."""
+
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
