@@ -25,6 +25,7 @@ Pages = dict[CacheGroup, int]
 _STATE = CacheGroup("state")
 _KIND_ORDER = ("full", "window", "compressed", "state")
 _CHECKPOINTS_PER_REQUEST = 4  # its prompt's end, a branch point, and the last two of its answer
+_FEWEST_PER_REQUEST = 2  # with fewer, running requests evict those of finished conversations
 _SHORT_REQUEST = 2048  # tokens; windows get enough to fill the growing groups with such requests
 _UNLIMITED = 1 << 40
 
@@ -121,8 +122,9 @@ def size_cache(settings: EngineSettings, budget: MemoryBudget, demand: Demand) -
             f"work in, but {size(budget.available)} of {size(budget.total)} is available."
         )
     one_request = budget.nbytes({group: demand.fewest_pages(group) for group in budget.page_bytes})
-    memory = _cache_memory(settings, budget, demand, one_request)
-    pages, max_seqs = _size_state(settings, budget, demand, memory, one_request)
+    promised = _promised_bytes(settings, budget, demand)
+    memory = _cache_memory(settings, budget, demand, promised)
+    pages, max_seqs = _size_state(settings, budget, demand, memory, promised)
     rest = memory - budget.nbytes(pages)
     pages |= _size_paged(settings, budget, replace(demand, max_seqs=max_seqs), rest)
 
@@ -131,7 +133,7 @@ def size_cache(settings: EngineSettings, budget: MemoryBudget, demand: Demand) -
             f"{cause} asks for a cache of {size(budget.nbytes(pages))}, but only "
             f"{size(budget.spare)} is left beside the model. Lower it."
         )
-    if rest < 0 or not all(pages.values()):
+    if (rest < 0 and not settings.num_gpu_blocks_override) or not all(pages.values()):
         raise StartupError(
             f"There is no room for one page of the cache ({size(sum(budget.page_bytes.values()))}) "
             f"beside the model's {size(fixed)}. Raise {cause}."
@@ -147,50 +149,59 @@ def size_cache(settings: EngineSettings, budget: MemoryBudget, demand: Demand) -
     return CacheSize(tuple(pages.items()), min(demand.max_len, fits), max_seqs)
 
 
-def _cache_memory(
-    settings: EngineSettings, budget: MemoryBudget, demand: Demand, one_request: int
-) -> int:
+def _promised_bytes(settings: EngineSettings, budget: MemoryBudget, demand: Demand) -> int:
+    """What the paged groups must get, because of a length or a number of pages that was given."""
     if settings.num_gpu_blocks_override:
-        return budget.spare
-    if settings.kv_cache_memory_bytes:
-        return settings.kv_cache_memory_bytes
-    if share := settings.gpu_memory_utilization:
-        allowed = int(budget.total * share) - budget.weights - budget.workspace
-        return max(0, min(allowed, budget.spare))
-    # A limit that the user gave outranks the platform's default share.
-    needed = one_request if settings.max_model_len else 0
-    if _STATE in budget.page_bytes and settings.max_num_seqs:
-        working = demand.max_seqs * demand.request_pages(_STATE, 1) * budget.page_bytes[_STATE]
-        needed += 2 * working
-    return max(budget.default_cache(budget.spare), min(needed, budget.spare))
+        return budget.nbytes(_size_paged(settings, budget, demand, budget.spare))
+    paged = [group for group in budget.page_bytes if group != _STATE and settings.max_model_len]
+    return budget.nbytes({group: demand.fewest_pages(group) for group in paged})
+
+
+def _cache_memory(
+    settings: EngineSettings, budget: MemoryBudget, demand: Demand, promised: int
+) -> int:
+    if not settings.num_gpu_blocks_override:
+        if settings.kv_cache_memory_bytes:
+            return settings.kv_cache_memory_bytes
+        if share := settings.gpu_memory_utilization:
+            allowed = int(budget.total * share) - budget.weights - budget.workspace
+            return max(0, min(allowed, budget.spare))
+    # The platform's default share is exceeded only as far as the limits that were given need.
+    default, slots = budget.default_cache(budget.spare), 0
+    if settings.max_num_seqs or promised:
+        slots = (settings.max_num_seqs or 1) * demand.request_pages(_STATE, 1)
+        slots += _CHECKPOINTS_PER_REQUEST * settings.enable_prefix_caching
+    needed = budget.nbytes({_STATE: slots}) + (promised or default // 4)
+    return max(default, min(needed, budget.spare))
 
 
 def _size_state(
-    settings: EngineSettings, budget: MemoryBudget, demand: Demand, memory: int, one_request: int
+    settings: EngineSettings, budget: MemoryBudget, demand: Demand, memory: int, promised: int
 ) -> tuple[Pages, int]:
     """The slots of recurrent state, and how many requests they let run at once.
 
-    Running requests take at most half of the memory, and checkpoints half of what is left.
+    They take at most three quarters of the memory, unless a given `--max-num-seqs` needs more.
     """
     if not (slot := budget.page_bytes.get(_STATE)):
         return {}, demand.max_seqs
-    working, max_seqs = demand.request_pages(_STATE, 1), demand.max_seqs
-    reserved = one_request - working * slot if settings.max_model_len else 0
-    affordable = max(1, min(memory // 2, memory - reserved) // (working * slot))
-    if not settings.max_num_seqs:
-        max_seqs = min(max_seqs, affordable)
-    elif max_seqs > 1 and max_seqs * working * slot > memory - reserved:
-        raise StartupError(
-            f"--max-num-seqs {max_seqs} needs {size(max_seqs * working * slot)} for recurrent "
-            f"state, which leaves too little of the cache's {size(memory)}. Use --max-num-seqs "
-            f"{affordable}, or raise {_deciding_flag(settings)}."
-        )
-    left = max(0, memory - max_seqs * working * slot)
-    checkpoints = min(
-        _CHECKPOINTS_PER_REQUEST * max(max_seqs, 8), min(left // 2, left - reserved) // slot
-    )
-    checkpoints = max(0, checkpoints) if settings.enable_prefix_caching else 0
-    return {_STATE: max_seqs * working + checkpoints}, max_seqs
+    caching, working = settings.enable_prefix_caching, demand.request_pages(_STATE, 1)
+    available = (memory - promised) // slot
+    share = min(available, memory * 3 // 4 // slot)
+    affordable = max(1, share // (working + _FEWEST_PER_REQUEST * caching))
+    max_seqs = demand.max_seqs if settings.max_num_seqs else min(demand.max_seqs, affordable)
+    if max_seqs * working > available:
+        if settings.max_num_seqs and working <= available:
+            raise StartupError(
+                f"--max-num-seqs {max_seqs} needs {size(max_seqs * working * slot)} for recurrent "
+                f"state, which leaves too little of the cache's {size(memory)}. Use --max-num-seqs "
+                f"{affordable}, or raise {_deciding_flag(settings)}."
+            )
+        max_seqs = affordable  # not even one request fits, which the caller will explain
+    running = max_seqs * working
+    # A few checkpoints may go beyond the share, since without any there are no prefix hits.
+    fewest = min(_CHECKPOINTS_PER_REQUEST, available - running - (0 if promised else 1))
+    checkpoints = min(_CHECKPOINTS_PER_REQUEST * max(max_seqs, 8), max(share - running, fewest, 0))
+    return {_STATE: running + checkpoints * caching}, max_seqs
 
 
 def _size_paged(
@@ -256,6 +267,13 @@ def warn_of_lowered_limits(settings: EngineSettings, cache: CacheSize, demand: D
             "--max-model-len is %d, which is what fits the cache, and not the model's %d. "
             "For more, raise %s.",
             *(cache.max_len, demand.max_len, cause),
+        )
+    working = cache.max_seqs * demand.request_pages(_STATE, 1)
+    if settings.enable_prefix_caching and cache.pages.get(_STATE) == working:
+        log.warning(
+            "There is no room for checkpoints of the recurrent state, so no prefix will be reused. "
+            "Lower --max-model-len or --max-num-seqs, or raise %s.",
+            cause,
         )
     if cache.max_seqs < demand.max_seqs:
         log.warning(

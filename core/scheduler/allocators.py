@@ -39,6 +39,11 @@ class PagedAllocator:
     def held(self) -> int:
         return self.pool.size - self.pool.free
 
+    @property
+    def max_checkpoints(self) -> int:
+        """How many checkpoints the pool could hold."""
+        return self.pool.size
+
     def longest_hit(self, hashes: list[bytes], limit: int) -> int:
         """The last position, up to `limit`, from which this group can resume."""
         for index in range(self._stride - 1, limit, self._stride):
@@ -100,6 +105,14 @@ class WindowAllocator(PagedAllocator):
         self._demotes = demotes
         self._reach = -(-(group.window - 1) // page_size)  # pages before a position
         self._lag = rolling_step(page_size)  # so that a hit may end a little before the answer does
+
+    @property
+    def max_checkpoints(self) -> int:
+        return self.pool.size // max(1, self._reach)
+
+    def max_length(self, row: PageTableRow, keep_free: int) -> int:
+        """How many tokens the row could grow to cover, leaving `keep_free` pages in the pool."""
+        return (len(row.pages) + max(0, self.pool.free - keep_free)) * self._tokens_per_page
 
     def longest_hit(self, hashes: list[bytes], limit: int) -> int:
         position, column = limit, self._first_in_reach(limit)
@@ -187,12 +200,13 @@ class StateAllocator(PagedAllocator):
     def trim(
         self, row: PageTableRow, computed: int, hashes: list[bytes], checkpoints: Checkpoints
     ) -> None:
-        # A checkpoint at exactly `computed` stays held: the next step starts from it.
-        passed = (computed - 1) // self._tokens_per_page + 1
+        # A checkpoint stays held for a page: a step may start from it, and the one before it is
+        # still of use to a next turn that rewrites the last few tokens.
+        passed = computed // self._tokens_per_page
         for position in range(row.released, passed):
             if slot := row.pages[position]:
                 self.pool.release(slot)
-                superseded = position - 2 * checkpoints.rolling_step
+                superseded = position - checkpoints.rolling_step
                 if checkpoints.is_rolling(superseded) and superseded not in checkpoints.fixed:
                     self.pool.demote(self.pool.find(hashes[superseded - 1]))
         row.released = max(row.released, passed)

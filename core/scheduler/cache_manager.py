@@ -38,7 +38,7 @@ class PrefixMatch(NamedTuple):
     hit: int
     """The position from which every group can resume."""
     branch: int
-    """Where it leaves the cached full pages, if that is well beyond `hit`; otherwise 0."""
+    """Where it should take a checkpoint because it leaves the cached full pages there, or 0."""
     in_progress: Sequence | None
     """A running sequence that is about to make the hit longer."""
 
@@ -70,6 +70,7 @@ class KVCacheManager:
         self.page_size = page_size
         self._growing = [each for each in self.allocators if each.group.grows]
         self._bounded = [each for each in self.allocators if not each.group.grows]
+        self.largest_window = max(group.window for group in pages)
         self._prefix_caching, self._overhang = prefix_caching, hash_overhang
         # By hash: the prefills under way that will publish that page, or a branch checkpoint there.
         self._pending_pages: dict[bytes, Sequence] = {}
@@ -93,9 +94,11 @@ class KVCacheManager:
         in_progress = self._pending_pages.get(hashes[shared]) if shared < last else None
         if shared - hit <= rolling_step(self.page_size):
             return PrefixMatch(hit, 0, in_progress)
-        return PrefixMatch(
-            hit, shared, in_progress or self._pending_branches.get(hashes[shared - 1])
+        # The checkpoint goes a page early, as two requests may share a few more tokens by chance.
+        nearby = (
+            self._pending_branches.get(digest) for digest in hashes[max(0, shared - 3) : shared]
         )
+        return PrefixMatch(hit, shared - 1, in_progress or next(filter(None, nearby), None))
 
     def admit(self, sequence: Sequence, match: PrefixMatch, length: int, first_chunk: int) -> bool:
         """Take pages for a prefill of `length` tokens, or else take none.
@@ -116,6 +119,13 @@ class KVCacheManager:
         sequence.rows, sequence.published = rows, hit
         sequence.capacity = min(a.grow(row, n, sequence.checkpoints) for a, row, n in needs)
         return True
+
+    def max_length(self, sequence: Sequence, wanted: int, keep_free: int) -> int:
+        """How many of `wanted` tokens the windows have room for, if `keep_free` pages stay free."""
+        for allocator, row in zip(self.allocators, sequence.rows, strict=True):
+            if isinstance(allocator, WindowAllocator):
+                wanted = min(wanted, allocator.max_length(row, keep_free))
+        return wanted
 
     def grow(self, sequence: Sequence, length: int) -> list[tuple[int, int, int]] | None:
         """Make room for `length` tokens in every group, or else return None and take nothing.
@@ -162,10 +172,9 @@ class KVCacheManager:
         for digest in hashes[match.hit :]:
             self._pending_pages.setdefault(digest, sequence)
         if self._bounded:
-            length = len(sequence.tokens)
-            sequence.checkpoints = choose_checkpoints(
-                length, match.hit, match.branch, self.page_size
-            )
+            room = min(each.max_checkpoints for each in self._bounded)
+            prompt = (len(sequence.tokens), match.hit, match.branch)
+            sequence.checkpoints = choose_checkpoints(*prompt, self.page_size, room)
         if match.branch:
             self._pending_branches.setdefault(hashes[match.branch - 1], sequence)
 

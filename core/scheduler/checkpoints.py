@@ -23,7 +23,7 @@ class Checkpoints:
     """Those in its prompt."""
     rolling_from: int = 0
     rolling_step: int = 0
-    """Beyond `rolling_from`, each multiple of this is one. Only the latest two are kept."""
+    """Beyond `rolling_from`, each multiple of this is one. Each supersedes the one before."""
 
     def is_rolling(self, position: int) -> bool:
         step = self.rolling_step
@@ -37,14 +37,18 @@ def rolling_step(page_size: int) -> int:
     return max(1, ROLLING_TOKENS // page_size)
 
 
-def choose_checkpoints(length: int, hit: int, branch: int, page_size: int) -> Checkpoints:
+def choose_checkpoints(
+    length: int, hit: int, branch: int, page_size: int, room: int
+) -> Checkpoints:
     """For a prompt of `length` tokens that resumes at `hit`, and branches from others at `branch`.
 
     The positions are the prompt's end, the branch point, and a few intervals in a long prompt.
-    The hit is listed too, since it has just proved useful.
+    The hit is listed too, since it has just proved useful. The cache has `room` for so many
+    checkpoints, and the intervals take at most a quarter of it, lest they evict the others.
     """
     end = max(hit, (length - _PROMPT_MARGIN) // page_size)
-    interval = -(-length // (_MAX_INTERVALS * _INTERVAL_TOKENS)) * _INTERVAL_TOKENS
+    parts = 1 + min(_MAX_INTERVALS, room // 4)
+    interval = -(-length // (parts * _INTERVAL_TOKENS)) * _INTERVAL_TOKENS
     step = max(1, interval // page_size)
     positions = {hit, branch, end, *range(step, end, step)}
     fixed = frozenset(each for each in positions if each >= max(hit, 1))

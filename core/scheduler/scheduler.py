@@ -157,11 +157,9 @@ class Scheduler:
                     skipped.append(request)
                     admitting = False  # nobody overtakes, or a long prompt would never run
             elif partial:
-                if (request := partial.popleft()).status is not Status.RUNNING:
-                    continue
-                if not self._grow_prefill(request, step):
+                request = partial.popleft()
+                if request.status is Status.RUNNING and not self._schedule_chunk(request, step):
                     break  # nobody overtakes here either
-                self._schedule_chunk(request, step)
             else:
                 break
         for request in skipped:
@@ -174,7 +172,12 @@ class Scheduler:
         """Give a request a row and pages, preempting requests of lower priority if need be."""
         sequence, cached = request.sequence, match.hit * self.cache.page_size
         request.prefill_len, request.scheduled_tokens = len(sequence.tokens), cached
-        lengths = (request.tokens_to_reserve(self._lookahead), self._chunk_reserve(request, step))
+        # It starts only if there is room to fill a window, or it would soon stall.
+        first_chunk = min(step.token_budget, self.cache.largest_window or step.token_budget)
+        lengths = (
+            request.tokens_to_reserve(self._lookahead),
+            self._reserve(request, cached + first_chunk),
+        )
         while not (self._free_rows and self.cache.admit(sequence, match, *lengths)):
             least_urgent = self._running[-1].priority if self._running else request.priority
             if self._deferred_free or least_urgent <= request.priority:
@@ -197,9 +200,8 @@ class Scheduler:
         )
         return True
 
-    def _chunk_reserve(self, request: Request, step: _Step) -> int:
-        """How many tokens need pages once the request's next prefill chunk has run."""
-        end = request.scheduled_tokens + step.token_budget
+    def _reserve(self, request: Request, end: int) -> int:
+        """How many tokens need pages for a prefill chunk that ends at `end`."""
         return end if end < request.prefill_len else request.tokens_to_reserve(self._lookahead)
 
     def _grow_decode(self, request: Request, step: _Step) -> bool:
@@ -210,14 +212,23 @@ class Scheduler:
                 return False
         return True
 
-    def _grow_prefill(self, request: Request, step: _Step) -> bool:
-        """Find room for a further chunk, which only a window group can lack."""
-        while not self._grow(request, self._chunk_reserve(request, step), step):
-            # Its own chunk in flight will release pages too.
+    def _grow_prefill(self, request: Request, step: _Step) -> int:
+        """Find room for the next chunk, and return where it ends. Only windows can cut it short."""
+        start = request.scheduled_tokens
+        while True:
+            end = min(request.prefill_len, start + step.token_budget)
+            wanted = self._reserve(request, end)
+            # A page stays free for each other request, so that its next decode preempts nobody.
+            room = self.cache.max_length(request.sequence, wanted, len(self._running) - 1)
+            if room < wanted:
+                end = min(room, end - 1)
+            if end > start:
+                self._grow(request, room, step)
+                return end
+            # Steps in flight will release pages, its own last chunk among them.
             if request.steps_in_flight or self._deferred_free or self._running[-1] is request:
-                return False
+                return start
             self._preempt_last()
-        return True
 
     def _grow(self, request: Request, length: int, step: _Step) -> bool:
         if length <= request.sequence.capacity:
@@ -228,9 +239,11 @@ class Scheduler:
             step.output.new_pages.append((group, request.row, column, page))
         return True
 
-    def _schedule_chunk(self, request: Request, step: _Step) -> None:
+    def _schedule_chunk(self, request: Request, step: _Step) -> bool:
+        """Add a request's next prefill chunk to the step. Returns False if it has to wait."""
         start, unscored = request.scheduled_tokens, request.first_unscored
-        end = min(request.prefill_len, start + step.token_budget)
+        if (end := self._grow_prefill(request, step)) == start:
+            return False
         if (count := min(end, request.prompt_len - 1) - unscored) > 0:
             top = request.sampling.prompt_logprobs or 0
             span = PromptLogprobsSpan(len(step.requests), unscored - start, count, top)
@@ -238,6 +251,7 @@ class Scheduler:
             request.first_unscored += count
         samples = end == request.prefill_len and request.sampling.max_tokens > 0
         self._add_to_step(request, step, end - start, samples)
+        return True
 
     def _add_to_step(self, request: Request, step: _Step, count: int, samples: bool) -> None:
         output = step.output

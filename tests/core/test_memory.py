@@ -72,8 +72,8 @@ def sized(weights=150, on_host=True, **settings):
     return cache.pages[FULL], cache.max_len
 
 
-def divided(page_bytes, memory, max_len=32768, lookahead=0, **settings):
-    budget = MemoryBudget(memory, memory, 0, 0, page_bytes, lambda spare: spare)
+def divided(page_bytes, memory, max_len=32768, lookahead=0, default=None, **settings):
+    budget = MemoryBudget(memory, memory, 0, 0, page_bytes, lambda spare: default or spare)
     demand = Demand(
         settings.get("max_model_len", max_len), settings.get("max_num_seqs", 64), 512, 16, lookahead
     )
@@ -87,7 +87,7 @@ def test_unset_limits_shrink_and_say_so(caplog):
     cache = divided({FULL: 1, STATE: 100}, 2000)
     warn_of_lowered_limits(EngineSettings(), cache, Demand(32768, 64, 512, 16))
     assert "--max-model-len is 8000" in caplog.text
-    assert "--max-num-seqs is 10" in caplog.text
+    assert "--max-num-seqs is 5" in caplog.text
 
 
 def test_only_a_host_stops_at_what_its_requests_could_fill():
@@ -120,8 +120,31 @@ def test_state_has_a_slot_for_each_draft_and_checkpoints_only_for_prefix_caching
     groups = {FULL: 1, STATE: 100}
     assert divided(groups, 100_000, lookahead=2).pages[STATE] == 64 * 3 + 64 * 4
     assert divided(groups, 100_000, enable_prefix_caching=False).pages[STATE] == 64
-    with pytest.raises(StartupError, match=r"recurrent state.*Use --max-num-seqs 10"):
+    with pytest.raises(StartupError, match=r"recurrent state.*Use --max-num-seqs 5"):
         divided(groups, 2000, max_num_seqs=64)
+
+
+def test_given_limits_exceed_the_default_share_only_as_far_as_they_need():
+    groups = {FULL: 1, STATE: 100}
+    within = divided(groups, 10_000, default=8000, max_num_seqs=50).pages
+    assert within[FULL] + 100 * within[STATE] == 8000
+    long = divided(groups, 10_000, default=2000, max_model_len=48_000).pages
+    assert long == {FULL: 3000, STATE: 1 + 4}  # it still has checkpoints
+    assert divided(groups, 10_000, default=8000, num_gpu_blocks_override=7000).pages == {
+        FULL: 7000,
+        STATE: 10,
+    }
+
+
+def test_a_length_that_cannot_fit_is_not_blamed_on_the_state():
+    with pytest.raises(StartupError, match="Use --max-model-len"):
+        divided({FULL: 1, STATE: 100}, 2000, max_num_seqs=4, max_model_len=48_000)
+
+
+def test_a_cache_with_no_room_for_checkpoints_says_so(caplog):
+    cache = divided({FULL: 1, STATE: 100}, 2000, max_model_len=30_000)
+    warn_of_lowered_limits(EngineSettings(), cache, Demand(30_000, 1, 512, 16))
+    assert "no prefix will be reused" in caplog.text
 
 
 @given(

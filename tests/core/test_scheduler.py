@@ -274,3 +274,36 @@ def test_a_long_prompt_has_checkpoints_at_intervals():
     second = rig.add(text(5000, 0)[:4500] + [1] * 9)
     rig.drain()
     assert rig.cached[second.id] >= 4096
+
+
+def test_a_prompt_is_cut_to_the_window_pages_that_are_free():
+    rig = Rig(groups={FULL: 2000, CacheGroup("window", 128): 80}, page=16, budget=1024, depth=1)
+    for seed in range(3):
+        rig.add(text(200, seed), 500)
+    for _ in range(5):
+        rig.step()
+    long, short = rig.add(text(3000, 7)), rig.add(text(20, 8))
+    rig.drain()
+    assert set(rig.finished[:2]) == {long.id, short.id}
+    assert rig.scheduler.preemptions == 0
+
+
+def test_running_requests_do_not_evict_the_checkpoint_of_a_finished_turn():
+    rig = Rig(seqs=16, groups={FULL: 2000, STATE: 16 * 3}, page=16, budget=200, depth=1)
+    for seed in range(14):
+        rig.add(text(100, 10 + seed), 600)
+    first = rig.add(text(200, 0), 200)
+    for _ in range(400):
+        rig.step()
+    second = rig.add(first.prompt + rig.outputs[first.id] + [1] * 9)
+    rig.drain()
+    assert rig.cached[second.id] >= 400 - 64
+
+
+@pytest.mark.parametrize(("in_common", "suffix"), [(1, 300), (0, 14_000)])
+def test_a_branch_checkpoint_outlasts_chance_matches_and_long_suffixes(in_common, suffix):
+    rig, prefix = Rig(groups={FULL: 2000, STATE: 8 + 7}, page=16, budget=4096), text(1007, 0)
+    for tail in ([23] * in_common + [24] * 300, [23] * in_common + [25] * suffix, [26] * 300):
+        request = rig.add(prefix + tail)
+        rig.drain()
+    assert rig.cached[request.id] >= 1007 - 64
