@@ -18,12 +18,13 @@ from core.ipc.channels import Channel
 
 T = TypeVar("T")
 _PR_SET_PDEATHSIG = 1
-_REAPER = """
-import contextlib, signal, sys
+# Some Pythons, such as conda-forge's, lack these calls. Their numbers are the same on every CPU.
+_SYS_PIDFD_SEND_SIGNAL, _SYS_PIDFD_OPEN = 424, 434
+_REAPER = f"""
+import ctypes, sys
 sys.stdin.read()
-for descriptor in sys.argv[1:]:
-    with contextlib.suppress(OSError):
-        signal.pidfd_send_signal(int(descriptor), signal.SIGKILL)
+for fd in sys.argv[1:]:
+    ctypes.CDLL(None).syscall({_SYS_PIDFD_SEND_SIGNAL}, int(fd), {signal.SIGKILL:d}, None, 0)
 """
 
 
@@ -84,10 +85,8 @@ def descendants(pid: int) -> set[int]:
 def kill_on_exit(pids: Iterable[int]) -> Callable[[], object]:
     """For processes that a library started: kill them when this one ends, however it does, or when
     the function returned is called. They are held by descriptor, so no reused pid is hit."""
-    held = []
-    for pid in pids:
-        with contextlib.suppress(OSError):
-            held.append(os.pidfd_open(pid))
+    opened = (ctypes.CDLL(None).syscall(_SYS_PIDFD_OPEN, pid, 0) for pid in pids)
+    held = [descriptor for descriptor in opened if descriptor >= 0]  # the others have ended
     command = [sys.executable, "-I", "-c", _REAPER, *map(str, held)]
     reaper = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=held, process_group=0)
     for descriptor in held:
