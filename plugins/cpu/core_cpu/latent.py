@@ -36,17 +36,15 @@ class LatentAttention(_RowCache):
     def __call__(self, batch: Batch, cache: Cache, *inputs: Any) -> Tensor:
         spec, (q_latent, q_rope, latents, keys, selected) = self.spec, inputs
         element = self._write(batch, cache, latents, keys)
+        top_k = 0
+        if selected is not None:
+            selected, top_k = contiguous(selected, torch.int32), selected.shape[1]
         out = empty((batch.slots.numel(), spec.heads, spec.latent_dim))
         launch(
             "latent_attention",
             *(out, contiguous(q_latent).view(out.shape), contiguous(q_rope, width=spec.rope_dim)),
             *(cache.tensors["latent"], cache.tensors["rope"], element),
-            *(
-                (None, 0)
-                if selected is None
-                else (contiguous(selected, torch.int32), selected.shape[1])
-            ),
-            *request_arguments(batch),
+            *(selected, top_k, *request_arguments(batch)),
             *(spec.cache.page_size, spec.heads, spec.latent_dim, spec.rope_dim),
             *(spec.scale, cache.scales["latent"], cache.scales["rope"]),
         )

@@ -58,10 +58,10 @@ def as_rows(x: Tensor, width: int) -> Tensor:
 
 
 def as_heads(x: Tensor, shape: Sequence[int], strided_heads: bool = False) -> Tensor:
-    """`x` as fp32 [tokens, heads, head_dim]. It is not copied for a stride between tokens, nor
-    with `strided_heads` for one between heads."""
+    """`x` as fp32 [tokens, heads, head_dim]. Gaps between tokens need no copy. Gaps between heads
+    need none if the kernel takes `strided_heads`."""
     if x.shape != shape:
         raise ValueError(f"expected the shape {list(shape)}, got {list(x.shape)}")
-    _, head, value = x.stride()
-    usable = x.dtype == torch.float32 and value == 1 and (strided_heads or head == shape[2])
-    return x if usable else contiguous(x)
+    _, head_stride, last_stride = x.stride()
+    usable = last_stride == 1 and (strided_heads or head_stride == shape[2])
+    return x if usable and x.dtype == torch.float32 else contiguous(x)

@@ -18,10 +18,8 @@ def grouped_linear(
     x: Tensor, weight: PanelWeight, offsets: Tensor, bias: Tensor | None = None
 ) -> Tensor:
     out = empty((x.shape[0], weight.outputs))
-    x, offsets = (
-        contiguous(x, width=weight.inputs),
-        contiguous(offsets, torch.int32, weight.stack + 1),
-    )
+    x = contiguous(x, width=weight.inputs)
+    offsets = contiguous(offsets, torch.int32, weight.stack + 1)
     if bias is not None:
         bias = contiguous(bias).view(weight.stack, weight.outputs)
     launch("grouped_linear", out, x, offsets, *weight.arguments, bias, weight.stack)
@@ -30,10 +28,8 @@ def grouped_linear(
 
 def head_linear(x: Tensor, weight: PanelWeight) -> Tensor:
     shape = (x.shape[0], weight.stack)
-    x, out = (
-        as_heads(x, (*shape, weight.inputs), strided_heads=True),
-        empty((*shape, weight.outputs)),
-    )
+    x = as_heads(x, (*shape, weight.inputs), strided_heads=True)
+    out = empty((*shape, weight.outputs))
     launch("head_linear", out, x, *x.stride()[:2], *weight.arguments, *shape)
     return out
 

@@ -12,12 +12,8 @@ def lookup(
 ) -> tuple[Tensor, Tensor]:
     count = rows.numel()
     out = torch.empty(count, spec.drafts, dtype=torch.int32), torch.empty(count, dtype=torch.int32)
-    inputs = (
-        history,
-        history.stride(0),
-        contiguous(rows, torch.int32),
-        contiguous(newest, torch.int32),
-    )
+    rows, newest = contiguous(rows, torch.int32), contiguous(newest, torch.int32)
+    inputs = (history, history.stride(0), rows, newest)
     launch("lookup", *out, *inputs, count, spec.shortest, spec.longest, spec.drafts)
     return out
 

@@ -25,6 +25,7 @@ inline __m512 permute(__m512 low, __m512i index, __m512 high) {
 }
 
 #undef _mm512_cvtps_ph
+#undef _mm512_slli_epi16
 #define LANE(type, ...) each_lane<type, 16>([&](int i) { return __VA_ARGS__; })
 #define _mm512_cvtepu16_epi32 extend<uint16_t, uint32_t, 16>
 #define _mm512_cvtepu8_epi32 extend<uint8_t, uint32_t, 16>

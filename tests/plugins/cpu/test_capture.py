@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from core import SamplingParams
-from tests.support import checkpoints
+from tests.support import checkpoints, families, hub
 from tests.support.oracle import tiny
 
 PROMPTS = [checkpoints.random_tokens(length, seed=length) for length in (3, 15, 40)]
@@ -33,6 +33,18 @@ def test_a_native_step_is_one_call(tmp_path, family):
     captures = replayed_and_eager(checkpoints.write(tmp_path, family))
     assert set(captures) == {(1, 1), (2, 1), (3, 1)}
     assert all(len(capture.replay.calls) == 1 for capture in captures.values())
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(name, marks=[] if name in ("qwen3-next", "gemma4-moe") else pytest.mark.full)
+        for name in families.HYBRIDS
+    ],
+)
+def test_a_hybrid_step_is_one_call(family):
+    captures = replayed_and_eager(hub.saved(family))
+    assert {len(capture.replay.calls) for capture in captures.values()} == {1}
 
 
 @pytest.mark.parametrize(
