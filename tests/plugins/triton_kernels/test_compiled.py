@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.configs import model_argument
+from tests.configs import SHAPES, model_argument
 from tests.support.gpus import TARGETS
 from tests.support.processes import run_core
 
@@ -24,13 +24,13 @@ def compiling(**variables):
     return {name: value for name, value in os.environ.items() if name not in unset} | variables
 
 
-def report(model, flags, status=0, **variables):
+def report(model, flags, status=0, overrides=SHALLOW, **variables):
     """The table's rows, and the whole output."""
     arguments = [
         model_argument(model),
         "--compile",
         "--hf-overrides",
-        json.dumps(SHALLOW),
+        json.dumps(overrides),
         *flags.split(),
     ]
     done = run_core("kernels", *arguments, env=compiling(**variables), timeout=1200)
@@ -41,7 +41,8 @@ def report(model, flags, status=0, **variables):
 
 def assert_sound(rows):
     assert not [row for row in rows if row["phase"] == "decode" and row["spills"] != "0"]
-    heavy = [row for row in rows if row["kernel"] in ("attend", "multiply", "score")]
+    kernels = ("attend", "multiply", "score", "prepare_chunks", "scan_chunks")
+    heavy = [row for row in rows if row["kernel"] in kernels]
     assert heavy
     assert all(row["matrix"] != "-" and row["loads"] == "128" for row in heavy), heavy
 
@@ -74,16 +75,61 @@ def test_the_set_ups_that_failed_elsewhere(model, flags, instruction):
 
 
 @pytest.mark.parametrize(
-    ("target", "units"), [("gfx942", 304), pytest.param("sm_90", 132, marks=FULL)]
+    ("target", "units", "tokens"),
+    [
+        ("gfx942", 304, 16),  # only the variants that decode
+        pytest.param("gfx942", 304, 8192, marks=FULL),
+        pytest.param("sm_90", 132, 8192, marks=FULL),
+    ],
 )
-def test_r1(target, units):
-    rows, _ = report("deepseek-r1", f"--target {target} -tp 8 --max-model-len 32768")
+def test_r1(target, units, tokens):
+    limits = f"--max-model-len 32768 --max-num-batched-tokens {tokens}"
+    rows, _ = report("deepseek-r1", f"--target {target} -tp 8 {limits}")
     assert_sound(rows)
     assert matches(NATIVE_FP8[target], instructions(rows, "multiply"))
     (decode,) = (row for row in rows if (row["kernel"], row["phase"]) == ("attend", "decode"))
     programs = int(decode["grid"].partition("=")[2])
     assert decode["tokens"].startswith("1-")
     assert units / 2 <= programs <= 32768 / 128  # so that each has keys to read
+
+
+WITH_MTP = '--speculative-config {"method":"mtp","num_speculative_tokens":2}'
+RECURRENT = {"convolve", "scan_tokens", "prepare_chunks", "scan_chunks", "normalize_gated"}
+HYBRIDS = {  # flags, and kernels that must be among those compiled
+    "qwen3.5-27b": (WITH_MTP, RECURRENT),
+    "qwen3.5-35b-a3b": (WITH_MTP, RECURRENT | {"multiply"}),
+    "qwen3.5-397b-a17b": (f"-tp 8 -q fp8 --kv-cache-dtype fp8 {WITH_MTP}", RECURRENT),
+    "qwen3-next-80b-a3b": ("-tp 4 --enable-expert-parallel", RECURRENT | {"multiply"}),
+    "gpt-oss-20b": ("", {"multiply"}),
+    "gpt-oss-120b": ("-tp 2 --kv-cache-dtype fp8", {"multiply"}),
+    "gemma-4-e2b": ("", {"cap_logits"}),
+    "gemma-4-26b-a4b": ("", {"multiply", "cap_logits"}),
+    "gemma-4-31b": ("-tp 2 --kv-cache-dtype fp8", {"cap_logits"}),
+    "gemma-3-27b": ("", {"attend"}),
+    "nemotron-3-nano-30b-a3b": ("", RECURRENT | {"multiply"}),
+}
+
+
+@FULL
+@pytest.mark.parametrize("target", ["gfx942", "gfx950", "sm_90"])
+@pytest.mark.parametrize("model", HYBRIDS)
+def test_a_hybrid_family_at_its_real_size(model, target):
+    flags, kernels = HYBRIDS[model]
+    rows, output = report(model, f"--target {target} --strict-kernels {flags}", overrides={})
+    print(output)
+    assert_sound(rows)
+    assert kernels <= {row["kernel"] for row in rows}
+
+
+def test_qwen3_5(tmp_path):
+    config = SHAPES["qwen3.5-27b"]
+    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    shallow = config | {"text_config": config["text_config"] | layers}
+    (tmp_path / "config.json").write_text(json.dumps(shallow))
+    flags = "--target gfx942 --strict-kernels --max-num-batched-tokens 32 --max-num-seqs 1"
+    rows, _ = report(tmp_path, flags, overrides={})
+    assert_sound(rows)
+    assert RECURRENT.issubset(row["kernel"] for row in rows)
 
 
 EVERY_KERNEL = [
@@ -128,6 +174,15 @@ def test_the_tritons_that_torch_brings(older_triton, model, flags, target):
 
 
 @FULL
+@pytest.mark.parametrize(
+    ("model", "target"),
+    [("qwen3.5-35b-a3b", "sm_90"), ("gpt-oss-20b", "gfx942"), ("gemma-4-e2b", "gfx950")],
+)
+def test_hybrid_families_on_the_tritons_that_torch_brings(older_triton, model, target):
+    assert report(model, f"--target {target}", overrides={}, PYTHONPATH=older_triton)[0]
+
+
+@FULL
 def test_a_tile_that_does_not_fit_fails_the_command(tmp_path):
     tile = {"rows": 16, "columns": 256, "depth": 16, "warps": 4, "stages": 6}
     (tmp_path / "tiles").mkdir()
@@ -154,12 +209,19 @@ NGRAM = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}}
             marks=FULL,
         ),
         pytest.param("sm_89", 8, "deepseek-v2-lite", {}, marks=FULL),
+        pytest.param("sm_90", 8, "qwen3.5-397b-a17b", MTP, marks=FULL),
+        pytest.param("gfx950", 1, "gpt-oss-20b", NGRAM, marks=FULL),
+        pytest.param("gfx942", 1, "gemma-4-e2b", {}, marks=FULL),
+        pytest.param("gfx942", 2, "nemotron-3-nano-30b-a3b", {}, marks=FULL),
     ],
 )
 def test_no_step_reads_the_device_or_needs_a_variant_that_was_not_tried_and_warmed(
     target, ranks, model, settings
 ):
-    settings = settings | {"model": model_argument(model), "hf_overrides": SHALLOW}
+    settings = settings | {
+        "model": model_argument(model),
+        "hf_overrides": {} if model in HYBRIDS else SHALLOW,
+    }
     command = [sys.executable, "-m", "tests.plugins.triton_kernels.variants", target, str(ranks)]
     output = subprocess.check_output([*command, json.dumps(settings)], env=compiling(), cwd=ROOT)
     found = json.loads(output)

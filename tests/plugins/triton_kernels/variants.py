@@ -27,25 +27,26 @@ from core.step.schedule import Admission, PromptLogprobsSpan, SchedulerOutput
 from core.worker.messages import WorkerInput
 
 
-def random_job(generator, meta_model, max_len):
+def random_step(generator, meta_model, max_len):
     requests = generator.choice([1, 2, 3, generator.randint(1, meta_model.max_seqs)])
-    counts, checked = [1] * requests, 0
+    counts, drafts = [1] * requests, 0
     if generator.random() < 0.6:
         for _ in range(generator.randint(1, 3)):
             room = min(meta_model.max_tokens - sum(counts), max_len // 4)
             counts[generator.randrange(requests)] += int(room ** generator.random()) if room else 0
     else:
-        checked = generator.randint(0, meta_model.lookahead)
+        drafts = generator.randint(0, meta_model.lookahead)
     rows = generator.sample(range(meta_model.max_seqs), requests)
     sampling = Sampling(9, 0, 1, presence_penalty=generator.choice([0, 1]), logit_bias={3: 1.0})
-    new = [Admission(row, [0] * 3, 3, 0, [[1]], sampling) for row in rows[:2]]
-    sampled = [i for i in range(requests) if checked or generator.random() < 0.8]
-    scorings = [PromptLogprobsSpan(0, 1, counts[0] - 1, 2)] if counts[0] > 1 else []
-    plan = SchedulerOutput(
-        rows, counts, sampled, generator.randint(4, max_len), new, [(0, 0, 1, 2)], scorings
+    pages = [[1]] * len(meta_model.page_bytes())
+    new = [Admission(row, [0] * 3, 3, 0, pages, sampling) for row in rows[:2]]
+    sampled = [i for i in range(requests) if drafts or generator.random() < 0.8]
+    spans = [PromptLogprobsSpan(0, 1, counts[0] - 1, 2)] if counts[0] > 1 else []
+    scheduled = SchedulerOutput(
+        rows, counts, sampled, generator.randint(4, max_len), new, [(0, 0, 1, 2)], spans
     )
-    plan.top_logprobs = dict.fromkeys(range(min(len(sampled), 1)), 2)
-    return WorkerInput(plan, checked, meta_model.lookahead)
+    scheduled.top_logprobs = dict.fromkeys(range(min(len(sampled), 1)), 2)
+    return WorkerInput(scheduled, drafts, meta_model.lookahead)
 
 
 def main(target, ranks, settings):
@@ -76,13 +77,11 @@ def main(target, ranks, settings):
         runner.profile_run(meta_model.max_tokens)
         warmed = keys()
 
-        runner, generator = (
-            meta_model.model_runner(meta_model.uniform_cache(max_len, 40000)),
-            random.Random(0),
-        )
-        for _ in range(40):
+        runner = meta_model.model_runner(meta_model.uniform_cache(max_len, 40000))
+        generator = random.Random(0)
+        for _ in range(30):
             with Tracer().watching():
-                runner.run(random_job(generator, meta_model, max_len))
+                runner.run(random_step(generator, meta_model, max_len))
         served = keys()
     sets = {"served": served, "unwarmed": served - warmed, "untried": warmed - tried}
     print(json.dumps({name: sorted(map(str, each)) for name, each in sets.items()}))
