@@ -55,7 +55,10 @@ def run(settings: ChatSettings, registry: Registry) -> int:
 
 
 def _engine_flags(settings: ChatSettings) -> list[str]:
-    given = settings.model_fields_set & EngineSettings.model_fields.keys() - {"model", "seed"}
+    """Return the engine flags that the user gave, which a remote server cannot honour."""
+    # The client uses the first two itself. The third is filled with the plugins' defaults.
+    engine_only = EngineSettings.model_fields.keys() - {"model", "seed", "plugin_settings"}
+    given = settings.model_fields_set & engine_only
     return sorted(flag(name) for name in given if not os.getenv(f"CORE_{name.upper()}"))
 
 
