@@ -22,7 +22,6 @@ Config = dict[str, Any]
 _DECODER_KEYS = ("text_config", "llm_config", "language_config", "thinker_config")
 _IDENTITY_KEYS = ("architectures", "model_type", "auto_map")
 """These describe one level of a nested config, and never pass to another."""
-_QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 _STANDARD_SIZES = ("num_hidden_layers", "hidden_size", "vocab_size")
 """Some of transformers' config classes compute these, and leave them out of `to_dict`."""
 
@@ -35,15 +34,23 @@ class StoredConfig:
     levels: list[Config]
     """The whole config, then each one nested in it, down to the decoder's."""
     quantization: Any
+    original_keys: set[str]
+    """The keys of every level, before the overrides."""
 
     @classmethod
     def read(cls, repository: "Repository", overrides: Config) -> "StoredConfig":
         name, stored = repository.name, repository.read_json("config.json")
         if stored is None:
             raise StartupError(f"{name} has no config.json. Name a model in transformers' format.")
-        _warn_of_misspelt_overrides(_levels(stored), overrides)
         levels = _levels(_with_overrides(stored, overrides))
-        return cls(name, levels, _quantization(levels, repository))
+        known = {key for level in _levels(stored) for key in level}
+        return cls(name, levels, _quantization(levels, repository), known)
+
+    def warn_of_misspelt(self, overrides: Config) -> None:
+        """A new key is fine, since configs omit defaults. One close to an existing key is not."""
+        for key in {key for level in _levels(overrides) for key in level} - self.original_keys:
+            if near := get_close_matches(key, self.original_keys, n=1, cutoff=0.9):
+                log.warning("--hf-overrides adds %r, where config.json has %r.", key, near[0])
 
     def decoder(self) -> Config:
         """The decoder's config with transformers' defaults.
@@ -62,9 +69,9 @@ class StoredConfig:
         stored = self.levels[0]
         parsed = _parse(stored)
         outer = _to_dict(parsed)
-        if len(self.levels) == 1 and "text_config" not in parsed.sub_configs:
-            return outer
-        if stored.get("is_encoder_decoder"):
+        # transformers nests the decoder's config for some wrappers that are stored flat.
+        is_wrapper = len(self.levels) > 1 or "text_config" in parsed.sub_configs
+        if not is_wrapper or stored.get("is_encoder_decoder"):
             return outer
 
         inner = parsed
@@ -105,19 +112,13 @@ def _with_overrides(config: Config, overrides: Config) -> Config:
     return config | outer | {key: _with_overrides(config[key], inner)}
 
 
-def _warn_of_misspelt_overrides(levels: list[Config], overrides: Config) -> None:
-    """A new key is fine, since configs leave defaults out. One close to an existing key is not."""
-    known = {key for level in levels for key in level}
-    for key in {key for level in _levels(overrides) for key in level} - known:
-        if near := get_close_matches(key, known, n=1, cutoff=0.9):
-            log.warning("--hf-overrides adds %r, where config.json has %r.", key, near[0])
-
-
 def _quantization(levels: list[Config], repository: "Repository") -> Any:
     """The quantisation settings, from whichever level or file has them. A null turns them off."""
-    for key in _QUANTIZATION_KEYS:
-        if stated := [level[key] for level in levels if key in level]:
-            return next(filter(None, stated), None)
+    if stated := [each["quantization_config"] for each in levels if "quantization_config" in each]:
+        return next(filter(None, stated), None)
+    for older in (level.get("compression_config") for level in levels):
+        if isinstance(older, dict) and older.get("quant_method"):
+            return older
     separate = repository.read_json("hf_quant_config.json") or {}
     settings, producer = separate.get("quantization"), separate.get("producer")
     if isinstance(settings, dict) and settings.get("quant_algo"):
@@ -146,7 +147,8 @@ def _parse(stored: Config) -> Any:
         return CONFIG_MAPPING[borrowed].from_dict(defaults | values)
     # The base class reads this attribute for a rope scaling, before it has set the config's keys.
     length = {key: values[key] for key in ("max_position_embeddings",) if key in values}
-    return type("UnknownConfig", (PreTrainedConfig,), length).from_dict(values)
+    unknown: Any = type("UnknownConfig", (PreTrainedConfig,), length)
+    return unknown.from_dict(values)
 
 
 def _type_of_architecture(stored: Config) -> str | None:

@@ -60,6 +60,7 @@ def describe_model(
 ) -> ModelSource:
     """Read and check the config, before any weights are downloaded."""
     name, stored = repository.name, StoredConfig.read(repository, settings.hf_overrides)
+    stored.warn_of_misspelt(settings.hf_overrides)
     config = stored.decoder()
     architecture, fallback = _choose_architecture(name, config, settings, registry)
     formats = _formats(name, stored.quantization, settings, registry)

@@ -79,18 +79,23 @@ def create(
                 f"There is no setting {name!r}.{suggest(name, known)}{registry.faults()}"
             )
     resolved: dict[str, Any] = {}
+    given = settings.model_fields_set & {"plugin_settings"}
     for plugin in registry.plugins:
         for each in plugin.settings():
             try:
                 own = _plugin_settings(each, values, settings, config_file)
                 own.check_against(settings)
                 resolved |= _as_json(own)
+                given |= own.model_fields_set
             except FAILURES as error:
                 if isinstance(error, StartupError):  # the value is wrong, not the plugin
                     raise
                 fault = PluginError.of(f"checking {each.__name__}", error)
                 raise StartupError(plugin.explain(fault)) from None
-    return settings.model_copy(update={"plugin_settings": resolved} if resolved else {})
+    settings = settings.model_copy(update={"plugin_settings": resolved})
+    if not given:  # only defaults were filled in, which commands must not take for the user's
+        settings.model_fields_set.discard("plugin_settings")
+    return settings
 
 
 def _plugin_settings(

@@ -24,9 +24,7 @@ def test_vllm_flags_in_either_spelling():
         *("--no-enable_prefix_caching", "--enforce-eager", "--served-model-name", "a", "b"),
         *("--kernel", "linear=reference", "--kernel=rms_norm=cpu", "--hf-overrides", '{"a_b": 1}'),
     )
-    assert settings.model_dump(
-        exclude_unset=True, exclude={"cache_dir", "platform", "plugin_settings"}
-    ) == {
+    assert settings.model_dump(exclude_unset=True, exclude={"cache_dir", "platform"}) == {
         "model": "some_model",
         "max_model_len": 2048,
         "max_num_seqs": 3,

@@ -153,6 +153,24 @@ def test_an_override_of_one_layer_types_rope_keeps_the_others(tmp_path, change):
         describe(tmp_path, hf_overrides={"rope_parameters": {"global": YARN}})
 
 
+def test_a_misspelt_override_of_the_decoder_is_reported(tmp_path, caplog):
+    describe(tmp_path, wrapper(), hf_overrides={"text_config": {"num_hiden_layers": 1}})
+    assert "adds 'num_hiden_layers', where config.json has 'num_hidden_layers'" in caplog.text
+
+
+def test_a_wrapper_that_is_stored_flat_is_found_too(tmp_path):
+    """As the hub has Qwen2.5-VL."""
+    rope = {"rope_theta": 77.0, "rope_scaling": {"type": "mrope", "mrope_section": [4, 4, 4]}}
+    kind = {"architectures": ["Qwen2_5_VLForConditionalGeneration"], "model_type": "qwen2_5_vl"}
+    config = TEXT | rope | kind | {"tie_word_embeddings": True, "vision_config": {"depth": 1}}
+    source = describe(tmp_path, config, hf_overrides={"num_hidden_layers": 1})
+    found = [
+        source.config[key] for key in ("hidden_size", "num_hidden_layers", "tie_word_embeddings")
+    ]
+    assert (source.wrapped, found) == (True, [96, 1, True])
+    assert source.config["rope_parameters"]["rope_theta"] == 77
+
+
 def test_quantisation_settings_are_found_wherever_they_are(tmp_path):
     for config in (
         wrapper(quantization_config=FP8),

@@ -196,9 +196,9 @@ def test_model_impl_forces_it(tmp_path, caplog, model_type, changes):
         full("jetmoe", {}, "outside transformers' experts interface"),
         full("gemma3_text", {"use_bidirectional_attention": True}, "bidirectional"),
         full("olmo", {"is_causal": False}, "bidirectional"),
-        full("roberta", {"is_decoder": True}, "position_embeddings came out otherwise"),
+        full("roberta", {"is_decoder": True}, "position_embeddings differs from"),
         full("phi4_multimodal", {}, "multimodal"),
-        full("doge", {}, "a trial fails with"),
+        full("doge", {}, "self-check fails with"),
     ],
 )
 def test_what_it_cannot_run_is_refused(tmp_path, model_type, changes, message):
@@ -225,11 +225,11 @@ def olmo(tmp_path_factory):
     ],
     ids=["mixes a sequence", "mixes the batch", "counts positions"],
 )
-def test_the_trial_finds_what_no_config_shows(olmo, monkeypatch, kind, change, where):
+def test_the_self_check_finds_what_no_config_shows(olmo, monkeypatch, kind, change, where):
     module = getattr(modeling_olmo, kind)
     forward = module.forward
     monkeypatch.setattr(module, "forward", lambda self, x: forward(self, change(x)))
-    with pytest.raises(StartupError, match=f"input of model.{where} came out otherwise"):
+    with pytest.raises(StartupError, match=f"input of model.{where} differs from"):
         tiny(olmo, platform="reference")
 
 
@@ -242,7 +242,7 @@ def test_rope_that_follows_the_batch_runs_only_where_it_is_fixed(tmp_path, monke
     assert main(["plan", str(folder), "--max-model-len=128", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["max_model_len"] == 128
     monkeypatch.setattr("core_models_common.fallback.model.check_rope", lambda *_: None)
-    with pytest.raises(StartupError, match="o_proj came out otherwise"):
+    with pytest.raises(StartupError, match="o_proj differs from"):
         tiny(folder, platform="reference")
 
 

@@ -206,10 +206,11 @@ class Fallback(Model, Layer):
         except Exception as error:
             reason = str(error)
             if not isinstance(error, UnsupportedModelError):
-                log.debug("The trial of the fallback failed", exc_info=True)
+                log.debug("The fallback's self-check failed", exc_info=True)
                 reason = (
-                    f"a trial fails with {summarize(error).rstrip('.')}. --log-level debug shows "
-                    "where. If the config is sound, the model needs a plugin."
+                    f"its self-check fails with {summarize(error).rstrip('.')}. "
+                    "--log-level debug shows where. If the config is sound, the model needs a "
+                    "plugin."
                 )
             message = f"The transformers fallback cannot run {self.architecture}: {reason}"
             raise StartupError(printable(message)) from None

@@ -159,7 +159,7 @@ class Probe:
             limit = _TOLERANCE * rows[:count].norm(dim=1, keepdim=True)
             if len(rows) < count or not ((projections[:count] - expected).abs() <= limit).all():
                 raise UnsupportedModelError(
-                    f"in a trial, {what} came out otherwise than in transformers. Outside its "
+                    f"in its self-check, {what} differs from transformers'. Outside its "
                     "attention, it mixes tokens or reads positions or lengths in its own way"
                 )
 
