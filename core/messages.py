@@ -11,8 +11,8 @@ class Sampling(Struct, frozen=True):
     """The sampling parameters of one choice, validated and with every default filled in."""
 
     max_tokens: int
-    key: int = 0
-    """The seed of its sampling noise, which is a function of this and a token's position."""
+    seed: int = 0
+    """Each token's random number is a hash of this and the token's position."""
     temperature: float = 0
     top_k: int = 0
     top_p: float = 1
@@ -35,8 +35,7 @@ class ResumeState(Struct, frozen=True):
     """What a request had received before it was resubmitted, as after a crash."""
 
     output: list[int] = []
-    scored: int = 0
-    """How many of its prompt's logprobs it has."""
+    num_prompt_logprobs: int = 0
     cached_tokens: int = -1
 
 

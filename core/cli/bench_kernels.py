@@ -12,7 +12,7 @@ from core import log
 from core.engine.meta_model import MetaModel, open_platform
 from core.kernels import workloads
 from core.kernels.compare import difference
-from core.kernels.selection import Choice, choose_kernels
+from core.kernels.selection import KernelChoice, choose_kernels
 from core.kernels.workloads import Size, Workload
 from core.loading.source import describe_without_download
 from core.ops import Samples
@@ -48,7 +48,9 @@ def run(settings: BenchKernelsSettings, registry: Registry) -> int:
     return 0
 
 
-def _measure(choice: Choice, platform: Platform, size: Size, tune: bool) -> dict[str, Any] | None:
+def _measure(
+    choice: KernelChoice, platform: Platform, size: Size, tune: bool
+) -> dict[str, Any] | None:
     site, kernel = choice.site, choice.kernel
     assert kernel
 
@@ -81,7 +83,9 @@ def _first(result: Any) -> torch.Tensor:
     return result[0] if isinstance(result, tuple) else result
 
 
-def _cost(choice: Choice, platform: Platform, workload: Workload, expected: torch.Tensor) -> float:
+def _cost(
+    choice: KernelChoice, platform: Platform, workload: Workload, expected: torch.Tensor
+) -> float:
     """The time of the current tile choice, or infinity if it changes the result."""
     if difference(choice.site.op, choice.site.spec, _first(workload.call()), expected):
         return math.inf

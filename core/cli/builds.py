@@ -3,16 +3,16 @@
 import math
 from concurrent.futures import ThreadPoolExecutor
 
-from core.engine.launch_survey import Variant, survey
+from core.engine.launch_survey import Variant, trace_launches
 from core.engine.meta_model import MetaModel
-from core.kernels.selection import Choice
+from core.kernels.selection import KernelChoice
 from core.platforms import Build, usable_cores
 
 _COLUMNS = ("op", "kernel", "shape", "phase", "tokens", "grid", "registers", "spills", "shared")
 
 
-def report_builds(meta_model: MetaModel, choices: list[Choice]) -> int:
-    found = survey(meta_model, choices)
+def report_builds(meta_model: MetaModel, choices: list[KernelChoice]) -> int:
+    found = trace_launches(meta_model, choices)
     with ThreadPoolExecutor(usable_cores()) as pool:
         builds = list(pool.map(lambda variant: variant.launch.build(), found.variants))
     pairs = sorted(zip(found.variants, builds, strict=True), key=lambda pair: pair[0].site.op.name)

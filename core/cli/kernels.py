@@ -37,7 +37,7 @@ def run(settings: KernelsSettings, registry: Registry) -> int:
     column = 2 + max(len(choice.site.op.name) for choice in choices)
     for choice in sorted(choices, key=lambda choice: choice.site.op.name):
         print(f"{choice.site.op.name:<{column}}{choice.provider:<11}{choice.site.spec}")
-        for provider, reason in choice.losers.items():
+        for provider, reason in choice.rejected.items():
             print(f"{'':<{column + 2}}not {provider}: {reason}")
         if choice.kernel:
             print(f"{'':<{column + 2}}not reference: it serves only when no kernel does")

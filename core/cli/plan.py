@@ -8,8 +8,8 @@ from dataclasses import asdict, dataclass
 from msgspec import structs
 
 from core import log
-from core.engine.cache_size import smallest
-from core.engine.fit import build_stages, check_fit
+from core.engine.cache_size import common_cache_size
+from core.engine.memory_fit import build_stages, check_fit
 from core.engine.meta_model import MetaModel, open_platform
 from core.errors import StartupError, printable
 from core.layers import Layer
@@ -39,7 +39,7 @@ class Device:
 
 
 @dataclass(frozen=True)
-class Group:
+class CacheGroupReport:
     """One cache group on a device."""
 
     name: str
@@ -71,7 +71,7 @@ class Report:
     decode_tokens_per_second_ceiling: float
     stages: list[Device]
     cache_bytes_per_request_per_device: int
-    cache_groups: list[Group]
+    cache_groups: list[CacheGroupReport]
 
 
 def run(settings: PlanSettings, registry: Registry) -> int:
@@ -90,19 +90,19 @@ def run(settings: PlanSettings, registry: Registry) -> int:
 def _report(source: ModelSource, platform: Platform, registry: Registry, context: int) -> Report:
     settings, memory = platform.settings, platform.memory()
     layout, stages = ParallelLayout.of(settings), build_stages(source, platform, registry)
-    budgets, demand, problem = [stage.budget(memory) for stage in stages], stages[0].demand, None
+    budgets, limits, problem = [stage.budget(memory) for stage in stages], stages[0].limits, None
     try:
         sizes = [check_fit(stage, registry, memory) for stage in stages]
     except StartupError as error:
         sizes, problem = [stage.uniform_cache(max_len=0) for stage in stages], str(error)
-    cache = smallest(sizes, settings.block_size)
+    cache = common_cache_size(sizes, settings.block_size)
 
     def on_fullest(pages: Mapping[CacheGroup, int]) -> int:
         return max(budget.nbytes(pages) for budget in budgets)
 
     caches, context = layout.replicas * layout.dp_ranks, min(context, cache.max_len or context)
     pages = cache.pages
-    request = {group: demand.request_pages(group, context) for group in pages}
+    request = {group: limits.request_pages(group, context) for group in pages}
     concurrent = min(cache.max_seqs, *(pages[group] // request[group] for group in pages))
     # A model with only windows grows too, until a request fills its window.
     growing = [group for group in pages if group.grows] or list(pages)[:1]
@@ -137,7 +137,7 @@ def _report(source: ModelSource, platform: Platform, registry: Registry, context
         ],
         cache_bytes_per_request_per_device=on_fullest(request),
         cache_groups=[
-            Group(
+            CacheGroupReport(
                 str(group), count, on_fullest({group: count}), on_fullest({group: request[group]})
             )
             for group, count in pages.items()

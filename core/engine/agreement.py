@@ -8,7 +8,7 @@ from core import ops
 from core.engine.meta_model import MetaModel
 from core.engine.rendezvous import Rendezvous
 from core.errors import StartupError
-from core.kernels.selection import Choice, adopt_kernels, choose_kernels
+from core.kernels.selection import KernelChoice, adopt_kernels, choose_kernels
 from core.platforms import Platform
 from core.plugins import Registry
 
@@ -18,7 +18,7 @@ def describe_device(platform: Platform) -> str:
 
 
 def check_same_device(rendezvous: Rendezvous, platform: Platform) -> None:
-    """Ranks compute some things side by side, such as samples, and must get the same bits."""
+    """Refuse mixed devices: each TP rank samples for itself, so all must get identical results."""
     first, *others = rendezvous.gather("device", describe_device(platform))
     for rank, other in enumerate(others, 1):
         if other != first:
@@ -29,7 +29,7 @@ def check_same_device(rendezvous: Rendezvous, platform: Platform) -> None:
 
 def agree_on_kernels(
     rendezvous: Rendezvous, meta_model: MetaModel, registry: Registry
-) -> list[Choice]:
+) -> list[KernelChoice]:
     """The first rank of each stage runs the trials, and decides for the others."""
     groups, platform = meta_model.planned.context.groups, meta_model.platform
     key = f"kernels {groups.stages.rank}"
@@ -42,7 +42,7 @@ def agree_on_kernels(
 
 
 def check_all_reduce(meta_model: MetaModel) -> None:
-    """Check a sum over the ranks. A kernel's trial has one process, and so could not."""
+    """Check all-reduce across the real ranks, which a single-process trial cannot do."""
     group = meta_model.planned.context.groups.experts
     for site in meta_model.sites:
         if site.op is ops.all_reduce:

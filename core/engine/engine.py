@@ -1,16 +1,16 @@
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
-from core.engine.executor import Executor
+from core.engine.executor import Executor, PendingStep
 from core.engine.grammar_queue import GrammarQueue
 from core.engine.speculation_stats import SpeculationStats
 from core.messages import EngineOutput, EngineRequest
 from core.scheduler.scheduler import Scheduler
-from core.step.schedule import StepResult
 
 
 class Engine:
-    """The step loop, as vLLM's `EngineCore` is: it takes token ids, and gives token ids."""
+    """The step loop, like vLLM's `EngineCore`. It schedules a step, launches it, and commits an
+    earlier one. It sees only token ids."""
 
     def __init__(
         self, scheduler: Scheduler, executor: Executor, max_model_len: int, steps_ahead: int
@@ -23,7 +23,7 @@ class Engine:
         self._steps_ahead = steps_ahead
         self._speculation_stats = SpeculationStats()
         self._grammar_queue = GrammarQueue()
-        self._in_flight: deque[Callable[[], StepResult | None]] = deque()
+        self._in_flight: deque[PendingStep] = deque()
 
     @property
     def busy(self) -> bool:
@@ -49,13 +49,13 @@ class Engine:
             for request, matcher in self._grammar_queue.take_ready(idle=not self.scheduler.busy):
                 self.scheduler.add(request, matcher)
         scheduled = self.scheduler.schedule()
-        launched = self._executor.launch(scheduled, self._has_requests)
-        if not launched:
+        pending_step = self._executor.launch(scheduled, self._has_requests)
+        if not pending_step:
             return self._commit() if self._in_flight else []
-        self._in_flight.append(launched)
+        self._in_flight.append(pending_step)
         # A grammar's next mask needs this step's token, so the loop waits for it. A pipeline does
         # not wait, since it has other requests' batches to run meanwhile.
-        must_wait = scheduled and scheduled.grammar_masks and self.model_runner.samples
+        must_wait = scheduled and scheduled.grammar_masks and self.model_runner.is_last_stage
         outputs = []
         while len(self._in_flight) > (0 if must_wait else self._steps_ahead):
             outputs += self._commit()
@@ -66,7 +66,8 @@ class Engine:
         self.model_runner.close()
 
     def _commit(self) -> list[EngineOutput]:
-        result = self._in_flight[0]()  # a step that failed stays in place, and fails again
+        wait = self._in_flight[0]
+        result = wait()  # before the pop, so that later calls raise a failed step's error again
         self._in_flight.popleft()
         outputs = self.scheduler.commit(result) if result else []
         self._speculation_stats.add(outputs)

@@ -8,6 +8,9 @@ from core.worker.messages import WorkerInput, WorkerOutput, read_result
 from core.worker.model_runner import ModelRunner
 from core.worker.speculation.policy import DraftPolicy
 
+PendingStep = Callable[[], StepResult | None]
+"""Waits for a launched step. The result is None if this rank ran only padding."""
+
 
 class Executor:
     """Runs each scheduled step on every rank: on the leader's own model runner, and on its
@@ -22,7 +25,9 @@ class Executor:
     ) -> None:
         self.model_runner = model_runner
         self._draft_policy, self._followers, self._dp_sync = draft_policy, followers, dp_sync
-        self._fed_back: list[list[int]] = []  # from the last stage, for the next step to carry
+        self._last_stage_tokens: list[
+            list[int]
+        ] = []  # from the last stage, for the next step to carry
 
     @property
     def dp_active(self) -> bool:
@@ -33,13 +38,11 @@ class Executor:
         if self._dp_sync:
             self._dp_sync.wake()
 
-    def launch(
-        self, scheduled: SchedulerOutput | None, busy: bool
-    ) -> Callable[[], StepResult | None] | None:
-        """Queue a step, if there is one. The function returned waits for its result."""
+    def launch(self, scheduled: SchedulerOutput | None, has_requests: bool) -> PendingStep | None:
+        """Queue a step, if there is one. All DP ranks keep stepping while any `has_requests`."""
         step = self._worker_input(scheduled) if scheduled else None
         if self._dp_sync and self._dp_sync.active:
-            step = self._dp_sync.agree(step, busy)
+            step = self._dp_sync.sync_step_size(step, has_requests)
         if not step:
             return None
         for follower in self._followers:
@@ -47,15 +50,16 @@ class Executor:
         return partial(self._collect, step, self.model_runner.submit(step))
 
     def _worker_input(self, scheduled: SchedulerOutput) -> WorkerInput:
-        drafts = self._draft_policy.choose(scheduled) if self._draft_policy else (0, 0)
-        fed_back, self._fed_back = self._fed_back, []
-        return WorkerInput(scheduled, *drafts, fed_back)
+        policy = self._draft_policy
+        to_verify, to_propose = policy.choose(scheduled) if policy else (0, 0)
+        last_stage_tokens, self._last_stage_tokens = self._last_stage_tokens, []
+        return WorkerInput(scheduled, to_verify, to_propose, last_stage_tokens)
 
     def _collect(self, step: WorkerInput, wait: Callable[[], WorkerOutput]) -> StepResult | None:
         scheduled, output = step.scheduled, wait()
-        if not self.model_runner.samples:  # the last pipeline stage does
+        if not self.model_runner.is_last_stage:  # the output comes from that stage
             output = self._followers[-1].receive()
-            self._fed_back += output.get("fed back", [])
+            self._last_stage_tokens += output.get("last stage tokens", [])
         if self._draft_policy and scheduled.sampled:
             counts = zip(scheduled.sampled, output["matched"], output["proposed"], strict=True)
             for index, matched, proposed in counts:

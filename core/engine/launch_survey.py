@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from core.engine.meta_model import MetaModel
-from core.kernels.selection import Choice
+from core.kernels.selection import KernelChoice
 from core.ops import CollectiveSpec, Site
 from core.platforms import Launch, Tracer
 from core.worker import dummy_runs
@@ -26,7 +26,7 @@ class Variant:
 
 
 @dataclass(frozen=True)
-class Survey:
+class LaunchReport:
     """All that serving a model would launch."""
 
     variants: list[Variant]
@@ -44,7 +44,7 @@ class _Counter(Tracer):
         return function(*args, **kwargs)
 
 
-def survey(meta_model: MetaModel, choices: list[Choice]) -> Survey:
+def trace_launches(meta_model: MetaModel, choices: list[KernelChoice]) -> LaunchReport:
     """Run the dummy steps of a model that is on a stand-in platform, and note what they launch."""
     max_len = meta_model.planned.context.max_model_len
     owners: dict[Hashable, Site] = {}
@@ -79,7 +79,7 @@ def survey(meta_model: MetaModel, choices: list[Choice]) -> Survey:
         layers = _count_by_layer(
             model, launches, counter, lambda: model_runner.run(dummy_runs.prompts([1], 1, 0))
         )
-    return Survey(list(variants.values()), layers)
+    return LaunchReport(list(variants.values()), layers)
 
 
 def _count_by_layer(

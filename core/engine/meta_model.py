@@ -4,7 +4,10 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Self
 
-from core.engine.cache_size import CacheSize, Demand, MemoryBudget, smallest
+import torch
+
+from core.engine.cache_size import CacheSize, MemoryBudget, common_cache_size
+from core.engine.cache_split import RequestLimits
 from core.layers import CachingLayer
 from core.layers.caching import cache_group, pass_own_batch
 from core.loading.model import PlannedModel
@@ -17,7 +20,7 @@ from core.plugins.choice import choose_platform
 from core.settings import EngineSettings
 from core.step.cache_group import CacheGroup
 from core.step.lookahead import decode_tokens
-from core.worker.graph_runner import AgreeOnCapture, GraphRunner
+from core.worker.graph_runner import GraphRunner, SyncCaptureFailure
 from core.worker.model_runner import PROMPT_LOGPROBS_CHUNK, ModelRunner
 from core.worker.sites import StepSites
 from core.worker.speculation.drafter import Drafter
@@ -25,6 +28,9 @@ from core.worker.speculation.mtp import MTPDrafter
 from core.worker.speculation.ngram import NgramDrafter
 
 log = logging.getLogger(__name__)
+
+_INT32_BYTES = _FP32_BYTES = 4
+_LIVE_COPIES = 4  # of the widest activation, and of the logits
 
 
 def open_platform(settings: EngineSettings, registry: Registry, place: Place = ALONE) -> Platform:
@@ -88,11 +94,12 @@ class MetaModel:
         return self.drafter.max_drafts if self.drafter else 0
 
     @property
-    def demand(self) -> Demand:
+    def limits(self) -> RequestLimits:
         """The limits that were asked for, before any is lowered to fit the cache."""
-        settings = self.platform.settings  # after a restart, it has the length first promised
+        settings = self.platform.settings
+        # After a restart, max_model_len is the value that the first start reported to clients.
         max_len, page_size = settings.max_model_len or self.source.max_len, settings.block_size
-        return Demand(max_len, self.max_seqs, self.max_tokens, page_size, self.lookahead)
+        return RequestLimits(max_len, self.max_seqs, self.max_tokens, page_size, self.lookahead)
 
     def page_bytes(self) -> dict[CacheGroup, int]:
         sizes = Counter[CacheGroup]()
@@ -102,14 +109,16 @@ class MetaModel:
 
     def budget(self, memory: Memory) -> MemoryBudget:
         """An estimate, for when kernels are chosen or presumed and no weights are loaded."""
-        request_table = 4 * self.max_seqs * self.planned.context.max_model_len
+        request_table = _INT32_BYTES * self.max_seqs * self.planned.context.max_model_len
         captured = self.platform.compiles and not self.platform.settings.enforce_eager
-        graphs = self._temporaries(self.max_seqs * decode_tokens(self.lookahead)) if captured else 0
+        graphs = (
+            self._activation_bytes(self.max_seqs * decode_tokens(self.lookahead)) if captured else 0
+        )
         return MemoryBudget(
             total=memory.total,
             available=memory.available,
             weights=self.planned.nbytes(),
-            workspace=request_table + self._temporaries(self.max_tokens) + graphs,
+            workspace=request_table + self._activation_bytes(self.max_tokens) + graphs,
             graphs=graphs,
             page_bytes=self.page_bytes(),
             default_cache=self.platform.default_cache_bytes,
@@ -121,13 +130,13 @@ class MetaModel:
         own = CacheSize(
             tuple((group, pages) for group in self.page_bytes()), max_len, self.max_seqs
         )
-        return smallest([own], self.platform.settings.block_size)
+        return common_cache_size([own], self.platform.settings.block_size)
 
     def model_runner(
         self,
         cache: CacheSize,
         capturer: Capturer | None = None,
-        agree: AgreeOnCapture | None = None,
+        sync_failure: SyncCaptureFailure | None = None,
     ) -> ModelRunner:
         """Allocate a fresh cache for the loaded model, and return a runner over both."""
         pages = cache.pages
@@ -136,7 +145,7 @@ class MetaModel:
         max_decodes = min(cache.max_seqs, self.max_tokens)
         return ModelRunner(
             self.platform,
-            GraphRunner(self.planned.model, capturer, max_decodes, agree),
+            GraphRunner(self.planned.model, capturer, max_decodes, sync_failure),
             self.step_sites,
             self.drafter,
             groups=list(pages),
@@ -147,7 +156,7 @@ class MetaModel:
     def _caching_layers(self) -> list[CachingLayer]:
         return [each for each in self.planned.model.modules() if isinstance(each, CachingLayer)]
 
-    def _temporaries(self, tokens: int) -> int:
+    def _activation_bytes(self, tokens: int) -> int:
         """A bound for one step: a few copies of the widest activation and of the logits."""
         vocabulary, context = self.source.config["vocab_size"], self.planned.context
         head = context.split(vocabulary).width
@@ -158,8 +167,8 @@ class MetaModel:
         dp_ranks = context.groups.attention.size
         experts = (s for s in specs if isinstance(s, ExpertsSpec))
         widths += [dp_ranks * s.top_k * (s.width + s.inner) // 2 for s in experts]
-        itemsize = 4 if context.dtype == "float32" else 2
+        itemsize = getattr(torch, context.dtype).itemsize
         activation = itemsize * min(tokens, self.max_tokens) * max(widths, default=head)
         samples = min(self.max_seqs * decode_tokens(self.lookahead), self.max_tokens)
-        logits = 4 * max(samples, PROMPT_LOGPROBS_CHUNK) * vocabulary
-        return 4 * (activation + logits)
+        logits = _FP32_BYTES * max(samples, PROMPT_LOGPROBS_CHUNK) * vocabulary
+        return _LIVE_COPIES * (activation + logits)

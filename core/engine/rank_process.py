@@ -7,6 +7,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from core import log
@@ -65,22 +66,25 @@ def serve(channel: Channel[ToEngine]) -> None:
     rendezvous = Rendezvous(layout, start.rank, store, start.address, start.secret)
     worker = start_worker(settings, start.source, registry, rendezvous, start.place)
     groups = worker.meta_model.planned.context.groups
-    engine, leader = (
-        (worker.make_engine(), None)
-        if groups.leads
-        else (None, rendezvous.connect_to_leader(WorkerInput))
-    )
+    if groups.leads:
+        loop = partial(_lead, channel, worker.make_engine())
+    else:
+        leader = rendezvous.connect_to_leader(WorkerInput)
+        reports = groups.stages.size > 1 and start.rank == layout.size - 1
+        loop = partial(_follow, channel, leader, worker.model_runner, reports)
     gc.freeze()  # or every full collection walks all of torch, in the middle of a step
     channel.send(Heartbeat(heartbeat.read()))
-    device = describe_device(worker.meta_model.platform)
-    cache, by_name = worker.cache, {str(group): pages for group, pages in worker.cache.groups}
-    sizes = (cache.max_len, cache.max_seqs, cache.groups[0][1])
-    channel.send(Ready(*sizes, device, worker.kernels, worker.kernel_fallbacks, by_name))
-    if engine:
-        _lead(channel, engine)
-    elif leader:
-        reports = groups.stages.size > 1 and start.rank == layout.size - 1
-        _follow(channel, leader, worker.model_runner, reports)
+    ready = Ready(
+        max_model_len=worker.cache.max_len,
+        max_num_seqs=worker.cache.max_seqs,
+        pages=worker.cache.groups[0][1],
+        device=describe_device(worker.meta_model.platform),
+        kernels=worker.kernels,
+        kernel_fallbacks=worker.kernel_fallbacks,
+        pages_by_group={str(group): pages for group, pages in worker.cache.groups},
+    )
+    channel.send(ready)
+    loop()
 
 
 def _lead(channel: Channel[ToEngine], engine: "Engine") -> NoReturn:
@@ -108,7 +112,8 @@ def _follow(
     launched: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
 
     def finish() -> None:
-        output = launched.get()()
+        wait = launched.get()
+        output = wait()
         if reports:
             leader.send(output)
 

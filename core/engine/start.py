@@ -20,16 +20,16 @@ from core.engine.agreement import (
 )
 from core.engine.cache_size import (
     CacheSize,
-    Demand,
     MemoryBudget,
+    common_cache_size,
     size_cache,
-    smallest,
     warn_of_lowered_limits,
 )
+from core.engine.cache_split import RequestLimits
 from core.engine.dp_sync import DPSync
 from core.engine.engine import Engine
 from core.engine.executor import Executor
-from core.engine.fit import check_fit
+from core.engine.memory_fit import check_fit
 from core.engine.meta_model import MetaModel, open_platform
 from core.engine.rendezvous import Rendezvous
 from core.ipc import heartbeat
@@ -75,16 +75,23 @@ class Worker:
             self.cache.pages,
             settings.block_size,
             settings.enable_prefix_caching,
-            max_requests=self.cache.max_seqs,
             lookahead=model.lookahead,
-            hash_overhang=drafter.hash_overhang if drafter else 0,
+            extra_hashed_tokens=drafter.extra_hashed_tokens if drafter else 0,
         )
-        limits = (self.cache.max_seqs, model.max_tokens, model.lookahead, layout.stages)
+        scheduler = Scheduler(
+            cache_manager,
+            max_num_seqs=self.cache.max_seqs,
+            max_num_batched_tokens=model.max_tokens,
+            lookahead=model.lookahead,
+            stages=layout.stages,
+        )
+        # A pipeline keeps a step in each stage. Otherwise, async scheduling runs one step ahead.
+        steps_ahead = layout.stages - 1 if layout.stages > 1 else int(settings.async_scheduling)
         return Engine(
-            Scheduler(cache_manager, *limits),
+            scheduler,
             Executor(self.model_runner, policy, followers, dp_sync),
             self.cache.max_len,
-            steps_ahead=layout.stages - 1 or int(settings.async_scheduling),
+            steps_ahead,
         )
 
 
@@ -95,6 +102,7 @@ def start_worker(
     rendezvous: Rendezvous,
     place: Place,
 ) -> Worker:
+    """Plan the model, choose its kernels, size the cache, load the weights, and warm up."""
     began = time.monotonic()
     platform = open_platform(settings, registry, place)
     check_same_device(rendezvous, platform)
@@ -114,20 +122,20 @@ def start_worker(
     summary = ", ".join(f"{count} {provider}" for provider, count in providers.items())
     log.info("Kernels: %s, in %.1f s", summary, time.monotonic() - began)
 
-    def agree_on_cache(key: str, budget: MemoryBudget, demand: Demand) -> CacheSize:
-        return smallest(
-            rendezvous.gather(key, size_cache(settings, budget, demand)), demand.page_size
+    def agree_on_cache(key: str, budget: MemoryBudget, limits: RequestLimits) -> CacheSize:
+        return common_cache_size(
+            rendezvous.gather(key, size_cache(settings, budget, limits)), limits.page_size
         )
 
-    budget, demand = meta_model.budget(platform.memory()), meta_model.demand
-    cache = agree_on_cache("estimated", budget, demand)
+    budget, limits = meta_model.budget(platform.memory()), meta_model.limits
+    cache = agree_on_cache("estimated", budget, limits)
     meta_model.planned.load(cache.max_len)
     rendezvous.gather("loaded", True)
     loaded = time.monotonic()
     if platform.compiles:
         budget = _profile(meta_model, budget, cache.max_len)
-        cache = agree_on_cache("measured", budget, replace(demand, max_len=cache.max_len))
-    warn_of_lowered_limits(settings, cache, demand)
+        cache = agree_on_cache("measured", budget, replace(limits, max_len=cache.max_len))
+    warn_of_lowered_limits(settings, cache, limits)
     _log_cache(meta_model, budget, cache)
 
     agreement = CaptureAgreement(rendezvous, settings.step_timeout / 2)

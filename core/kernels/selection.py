@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pkgutil import resolve_name
 
 from core.errors import StartupError, suggest
-from core.kernels.fit import kernel_misfit
+from core.kernels.compatibility import unsupported_reason
 from core.kernels.messages import Verdict
 from core.kernels.trials import TrialRunner
 from core.ops import Site
@@ -26,13 +26,13 @@ REFERENCE = "reference"
 
 
 @dataclass(frozen=True)
-class Choice:
+class KernelChoice:
     """The kernel that was chosen for a site, and why the others were not."""
 
     site: Site
     kernel: Kernel | None
     """None for the reference."""
-    losers: Mapping[str, str]
+    rejected: Mapping[str, str]
     """The reason for passing over each other provider."""
     fell_back: bool = False
     """Whether a kernel failed its trial, or none of the platform's own fits."""
@@ -58,7 +58,9 @@ class Choice:
             site.run = capturer.split(site.implementation)
 
 
-def choose_kernels(sites: Sequence[Site], registry: Registry, platform: Platform) -> list[Choice]:
+def choose_kernels(
+    sites: Sequence[Site], registry: Registry, platform: Platform
+) -> list[KernelChoice]:
     """Choose for every site that is needed. Fusions go first, since they replace other sites."""
     kernels = sorted(registry.kernels, key=lambda kernel: -kernel.priority)
     candidates = {site.op.name: [k for k in kernels if k.op == site.op.name] for site in sites}
@@ -102,7 +104,7 @@ def presume_kernels(sites: Sequence[Site], registry: Registry, platform: Platfor
 
 def adopt_kernels(
     sites: Sequence[Site], registry: Registry, platform: Platform, decided: Mapping[str, str]
-) -> list[Choice]:
+) -> list[KernelChoice]:
     """Take the providers that another rank chose, by the names of the sites."""
     kernels, choices = {kernel.name: kernel for kernel in registry.kernels}, []
     for site in sorted(sites, key=lambda site: not site.op.fusion):
@@ -118,7 +120,7 @@ def adopt_kernels(
                 f"{misfit}. Install the same on every host, or choose with --kernel."
             )
         _assign(site, kernel)
-        choices += [Choice(site, kernel, {}, settings=platform.settings)] if provider else []
+        choices += [KernelChoice(site, kernel, {}, settings=platform.settings)] if provider else []
     return choices
 
 
@@ -136,14 +138,14 @@ def _choose(
     registry: Registry,
     platform: Platform,
     trials: TrialRunner,
-) -> Choice:
+) -> KernelChoice:
     forced = platform.settings.kernel.get(site.op.name)
-    losers, fitting = {}, []
+    rejected, fitting = {}, []
     for kernel in candidates:
         if forced not in (None, kernel.provider):
-            losers[kernel.provider] = f"--kernel chose {forced}"
+            rejected[kernel.provider] = f"--kernel chose {forced}"
         elif misfit := _misfit(kernel, site, platform):
-            losers[kernel.provider] = f"does not fit: {misfit}"
+            rejected[kernel.provider] = f"does not fit: {misfit}"
         else:
             fitting.append(kernel)
 
@@ -151,11 +153,11 @@ def _choose(
     passed: dict[Kernel, float] = {}
     for kernel in fitting:
         if passed and not timed:
-            losers[kernel.provider] = f"lower priority than {next(iter(passed)).provider}"
+            rejected[kernel.provider] = f"lower priority than {next(iter(passed)).provider}"
             continue
         verdict = Verdict() if platform.absent else trials.judge(kernel, site, timed)
         if verdict.fault:
-            losers[kernel.provider] = f"failed its trial: {verdict.fault}"
+            rejected[kernel.provider] = f"failed its trial: {verdict.fault}"
             log.warning(
                 "Kernel %s is set aside for [%s]: %s. It is from the plugin %s.",
                 *(kernel.name, site.spec, verdict.fault, registry.owner(kernel.load)),
@@ -166,22 +168,22 @@ def _choose(
     for kernel, seconds in passed.items():
         if winner and kernel is not winner:
             times = f"{seconds * 1e6:.1f} against {passed[winner] * 1e6:.1f} microseconds"
-            losers[kernel.provider] = f"slower than {winner.provider}: {times}"
+            rejected[kernel.provider] = f"slower than {winner.provider}: {times}"
 
-    if forced in losers:
+    if forced in rejected:
         raise StartupError(
-            f"--kernel {site.op.name}={forced} {losers[forced]}, for [{site.spec}]. "
+            f"--kernel {site.op.name}={forced} {rejected[forced]}, for [{site.spec}]. "
             "Drop the flag to let another kernel serve."
         )
-    failed = any(reason.startswith("failed") for reason in losers.values())
+    failed = any(reason.startswith("failed") for reason in rejected.values())
     unserved = not (winner or forced or site.op.fusion) and bool(
         _platform_providers(candidates, platform)
     )
-    return Choice(site, winner, losers, failed or unserved, platform.settings)
+    return KernelChoice(site, winner, rejected, failed or unserved, platform.settings)
 
 
 def _report_fallbacks(
-    choices: list[Choice], candidates: Mapping[str, list[Kernel]], platform: Platform
+    choices: list[KernelChoice], candidates: Mapping[str, list[Kernel]], platform: Platform
 ) -> None:
     """Warn of each site that runs on the reference although the user did not ask for that."""
     heavy = set()
@@ -190,7 +192,7 @@ def _report_fallbacks(
         if choice.kernel or op.name in platform.settings.kernel:
             continue
         if providers := _platform_providers(candidates[op.name], platform):
-            reasons = "; ".join(f"{provider} {choice.losers[provider]}" for provider in providers)
+            reasons = "; ".join(f"{provider} {choice.rejected[provider]}" for provider in providers)
             log.warning(
                 "%s [%s] runs on the slow reference: %s", op.name, choice.site.spec, reasons
             )
@@ -212,4 +214,4 @@ def _report_fallbacks(
 def _misfit(kernel: Kernel, site: Site, platform: Platform) -> str | None:
     if platform.name not in kernel.platforms:
         return f"it is for the {' or '.join(kernel.platforms)} platform"
-    return kernel_misfit(kernel, site.spec, platform)
+    return unsupported_reason(kernel, site.spec, platform)

@@ -7,7 +7,7 @@ import msgspec
 from core.errors import StartupError
 from core.ipc import heartbeat
 from core.ipc.process import Child, describe_exit
-from core.kernels.fit import trial_sizes
+from core.kernels.compatibility import trial_sizes
 from core.kernels.messages import UNIMPORTABLE, TrialRequest, TrialSetup, Verdict
 from core.kernels.verdicts import VerdictCache
 from core.ops import Site

@@ -12,7 +12,10 @@ from core.parallel.group import Group
 
 @dataclass(frozen=True)
 class Share:
-    """One rank's shard of a dimension: from `start` to `stop`, padded with zeros to `width`."""
+    """One rank's shard of a dimension: from `start` to `stop`, padded with zeros to `width`.
+
+    The unit is whatever was split: rows, heads or experts.
+    """
 
     start: int
     stop: int

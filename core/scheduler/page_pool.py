@@ -12,8 +12,8 @@ class PagePool:
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self._holders = [0] * (size + 1)
-        self._blank = list(range(size, NULL_PAGE, -1))  # a stack, so few pages are ever touched
+        self._ref_counts = [0] * (size + 1)
+        self._unused = list(range(size, NULL_PAGE, -1))  # a stack, so few pages are ever touched
         # Published pages that nobody holds, oldest first. The demoted ones are evicted first.
         self._cached: OrderedDict[int, None] = OrderedDict()
         self._demoted: OrderedDict[int, None] = OrderedDict()
@@ -22,49 +22,49 @@ class PagePool:
 
     @property
     def free(self) -> int:
-        return len(self._blank) + len(self._cached) + len(self._demoted)
+        return len(self._unused) + len(self._cached) + len(self._demoted)
 
     def is_held(self, page: int) -> bool:
-        return self._holders[page] > 0
+        return self._ref_counts[page] > 0
 
     def find(self, digest: bytes) -> int:
         """The page that is published under this hash, or the null page."""
         return self._by_hash.get(digest, NULL_PAGE)
 
     def allocate(self) -> int:
-        """Take a blank page or, failing that, evict a published one."""
-        if self._blank:
-            page = self._blank.pop()
+        """Take an unused page or, failing that, evict a published one."""
+        if self._unused:
+            page = self._unused.pop()
         else:
             page, _ = (self._demoted or self._cached).popitem(last=False)
             del self._by_hash[self._hashes.pop(page)]
-        self._holders[page] = 1
+        self._ref_counts[page] = 1
         return page
 
-    def share(self, page: int) -> None:
+    def acquire(self, page: int) -> None:
         self._cached.pop(page, None)
         self._demoted.pop(page, None)
-        self._holders[page] += 1
+        self._ref_counts[page] += 1
 
     def publish(self, page: int, digest: bytes) -> None:
         """Make a held page findable. It replaces an equal page that nobody holds."""
         if equal := self._by_hash.get(digest):
             if self.is_held(equal):
                 return
-            self.share(equal)
+            self.acquire(equal)
             del self._hashes[equal]
             self.release(equal)
         self._by_hash[digest] = page
         self._hashes[page] = digest
 
     def release(self, page: int) -> None:
-        self._holders[page] -= 1
-        if self._holders[page]:
+        self._ref_counts[page] -= 1
+        if self._ref_counts[page]:
             return
         if page in self._hashes:
             self._cached[page] = None
         else:
-            self._blank.append(page)
+            self._unused.append(page)
 
     def demote(self, page: int) -> None:
         """Mark a cached page as unlikely to be used again."""

@@ -3,7 +3,7 @@ from enum import Enum, auto
 from typing import TYPE_CHECKING
 
 from core.messages import EngineRequest, FinishReason
-from core.scheduler.cache_manager import Sequence
+from core.scheduler.cache_manager import CachedSequence
 from core.step.lookahead import uncommitted_drafts
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ class Request:
         self._order = (new.priority, arrival)
         self.prompt_len = len(new.prompt)
         self.max_len = self.prompt_len + new.sampling.max_tokens
-        self.sequence = Sequence([*new.prompt, *new.resume.output], new.salt)
+        self.sequence = CachedSequence([*new.prompt, *new.resume.output], new.salt)
         self.status = Status.WAITING
         self.row = -1
         self.cached_tokens = new.resume.cached_tokens  # the prefix hit at its first admission
@@ -41,7 +41,7 @@ class Request:
         self.steps_in_flight = 0
         # The first position whose logits are still needed, for the prompt's logprobs.
         wanted = new.sampling.prompt_logprobs is not None
-        self.first_unscored = new.resume.scored if wanted else self.prompt_len - 1
+        self.next_prompt_logprob = new.resume.num_prompt_logprobs if wanted else self.prompt_len - 1
 
     def __lt__(self, other: "Request") -> bool:
         """Whether it is more urgent: by priority, and then by arrival."""
@@ -56,8 +56,8 @@ class Request:
     @property
     def reusable_tokens(self) -> int:
         """How many tokens may come from the prefix cache: those whose logits nobody needs."""
-        scoring = self.first_unscored < self.prompt_len - 1
-        return self.first_unscored if scoring else len(self.sequence.tokens) - 1
+        needs_logprobs = self.next_prompt_logprob < self.prompt_len - 1
+        return self.next_prompt_logprob if needs_logprobs else len(self.sequence.tokens) - 1
 
     def extend(self, tokens: list[int], computed: int) -> tuple[int, FinishReason | None]:
         """Commit tokens, up to the one that ends the request. Returns how many, and the reason."""

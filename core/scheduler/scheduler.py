@@ -12,6 +12,7 @@ from core.messages import EngineOutput, EngineRequest, SchedulerStats
 from core.scheduler.cache_manager import KVCacheManager, PrefixMatch
 from core.scheduler.request import Request, Status
 from core.step.lookahead import uncommitted_drafts
+from core.step.pages import cdiv
 from core.step.schedule import Admission, PromptLogprobsSpan, SchedulerOutput, StepResult
 
 if TYPE_CHECKING:
@@ -87,7 +88,8 @@ class Scheduler:
 
     def commit(self, result: StepResult) -> list[EngineOutput]:
         """Apply the result of the oldest step in flight, and return what it added to requests."""
-        outputs, finished, page_size = [], Status.FINISHED, self.cache.page_size
+        outputs, page_size = [], self.cache.page_size
+        finished = Status.FINISHED  # looked up once, since this loop is the host's hottest
         detailed = result.logprobs or result.prompt_logprobs or result.drafted
         for index, (request, computed, sampled) in enumerate(self._in_flight.popleft().requests):
             request.steps_in_flight -= 1
@@ -98,7 +100,7 @@ class Scheduler:
                 if kept:
                     request.scheduled_tokens += kept - 1  # accepted drafts were computed too
                     computed = len(sequence.tokens) - 1
-                if computed // page_size > sequence.published:
+                if computed // page_size > sequence.published_pages:
                     self.cache.commit(sequence, computed)
                 output = EngineOutput(request.id, tokens, request.cached_tokens, request.queue_time)
                 if detailed:
@@ -114,15 +116,16 @@ class Scheduler:
         return outputs
 
     def _schedule_decodes(self, step: _Step) -> bool:
-        """Returns whether a request had to wait for pages."""
-        per_stage = -(-len(self._running) // self._stages)  # so that every stage has a batch
+        """Add a token for each request that can decode. Returns whether any lacked pages."""
+        per_stage = cdiv(len(self._running), self._stages)  # so that every stage has a batch
         most, starved = min(per_stage, step.token_budget), False
         for request in self._running:  # _grow_decode may preempt, which pops from this list's end.
             sequence, pending = request.sequence, request.pending_outputs
             length = len(sequence.tokens) + pending
-            # It decodes if its prefill is scheduled, and its newest token is neither scheduled
-            # nor the last one that it may generate.
-            if not request.prefill_len <= request.scheduled_tokens < length < request.max_len:
+            if request.scheduled_tokens < request.prefill_len:
+                continue
+            # Its newest token may be scheduled already, or be the last that it may generate.
+            if request.scheduled_tokens >= length or length >= request.max_len:
                 continue
             # A grammar's next mask depends on the token in flight, and a pipeline's first stage
             # learns that token only once its step has returned.
@@ -133,7 +136,7 @@ class Scheduler:
             ):
                 starved = True
                 continue
-            self._add_to_step(request, step, 1, True)
+            self._add_to_step(request, step, count=1, samples=True)
             if len(step.requests) == most:
                 break
         return starved
@@ -155,11 +158,11 @@ class Scheduler:
                     self._schedule_chunk(request, step)
                 else:
                     skipped.append(request)
-                    admitting = False  # nobody overtakes, or a long prompt would never run
+                    admitting = False  # admit nothing behind it, or a long prompt would starve
             elif partial:
                 request = partial.popleft()
                 if request.status is Status.RUNNING and not self._schedule_chunk(request, step):
-                    break  # nobody overtakes here either
+                    break  # likewise, so that it does not starve
             else:
                 break
         for request in skipped:
@@ -170,15 +173,13 @@ class Scheduler:
 
     def _admit(self, request: Request, match: PrefixMatch, step: _Step) -> bool:
         """Give a request a row and pages, preempting requests of lower priority if need be."""
-        sequence, cached = request.sequence, match.hit * self.cache.page_size
+        sequence, cached = request.sequence, match.hit_pages * self.cache.page_size
         request.prefill_len, request.scheduled_tokens = len(sequence.tokens), cached
         # It starts only if there is room to fill a window, or it would soon stall.
         first_chunk = min(step.token_budget, self.cache.largest_window or step.token_budget)
-        lengths = (
-            request.tokens_to_reserve(self._lookahead),
-            self._reserve(request, cached + first_chunk),
-        )
-        while not (self._free_rows and self.cache.admit(sequence, match, *lengths)):
+        length = request.tokens_to_reserve(self._lookahead)
+        chunk_length = self._chunk_reservation(request, cached + first_chunk)
+        while not (self._free_rows and self.cache.admit(sequence, match, length, chunk_length)):
             least_urgent = self._running[-1].priority if self._running else request.priority
             if self._deferred_free or least_urgent <= request.priority:
                 return False
@@ -194,13 +195,13 @@ class Scheduler:
                 tokens=list(sequence.tokens),
                 prompt_len=request.prompt_len,
                 computed=cached,
-                pages=[list(each.pages) for each in sequence.rows],
+                pages=[list(each.pages) for each in sequence.page_tables],
                 sampling=request.sampling,
             )
         )
         return True
 
-    def _reserve(self, request: Request, end: int) -> int:
+    def _chunk_reservation(self, request: Request, end: int) -> int:
         """How many tokens need pages for a prefill chunk that ends at `end`."""
         return end if end < request.prefill_len else request.tokens_to_reserve(self._lookahead)
 
@@ -217,7 +218,7 @@ class Scheduler:
         start = request.scheduled_tokens
         while True:
             end = min(request.prefill_len, start + step.token_budget)
-            wanted = self._reserve(request, end)
+            wanted = self._chunk_reservation(request, end)
             # A page stays free for each other request, so that its next decode preempts nobody.
             room = self.cache.max_length(request.sequence, wanted, len(self._running) - 1)
             if room < wanted:
@@ -241,14 +242,14 @@ class Scheduler:
 
     def _schedule_chunk(self, request: Request, step: _Step) -> bool:
         """Add a request's next prefill chunk to the step. Returns False if it has to wait."""
-        start, unscored = request.scheduled_tokens, request.first_unscored
+        start, first = request.scheduled_tokens, request.next_prompt_logprob
         if (end := self._grow_prefill(request, step)) == start:
             return False
-        if (count := min(end, request.prompt_len - 1) - unscored) > 0:
+        if (count := min(end, request.prompt_len - 1) - first) > 0:
             top = request.sampling.prompt_logprobs or 0
-            span = PromptLogprobsSpan(len(step.requests), unscored - start, count, top)
+            span = PromptLogprobsSpan(len(step.requests), first - start, count, top)
             step.output.prompt_logprobs.append(span)
-            request.first_unscored += count
+            request.next_prompt_logprob += count
         samples = end == request.prefill_len and request.sampling.max_tokens > 0
         self._add_to_step(request, step, end - start, samples)
         return True

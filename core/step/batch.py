@@ -18,7 +18,7 @@ class Batch:
     positions: Tensor  # [tokens]
     slots: Tensor  # [tokens], where each is cached: page * page_size + offset
     query_starts: Tensor  # [requests + 1], each request's first token in the above
-    context_lens: Tensor  # [requests], tokens cached once this step's are
+    context_lens: Tensor  # [requests], each one's length, including this step's tokens
     rows: Tensor  # [requests], each request's row of the page table
     page_table: Tensor  # [rows, pages]
     initial_slots: Tensor | None = None  # [requests], for recurrent state: the slot to start from

@@ -6,7 +6,7 @@ CacheKind = Literal["full", "compressed", "window", "state"]
 
 
 class CacheGroup(Struct, frozen=True):
-    """Identifies the layers that cache alike, and so share a pool of pages and a page table."""
+    """Identifies the layers with one kind of cache, which share a page pool and a page table."""
 
     kind: CacheKind = "full"
     window: int = 0

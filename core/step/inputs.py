@@ -35,9 +35,9 @@ def advance(
 ) -> None:
     """Fill in a batch that has only its `rows`, `query_starts` and `page_table`.
 
-    Each request takes the next of `tokens[row]`, from `computed[row]` on, which moves past them.
-    The last row is for padding: it may come many times, and stays at 0. A draft may lie beyond
-    `last_position`, and is then given that position.
+    Each request reads its tokens from `tokens[row]`, starting at `computed[row]`, which is then
+    advanced. The last row is padding: it may appear many times in `rows`, and its count stays 0.
+    A draft may lie beyond `last_position`, and is then given that position.
     """
     counts, total = batch.query_starts.diff(), len(batch.slots)
     batch.context_lens.copy_(computed[batch.rows] + counts)

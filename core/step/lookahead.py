@@ -1,11 +1,11 @@
 """How far a request can run ahead of its committed tokens. Imports no torch.
 
-The scheduler plans a step before it has seen the last one's result, and with speculation it cannot
-know how many drafts were accepted. So it reserves upper bounds, which all derive from here.
+The scheduler schedules a step before it has seen the last one's result, and with speculation it
+cannot know how many drafts were accepted. So it reserves upper bounds, which all derive from here.
 `lookahead` is the most drafts that a request has in one step, and is 0 without speculation.
 """
 
-_MAX_PENDING = 2
+_MAX_STEPS_IN_FLIGHT = 2
 """The most steps in flight that sample for one request: one running, and one queued."""
 
 
@@ -25,4 +25,6 @@ def uncommitted_drafts(lookahead: int, pending: int) -> int:
 
 def max_overrun(lookahead: int) -> int:
     """The most positions that a request may use beyond the tokens that the host has committed."""
-    return _MAX_PENDING + 2 + uncommitted_drafts(lookahead, _MAX_PENDING)
+    sampled = _MAX_STEPS_IN_FLIGHT + 1  # a token by each step in flight, and one by the next step
+    following = 1  # MTP reads the token after each one that it runs
+    return sampled + following + uncommitted_drafts(lookahead, _MAX_STEPS_IN_FLIGHT)

@@ -37,12 +37,12 @@ class PromptLogprobsSpan(Struct, frozen=True):
 
 
 class SchedulerOutput(Struct):
-    """What to run in one step. It names rows and counts, since the tokens are on the device."""
+    """What to run in one step. Only admissions carry tokens: the others' are on the device."""
 
     rows: list[int] = []
     token_counts: list[int] = []
     sampled: list[int] = []
-    """The indices of the requests that reach the end of their sequence, and so sample a token."""
+    """The indices of the requests that sample a token: decodes, and last prefill chunks."""
     max_seq_len: int = 0
     """No request's tokens, new ones and drafts included, reach beyond this."""
     admissions: list[Admission] = []
@@ -50,9 +50,9 @@ class SchedulerOutput(Struct):
     """Each is a cache group's number, a row, a column of its page table, and the page."""
     prompt_logprobs: list[PromptLogprobsSpan] = []
     grammar_masks: dict[int, bytes] = {}
-    """For the requests with a grammar, by their place in `sampled`: a bit for each token."""
+    """For the requests with a grammar, by their index in `sampled`: a bit for each token."""
     top_logprobs: dict[int, int] = {}
-    """For the requests that want logprobs, by their place in `sampled`: how many alternatives."""
+    """For the requests that want logprobs, by their index in `sampled`: how many alternatives."""
 
 
 class StepResult(Struct):

@@ -5,7 +5,7 @@ from typing import Any
 from core.engine.meta_model import open_platform
 from core.errors import suggest
 from core.kernels.compare import mismatch
-from core.kernels.fit import kernel_misfit, trial_sizes
+from core.kernels.compatibility import trial_sizes, unsupported_reason
 from core.ops import Op, Spec
 from core.plugins.configuration import configure
 
@@ -31,7 +31,7 @@ def check_kernel(op: Op, spec: Spec, provider: str, **settings: Any) -> None:
         where = "auto" if chosen.emulate else kernel.platforms[0]
         chosen = chosen.model_copy(update={"platform": where})
     platform = open_platform(chosen, registry)
-    if reason := kernel_misfit(kernel, spec, platform):
+    if reason := unsupported_reason(kernel, spec, platform):
         raise AssertionError(f"{kernel.name} would not be chosen for [{spec}]: {reason}.")
     sizes = trial_sizes(kernel, spec, platform)
     if fault := mismatch(op, spec, kernel.load, kernel.repack, platform, sizes=sizes):

@@ -19,10 +19,12 @@ def padding(null_row: int, shape: DecodeShape) -> WorkerInput:
     return WorkerInput(SchedulerOutput([null_row] * requests, [1] * requests), tokens_each - 1)
 
 
-def prompts(lengths: list[int], max_len: int, lookahead: int, scored: int = 0) -> WorkerInput:
+def prompts(
+    lengths: list[int], max_len: int, lookahead: int, prompt_logprobs: int = 0
+) -> WorkerInput:
     """A step of whole prompts, sampled in the costliest way, as if any could be `max_len` long.
 
-    The first `scored` tokens get prompt logprobs.
+    The first `prompt_logprobs` tokens get prompt logprobs.
     """
     rows = list(range(len(lengths)))
     scheduled = SchedulerOutput(
@@ -31,7 +33,7 @@ def prompts(lengths: list[int], max_len: int, lookahead: int, scored: int = 0) -
         sampled=rows,
         max_seq_len=max_len + decode_tokens(lookahead),
         admissions=[Admission(row, [0] * n, n, 0, [], _COSTLIEST) for row, n in enumerate(lengths)],
-        prompt_logprobs=[PromptLogprobsSpan(0, 0, scored, 1)] if scored else [],
+        prompt_logprobs=[PromptLogprobsSpan(0, 0, prompt_logprobs, 1)] if prompt_logprobs else [],
         top_logprobs=dict.fromkeys(rows, 1),
     )
     return WorkerInput(scheduled, drafts_to_propose=lookahead)
@@ -42,7 +44,7 @@ def every_size(
 ) -> Iterator[WorkerInput]:
     """Decodes and prefills that double in size up to the limits, and then the largest of both.
 
-    A kernel must not have a variant that serves only sizes between two of these.
+    These sizes must reach every compiled variant of a kernel, or a request would wait for it.
     """
     max_requests = min(max_requests, token_budget)
     token_budget = min(token_budget, max_requests * max_len)
@@ -50,7 +52,7 @@ def every_size(
         yield prompts([1] * count, max_len, lookahead)
     for tokens in _doubling(token_budget)[1:]:
         lengths = _spread(tokens, -(-tokens // max_len))
-        yield prompts(lengths, max_len, lookahead, scored=min(lengths[0], 256))
+        yield prompts(lengths, max_len, lookahead, prompt_logprobs=min(lengths[0], 256))
     yield prompts(_spread(token_budget, max_requests), max_len, lookahead)
     if lookahead and (count := min(max_requests, token_budget // decode_tokens(lookahead))):
         yield replace(prompts([1] * count, max_len, lookahead), drafts_to_verify=lookahead)

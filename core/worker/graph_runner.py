@@ -19,8 +19,8 @@ log = logging.getLogger(__name__)
 Outputs = tuple[Tensor, Tensor | None]
 """The hidden states and, from a captured step, the logits of all of them."""
 
-AgreeOnCapture = Callable[[str | None], str | None]
-"""Given why this rank's capture failed, or None, returns why that of any rank in its stage did."""
+SyncCaptureFailure = Callable[[str | None], str | None]
+"""Takes this rank's capture error or None, and returns the first error of its stage's ranks."""
 
 
 class _Graph(NamedTuple):
@@ -38,10 +38,10 @@ class GraphRunner:
         model: Model,
         capturer: Capturer | None,
         max_requests: int,
-        agree: AgreeOnCapture | None = None,
+        sync_failure: SyncCaptureFailure | None = None,
     ) -> None:
         self.model = model
-        self._capturer, self._agree = capturer, agree
+        self._capturer, self._sync_failure = capturer, sync_failure
         most = max_requests if model.max_captured is None else min(max_requests, model.max_captured)
         self._sizes = capturer.sizes(most) if capturer and most else []
         self._captures: dict[DecodeShape, _Graph] = {}
@@ -55,10 +55,10 @@ class GraphRunner:
 
     def shapes_to_warm(self, lookahead: int, token_budget: int) -> list[DecodeShape]:
         """Every shape that a step can be padded to. The largest is first, so that the rest fit in
-        its memory. A capturer that is cheap enough to wait for a shape's first use gets one."""
+        its memory. A lazy capturer warms only one, and captures the others on first use."""
         if not self._capturer or self._capturer.lazy:
             return [(1, 1)]
-        # The budget limits a step before it is padded, when it may have as few as these requests.
+        # A shape is kept if the smallest batch that is padded to it fits the token budget.
         fewest = [1, *(size + 1 for size in self._sizes)]
         return [
             (size, width)
@@ -68,11 +68,11 @@ class GraphRunner:
         ][::-1]
 
     def end_warm_up(self) -> None:
-        """From now on, a capturer that would stall requests is not used again."""
+        """Stop capturing new shapes, unless the capturer is lazy."""
         self._capturing &= bool(self._capturer and self._capturer.lazy)
 
     def padded_size(self, requests: int) -> int | None:
-        """What to pad so many decodes to, or None if they run eagerly."""
+        """What to pad a step of `requests` decodes to, or None if they run eagerly."""
         index = bisect.bisect_left(self._sizes, requests)
         return self._sizes[index] if index < len(self._sizes) else None
 
@@ -80,7 +80,7 @@ class GraphRunner:
         return self._capturing and shape not in self._captures
 
     def forward(self, batch: Batch, shape: DecodeShape | None) -> Outputs:
-        """With a `shape`, the batch is in the tensors that steps of that shape always use."""
+        """Run the model: replay or capture a graph if a `shape` is given, or else run eagerly."""
         if self._stack is not None:
             self._stack.receive(len(batch.slots))
         self.prepare(batch)
@@ -115,8 +115,8 @@ class GraphRunner:
             graph = _Graph(*self._capturer.capture(step))
         except CaptureError as error:
             failure = str(error)
-        if self._agree:  # the ranks run the same collectives only if all of them fall back
-            failure = self._agree(failure)
+        if self._sync_failure:  # the ranks run the same collectives only if all of them fall back
+            failure = self._sync_failure(failure)
         if graph and failure is None:
             self._captures[shape] = graph
             return graph.outputs

@@ -31,7 +31,8 @@ class InputBuilder:
         self._decode_batches: dict[DecodeShape, tuple[Batch, list[int]]] = {}  # with their rows
 
     def prefill(self, rows: list[int], counts: list[int]) -> Batch:
-        """The next `counts` tokens of `rows`, which from now on count as computed."""
+        """Build a prefill or mixed batch from the next `counts` tokens of `rows`, and advance their
+        computed lengths."""
         batch = self._empty_batch(rows, counts)
         self._fill(batch, self._table.computed, verifying=False)
         return batch
@@ -101,7 +102,7 @@ class InputBuilder:
     def _fill_state_slots(self, batch: Batch, verifying: bool) -> None:
         """Choose the slot that each request starts from, and those that its tokens store to.
 
-        The state after n tokens is in the checkpoint slot of that position, if the scheduler gave
+        The state after n tokens is in the checkpoint slot for that length, if the scheduler gave
         it one, and otherwise in working slot n mod (1 + lookahead). When drafts are verified, every
         token stores its state. Rejecting a draft then only shortens the request, as it does for KV.
         """
@@ -109,9 +110,11 @@ class InputBuilder:
         page_size, working = self._table.page_size, decode_tokens(self._table.lookahead)
 
         def slots_at(rows: Tensor, lengths: Tensor, needed: Tensor | bool) -> Tensor:
-            first = batch.page_table[rows, 0]  # 0 for padding, which has no working slots
-            checkpoint = batch.page_table[rows, lengths // page_size] * (lengths % page_size == 0)
-            own = (first + lengths % working) * ((first > 0) & needed)
+            """The slot for the state after `lengths` tokens: its checkpoint slot, or else a working
+            slot if it is `needed`, or else 0, which stores nothing."""
+            at_boundary = lengths % page_size == 0
+            checkpoint = batch.page_table[rows, working - 1 + lengths // page_size] * at_boundary
+            own = batch.page_table[rows, lengths % working] * needed
             return checkpoint.where(checkpoint > 0, own)
 
         before = batch.context_lens - batch.query_starts.diff()

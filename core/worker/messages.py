@@ -16,8 +16,8 @@ WorkerOutput = dict[str, list[Any]]
 """A step's result tensors by name, copied to the host as lists."""
 
 
-class DPBatchSize(Struct, frozen=True):
-    """The size that all DP ranks pad a step to, since they meet in every layer of experts."""
+class PaddedSize(Struct, frozen=True):
+    """The size of a step with its padding. Under DP attention, all ranks agree on it."""
 
     tokens: int
     decoding: bool
@@ -33,12 +33,13 @@ class WorkerInput(Struct, frozen=True):
     """How many of each request's drafts run in this step."""
     drafts_to_propose: int = 0
     """How many the drafter makes for the next."""
-    fed_back: list[list[int]] = []
+    last_stage_tokens: list[list[int]] = []
     """For the pipeline stages before the last: its new tokens, from `RequestTable.export_rows`."""
-    dp_size: DPBatchSize | None = None
+    padded_size: PaddedSize | None = None
 
     @property
     def samples_per_request(self) -> int:
+        """A request samples after its newest token, and after each draft that it verifies."""
         return self.drafts_to_verify + 1
 
 
@@ -50,7 +51,7 @@ def name_logprobs(prefix: str, scores: Sequence[Tensor]) -> Tensors:
 
 def read_result(step: WorkerInput, output: WorkerOutput) -> StepResult:
     """Sort a step's output by request, as the scheduler takes it."""
-    scheduled, width = step.scheduled, step.samples_per_request
+    scheduled, per_request = step.scheduled, step.samples_per_request
     tokens = output["tokens"] if scheduled.sampled else []
     result = StepResult(dict(zip(scheduled.sampled, tokens, strict=True)))
     if step.drafts_to_verify and scheduled.sampled:
@@ -59,19 +60,23 @@ def read_result(step: WorkerInput, output: WorkerOutput) -> StepResult:
             del result.tokens[index][matched + 1 :]  # these were sampled after a wrong draft
             result.drafted[index] = min(proposed, step.drafts_to_verify)
     if wanted := scheduled.top_logprobs:
-        tops = [top for top in wanted.values() for _ in range(width)]
-        scores = _read_logprobs("sampled", output, tops)
-        for n, place in enumerate(wanted):
-            result.logprobs[scheduled.sampled[place]] = scores[n * width : (n + 1) * width]
+        top_counts = [top for top in wanted.values() for _ in range(per_request)]
+        scores = _read_logprobs("sampled", output, top_counts)
+        for n, sample_index in enumerate(wanted):
+            result.logprobs[scheduled.sampled[sample_index]] = scores[
+                n * per_request : (n + 1) * per_request
+            ]
     for span in scheduled.prompt_logprobs:
-        prefix, tops = f"prompt {span.index}", [span.top] * span.count
-        result.prompt_logprobs[span.index] = _read_logprobs(prefix, output, tops)
+        prefix, top_counts = f"prompt {span.index}", [span.top] * span.count
+        result.prompt_logprobs[span.index] = _read_logprobs(prefix, output, top_counts)
     return result
 
 
-def _read_logprobs(prefix: str, output: WorkerOutput, tops: Sequence[int]) -> list[TokenLogprobs]:
+def _read_logprobs(
+    prefix: str, output: WorkerOutput, top_counts: Sequence[int]
+) -> list[TokenLogprobs]:
     columns = (output[f"{prefix} {field}"] for field in _LOGPROB_FIELDS)
     return [
         TokenLogprobs(logprob, rank, ids[:top], values[:top])
-        for logprob, rank, ids, values, top in zip(*columns, tops, strict=True)
+        for logprob, rank, ids, values, top in zip(*columns, top_counts, strict=True)
     ]

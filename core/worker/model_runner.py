@@ -15,7 +15,7 @@ from core.step.schedule import PromptLogprobsSpan
 from core.worker import dummy_runs
 from core.worker.graph_runner import GraphRunner
 from core.worker.input_builder import DecodeShape, InputBuilder
-from core.worker.messages import DPBatchSize, WorkerInput, WorkerOutput, name_logprobs
+from core.worker.messages import PaddedSize, WorkerInput, WorkerOutput, name_logprobs
 from core.worker.request_table import RequestTable, upload_ints
 from core.worker.sampler import Sampler
 from core.worker.sites import StepSites
@@ -32,11 +32,10 @@ class _SampleTargets(NamedTuple):
 
     requests: slice | Tensor
     """The indices of those requests in the batch."""
-    logits: Tensor
-    host_rows: list[int]
-    rows: Tensor
-    positions: Tensor
-    """These four have an entry for each sample. A position is where the new token will go."""
+    logits: Tensor  # [samples, vocabulary]
+    host_rows: list[int]  # [samples]
+    rows: Tensor  # [samples], the same on the device
+    positions: Tensor  # [samples], where each new token will go
 
 
 class ModelRunner:
@@ -56,8 +55,8 @@ class ModelRunner:
         max_requests: int,
         max_model_len: int,
     ) -> None:
-        self.samples = graph_runner.last_stage
-        """False on a pipeline stage before the last."""
+        self.is_last_stage = graph_runner.last_stage
+        """Only the last pipeline stage samples."""
         self.graph_runner = graph_runner
         self._logprobs, self._drafter = sites.logprobs, drafter
         self._has_state = any(group.kind == "state" for group in groups)
@@ -100,8 +99,9 @@ class ModelRunner:
     def profile_run(self, token_budget: int) -> None:
         """Run dummy steps of every size that the scheduler may choose."""
         table = self._table
-        limits = (table.null_row, token_budget, table.max_model_len, table.lookahead)
-        for step in dummy_runs.every_size(*limits):
+        for step in dummy_runs.every_size(
+            table.max_requests, token_budget, table.max_model_len, table.lookahead
+        ):
             self.run(step)
 
     def close(self) -> None:
@@ -109,9 +109,10 @@ class ModelRunner:
 
     @torch.no_grad()
     def _execute(self, step: WorkerInput) -> Tensors:
+        """One step: update the table, build the batch, run the model, sample, and then draft."""
         scheduled, table = step.scheduled, self._table
-        if step.fed_back and not self.samples:
-            table.import_rows(step.fed_back)
+        if step.last_stage_tokens and not self.is_last_stage:
+            table.import_rows(step.last_stage_tokens)
         table.update(scheduled)
         for new in scheduled.admissions:
             self._sampler.upload_row(new.row)
@@ -120,7 +121,7 @@ class ModelRunner:
         hidden, logits = self.graph_runner.forward(batch, shape)
 
         results: Tensors = {}
-        if not self.samples:
+        if not self.is_last_stage:
             return results
         history, new_tokens = table.tokens[:, : scheduled.max_seq_len], None
         if scheduled.sampled:
@@ -138,14 +139,14 @@ class ModelRunner:
             self._propose_drafts(step, batch, hidden, history, new_tokens)
         if self.graph_runner.pipelined and scheduled.sampled:
             rows = [scheduled.rows[index] for index in scheduled.sampled]
-            results["fed back"] = table.export_rows(upload_ints(self._stream, rows))
+            results["last stage tokens"] = table.export_rows(upload_ints(self._stream, rows))
         return results
 
     def _prepare_inputs(self, step: WorkerInput) -> tuple[Batch, DecodeShape | None]:
         """The step's batch, padded with the null row, and its shape if it runs as a graph."""
         rows, counts, null = step.scheduled.rows, step.scheduled.token_counts, self._table.null_row
         tokens = sum(counts)
-        size = step.dp_size or DPBatchSize(tokens, tokens == len(counts), 0)
+        size = step.padded_size or PaddedSize(tokens, tokens == len(counts), 0)
         if not size.decoding:
             longest = min(_PADDING_LEN, self._table.max_model_len)
             whole, rest = divmod(size.tokens - tokens, longest)
@@ -165,39 +166,53 @@ class ModelRunner:
     def _sample_targets(
         self, step: WorkerInput, batch: Batch, hidden: Tensor, logits: Tensor | None
     ) -> _SampleTargets:
-        """`logits` is that of every token from a captured step, and otherwise None."""
+        """Select the logits to sample from, and the row and position that each new token goes to.
+
+        A captured step passes the `logits` of all its tokens. Otherwise they are computed here,
+        only where they are needed.
+        """
         sampled, all_rows = step.scheduled.sampled, step.scheduled.rows
-        count, width = len(sampled), step.samples_per_request
-        leading = sampled[-1] == count - 1  # the usual case, in which a view will do
-        requests = slice(count) if leading else upload_ints(self._stream, sampled)
-        host_rows = all_rows[:count] if leading else [all_rows[index] for index in sampled]
+        count, per_request = len(sampled), step.samples_per_request
+        sampled_come_first = sampled[-1] == count - 1  # the usual case, in which a view will do
+        requests = slice(count) if sampled_come_first else upload_ints(self._stream, sampled)
+        host_rows = (
+            all_rows[:count] if sampled_come_first else [all_rows[index] for index in sampled]
+        )
         rows, positions = batch.rows, batch.context_lens
         if count < rows.numel():
             rows, positions = rows[requests], positions[requests]
 
-        # Drafts are verified only in steps where every request samples, so these tokens lead.
-        tokens = slice(count * width) if width > 1 else requests
+        # Drafts are verified only when every request samples, so their tokens come first.
+        token_indices = slice(count * per_request) if per_request > 1 else requests
         if logits is None:
-            last = tokens if width > 1 else batch.query_starts[1:][requests] - 1
+            last = token_indices if per_request > 1 else batch.query_starts[1:][requests] - 1
             logits = self.graph_runner.model.logits(hidden[last]).float()
         elif count < batch.rows.numel():
-            logits = logits[tokens]
-        if width > 1:
-            host_rows = [row for row in host_rows for _ in range(width)]
-            rows, positions = rows.repeat_interleave(width), batch.positions[tokens] + 1
+            logits = logits[token_indices]
+        if per_request > 1:
+            host_rows = [row for row in host_rows for _ in range(per_request)]
+            rows, positions = (
+                rows.repeat_interleave(per_request),
+                batch.positions[token_indices] + 1,
+            )
         return _SampleTargets(requests, logits, host_rows, rows, positions)
 
     def _sample(
         self, step: WorkerInput, targets: _SampleTargets, history: Tensor, results: Tensors
     ) -> Tensor:
         """Sample a token at each target, and add them and their logprobs to `results`."""
-        scheduled, width = step.scheduled, step.samples_per_request
+        scheduled, per_request = step.scheduled, step.samples_per_request
         _, logits, host_rows, rows, positions = targets
-        masks = {place * width: mask for place, mask in scheduled.grammar_masks.items()}
+        masks = {
+            sample_index * per_request: mask
+            for sample_index, mask in scheduled.grammar_masks.items()
+        }
         tokens = self._sampler.sample(logits, host_rows, rows, positions, history, masks)
-        results["tokens"] = tokens.view(-1, width)
+        results["tokens"] = tokens.view(-1, per_request)
         if wanted := scheduled.top_logprobs:
-            index = upload_ints(self._stream, [n * width + i for n in wanted for i in range(width)])
+            index = upload_ints(
+                self._stream, [n * per_request + i for n in wanted for i in range(per_request)]
+            )
             scores = self._logprobs.run(logits[index], tokens[index], max(wanted.values()))
             results |= name_logprobs("sampled", scores)
         return tokens
@@ -210,23 +225,28 @@ class ModelRunner:
         tokens: Tensor,
         results: Tensors,
     ) -> NewTokens:
-        """Accept each request's drafts while they equal its samples, and un-compute the rest.
+        """Accept each request's drafts while they equal its samples, and roll back past the rest.
 
         The last sample is compared with a draft too, though that draft did not run. It tells the
         policy whether more drafts would have paid.
         """
-        table, verified, width = self._table, step.drafts_to_verify, step.samples_per_request
-        host_rows, rows = targets.host_rows[::width], targets.rows[::width].contiguous()
+        table, verified, per_request = self._table, step.drafts_to_verify, step.samples_per_request
+        host_rows, rows = targets.host_rows[::per_request], targets.rows[::per_request].contiguous()
         if masks := step.scheduled.grammar_masks:  # a mask holds for one token, so accept none
-            with_grammar = upload_ints(self._stream, [host_rows[place] for place in masks])
+            with_grammar = upload_ints(
+                self._stream, [host_rows[sample_index] for sample_index in masks]
+            )
             table.draft_counts.index_fill_(0, with_grammar.long(), 0)
-        equal = (tokens == table.tokens[targets.rows, targets.positions]).view(-1, width)
-        results["proposed"] = proposed = table.draft_counts[rows]
-        results["matched"] = matched = equal.cumprod(1).sum(1).int().minimum(proposed)
+        equal = (tokens == table.tokens[targets.rows, targets.positions]).view(-1, per_request)
+        proposed = table.draft_counts[rows]  # [requests]
+        # The length of each request's leading run of matches, up to the drafts that it had.
+        matched = equal.cumprod(1).sum(1).int().minimum(proposed)  # [requests]
+        results["proposed"], results["matched"] = proposed, matched
         rejected = verified - matched.clamp(max=verified)
-        table.computed[rows] = positions = batch.context_lens[targets.requests] - rejected
-        sources = batch.query_starts[1:][targets.requests] - 1 - rejected
-        return NewTokens(host_rows, rows, positions, sources)
+        positions = batch.context_lens[targets.requests] - rejected
+        table.computed[rows] = positions  # the rollback
+        hidden_indices = batch.query_starts[1:][targets.requests] - 1 - rejected
+        return NewTokens(host_rows, rows, positions, hidden_indices)
 
     def _propose_drafts(
         self,
@@ -237,19 +257,27 @@ class ModelRunner:
         new_tokens: NewTokens | None,
     ) -> None:
         assert self._drafter
-        if step.dp_size and step.dp_size.sampled and self._drafter.modules:
-            new_tokens = self._pad_new_tokens(new_tokens, step.dp_size.sampled)
-        helpers = (self._table, self._inputs, self.graph_runner, self._sampler)
-        drafter_input = DrafterInput(batch, hidden, history, new_tokens, *helpers)
+        if step.padded_size and step.padded_size.sampled and self._drafter.modules:
+            new_tokens = self._pad_new_tokens(new_tokens, step.padded_size.sampled)
+        drafter_input = DrafterInput(
+            batch,
+            hidden,
+            history,
+            new_tokens,
+            self._table,
+            self._inputs,
+            self.graph_runner,
+            self._sampler,
+        )
         self._drafter.propose(drafter_input, step.drafts_to_propose)
 
     def _pad_new_tokens(self, new: NewTokens | None, size: int) -> NewTokens:
-        """Pad with the null row, since a drafter's own passes also meet the other DP ranks'."""
+        """Pad with the null row, since a drafter's MoE layers are collectives over DP ranks too."""
         rows = [self._table.null_row] * (size - (len(new.host_rows) if new else 0))
         columns = upload_ints(self._stream, [rows, [1] * len(rows), [0] * len(rows)]).unbind()
         if not new:
             return NewTokens(rows, *columns)
-        own = (new.rows, new.positions, new.sources)
+        own = (new.rows, new.positions, new.hidden_indices)
         return NewTokens(new.host_rows + rows, *map(torch.cat, zip(own, columns, strict=True)))
 
     def _prompt_logprobs(

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from core.messages import Sampling
 from core.platforms import Platform, Stream
-from core.step.lookahead import max_overrun
+from core.step.lookahead import decode_tokens, max_overrun
 from core.step.schedule import NULL_PAGE, SchedulerOutput
 
 
@@ -35,6 +35,7 @@ class RequestTable:
         self._stream = stream
         self.max_model_len, self.lookahead = max_model_len, lookahead
         self.page_size = platform.settings.block_size
+        self.max_requests = max_requests
         self.null_row = max_requests
         """The row for padding. It is always empty, and all its pages are the null page."""
         # Drafts can carry a request past its end before the host knows. Those tokens are dropped.
@@ -42,7 +43,8 @@ class RequestTable:
         self.tokens = platform.zeros((rows, length), torch.int32)
         self.computed = platform.zeros((rows,), torch.int32)
         self.draft_counts = platform.zeros((rows,), torch.int32)
-        shape = (cache_groups, rows, length // self.page_size + 1)
+        # A state group has a column for each working slot, and then one for each page boundary.
+        shape = (cache_groups, rows, decode_tokens(lookahead) + length // self.page_size)
         self.page_tables = platform.zeros(shape, torch.int32)
         self.sampling = [Sampling(0)] * rows
         self.prompt_lens = [0] * rows

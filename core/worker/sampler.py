@@ -17,8 +17,8 @@ class _SamplingMetadata:
     """The sampling parameters of a batch's rows, as tensors. It is kept while the rows stay."""
 
     rows: list[int]
-    controls: tuple[Tensor, ...]
-    """Temperature, top_k, top_p, min_p and the noise's key."""
+    sampling_args: tuple[Tensor, ...]
+    """Temperature, top_k, top_p, min_p and the seed."""
     penalties: tuple[Tensor, ...]
     """The prompt lengths and the three penalties. Empty if no row has any."""
     biases: tuple[Tensor, ...]
@@ -32,25 +32,26 @@ class Sampler:
         self, sites: StepSites, platform: Platform, stream: Stream, table: RequestTable
     ) -> None:
         self._sites, self._stream, self._table = sites, stream, table
-        rows = table.null_row + 1
-        self._controls = platform.zeros((4, rows), torch.float32)
+        rows = table.max_requests + 1
+        self._sampling_args = platform.zeros((4, rows), torch.float32)
         self._penalties = platform.zeros((3, rows), torch.float32)
         self._penalties[0].fill_(1)  # for the null row, which is never admitted
         self._prompt_lens = platform.zeros((rows,), torch.int32)
-        self._keys = platform.zeros((rows,), torch.int64)
+        self._seeds = platform.zeros((rows,), torch.int64)
         self._bits = platform.zeros((8,), torch.uint8)
         self._bits.copy_(torch.tensor([1 << bit for bit in range(8)]))
         self._metadata: _SamplingMetadata | None = None
 
     def upload_row(self, row: int) -> None:
         """Copy the parameters of a row's new request to the device."""
-        p, self._metadata = self._table.sampling[row], None
-        self._controls[:, row] = self._floats([p.temperature, p.top_k, p.top_p, p.min_p])
+        self._metadata = None  # it may describe the row's last request
+        p = self._table.sampling[row]
+        self._sampling_args[:, row] = self._floats([p.temperature, p.top_k, p.top_p, p.min_p])
         self._penalties[:, row] = self._floats(
             [p.repetition_penalty, p.frequency_penalty, p.presence_penalty]
         )
         self._prompt_lens[row].fill_(self._table.prompt_lens[row])
-        self._keys[row].fill_(p.key)
+        self._seeds[row].fill_(p.seed)
 
     def sample(
         self,
@@ -75,11 +76,11 @@ class Sampler:
             self._sites.penalize.run(logits, history, rows, prompt_lens, positions, *strengths)
         if grammar_masks:
             self._apply_masks(logits, grammar_masks)
-        return self._sites.sample.run(logits, *metadata.controls, positions)
+        return self._sites.sample.run(logits, *metadata.sampling_args, positions)
 
     def _gather_metadata(self, host_rows: list[int], rows: Tensor) -> _SamplingMetadata:
         sampling = self._table.sampling
-        controls = (*self._controls.index_select(1, rows), self._keys[rows])
+        sampling_args = (*self._sampling_args.index_select(1, rows), self._seeds[rows])
         penalties: tuple[Tensor, ...] = ()
         biases: tuple[Tensor, ...] = ()
         if any(sampling[row].penalizes for row in host_rows):
@@ -92,7 +93,7 @@ class Sampler:
         if biased and len(table := np.concatenate(biased)):
             index, tokens, ends = upload_ints(self._stream, table[:, :3].T.copy())
             biases = (index, tokens, self._floats(table[:, 3]), ends)
-        return _SamplingMetadata(host_rows, controls, penalties, biases)
+        return _SamplingMetadata(host_rows, sampling_args, penalties, biases)
 
     def _biases(self, index: int, row: int) -> np.ndarray:
         """A line for each of a request's biases: `index`, the token, where it ends, the amount.
@@ -100,10 +101,8 @@ class Sampler:
         `min_tokens` is a bias of minus infinity on the stop tokens.
         """
         p = self._table.sampling[row]
-        end, stops = (
-            self._table.prompt_lens[row] + p.min_tokens,
-            p.stop_token_ids if p.min_tokens else (),
-        )
+        end = self._table.prompt_lens[row] + p.min_tokens
+        stops = p.stop_token_ids if p.min_tokens else ()
         given = len(p.logit_bias)
         lines = np.full((given + len(stops), 4), (index, 0, end, -np.inf))
         lines[:, 1] = [*p.logit_bias, *stops]

@@ -99,8 +99,9 @@ class Device:
         """Where the group keeps what it knows after `length` tokens, if anywhere."""
         table = row.tables[number]
         if group.kind == "state":
-            checkpoint = length % self.page_size == 0 and table.get(length // self.page_size)
-            slot = checkpoint or (needed and table[0] + length % (self.lookahead + 1))
+            boundary, beyond = divmod(length, self.page_size)
+            checkpoint = not beyond and table.get(self.lookahead + boundary)
+            slot = checkpoint or (needed and table[length % (self.lookahead + 1)])
             return slot and (number, slot)
         column, offset = divmod(length - 1, group.tokens_per_page(self.page_size))
         return length % group.ratio == 0 and table.get(column) and (number, table[column], offset)

@@ -162,7 +162,13 @@ def test_a_capture_that_runs_twice_leaves_the_state_alone(monkeypatch):
 def test_each_group_gets_the_slots_that_the_scheduler_expects(start, count, verifying):
     groups = [CacheGroup(), CacheGroup("window", 9), CacheGroup("state")]
     groups += [CacheGroup("compressed", ratio=ratio) for ratio in (4, 32)]
-    pages = [[3, 1, 4, 8, 5], [9, 2, 6, 7, 3], [20, 0, 5, 0, 7], [2, 7, 1, 8, 3], [6, 4]]
+    pages = [
+        [3, 1, 4, 8, 5],
+        [9, 2, 6, 7, 3],
+        [20, 11, 23, 14, 0, 5, 0, 7],
+        [2, 7, 1, 8, 3],
+        [6, 4],
+    ]
     platform = ReferencePlatform(EngineSettings())
     limits = {"max_requests": 2, "max_model_len": 80, "lookahead": 3, "cache_groups": len(groups)}
     table = RequestTable(platform, stream := platform.stream(), **limits)

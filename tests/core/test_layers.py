@@ -18,7 +18,7 @@ from transformers.models.qwen3_5_moe import modeling_qwen3_5_moe as qwen
 from core import layers, ops
 from core.attention import Batch
 from core.errors import StartupError
-from core.kernels.selection import Choice
+from core.kernels.selection import KernelChoice
 from core.layers.input_quantizer import InputQuantizer
 from core.loading.shards import ShardedCheckpoint
 from core.parallel import Group
@@ -54,7 +54,7 @@ def load(module, context):
         layer.plan(context, name)
     calls = []
     for site in context.sites.values():
-        Choice(site, None, {}).bind(None)
+        KernelChoice(site, None, {}).bind(None)
 
         def run(*args, site=site, **options):
             calls.append((site, args[0]))

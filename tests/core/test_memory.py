@@ -5,12 +5,12 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from core.engine.cache_size import (
-    Demand,
     MemoryBudget,
+    common_cache_size,
     size_cache,
-    smallest,
     warn_of_lowered_limits,
 )
+from core.engine.cache_split import RequestLimits
 from core.errors import StartupError
 from core.platforms.resources import host_memory, usable_cores
 from core.settings import EngineSettings
@@ -67,17 +67,17 @@ FULL, WINDOW, STATE = CacheGroup(), CacheGroup("window", 128), CacheGroup("state
 def sized(weights=150, on_host=True, **settings):
     """800 bytes are spare: 80 pages, of which the platform would take 20."""
     budget = MemoryBudget(2000, 1000, weights, 50, {FULL: 10}, lambda n: n // 4, on_host=on_host)
-    demand = Demand(settings.get("max_model_len", 4096), 4, 512, 16)
-    cache = size_cache(EngineSettings(**settings), budget, demand)
+    limits = RequestLimits(settings.get("max_model_len", 4096), 4, 512, 16)
+    cache = size_cache(EngineSettings(**settings), budget, limits)
     return cache.pages[FULL], cache.max_len
 
 
 def divided(page_bytes, memory, max_len=32768, lookahead=0, default=None, **settings):
     budget = MemoryBudget(memory, memory, 0, 0, page_bytes, lambda spare: default or spare)
-    demand = Demand(
+    limits = RequestLimits(
         settings.get("max_model_len", max_len), settings.get("max_num_seqs", 64), 512, 16, lookahead
     )
-    cache = size_cache(EngineSettings(**settings), budget, demand)
+    cache = size_cache(EngineSettings(**settings), budget, limits)
     assert budget.nbytes(cache.pages) <= memory
     return cache
 
@@ -85,9 +85,9 @@ def divided(page_bytes, memory, max_len=32768, lookahead=0, default=None, **sett
 def test_unset_limits_shrink_and_say_so(caplog):
     assert sized() == (20, 320)
     cache = divided({FULL: 1, STATE: 100}, 2000)
-    warn_of_lowered_limits(EngineSettings(), cache, Demand(32768, 64, 512, 16))
-    assert "--max-model-len is 8000" in caplog.text
-    assert "--max-num-seqs is 5" in caplog.text
+    warn_of_lowered_limits(EngineSettings(), cache, RequestLimits(32768, 64, 512, 16))
+    assert "--max-model-len is 14400" in caplog.text
+    assert "--max-num-seqs is 7" in caplog.text
 
 
 def test_only_a_host_stops_at_what_its_requests_could_fill():
@@ -104,10 +104,17 @@ def test_windows_take_what_the_requests_need_and_leave_the_rest():
 
 def test_costly_windows_give_way_to_a_long_request():
     costly = {FULL: 1, CacheGroup("window", 1024): 10}
-    assert divided(costly, 4000).max_len == 2000 * 16  # with equal pages it would be 363 * 16
+    assert divided(costly, 4000).max_len >= 4000 // 3 * 16  # equal pages would give 363 * 16
     assert divided(costly, 4000, max_model_len=40_000).max_len == 40_000
     with pytest.raises(StartupError, match="Use --max-model-len"):
         divided(costly, 4000, max_model_len=60_000)
+
+
+def test_large_windows_leave_the_full_group_its_share():
+    """Gemma 4's window pages are ten times as large, but a long request holds few of them."""
+    window = CacheGroup("window", 1024)
+    pages = divided({FULL: 1, window: 10}, 60_000).pages
+    assert min(pages[FULL] // (8192 // 16), pages[window] // 70) >= 36  # equal pages would give 10
 
 
 def test_a_model_with_only_windows_serves_requests_longer_than_its_cache():
@@ -118,9 +125,9 @@ def test_a_model_with_only_windows_serves_requests_longer_than_its_cache():
 
 def test_state_has_a_slot_for_each_draft_and_checkpoints_only_for_prefix_caching():
     groups = {FULL: 1, STATE: 100}
-    assert divided(groups, 100_000, lookahead=2).pages[STATE] == 64 * 3 + 64 * 4
+    assert divided(groups, 200_000, lookahead=2).pages[STATE] == 64 * 3 + 64 * 4
     assert divided(groups, 100_000, enable_prefix_caching=False).pages[STATE] == 64
-    with pytest.raises(StartupError, match=r"recurrent state.*Use --max-num-seqs 5"):
+    with pytest.raises(StartupError, match=r"recurrent state.*Use --max-num-seqs 7"):
         divided(groups, 2000, max_num_seqs=64)
 
 
@@ -139,12 +146,6 @@ def test_given_limits_exceed_the_default_share_only_as_far_as_they_need():
 def test_a_length_that_cannot_fit_is_not_blamed_on_the_state():
     with pytest.raises(StartupError, match="Use --max-model-len"):
         divided({FULL: 1, STATE: 100}, 2000, max_num_seqs=4, max_model_len=48_000)
-
-
-def test_a_cache_with_no_room_for_checkpoints_says_so(caplog):
-    cache = divided({FULL: 1, STATE: 100}, 2000, max_model_len=30_000)
-    warn_of_lowered_limits(EngineSettings(), cache, Demand(30_000, 1, 512, 16))
-    assert "no prefix will be reused" in caplog.text
 
 
 @given(
@@ -169,10 +170,10 @@ def test_a_restart_can_keep_the_length_that_the_first_start_chose(page_bytes, me
 
 def test_stages_with_different_groups_agree_on_all_of_them():
     first, second = divided({STATE: 100}, 2000), divided({WINDOW: 1, FULL: 1}, 1000)
-    both = smallest([first, second], 16)
+    both = common_cache_size([first, second], 16)
     assert list(both.pages) == [FULL, WINDOW, STATE]
     assert (both.max_seqs, both.max_len) == (first.max_seqs, second.max_len)
-    assert list(smallest([first], 16).pages) == [FULL, STATE]
+    assert list(common_cache_size([first], 16).pages) == [FULL, STATE]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from core.engine.cache_size import Demand
+from core.engine.cache_split import RequestLimits
 from core.messages import EngineRequest, Sampling
 from core.scheduler.cache_manager import KVCacheManager
 from core.scheduler.scheduler import Scheduler
@@ -42,7 +42,7 @@ class Rig:
         page=PAGE,
     ):
         groups = groups or {FULL: pages}
-        cache = KVCacheManager(groups, page, caching, max_requests=seqs, lookahead=lookahead)
+        cache = KVCacheManager(groups, page, caching, lookahead=lookahead)
         self.scheduler = Scheduler(cache, seqs, budget, lookahead, stages)
         self.device = Device(list(groups), page, lookahead)
         self.depth, self.budget, self.seqs, self.queue = depth, budget, seqs, deque()
@@ -95,10 +95,10 @@ def test_every_request_gets_what_it_gets_alone(
 ):
     stages = depth + 1 if pipelined else 1
     pages += 12
-    demand = Demand(pages * PAGE, seqs, budget, PAGE, lookahead)
+    limits = RequestLimits(pages * PAGE, seqs, budget, PAGE, lookahead)
     groups = {FULL: pages} if "full" in kinds or "window" not in kinds else {}
     if "window" in kinds:  # as few pages as sizing ever gives, or a little more
-        groups[WINDOW] = demand.fewest_pages(WINDOW) + spare
+        groups[WINDOW] = limits.min_pages(WINDOW) + spare
     if "compressed" in kinds:
         groups |= {
             CacheGroup("compressed", ratio=r): -(-pages * PAGE // max(r, PAGE)) for r in (2, 16)

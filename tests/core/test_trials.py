@@ -69,9 +69,9 @@ def test_a_newer_feature_rules_out_a_kernel_that_does_not_list_it(platform, spec
     def check(spec, platform):
         raise AssertionError("it was offered the spec")
 
-    reason = fit.kernel_misfit(kernel(check=check), spec, platform)
+    reason = fit.unsupported_reason(kernel(check=check), spec, platform)
     assert reason == f"its `supports` does not list {feature}"
-    assert fit.kernel_misfit(kernel(supports=(feature,)), spec, platform) is None
+    assert fit.unsupported_reason(kernel(supports=(feature,)), spec, platform) is None
 
 
 def test_a_field_that_core_adds_is_guarded_unasked_but_a_plugins_own_is_not():

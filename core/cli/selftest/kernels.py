@@ -7,7 +7,7 @@ from msgspec import structs
 from core.cli.selftest import checkpoints, timing
 from core.cli.selftest.messages import Case, Outcome
 from core.cli.selftest.session import Session
-from core.kernels.fit import kernel_misfit
+from core.kernels.compatibility import unsupported_reason
 from core.kernels.trials import TrialRunner
 from core.ops import Site
 from core.platforms import Platform
@@ -40,7 +40,9 @@ def try_the_rest(session: Session, case: Case) -> Outcome:
 def _fitting(session: Session, case: Case) -> tuple[Platform, list[Trial]]:
     model = session.meta_model(checkpoints.served(session, case), case)
     pairs = ((k, site) for site in model.sites for k in session.kernels if k.op == site.op.name)
-    fitting = [(k, site) for k, site in pairs if not kernel_misfit(k, site.spec, model.platform)]
+    fitting = [
+        (k, site) for k, site in pairs if not unsupported_reason(k, site.spec, model.platform)
+    ]
     return model.platform, fitting
 
 

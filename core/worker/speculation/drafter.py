@@ -17,7 +17,7 @@ class NewTokens:
     host_rows: list[int]
     rows: Tensor
     positions: Tensor
-    sources: Tensor
+    hidden_indices: Tensor
     """Which of the batch's tokens each was predicted from."""
 
 
@@ -42,7 +42,7 @@ class Drafter(ABC):
     prior_acceptance: float
     """The share of drafts to expect to be accepted, before any have been verified."""
 
-    hash_overhang = 0
+    extra_hashed_tokens = 0
     """How many tokens beyond its own a position's cache entry depends on."""
 
     def __init__(self, max_drafts: int) -> None:

@@ -12,7 +12,7 @@ class MTPDrafter(Drafter):
     """
 
     prior_acceptance = 0.7
-    hash_overhang = 1
+    extra_hashed_tokens = 1
 
     def __init__(self, max_drafts: int, model: Model, layer: nn.Module) -> None:
         super().__init__(max_drafts)
@@ -25,7 +25,7 @@ class MTPDrafter(Drafter):
         hidden = self._layer(step.inputs.shifted(step.batch), step.hidden)
         if not (new := step.new_tokens):
             return
-        hidden = hidden[new.sources]
+        hidden = hidden[new.hidden_indices]
         for done in range(count):
             position = new.positions + done
             if done:  # further drafts feed the layer its own output

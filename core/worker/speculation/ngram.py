@@ -5,7 +5,7 @@ from core.worker.speculation.drafter import Drafter, DrafterInput
 
 
 class NgramDrafter(Drafter):
-    """Drafts by prompt lookup: it copies what followed the last few tokens when they last came."""
+    """Drafts by prompt lookup: it copies what followed an earlier match of the last n tokens."""
 
     prior_acceptance = 0.2
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from core import ops
 from core.attention import mla
 from core.errors import StartupError
-from core.kernels.fit import kernel_misfit, trial_sizes
+from core.kernels.compatibility import trial_sizes, unsupported_reason
 from core.kernels.selection import choose_kernels
 from core.plugins import Registry
 from core.testing import check_kernel
@@ -128,7 +128,7 @@ def test_its_mla_is_offered_exactly_what_it_has_kernels_for(aiter, target, eleme
     heads, widths = (4, 8, 16, 32, 48, 64, 96, 128), ((512, 64), (256, 64))
     caches = (BF16, F16, f"float8_{element}")
     specs = [latent(*each) for each in product((BF16, F16), heads, widths, caches)]
-    offered = [spec for spec in specs if not kernel_misfit(kernel, spec, platform)]
+    offered = [spec for spec in specs if not unsupported_reason(kernel, spec, platform)]
     assert offered == [spec for spec in specs if has_kernel(spec)]
     assert len(offered) == 4 + (target == "gfx950")
 
@@ -165,7 +165,7 @@ PLAIN = ops.ExpertsSpec(BF16, 128, 128, 8, 1, "silu", Packing(BF16), Packing(BF1
 def test_its_experts_are_not_offered_what_they_lack(aiter, target, changes, reason):
     aiter()
     spec = replace(PLAIN, **changes)
-    assert reason in kernel_misfit(declared(ops.experts), spec, emulated(target))
+    assert reason in unsupported_reason(declared(ops.experts), spec, emulated(target))
 
 
 def test_a_fault_at_one_of_its_tuned_sizes_fails_the_trial(aiter):

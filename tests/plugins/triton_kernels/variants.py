@@ -12,7 +12,7 @@ from pkgutil import resolve_name
 import torch
 
 from core.engine.meta_model import MetaModel
-from core.kernels.fit import trial_sizes
+from core.kernels.compatibility import trial_sizes
 from core.kernels.selection import choose_kernels
 from core.loading.source import describe_without_download
 from core.messages import Sampling

@@ -82,7 +82,7 @@ def newer_features(struct: Struct) -> Iterator[str]:
                 yield from (path for path in paths if path not in original)
 
 
-def kernel_misfit(kernel: Kernel, spec: Spec, platform: Platform) -> str | None:
+def unsupported_reason(kernel: Kernel, spec: Spec, platform: Platform) -> str | None:
     """Return why the kernel cannot serve the spec, or None if it may be tried."""
     if unknown := [name for name in newer_features(spec) if name not in kernel.supports]:
         return f"its `supports` does not list {', '.join(unknown)}"

@@ -18,8 +18,8 @@ _FLAGS = {"tensor_parallel_size": "-tp", "pipeline_parallel_size": "-pp", "quant
 
 
 def build_stages(source: ModelSource, platform: Platform, registry: Registry) -> list[MetaModel]:
-    """One rank's model for each pipeline stage, whose other ranks take as much memory. No kernel is
-    tried."""
+    """Build a `MetaModel` for each pipeline stage, with no kernel trials. The ranks of a stage all
+    need the same memory."""
     layout, meta_models = ParallelLayout.of(platform.settings), []
     for stage in range(layout.stages):
         meta_model = MetaModel.build(
@@ -34,7 +34,7 @@ def check_fit(meta_model: MetaModel, registry: Registry, memory: Memory) -> Cach
     """Size the cache, or raise StartupError, with advice if the model itself is too large."""
     budget = meta_model.budget(memory)
     try:
-        return size_cache(meta_model.platform.settings, budget, meta_model.demand)
+        return size_cache(meta_model.platform.settings, budget, meta_model.limits)
     except StartupError as error:
         if budget.model_fits:
             raise
@@ -53,7 +53,7 @@ def remedies(meta_model: MetaModel, registry: Registry, memory: Memory) -> list[
         with suppress(StartupError):
             source = with_formats(meta_model.source, platform.settings, registry)
             stages = build_stages(source, platform, registry)
-            return all(size_cache(platform.settings, s.budget(memory), s.demand) for s in stages)
+            return all(size_cache(platform.settings, s.budget(memory), s.limits) for s in stages)
         return False
 
     platform, settings = meta_model.platform, meta_model.platform.settings
