@@ -16,7 +16,7 @@ from core.parsers import (
     ToolSyntax,
 )
 from core_api.errors import Json
-from core_api.generation import Generation
+from core_api.generation import OutputStream
 from core_api.service import RequestOptions, Service
 from core_api.tools import ToolConfig
 
@@ -138,7 +138,7 @@ class TurnParser:
 
 async def start_chat(
     service: Service, conversation: Conversation, options: RequestOptions
-) -> tuple[Generation, Callable[[], TurnParser]]:
+) -> tuple[OutputStream, Callable[[], TurnParser]]:
     """Start generating the next turn. Also returns a factory that makes each choice's parser."""
     llm, tool_config, tail = service.llm, conversation.tool_config, ""
     if not llm.tokenizer:

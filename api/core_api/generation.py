@@ -19,7 +19,7 @@ class ChoiceDelta:
     """Whether this is the choice's first delta."""
 
 
-class Generation:
+class OutputStream:
     """Iterates over the engine's outputs for one HTTP request, and counts its token usage.
 
     Its holder must close it, which aborts whatever has not finished.

@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from core.errors import CoreError
 from core_api.errors import ApiError, Json, as_api_error
-from core_api.generation import Generation
+from core_api.generation import OutputStream
 
 KEEP_ALIVE_SECONDS = 1.5
 _STREAM_HEADERS = [
@@ -36,7 +36,7 @@ def named_sse_event(kind: str, **body: object) -> bytes:
 class ResponseBuilder(ABC):
     """Formats a generation as one protocol's response. Each protocol has a subclass."""
 
-    def __init__(self, generation: Generation, stream: bool) -> None:
+    def __init__(self, generation: OutputStream, stream: bool) -> None:
         self.generation, self.stream = generation, stream
 
     @abstractmethod

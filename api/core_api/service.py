@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from core import AsyncLLM, RequestOutput, SamplingParams
 from core.errors import InvalidRequestError
 from core_api.errors import ApiError, retry_later
-from core_api.generation import Generation
+from core_api.generation import OutputStream
 from core_api.settings import ServiceSettings
 
 T = TypeVar("T")
@@ -55,7 +55,7 @@ class Service:
         count: int,
         prompts: Callable[[], list[dict[str, Any]]],
         size: int,
-    ) -> Generation:
+    ) -> OutputStream:
         """Admit a request, and start generating.
 
         `prompts` tokenises its `count` prompts. `size`, their total length in characters or tokens,
@@ -81,7 +81,7 @@ class Service:
         except BaseException:
             self._release(choices)
             raise
-        return Generation(outputs, count, params.n, self._release)
+        return OutputStream(outputs, count, params.n, self._release)
 
     def tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
         """Tokenise any text, even one that is too long to be a prompt."""

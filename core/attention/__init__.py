@@ -1,4 +1,4 @@
-"""Paged attention: the step's batch, what a layer caches, and the backends that compute it."""
+"""The ops with a cache (attention, MLA and recurrent state), and their backends' interface."""
 
 from core.attention.backend import AttentionBackend, Cache, CacheSpec
 from core.attention.grouped import AttentionSpec, attention

@@ -83,7 +83,7 @@ class AttentionBackend(ABC):
 
     @abstractmethod
     def __call__(self, batch: Batch, cache: Cache, *inputs: Any) -> Tensor:
-        """Write the batch's tokens to the cache, then attend over it."""
+        """Update the cache with the batch's tokens, and return the layer's output."""
 
 
 class HostSideBackend(AttentionBackend):

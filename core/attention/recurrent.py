@@ -114,7 +114,7 @@ class ReferenceDeltaRule(_ReferenceRecurrence):
 
     q and k are L2-normalised, and q is divided by sqrt(key_dim). With the decay
     g = exp(decay_rate * softplus(a + dt_bias)), a token makes S = g S, and then adds
-    sigmoid(b) k (v - S'k)' to S. Its output is S'q.
+    sigmoid(b) k (v - S'k)' to S. Its output is S'q. A prime is a transpose.
     """
 
     spec: DeltaRuleSpec
@@ -142,7 +142,7 @@ class ReferenceScan(_ReferenceRecurrence):
     decay_rate, dt_bias and D [heads]. Returns x's shape.
 
     With the step size s = softplus(dt + dt_bias), a token makes S = exp(decay_rate * s) S + s B x'.
-    Its output is S'C + D x.
+    Its output is S'C + D x. A prime is a transpose.
     """
 
     spec: ScanSpec

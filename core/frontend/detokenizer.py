@@ -43,10 +43,8 @@ class Detokenizer:
         )
         if len(complete) == len(text) or self._num_pending_tokens > _MAX_PENDING_TOKENS:
             return self._flush(text)
-        new, self._num_emitted_chars = (
-            complete[self._num_emitted_chars :],
-            max(self._num_emitted_chars, len(complete)),
-        )
+        new = complete[self._num_emitted_chars :]
+        self._num_emitted_chars = max(self._num_emitted_chars, len(complete))
         return new
 
     def flush(self) -> str:

@@ -70,7 +70,8 @@ class GrammarValidator:
 
     def _compile_in_child(self, grammar: str) -> Validation:
         thread = threading.get_ident()
-        for is_last_attempt in (thread not in self._children, True):
+        attempts = 2 if thread in self._children else 1
+        for _ in range(attempts):
             child = self._children.get(thread)
             try:
                 if not child:
@@ -86,8 +87,6 @@ class GrammarValidator:
                 raise
             except EOFError:  # a reused child may have died for another reason, so retry once
                 self._children.pop(thread).stop()
-                if is_last_attempt:
-                    break
         return Validation("it is too large, or its parts refer to each other too deeply")
 
 

@@ -139,10 +139,11 @@ class InputProcessor:
         salt = str(prompt.get("cache_salt") or "").encode(errors="surrogatepass")
         requests = []
         for choice in range(params.n):
-            key = int.from_bytes(hashlib.sha256(f"{seed} {choice}".encode()).digest()[:8]) - 2**63
+            digest = hashlib.sha256(f"{seed} {choice}".encode()).digest()
+            choice_seed = int.from_bytes(digest[:8]) - 2**63
             # The prompt's logprobs are the same for every choice, so only the first computes them.
             prompt_logprobs = None if choice else params.prompt_logprobs
-            choice_sampling = replace(sampling, seed=key, prompt_logprobs=prompt_logprobs)
+            choice_sampling = replace(sampling, seed=choice_seed, prompt_logprobs=prompt_logprobs)
             fields = (next(self._ids), tokens, choice_sampling, int(priority), salt)
             requests.append(EngineRequest(*fields, grammar=grammar, vocabulary=vocabulary))
         return RequestState(index, text, requests, params.model_copy(), self._assets.tokenizer)

@@ -153,10 +153,8 @@ class RequestTimer:
         if self._first_token_at:
             stats.histograms["inter_token_latency_seconds"].observe(now - self._last_token_at)
         else:
-            self._first_token_at, self._queue_seconds = (
-                now,
-                min(output.queue_time, now - self._arrived_at),
-            )
+            self._first_token_at = now
+            self._queue_seconds = min(output.queue_time, now - self._arrived_at)
             stats.histograms["time_to_first_token_seconds"].observe(now - self._arrived_at)
             stats.prompt_tokens += self._prompt_len
             stats.cached_tokens += output.cached_tokens
@@ -172,10 +170,8 @@ class RequestTimer:
         self._stats.finished[reason] += 1
         if reason == "abort":
             return
-        admitted, decoding = (
-            self._arrived_at + self._queue_seconds,
-            self._last_token_at - self._first_token_at,
-        )
+        admitted = self._arrived_at + self._queue_seconds
+        decoding = self._last_token_at - self._first_token_at
         observations = {
             "request_queue_time_seconds": self._queue_seconds,
             "request_prefill_time_seconds": self._first_token_at - admitted,

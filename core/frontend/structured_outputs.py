@@ -59,10 +59,8 @@ class GrammarBuilder:
     def _start(self, tokenizer: Tokenizer) -> tuple[GrammarVocabulary, GrammarValidator]:
         with self._lock:
             if not self._started:
-                size, eos_ids = (
-                    self._assets.source.config["vocab_size"],
-                    sorted(self._assets.eos_ids),
-                )
+                size = self._assets.source.config["vocab_size"]
+                eos_ids = sorted(self._assets.eos_ids)
                 vocabulary = GrammarVocabulary(tokenizer.as_json(), tokenizer.size, size, eos_ids)
                 self._started = vocabulary, GrammarValidator(vocabulary)
             return self._started

@@ -48,16 +48,19 @@ class Attention(CachingLayer):
 
     def plan(self, context: Context, name: str) -> None:
         queries, keys = context.split_heads(self.heads, self.kv_heads)
-        shape = (queries.width, keys.width, self.head_dim)
-        rope: tuple[int, bool] = (
-            (self.rotary.width, self.rotary.interleaved) if self.rotary else (0, False)
-        )
         if self.rotary:
-            self.rope = self.rotary.site(context, *shape)
+            self.rope = self.rotary.site(context, queries.width, keys.width, self.head_dim)
         tensors = [(each, keys.width, self.head_dim) for each in "kv"]
         cache = self.plan_cache(context, name, *tensors, window=self.window, scaled_as="kv")
         spec = AttentionSpec(
-            *(context.dtype, *shape, self.scale, cache, *rope),
+            context.dtype,
+            heads=queries.width,
+            kv_heads=keys.width,
+            head_dim=self.head_dim,
+            scale=self.scale,
+            cache=cache,
+            rotary_dim=self.rotary.width if self.rotary else 0,
+            interleaved=bool(self.rotary and self.rotary.interleaved),
             sinks=bool(self.sinks),
             soft_cap=self.soft_cap,
             chunked=self.chunked,

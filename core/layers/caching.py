@@ -31,7 +31,8 @@ class CachingLayer(Layer):
     ) -> CacheSpec:
         """Describe a paged cache with an entry for every `ratio` tokens.
 
-        `scaled_as` has a letter for each tensor that takes the checkpoint's "k" or "v" scale.
+        `scaled_as` says which of the checkpoint's fp8 scales each tensor uses, in order: "kv" gives
+        k_scale to the first and v_scale to the second.
         """
         dtype, block = context.precision.cache, name.rpartition(".")[0]
         page_size = context.platform.settings.block_size

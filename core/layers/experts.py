@@ -37,6 +37,7 @@ class StackedLayout:
 class Experts(Layer):
     """A set of MLPs, of which each token goes through `top_k`.
 
+    `hidden` is the hidden size, `width` an expert's intermediate size, and `count` their number.
     Ranks hold a slice of every expert's width or, with expert parallelism, some whole experts.
     """
 
@@ -134,8 +135,14 @@ class Experts(Layer):
         dtype, local = context.dtype, self.local.width
         top_k = 1 if self.weight_inputs else self.top_k
         self._spec = ops.ExpertsSpec(
-            *(dtype, self.hidden, inner, local, top_k, self.kind),
-            *(self.matrices[0].packing, self.matrices[1].packing),
+            dtype,
+            width=self.hidden,
+            inner=inner,
+            experts=local,
+            top_k=top_k,
+            kind=self.kind,
+            gate_up=self.matrices[0].packing,
+            down=self.matrices[1].packing,
             partial=local < self.count,
             gated=self.gated,
             bias=self.has_bias,
@@ -145,10 +152,8 @@ class Experts(Layer):
 
         unfused = partial(context.site, unless=self.fusion)
         mixture = ops.MixtureSpec(dtype, self.hidden, local, top_k)
-        self._dispatch, self._combine = (
-            unfused(ops.dispatch, mixture),
-            unfused(ops.combine, mixture),
-        )
+        self._dispatch = unfused(ops.dispatch, mixture)
+        self._combine = unfused(ops.combine, mixture)
         activation = ops.ActivationSpec(dtype, self.kind, inner, self.gated, self.swiglu)
         self._activation = unfused(ops.activation, activation)
         self._grouped = []

@@ -96,12 +96,14 @@ class LatentAttention(CachingLayer):
         """q is [tokens, heads * (key_dim + rope)]. Returns [tokens, heads * value_dim]."""
         rotary, widths = self.rotary, [self.key_dim, self.rotary.width]
         q, q_rope = q.view(len(q), self.local_heads, -1).split_with_sizes(widths, 2)
-        k_rope, table = k_rope[:, None], [rotary.table] if self.backend.rotates else []
-        if not table:
+        k_rope, extras = k_rope[:, None], []
+        if self.backend.rotates:
+            extras.append(rotary.table)
+        else:
             rope = (batch.positions, rotary.table, rotary.interleaved)
             q_rope, k_rope = self.rope.run(q_rope, k_rope, *rope)
         q = self.absorb.run(q, self.key_weight)
-        mixed = self.site.run(batch, self.cache, q, q_rope, latent, k_rope[:, 0], selected, *table)
+        mixed = self.site.run(batch, self.cache, q, q_rope, latent, k_rope[:, 0], selected, *extras)
         return self.expand.run(mixed, self.value_weight).flatten(1)
 
 

@@ -12,6 +12,7 @@ from core.ops import CollectiveSpec, Op, Site, Spec, all_gather
 from core.parallel import Group, Share, shares
 from core.parallel.layout import Groups
 from core.platforms import Platform, Precision
+from core.step.lookahead import decode_tokens
 from core.weights import Checkpoint, Packing, Part, Weight, WeightFormat
 from core.weights.matrix import Matrix, plan_matrices
 
@@ -47,10 +48,11 @@ class Context:
         settings, speculation = self.platform.settings, self.platform.settings.speculative_config
         drafts = speculation.num_speculative_tokens if speculation else 0
         budget = settings.max_num_batched_tokens or self.platform.max_num_batched_tokens
-        return max(2, budget, (settings.max_num_seqs or self.platform.max_num_seqs) * (1 + drafts))
+        max_seqs = settings.max_num_seqs or self.platform.max_num_seqs
+        return max(2, budget, max_seqs * decode_tokens(drafts))
 
     def site(self, op: Op, spec: Spec, unless: Site | None = None) -> Site:
-        """Declare a use of `op`, which is dropped if a kernel serves the fusion `unless`.
+        """Declare a use of `op`. It is not needed if `unless`, a fused op's site, gets a kernel.
 
         Uses with equal specs share a site, and so one trial.
         """
@@ -124,12 +126,12 @@ class Layer(nn.Module):
         """Expect tensors and declare sites. `name` is this layer's path in the model."""
 
     def nbytes(self, context: Context) -> int:
-        """The device memory that `load` will take, ignoring small vectors. Kernels have been chosen
-        when this is called."""
+        """The device memory that `load` will take, ignoring small vectors. Each site's kernel has
+        been chosen, or presumed without a trial, when this is called."""
         return 0
 
     def work(self, tokens: int) -> tuple[float, float]:
-        """The bytes of weights that a step of so many tokens reads, and its multiply-adds."""
+        """The bytes of weights that a step of `tokens` tokens reads, and its multiply-adds."""
         return 0, 0
 
     def load(self, context: Context) -> None:

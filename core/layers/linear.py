@@ -49,9 +49,8 @@ class Linear(Layer):
     def locate(self, context: Context, name: str) -> list[Part]:
         parent, _, own = name.rpartition(".")
         widths = {own: self.outputs} if isinstance(self.outputs, int) else self.outputs
-        like = Part(
-            "", 0, self.inputs, self.role, self.transposed, None, None, self.columns(context)
-        )
+        columns = self.columns(context)
+        like = Part("", 0, self.inputs, self.role, transposed=self.transposed, column_share=columns)
         return [
             replace(like, module=f"{parent}.{sibling}".lstrip("."), outputs=outputs, row_share=rows)
             for index, (sibling, outputs) in enumerate(widths.items())
@@ -180,10 +179,11 @@ class QKVLinear(Linear):
         queries, keys = context.split_heads(*self.heads)
         self.counts = [queries.width] * (1 + self.gated) + [keys.width] * (len(self.widths) - 1)
         heads = [self._queries_then_gates(queries) if self.gated else [queries], [keys], [keys]]
-        if not isinstance(self.outputs, int):
+        if not isinstance(self.outputs, int):  # q, k and v are separate tensors
             return [share * self.head_dim for share in heads[index]]
-        if context.group.size == 1 and not self.gated:
+        if context.group.size == 1 and not self.gated:  # one fused tensor, not sharded
             return [whole(outputs)]
+        # One fused tensor: each shard is offset by the start of its section.
         starts = zip(heads, [0, *accumulate(self.widths)], strict=False)
         return [share * self.head_dim + start for shares, start in starts for share in shares]
 

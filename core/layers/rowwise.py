@@ -45,7 +45,7 @@ class _Norm(Layer):
             context.checkpoint.expect(f"{name}.bias", self.shape)
         self.share = context.split_heads(*self.heads)[0] if self.heads else None
         heads = self.share.width if self.share else 0
-        # In bf16, 1 + w would lose all that w says below 1/256.
+        # In bf16, 1 + w would round small weights away, so it is kept in fp32.
         self.fp32_weight = bool(self.offset) and context.dtype != "float32"
         spec = ops.NormSpec(context.dtype, self.width, self.has_bias, heads, self.fp32_weight)
         self.site = context.site(self.op, spec)

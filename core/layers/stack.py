@@ -71,7 +71,7 @@ class _StageBuffer:
 
 
 class Stack(nn.ModuleList, Layer):
-    """The blocks of a model, of which each pipeline stage keeps a run.
+    """The blocks of a model, of which each pipeline stage keeps a contiguous range.
 
     A block is called as `block(x, residual, batch, *extras)` and returns `(x, residual, *extras)`.
     Unless those results are two tensors [tokens, width], its attribute `hands_on` describes them

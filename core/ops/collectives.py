@@ -17,8 +17,8 @@ class CollectiveSpec(Spec, frozen=True):
 
 
 def _try_collective(collective: Any, spec: CollectiveSpec, samples: Samples) -> Iterator[Tensor]:
-    """A trial has one process, so this shows only that the library works on the device. Ranks
-    check a real sum when they connect."""
+    """A trial has one process, so this shows only that the library works on the device. A real
+    sum is checked at start-up, by `check_all_reduce`."""
     group = samples.group()
     for tokens in samples.token_counts(5):
         if spec.dtype == "int32":

@@ -44,7 +44,8 @@ class MixtureSpec(Spec, frozen=True):
 
 
 class ExpertsSpec(Spec, frozen=True):
-    """The spec of `experts`. `inner` and `experts` count only what this rank holds."""
+    """The spec of `experts`. `width` is the hidden size, and `inner` an expert's intermediate size.
+    `inner` and `experts` count only what this rank holds."""
 
     width: int
     inner: int
@@ -104,8 +105,8 @@ def _try_dispatch(dispatch: Any, spec: MixtureSpec, samples: Samples) -> Iterato
 def dispatch(x: Tensor, ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
     """Copy each token once for each of its experts, in order of expert and then of token.
 
-    Returns the copies, where each expert's begin [experts + 1], and where each went, as `ids`.
-    Copies for the id `experts` come last.
+    Returns the copies [tokens * top_k, width], each expert's start offset in them [experts + 1],
+    and each copy's index [tokens, top_k]. Copies for the id `experts` come last.
     """
     sorted_ids, order = ids.flatten().sort(stable=True)
     bounds = torch.arange(experts + 1, dtype=ids.dtype, device=ids.device)

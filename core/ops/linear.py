@@ -57,7 +57,7 @@ def multiply(x: Tensor, weight: Weight, index: int = 0) -> Tensor:
 
 
 def dequantized(x: Tensor | Quantized) -> Tensor:
-    """Dequantise to fp32, since matrix units scale the sums and never round x to 16 bits."""
+    """Dequantise to fp32, as fp8 matrix units apply their scales to an fp32 accumulator."""
     return x.dequantize(torch.float32) if isinstance(x, Quantized) else x
 
 

@@ -98,6 +98,8 @@ def sample(
 ) -> Tensor:
     """Draw one int32 token per row. Temperature 0 is greedy, and top_k 0 keeps all.
 
+    `keys` are the rows' seeds.
+
     The filters apply in the order min_p, top_k, top_p, and each keeps ties with its last token.
     The draw inverts the cumulative distribution, taken in vocabulary order.
     """

@@ -58,14 +58,14 @@ class HostPlatform(Platform):
         return min(spare // 4, MAX_DEFAULT_CACHE)
 
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        """Fresh pages from the kernel, which become resident only as they are written."""
+        """Anonymous memory from the OS, which becomes resident only as it is written."""
         memory = self.map_memory(math.prod(shape) * dtype.itemsize)
         return torch.frombuffer(memory, dtype=dtype).view(*shape)
 
     @staticmethod
     def map_memory(size: int) -> mmap.mmap:
         memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        with contextlib.suppress(AttributeError, OSError):  # not every kernel has huge pages
+        with contextlib.suppress(AttributeError, OSError):  # not every OS has huge pages
             memory.madvise(mmap.MADV_HUGEPAGE)
         return memory
 

@@ -58,7 +58,8 @@ class Platform(ABC):
     """Whether a kernel is compiled on its first use at a size. Steps of every size are then run
     before any request, and the cache is sized by the memory that they took."""
     times_rivals = False
-    """Whether, of several kernels that pass, the fastest wins and not the highest priority."""
+    """Whether to time every kernel that passes its trial, and use the fastest. Otherwise the
+    highest priority wins."""
     trial_deadline = 180.0
     """The seconds after which a kernel's trial counts as hung."""
 

@@ -11,7 +11,7 @@ from core import CompletionOutput
 from core.parsers import CallArguments, CallStart, Event, Reasoning
 from core_api.conversation import TurnParser
 from core_api.errors import Json
-from core_api.generation import Generation
+from core_api.generation import OutputStream
 from core_api.http_response import ResponseBuilder
 
 
@@ -54,7 +54,7 @@ def to_blocks(parser: TurnParser, events: Iterable[Event]) -> list[Block]:
 class BlocksBuilder(ResponseBuilder):
     """The base builder for the protocols that have one choice, and stream it block by block."""
 
-    def __init__(self, generation: Generation, stream: bool, parser: TurnParser) -> None:
+    def __init__(self, generation: OutputStream, stream: bool, parser: TurnParser) -> None:
         super().__init__(generation, stream)
         self.parser = parser
         self.blocks: list[Block] = []

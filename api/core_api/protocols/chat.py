@@ -11,7 +11,7 @@ from core.errors import InvalidRequestError
 from core.parsers import CallArguments, CallStart, Content, Event, Reasoning
 from core_api.conversation import Conversation, TurnParser, start_chat
 from core_api.errors import Json
-from core_api.generation import ChoiceDelta, Generation
+from core_api.generation import ChoiceDelta, OutputStream
 from core_api.protocols.blocks import to_blocks
 from core_api.protocols.choices import ChoicesBuilder, finite
 from core_api.protocols.fields import Effort, Items, Name, RequestModel, either
@@ -132,7 +132,7 @@ class _ChatBuilder(ChoicesBuilder):
         llm: AsyncLLM,
         request: ChatRequest,
         model: str,
-        generation: Generation,
+        generation: OutputStream,
         new_parser: Callable[[], TurnParser],
     ) -> None:
         super().__init__(llm, request, model, generation)

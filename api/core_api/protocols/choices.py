@@ -12,7 +12,7 @@ import msgspec
 
 from core import AsyncLLM, Logprob, RequestOutput
 from core_api.errors import ApiError, Json
-from core_api.generation import ChoiceDelta, Generation
+from core_api.generation import ChoiceDelta, OutputStream
 from core_api.http_response import ResponseBuilder, sse_event
 from core_api.protocols.generation_request import GenerationRequest
 
@@ -49,7 +49,7 @@ class ChoicesBuilder(ResponseBuilder):
     """The fields of a chunk that a stream sends for each choice, before any of its output."""
 
     def __init__(
-        self, llm: AsyncLLM, request: GenerationRequest, model: str, generation: Generation
+        self, llm: AsyncLLM, request: GenerationRequest, model: str, generation: OutputStream
     ) -> None:
         super().__init__(generation, request.stream)
         self._tokenizer = llm.tokenizer

@@ -8,7 +8,7 @@ import msgspec
 from core import CompletionOutput
 from core_api.conversation import TurnParser
 from core_api.errors import ApiError, Json
-from core_api.generation import Generation
+from core_api.generation import OutputStream
 from core_api.http_response import named_sse_event
 from core_api.protocols.blocks import Block, BlocksBuilder
 
@@ -34,7 +34,12 @@ class MessagesBuilder(BlocksBuilder):
     """Formats a generation as an Anthropic message, or as its stream of events."""
 
     def __init__(
-        self, generation: Generation, stream: bool, parser: TurnParser, model: str, max_tokens: int
+        self,
+        generation: OutputStream,
+        stream: bool,
+        parser: TurnParser,
+        model: str,
+        max_tokens: int,
     ) -> None:
         super().__init__(generation, stream, parser)
         self._max_tokens = max_tokens

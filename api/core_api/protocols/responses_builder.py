@@ -7,7 +7,7 @@ import uuid
 from core import CompletionOutput
 from core_api.conversation import TurnParser
 from core_api.errors import ApiError, Json
-from core_api.generation import Generation
+from core_api.generation import OutputStream
 from core_api.http_response import named_sse_event
 from core_api.protocols.blocks import Block, BlocksBuilder
 
@@ -33,7 +33,7 @@ class ResponsesBuilder(BlocksBuilder):
     """Formats a generation as a Responses API object, or as its stream of events."""
 
     def __init__(
-        self, generation: Generation, stream: bool, parser: TurnParser, echoed: Json
+        self, generation: OutputStream, stream: bool, parser: TurnParser, echoed: Json
     ) -> None:
         super().__init__(generation, stream, parser)
         self._id, self._sequence = uuid.uuid4().hex, itertools.count()
