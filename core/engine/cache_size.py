@@ -90,11 +90,13 @@ def size_cache(settings: EngineSettings, budget: MemoryBudget, limits: RequestLi
     split = CacheSplit(
         budget.page_bytes, limits, settings.enable_prefix_caching, settings.max_num_seqs or 1
     )
-    if given := settings.num_gpu_blocks_override:
-        memory = _default_memory(budget, split.nbytes(split.minimum(given)))
-        pages, max_seqs = split.around(given, memory)
+    if given_pages := settings.num_gpu_blocks_override:
+        memory = _default_memory(budget, split.nbytes(split.minimum(given_pages)))
+        pages, max_seqs = split.around(given_pages, memory)
     else:
-        if (memory := _given_memory(settings, budget)) is None:
+        if (given_bytes := _given_memory(settings, budget)) is not None:
+            memory = given_bytes
+        else:
             needed = split.nbytes(split.minimum(split.longest if settings.max_model_len else 0))
             if not settings.max_model_len:  # leave room for tokens beside the requests' state
                 needed += budget.default_cache(budget.spare) // 4

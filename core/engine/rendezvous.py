@@ -72,7 +72,7 @@ class Rendezvous:
         if timeout is not None:
             try:
                 self._store.wait(keys, timedelta(seconds=timeout))
-            except distributed.DistStoreError:  # type: ignore[attr-defined]
+            except distributed.DistStoreError:
                 raise TimeoutError from None
         return [self.get(each, type(value)) for each in keys]
 
