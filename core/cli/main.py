@@ -1,3 +1,5 @@
+"""The entry point of `core`: finds the command, parses its settings and runs it."""
+
 import argparse
 import os
 import select

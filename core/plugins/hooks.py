@@ -30,6 +30,8 @@ hookimpl = pluggy.HookimplMarker("core")
 
 
 class Hooks(Protocol):
+    """The hooks that a plugin's entry module may implement. Each returns declarations."""
+
     @hookspec
     def core_platforms(self) -> Iterable[PlatformEntry]:
         """Kinds of device. Declare them on every machine; the probe says whether one applies."""

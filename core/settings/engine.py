@@ -1,3 +1,5 @@
+"""The settings of the engine."""
+
 import os
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self

@@ -1,3 +1,5 @@
+"""The settings of every command that takes a model."""
+
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import model_validator

@@ -1,3 +1,5 @@
+"""The interface through which layers and formats read a checkpoint's tensors."""
+
 from abc import ABC, abstractmethod
 
 import torch

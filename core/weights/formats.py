@@ -1,3 +1,5 @@
+"""Where a matrix lies in a checkpoint, and the interface of the formats that read it."""
+
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable

@@ -270,3 +270,11 @@ def test_llama4_with_fp8_experts_stored_one_by_one(tmp_path):
     models = tiny(tmp_path / "fp8", **EXACT), tiny(plain, **EXACT, quantization="fp8")
     exported, at_load = (scored(llm.generate(PROMPT, scoring(2))[0]) for llm in models)
     assert exported.equal(at_load)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("layout", ["tensor_parallel_size", "pipeline_parallel_size"])
+def test_a_wrapper_on_two_ranks(tmp_path, layout):
+    oracle = write_wrapper(tmp_path, "gemma3")
+    with tiny(tmp_path, **EXACT, **{layout: 2}) as llm:
+        assert errors(llm, oracle, PROMPT, decode=3).max() < TOLERANCE

@@ -54,7 +54,7 @@ def test_every_kind_passes_ruff_and_imports_only_the_public_api(tmp_path):
     for kind in KINDS:
         for name in ("z", "a" * LONGEST):
             assert new(tmp_path / kind / name, kind) == 0
-            assert "\nCORE_API = 1\n" in (tmp_path / kind / name / name / "plugin.py").read_text()
+            assert "\nCORE_API = 2\n" in (tmp_path / kind / name / name / "plugin.py").read_text()
     run(sys.executable, "-m", "ruff", "check", "--no-cache", tmp_path)
     run(sys.executable, "-m", "ruff", "format", "--check", "--no-cache", tmp_path)
 

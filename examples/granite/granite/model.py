@@ -22,6 +22,8 @@ def head_dim(config: ModelConfig) -> int:
 
 
 class SelfAttention(nn.Module):
+    """Grouped-query attention with its projections."""
+
     def __init__(self, config: ModelConfig, rotary: Rotary) -> None:
         super().__init__()
         shape = (config.num_attention_heads, config.num_key_value_heads, head_dim(config))
@@ -35,7 +37,7 @@ class SelfAttention(nn.Module):
 
 
 class Block(nn.Module):
-    """Each norm first adds the last branch to the residual, so the two travel apart."""
+    """A decoder layer. It returns its output and the residual apart; the next norm adds them."""
 
     def __init__(self, config: ModelConfig, rotary: Rotary) -> None:
         super().__init__()
@@ -56,6 +58,8 @@ class Block(nn.Module):
 
 
 class GraniteForCausalLM(Model):
+    """The whole model: an embedding, the blocks, a final norm and the head."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
         self.config = config

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from core.plugins import ModelEntry, hookimpl
 
-CORE_API = 1
+CORE_API = 2
 
 
 @hookimpl
