@@ -1,4 +1,4 @@
-"""Gemma 4. Its sizes differ in which of these they use:
+"""Gemma 4. Each model size uses some of these features:
 
 - full-attention layers with wider and fewer KV heads, whose values are their unnormed keys;
 - final layers that have no keys or values, and read an earlier layer's cache;
@@ -62,7 +62,8 @@ class SelfAttention(nn.Module):
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         q, k, *rest = self.qkv_proj(x)
-        v = rest[0] if rest else k  # k before its norm and rope, so both are cached
+        # With attention_k_eq_v, v is k before its norm and rope. They differ, so both are cached.
+        v = rest[0] if rest else k
         q, k, v = self.q_norm(q)[0], self.k_norm(k)[0], self.v_norm(v)[0]
         return self.o_proj(self.attn(q, k, v, batch))
 
@@ -149,7 +150,7 @@ class Block(nn.Module):
             residual = x + residual
             x = self.gate(inputs[:, self.index], self.per_layer_input_gate(residual))
             x = self.post_per_layer_input_norm(self.per_layer_projection(x))[0]
-        # The scalar multiplies x + residual, a sum that is left to the next norm.
+        # The scalar applies to x + residual. The next norm adds those, so each is scaled here.
         scalar = self.layer_scalar.view(1, 1)
         return self.multiply(x, scalar), self.multiply(residual, scalar), *per_layer_inputs
 

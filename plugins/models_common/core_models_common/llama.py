@@ -49,6 +49,7 @@ class SelfAttention(nn.Module):
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         q, k, v = self.qkv_proj(x)
         if self.q_norm and self.k_norm:
+            # A norm returns (output, residual).
             q, k = self.q_norm(q)[0], self.k_norm(k)[0]
         return self.o_proj(self.attn(q, k, v, batch))
 
