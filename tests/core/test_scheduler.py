@@ -77,7 +77,7 @@ class Rig:
         pytest.fail("the scheduler makes no progress")
 
 
-@settings(max_examples=400)
+@settings(max_examples=100)
 @given(
     seed=st.integers(0, 2**32),
     pages=st.integers(12, 40),
@@ -138,6 +138,16 @@ def test_every_request_gets_what_it_gets_alone(
     assert sorted(rig.scheduler._free_rows) == list(range(seqs))
     assert not rig.scheduler.cache._pending_pages
     assert not rig.scheduler.cache._pending_branches
+
+
+@pytest.mark.full
+def test_many_more_requests_get_what_they_get_alone():
+    rng, check = random.Random(0), test_every_request_gets_what_it_gets_alone.hypothesis.inner_test
+    for seed in range(2000):
+        kinds = set(rng.sample(["full", "window", "state", "compressed"], rng.randint(1, 4)))
+        limits = (rng.randint(12, 40), rng.randint(1, 8), rng.randint(1, 40), rng.randint(0, 2))
+        caching, pipelined = rng.random() < 0.8, rng.random() < 0.3
+        check(seed, *limits, caching, rng.choice([0, 3]), pipelined, kinds, rng.randint(0, 12))
 
 
 def test_chunks_and_decodes_share_the_budget():
@@ -221,6 +231,9 @@ HYBRIDS = {
 }
 
 
+NAMES = ["all", *(pytest.param(name, marks=pytest.mark.full) for name in ("window", "state"))]
+
+
 def hybrid(name, **options):
     return Rig(groups=HYBRIDS[name], page=16, budget=200, depth=1, **options)
 
@@ -230,7 +243,7 @@ def text(length, seed):
 
 
 @pytest.mark.parametrize("lookahead", [0, 3])
-@pytest.mark.parametrize("name", HYBRIDS)
+@pytest.mark.parametrize("name", NAMES)
 def test_the_next_turn_recomputes_at_most_64_old_tokens(name, lookahead):
     rig, history, rng = hybrid(name, lookahead=lookahead), [], random.Random(0)
     for turn in range(12):
@@ -246,7 +259,7 @@ def test_the_next_turn_recomputes_at_most_64_old_tokens(name, lookahead):
 
 @pytest.mark.parametrize("together", [False, True])
 @pytest.mark.parametrize("shared", [70, 333, 1024, 2047, 2500])
-@pytest.mark.parametrize("name", HYBRIDS)
+@pytest.mark.parametrize("name", NAMES)
 def test_the_third_branch_from_a_prefix_recomputes_at_most_64_of_its_tokens(name, shared, together):
     rig, requests = hybrid(name), []
     for branch in range(3):
