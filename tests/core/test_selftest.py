@@ -1,6 +1,7 @@
 """`core selftest`, on plugins that are broken in one way each."""
 
 import json
+import sys
 from contextlib import nullcontext
 
 import pytest
@@ -40,7 +41,7 @@ from core.testing import FormatCase, ModelCase
 
 Acme = None
 CASES = (
-    ModelCase("right", "llama"),
+    ModelCase("right", "llama", role="formats"),
     ModelCase("wrong", "llama", settings={"hf_overrides": {"rope_theta": 10.0}}),
     FormatCase("crash", tolerance=1, convert=lambda folder: os.abort()),
     FormatCase("hang", tolerance=1, convert=lambda folder: time.sleep(1e6)),
@@ -60,22 +61,23 @@ def selftest(install_plugin, tmp_path, capsys):
         assert report["ok"] == (status == 0)
         return status, results, capsys.readouterr().out
 
-    return run
+    yield run
+    sys.modules.pop("acme", None)
 
 
 def test_one_failure_does_not_hide_the_rest(selftest, monkeypatch):
     monkeypatch.setenv("CORE_TENSOR_PARALLEL_SIZE", "64")  # meant for the user's own server
-    names = ["plugin/acme_gone:CASES", "serve/llama/crash", "serve/right/fp32"]
+    names = ["plugin/acme_gone:CASES", "serve/right/fp32", "serve/right/crash"]
     status, results, text = selftest("--jobs", "1", "--only", *names)
     assert status == 1
-    assert [results[name]["status"] for name in names] == ["fail", "fail", "pass"]
+    assert [results[name]["status"] for name in names] == ["fail", "pass", "fail"]
     differences = results["serve/right/fp32"]["figures"]["differences"]
     assert [*differences] == [
         f"{mode} at {n}" for mode in ("graphs", "eager") for n in (1, 64, 256)
     ]
     assert 0 < max(differences.values()) < 5e-5
-    assert "killed by SIGABRT" in results["serve/llama/crash"]["detail"]
-    assert "acme_cases.py" in results["serve/llama/crash"]["log"]
+    assert "killed by SIGABRT" in results["serve/right/crash"]["detail"]
+    assert "acme_cases.py" in results["serve/right/crash"]["log"]
     assert f"torch: {torch.__version__}" in text
     assert "2 passed, 2 failed, 0 skipped" in text
 
@@ -88,7 +90,7 @@ def test_a_hang_a_wrong_model_and_a_kernel_that_would_never_be_chosen(selftest):
         "http/llama/default",
         "serve/wrong/fp32",
     ]
-    _, results, _ = selftest("--case-timeout", "120", "--only", *names)
+    _, results, _ = selftest("--jobs", "1", "--case-timeout", "120", "--only", *names)
     assert [results[name]["status"] for name in names] == ["fail", "fail", "pass", "fail"]
     assert "graphs at 256: the mean difference in the prompts" in results[names[3]]["detail"]
     assert "rms_norm=acme [" in results[names[0]]["detail"]
