@@ -93,6 +93,12 @@ def small_mixture(dtype, width, kind, packing, **options):
 
 GPT_OSS = {"bias": True, "swiglu": ops.Swiglu(7.0, 1.702, 1.0)}
 TIGHT = ops.Swiglu(1.5, 1.702, 1.0)
+SPARSE_MLA = ("gfx950", mla, latent(BF16, 3, (40, 8), f"float8_{FN}", sparse=True))
+INDEXER = (
+    "sm_90",
+    indexer,
+    IndexSpec(BF16, 18, 24, 2048, CacheSpec((("key", 1, 24),), f"float8_{FN}", 16)),
+)
 
 # One cheap case for each path through a kernel. These run by default, and the rest are `full`.
 QUICK = [
@@ -175,13 +181,9 @@ CASES = [
     ("sm_90", attention, grouped(BF16, 7, 1, 80, F16, page=5, window=300, rotary_dim=80)),
     ("sm_80", attention, grouped(F32, 2, 1, 16, F32, window=5)),
     ("sm_89", mla, latent(BF16, 2, (512, 64), BF16)),
-    ("gfx950", mla, latent(BF16, 3, (40, 8), f"float8_{FN}", sparse=True)),
+    SPARSE_MLA,
     ("gfx90a", mla, latent(F16, 3, (24, 8), f"float8_{FN}")),
-    (
-        "sm_90",
-        indexer,
-        IndexSpec(BF16, 18, 24, 2048, CacheSpec((("key", 1, 24),), f"float8_{FN}", 16)),
-    ),
+    INDEXER,
 ]
 
 

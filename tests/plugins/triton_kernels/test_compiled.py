@@ -74,17 +74,10 @@ def test_the_set_ups_that_failed_elsewhere(model, flags, instruction):
     assert "Launches per layer" in output
 
 
-@pytest.mark.parametrize(
-    ("target", "units", "tokens"),
-    [
-        ("gfx942", 304, 16),  # only the variants that decode
-        pytest.param("gfx942", 304, 8192, marks=FULL),
-        pytest.param("sm_90", 132, 8192, marks=FULL),
-    ],
-)
-def test_r1(target, units, tokens):
-    limits = f"--max-model-len 32768 --max-num-batched-tokens {tokens}"
-    rows, _ = report("deepseek-r1", f"--target {target} -tp 8 {limits}")
+@FULL
+@pytest.mark.parametrize(("target", "units"), [("gfx942", 304), ("sm_90", 132)])
+def test_r1(target, units):
+    rows, _ = report("deepseek-r1", f"--target {target} -tp 8 --max-model-len 32768")
     assert_sound(rows)
     assert matches(NATIVE_FP8[target], instructions(rows, "multiply"))
     (decode,) = (row for row in rows if (row["kernel"], row["phase"]) == ("attend", "decode"))
@@ -115,8 +108,7 @@ HYBRIDS = {  # flags, and kernels that must be among those compiled
 @pytest.mark.parametrize("model", HYBRIDS)
 def test_a_hybrid_family_at_its_real_size(model, target):
     flags, kernels = HYBRIDS[model]
-    rows, output = report(model, f"--target {target} --strict-kernels {flags}", overrides={})
-    print(output)
+    rows, _ = report(model, f"--target {target} --strict-kernels {flags}", overrides={})
     assert_sound(rows)
     assert kernels <= {row["kernel"] for row in rows}
 
@@ -200,14 +192,8 @@ NGRAM = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}}
 @pytest.mark.parametrize(
     ("target", "ranks", "model", "settings"),
     [
-        ("gfx942", 8, "deepseek-v3.2", MTP | {"kv_cache_dtype": "fp8"}),
-        pytest.param(
-            "sm_90",
-            1,
-            "llama-3.1-8b",
-            NGRAM | {"quantization": "fp8", "quantize_head": True},
-            marks=FULL,
-        ),
+        ("sm_90", 1, "llama-3.1-8b", NGRAM | {"quantization": "fp8", "quantize_head": True}),
+        pytest.param("gfx942", 8, "deepseek-v3.2", MTP | {"kv_cache_dtype": "fp8"}, marks=FULL),
         pytest.param("sm_89", 8, "deepseek-v2-lite", {}, marks=FULL),
         pytest.param("sm_90", 8, "qwen3.5-397b-a17b", MTP, marks=FULL),
         pytest.param("gfx950", 1, "gpt-oss-20b", NGRAM, marks=FULL),

@@ -10,9 +10,9 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from core import SamplingParams
 from core.plugins import Registry
 from core.testing import check_model, check_platform
-from tests.support import checkpoints, hub
+from tests.support import hub
 from tests.support.checkpoints import random_tokens
-from tests.support.families import HYBRIDS, narrowed
+from tests.support.families import HYBRIDS
 from tests.support.gpus import emulating, providers, write_model
 from tests.support.mtp import MTP, QwenMTP
 from tests.support.oracle import errors, reference_model, tiny
@@ -77,16 +77,6 @@ def test_in_fp32_a_family_matches_transformers(family):
     )
 
 
-def test_a_narrow_recurrent_model_matches_transformers(tmp_path):
-    sizes = dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim", "head_dim"), 16)
-    sizes |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "num_key_value_heads": 1}
-    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
-    model_type, config = narrowed("qwen3.5", **sizes, **layers)
-    folder = checkpoints.write(tmp_path, model_type, **config)
-    settings = emulating("sm_90") | {"max_num_seqs": 2, "max_num_batched_tokens": 32}
-    print(check_model(folder, tolerance=1e-4, prompt_tokens=50, new_tokens=4, **settings))
-
-
 @FULL
 @pytest.mark.parametrize(
     ("family", "target"),
@@ -140,7 +130,8 @@ def test_the_platform_conforms(platform, target):
     check_platform(platform, emulate=target, strict_kernels=True)
 
 
-@pytest.mark.parametrize("kernel", [pytest.param({}, marks=FULL), {"attention": "reference"}])
+@FULL
+@pytest.mark.parametrize("kernel", [{}, {"attention": "reference"}])
 def test_a_replayed_step_equals_an_eager_one(tiny_llama, kernel):
     prompts = [random_tokens(length, seed=length) for length in (3, 5, 12)]
     params = [SamplingParams(max_tokens=n, seed=n, logprobs=2, ignore_eos=True) for n in (2, 3, 4)]

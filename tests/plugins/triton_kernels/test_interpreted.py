@@ -12,15 +12,23 @@ from core.attention import (
     Batch,
     Cache,
     DeltaRuleSpec,
-    IndexSpec,
-    LatentSpec,
     attention,
     gated_delta_rule,
 )
 from core.attention.recurrent_trial import state_batch
 from core.testing import check_kernel
 from core.weights import Packing
-from tests.plugins.triton_kernels.cases import BF16, CASES, F32, QUICK, grouped, name, recurrent
+from tests.plugins.triton_kernels.cases import (
+    BF16,
+    CASES,
+    F32,
+    INDEXER,
+    QUICK,
+    SPARSE_MLA,
+    grouped,
+    name,
+    recurrent,
+)
 from tests.support.gpus import emulated, shorten_attention_trials
 
 
@@ -46,9 +54,7 @@ def test_a_kernel_matches_its_op(target, op, spec):
     check_kernel(op, spec, "triton", emulate=target)
 
 
-@pytest.mark.parametrize(
-    "case", [case for case in CASES if isinstance(case[2], LatentSpec | IndexSpec)], ids=name
-)
+@pytest.mark.parametrize("case", [SPARSE_MLA, INDEXER], ids=name)
 def test_a_slow_kernel_on_a_shorter_context(monkeypatch, case):
     shorten_attention_trials(monkeypatch)
     test_a_kernel_matches_its_op(*case)

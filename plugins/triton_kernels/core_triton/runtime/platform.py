@@ -135,7 +135,10 @@ class GpuPlatform(Platform):
         return Memory(total, free)
 
     def default_cache_bytes(self, spare: int) -> int:
-        """A tenth of the device stays free, for graphs, libraries and fragmentation."""
+        """The spare memory less a tenth of the device, and at least half of the spare memory.
+
+        What stays free is for graphs, libraries and fragmentation.
+        """
         if self.settings.emulate:
             return min(spare // 4, 256 << 20)
         return max(spare - int(self.gpu.gibibytes * 2**30) // 10, spare // 2)
