@@ -77,7 +77,9 @@ def layout_and_tile(weight: Weight, dtype: torch.dtype, size: int) -> tuple[Weig
     name, shape = str(dtype).removeprefix("torch."), (weight.outputs, weight.inputs)
     layout = _layout(weight.packing, *shape, name, "e2m1" in device.current.gpu.elements)
     description = f"{shape[0]}x{shape[1]} {weight.packing} {name}"
-    return layout, device.current.tiles.get(layout.kind, size, description, dtype.itemsize // 2)
+    # With 16-bit inputs, MXFP4 is widened in registers, and its own tiles would not fit.
+    kind = "decoded" if layout.kind == "scaled" and not layout.input_group else layout.kind
+    return layout, device.current.tiles.get(kind, size, description, dtype.itemsize // 2)
 
 
 def multiply(
