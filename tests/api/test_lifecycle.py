@@ -39,7 +39,7 @@ def test_a_setting_that_cannot_work_stops_the_start(run_command, flags, message)
 @pytest.mark.parametrize(
     ("how", "ready"),
     [
-        (signal.SIGTERM, True),
+        pytest.param(signal.SIGTERM, True, marks=pytest.mark.full),
         (signal.SIGKILL, False),
         pytest.param(signal.SIGKILL, True, marks=pytest.mark.full),
     ],
@@ -81,6 +81,7 @@ def test_over_tls_one_signal_drains_and_a_second_ends_the_rest_with_an_error(tin
         httpx.Client(base_url=server.url, verify=trust, timeout=60) as client,
     ):
         assert server.url.startswith("https://")
+        assert "libtorch" not in Path(f"/proc/{server.process.pid}/maps").read_text()
         engine = server.engine
         os.kill(engine, signal.SIGSTOP)  # so that both requests are still open at the signal
         with (
@@ -102,4 +103,5 @@ def test_over_tls_one_signal_drains_and_a_second_ends_the_rest_with_an_error(tin
             *_, error, done = filter(None, outlasting.iter_lines())
         assert ("server_error" in error, done) == (True, "data: [DONE]")
         assert server.process.wait(30) == 0
+        wait_for(lambda: is_gone(engine), seconds=20)
         assert "Traceback" not in server.log.read_text()

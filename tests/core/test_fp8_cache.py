@@ -62,9 +62,9 @@ def test_each_spelling_of_the_scales(tiny_llama, tmp_path, caplog, platform, sca
 
 def test_it_holds_twice_the_tokens(tiny_llama):
     sizes = [
-        tiny(
-            tiny_llama, kv_cache_dtype=dtype, kv_cache_memory_bytes="1M"
-        )._engine.scheduler.cache.allocators[0].size
+        tiny(tiny_llama, kv_cache_dtype=dtype, kv_cache_memory_bytes="1M")
+        ._engine.scheduler.cache.allocators[0]
+        .size
         for dtype in ("auto", "fp8")
     ]
     assert sizes[1] // 2 == sizes[0]
@@ -78,7 +78,9 @@ def test_a_fnuz_platform_doubles_the_scales(tiny_llama, tmp_path, monkeypatch):
     assert errors(llm, model, PROMPT).mean() < 0.002
 
 
-@pytest.mark.parametrize(("scale", "message"), [([1.0, 2.0], "has the shape"), (0.0, "no scale")])
+@pytest.mark.parametrize(
+    ("scale", "message"), [([1.0, 2.0], "has the shape"), (0.0, "be positive")]
+)
 def test_a_bad_scale_matters_only_to_an_fp8_cache(tiny_llama, tmp_path, scale, message):
     folder = with_scales(tiny_llama, tmp_path, {"k_scale": scale})
     assert (

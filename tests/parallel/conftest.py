@@ -1,9 +1,9 @@
 import pytest
 
-from tests.plugins.models_deepseek.test_mtp import Fixture
 from tests.support import checkpoints
 from tests.support import quantized as q
 from tests.support.families import DEEPSEEK, V2_LITE
+from tests.support.mtp import DeepseekMTP
 
 
 @pytest.fixture(scope="session")
@@ -26,7 +26,7 @@ def models(tmp_path_factory):
         "deepseek-mxfp4": quantized(q.QUARK_MXFP4, q.mxfp4(), "deepseek_v3", **DEEPSEEK),
         "v2-lite-fp8": quantized(q.BLOCK_FP8, q.block_fp8, "deepseek_v2", **V2_LITE | awkward),
         "v2-lite-mxfp4": quantized(q.QUARK_MXFP4, q.mxfp4(), "deepseek_v2", **V2_LITE | awkward),
-        "mtp": lambda folder: Fixture(folder).folder,
+        "mtp": lambda folder: DeepseekMTP(folder).folder,
         "odd-heads": lambda folder: checkpoints.write(
             folder, "llama", num_attention_heads=6, num_key_value_heads=3
         ),

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from core import SamplingParams
+from core.cli import main
 from core.errors import StartupError
 from tests.support.checkpoints import random_tokens
 from tests.support.gpus import emulating
@@ -64,7 +65,7 @@ OF_EXPERTS = ["tp2 ep", "tp2 dpa"]
 @pytest.mark.parametrize(
     ("model", "flags", "settings"),
     [
-        case("odd-heads", "tp2", quick=True, quantization="fp6"),
+        case("odd-heads", "tp2", quantization="fp6"),
         case("mtp", "pp2", quick=True, **MTP),
         case("mtp", "dp2 dpa ep", quick=True, **MTP),
         *(case("llama", flags) for flags in LAYOUTS),
@@ -109,6 +110,12 @@ def test_ranks_of_an_emulated_gpu_match_one(models, flags):
         assert_same(llm.generate(PROMPTS[1:3], PARAMS[:2]), expected)
 
 
+def test_a_layout_that_the_model_cannot_have_is_refused(tiny_llama, capsys):
+    assert main(["plan", str(tiny_llama), "-tp=2", "--enable-dp-attention"]) == 1
+    assert "has no experts for --enable-dp-attention" in capsys.readouterr().err
+
+
+@pytest.mark.full
 def test_a_layout_that_the_model_cannot_have_is_refused_in_a_ranks_words(tiny_llama):
     with pytest.raises(StartupError, match=r"^\S+ has no experts for --enable-dp-attention"):
         tiny(tiny_llama, **ranks("tp2 dpa"))

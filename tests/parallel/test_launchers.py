@@ -61,8 +61,8 @@ def play(scene, folder, model, flags, **settings):
 
 
 @pytest.mark.parametrize("scene", [pytest.param("mp", marks=FULL), "ray"])
-def test_tp_2(tiny_llama, tmp_path, scene):
-    seen = play(scene, tmp_path, tiny_llama, "-tp 2")
+def test_tp_2_with_heads_that_do_not_divide_and_quantisation(models, tmp_path, scene):
+    seen = play(scene, tmp_path, models("odd-heads"), "-tp 2 -q fp6", quantization="fp6")
     assert seen["ranks"] == [2]
     assert "GB/s" in seen["log"]
 

@@ -67,7 +67,12 @@ NGRAM = '--speculative-config={"method":"ngram","num_speculative_tokens":2}'
 @pytest.mark.parametrize(
     ("flags", "harms"),
     [
-        (["-tp=2"], [(1, signal.SIGKILL, f"rank 1 {KILLED}"), (1, signal.SIGSTOP, STOPPED)]),
+        (["-tp=2"], [(1, signal.SIGSTOP, STOPPED)]),
+        pytest.param(
+            ["-tp=2"],
+            [(1, signal.SIGKILL, f"rank 1 {KILLED}"), (1, signal.SIGSTOP, STOPPED)],
+            marks=pytest.mark.full,
+        ),
         pytest.param(
             [], [(0, signal.SIGKILL, f"the engine's process {KILLED}")], marks=pytest.mark.full
         ),
@@ -80,7 +85,7 @@ NGRAM = '--speculative-config={"method":"ngram","num_speculative_tokens":2}'
             marks=pytest.mark.full,
         ),
     ],
-    ids=["tp", "alone", "pp"],
+    ids=["tp", "tp-twice", "alone", "pp"],
 )
 async def test_streams_go_on_as_if_undisturbed(tiny_llama, tmp_path, flags, harms):
     with serve(tmp_path, tiny_llama, *FLAGS, "--step-timeout=4", *flags) as server:

@@ -31,16 +31,18 @@ MODULES = {
 """Each offers its `__all__`, or without one, what it defines."""
 
 INTERNAL = {
+    "Batch": "groups",
     "CachingLayer": "page_bytes",
     "CallReader": "feed claim",
-    "Checkpoint": "bytes_read",
+    "Checkpoint": "bytes_read close",
     "Context": "sites parts quantized_inputs",
+    "Part": "as_stored expect_bias read_bias",
     "LMHead": "is_tied",
     "LayerNorm": "op",
     "RMSNorm": "op",
-    "Registry": "plugins discover owner blame overrides inventory",
+    "Registry": "plugins discover owner blame overrides inventory explain wheel_for",
     "Rotary": "site",
-    "Settings": "model_config",
+    "Settings": "model_config settings_customise_sources",
     "Site": "__init__ implementation repack",
     "Stack": "keep receive send",
 }

@@ -9,8 +9,6 @@ from tests.support import checkpoints
 from tests.support.mtp import MTP, DeepseekMTP, watching_drafts
 from tests.support.oracle import assert_no_leak, tiny
 
-Fixture = DeepseekMTP
-
 
 @pytest.fixture(scope="module")
 def mtp(tmp_path_factory):
