@@ -3,7 +3,10 @@
 
     large.py [--rounds 3] [llama-3.1-8b] [deepseek-v2-lite] [gpt-oss-20b]
 
-The ceiling is limits.c's read bandwidth divided by the bytes of weights that one token reads.
+The ceiling is limits.c's read bandwidth divided by the bytes of weights that one token reads. It
+takes the best reading from before the server starts and between rounds, because readings can fall
+while the model fills the memory.
+
 Decoding is timed apart from the prompt, as the difference between 1 output token and 33.
 """
 
@@ -107,7 +110,8 @@ def seconds(port: int, tokens: int) -> float:
 
 
 def row(name: str, rounds: int) -> str:
-    model, bandwidths, rates = MODELS[name], [], []
+    model, rates = MODELS[name], []
+    bandwidths = [measure_machine().read_gb_s for _ in range(rounds)]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(COMMON | model.config))
         flags = [folder, "--load-format=dummy", "--max-model-len=4096"]
@@ -117,7 +121,7 @@ def row(name: str, rounds: int) -> str:
                 rates.append(32 / (seconds(server.port, 33) - seconds(server.port, 1)))
             memory = peak_memory(server)
     read, rate = model.bytes_per_token() / 1e9, statistics.median(rates)
-    ceiling = statistics.median(bandwidths) / read
+    ceiling = max(bandwidths) / read
     start = f"{name} | {model.format} | {server.seconds:.0f} | {memory / 2**30:.1f}"
     return f"| {start} | {read:.2f} | {rate:.1f} | {ceiling:.1f} | {rate / ceiling:.0%} |"
 
