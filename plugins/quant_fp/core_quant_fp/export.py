@@ -5,6 +5,8 @@ import json
 import shutil
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
 
@@ -51,12 +53,21 @@ def run(settings: QuantizeSettings, registry: Registry) -> int:
             "quantise the full-precision model."
         )
 
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # so that it cleans up
-    with atomic_folder(output) as folder:
+    with _exiting_on_sigterm(), atomic_folder(output) as folder:
         size = _write_weights(model, folder)
         _write_small_files(model, folder, target, settings)
     print(f"Wrote {log.size(size)} of weights. Serve them with: core serve {output}")
     return 0
+
+
+@contextmanager
+def _exiting_on_sigterm() -> Iterator[None]:
+    """Turn SIGTERM into an exception, so that the partial folder is removed."""
+    previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
 def _with_whole_parts(model: Inspection) -> Inspection:

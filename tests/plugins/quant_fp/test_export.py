@@ -18,13 +18,6 @@ from tests.support import quantized as q
 from tests.support.oracle import errors, reference_model, scored, tiny
 
 
-@pytest.fixture(autouse=True)
-def _restore_sigterm():
-    handler = signal.getsignal(signal.SIGTERM)
-    yield
-    signal.signal(signal.SIGTERM, handler)
-
-
 def export(source, folder, *flags):
     return main(["quantize", str(source), "-o", str(folder), *flags])
 
@@ -128,5 +121,7 @@ def test_an_interrupted_run_leaves_no_half_checkpoint(llama, tmp_path, how):
     assert bool(list(tmp_path.glob(".*/*"))) == (how == signal.SIGKILL)  # SIGTERM cleans up
     assert not folder.exists()
     assert not list(tmp_path.rglob("config.json"))
+    handler = signal.getsignal(signal.SIGTERM)
     assert export(llama, folder, "-q", "fp8") == 0
+    assert signal.getsignal(signal.SIGTERM) == handler
     assert list(tmp_path.iterdir()) == [folder]
