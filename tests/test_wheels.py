@@ -1,4 +1,4 @@
-"""The wheels, as a user installs them. The slow tests build the last commit, not the working tree."""
+"""The wheels, as a user installs them. The slow tests build the last commit, not the tree."""
 
 import ast
 import os

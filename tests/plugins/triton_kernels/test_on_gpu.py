@@ -7,7 +7,7 @@ from core.engine.meta_model import open_platform
 from core.plugins import Registry
 from core.settings import EngineSettings
 from core.testing import check_kernel, check_model, check_platform
-from core.weights.matrix import _adapted
+from core.weights.matrix import _for_device
 from tests.plugins.triton_kernels.cases import CASES, name
 from tests.support import checkpoints
 from tests.support.families import FAMILIES
@@ -35,7 +35,7 @@ def adapted(spec, capabilities):
         scheme = packing.activations
         scheme = scheme and structs.replace(scheme, element=own(scheme.element))
         packing = structs.replace(packing, element=own(packing.element), activations=scheme)
-        changes[field] = _adapted(packing, capabilities)
+        changes[field] = _for_device(packing, capabilities)
     if cache := getattr(spec, "cache", None):
         changes["cache"] = structs.replace(cache, dtype=own(cache.dtype))
     return structs.replace(spec, **changes)
