@@ -10,7 +10,7 @@ from msgspec import structs
 from core import attention as caching_ops
 from core import ops
 from core.attention import AttentionSpec, CacheSpec, IndexSpec, LatentSpec, attention, indexer, mla
-from core.kernels import fit, workloads
+from core.kernels import compatibility, workloads
 from core.kernels.compare import mismatch
 from core.platforms.reference import ReferencePlatform
 from core.plugins import Kernel
@@ -69,9 +69,9 @@ def test_a_newer_feature_rules_out_a_kernel_that_does_not_list_it(platform, spec
     def check(spec, platform):
         raise AssertionError("it was offered the spec")
 
-    reason = fit.unsupported_reason(kernel(check=check), spec, platform)
+    reason = compatibility.unsupported_reason(kernel(check=check), spec, platform)
     assert reason == f"its `supports` does not list {feature}"
-    assert fit.unsupported_reason(kernel(supports=(feature,)), spec, platform) is None
+    assert compatibility.unsupported_reason(kernel(supports=(feature,)), spec, platform) is None
 
 
 def test_a_field_that_core_adds_is_guarded_unasked_but_a_plugins_own_is_not():
@@ -82,9 +82,9 @@ def test_a_field_that_core_adds_is_guarded_unasked_but_a_plugins_own_is_not():
         __module__ = "core.ops.future"
         extra: int = 0
 
-    assert [*fit.newer_features(PluginSpec("float32", 8, extra=1))] == []
-    assert [*fit.newer_features(FutureSpec("float32", 8, extra=1))] == ["extra"]
-    assert [*fit.newer_features(FutureSpec("float32", 8))] == []
+    assert [*compatibility.newer_features(PluginSpec("float32", 8, extra=1))] == []
+    assert [*compatibility.newer_features(FutureSpec("float32", 8, extra=1))] == ["extra"]
+    assert [*compatibility.newer_features(FutureSpec("float32", 8))] == []
 
 
 def test_no_op_of_core_requires_a_declaration_for_its_plainest_spec():
@@ -92,8 +92,10 @@ def test_no_op_of_core_requires_a_declaration_for_its_plainest_spec():
     for op in (each for each in every if isinstance(each, ops.Op)):
         required = {field.name: 1 for field in structs.fields(op.spec) if field.required}
         plain = op.spec(**required | ({"kind": "silu"} if "kind" in required else {}))
-        assert [*fit.newer_features(plain)] == [], op
-    assert [*fit.newer_features(caching_ops.ConvSpec("float32", 8, 4, False, state(3, 8)))] == []
+        assert [*compatibility.newer_features(plain)] == [], op
+    assert [
+        *compatibility.newer_features(caching_ops.ConvSpec("float32", 8, 4, False, state(3, 8)))
+    ] == []
 
 
 @pytest.fixture
@@ -203,7 +205,7 @@ def test_a_path_that_only_some_sizes_take_is_tried(fault, platform):
         (attention, grouped(), WrongWithOneSplit, 33),
     ):
         for declared, caught in (((), False), (lambda *_, size=size: [size], True), (None, True)):
-            sizes = fit.trial_sizes(kernel(op.name, trial_sizes=declared), spec, platform)
+            sizes = compatibility.trial_sizes(kernel(op.name, trial_sizes=declared), spec, platform)
             assert bool(fault(op, spec, broken, sizes)) == caught
 
 
