@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import model_validator
 
-from core.settings.api1 import MOVED_TO_PLUGINS, nest_moved_settings
+from core.settings.api1 import MOVED_TO_PLUGINS, moved_setting, nest_moved_settings
 from core.settings.base import Settings
 from core.settings.types import ExpandedPath, JsonObject, Lowercase, NameOrPath
 
@@ -60,5 +60,5 @@ class ModelSettings(Settings):
 
         def __getattr__(self, name: str) -> Any:
             if name in MOVED_TO_PLUGINS:
-                return self.plugin_settings.get(name)
+                return moved_setting(name, self.plugin_settings)
             return super().__getattr__(name)

@@ -199,3 +199,11 @@ def test_no_torch_is_imported(argv):
     assert "pluggy" in imported
     assert not imported & {"torch", "transformers"}
     assert "serve" in result.stdout
+
+
+def test_settings_that_moved_to_a_plugin_still_act_as_fields(monkeypatch):
+    assert EngineSettings(quant_exp_bits="3").quant_exp_bits == 3
+    with pytest.raises(StartupError, match="--quant-exp-bits should be greater"):
+        EngineSettings.create(quant_exp_bits=0)
+    monkeypatch.setenv("CORE_DEEPSPEED_FP_BITS", "6")
+    assert EngineSettings().deepspeed_fp_bits == 6
