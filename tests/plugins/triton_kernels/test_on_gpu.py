@@ -11,7 +11,6 @@ from core.weights.matrix import _for_device
 from tests.plugins.triton_kernels.cases import CASES, name
 from tests.support import checkpoints
 from tests.support.families import FAMILIES
-from tests.support.gpus import write_model
 from tests.support.oracle import errors, reference_model, tiny
 
 pytestmark = pytest.mark.gpu
@@ -59,6 +58,9 @@ def test_a_family_matches_transformers(tmp_path, family):
 @pytest.mark.parametrize("weights", ["16-bit", "block-fp8", "mxfp4"])
 @pytest.mark.parametrize("family", ["llama", "deepseek-v3"])
 def test_as_accurate_as_the_reference_ops(tmp_path, monkeypatch, family, weights):
+    pytest.importorskip("ml_dtypes")  # which a host without an index may lack
+    from tests.support.gpus import write_model
+
     folder, dequantized, settings = write_model(tmp_path, family, weights)
     model, prompt = reference_model(dequantized), checkpoints.random_tokens(400)
     ours = errors(tiny(folder, strict_kernels=True, **SMALL, **settings), model, prompt, 20).mean()
