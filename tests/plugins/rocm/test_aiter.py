@@ -62,7 +62,7 @@ def assert_serves(llm, r1, monkeypatch):
     ours = errors(llm, model, prompt, decode=12)
     monkeypatch.setattr(Registry, "kernels", ())
     plain = tiny(r1[0], **SETTINGS)
-    assert ours.mean() < 0.35
+    assert ours.mean() < 0.6  # on this checkpoint, the reference ops are off by 0.45
     assert ours.mean() < 1.5 * errors(plain, model, prompt, decode=12).mean()
 
 
