@@ -22,6 +22,7 @@ _CHECKS = {
 _VARIANTS: dict[str, dict[str, Any]] = {
     "default": {},
     "fp32": {"dtype": "float32"},
+    "bf16": {"dtype": "bfloat16"},  # on a CPU, this has kernels of its own
     "drafts": {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
     "two-ranks": {"tensor_parallel_size": 2},
 }
@@ -48,7 +49,7 @@ def cases(session: Session) -> Iterator[Case]:
 
     for model in names["formats"]:
         served = ["default"] if reduced else ["default", "fp32", *formats, "two-ranks"]
-        yield from (_case("kernels", model, each) for each in [*served, "drafts"])
+        yield from (_case("kernels", model, each) for each in [*served, "bf16", "drafts"])
         yield from (_case("serve", model, each) for each in served)
         yield _case("ready", model, "drafts")
         over_http = ["default"] if quick or emulated else ["default", *formats]
