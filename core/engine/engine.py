@@ -70,5 +70,6 @@ class Engine:
         result = wait()  # before the pop, so that later calls raise a failed step's error again
         self._in_flight.popleft()
         outputs = self.scheduler.commit(result) if result else []
-        self._speculation_stats.add(outputs)
+        if result and result.drafted:
+            self._speculation_stats.add(outputs)
         return outputs

@@ -141,16 +141,18 @@ class KVCacheManager:
 
         Returns the new entries of its page tables, each as a group's number, a column and a page.
         """
-        own = list(zip(self.allocators, sequence.page_tables, strict=True))
-        if not all(allocator.can_grow(table, length) for allocator, table in own):
-            return None
+        tables = sequence.page_tables
+        for number, allocator in enumerate(self.allocators):
+            if not allocator.can_grow(tables[number], length):
+                return None
         entries, capacities = [], []
-        for number, (allocator, table) in enumerate(own):
-            had = len(table.pages)
-            capacities.append(allocator.grow(table, length, sequence.checkpoints))
-            entries += [
-                (number, at, page) for at, page in enumerate(table.pages[had:], had) if page
-            ]
+        for number, allocator in enumerate(self.allocators):
+            pages = tables[number].pages
+            had = len(pages)
+            capacities.append(allocator.grow(tables[number], length, sequence.checkpoints))
+            for column in range(had, len(pages)):
+                if pages[column]:
+                    entries.append((number, column, pages[column]))
         sequence.capacity = min(capacities)
         return entries
 
@@ -161,10 +163,12 @@ class KVCacheManager:
             min(computed // self.page_size, self._hashable(sequence)),
         )
         hashes = self._hash_up_to(sequence, stop) if self._prefix_caching else []
-        for allocator, table in zip(self.allocators, sequence.page_tables, strict=True):
+        for number, allocator in enumerate(self.allocators):
+            table = sequence.page_tables[number]
             if hashes:
                 allocator.publish(table, hashes, start, stop)
-            allocator.trim(table, computed, hashes, sequence.checkpoints)
+            if self._bounded:
+                allocator.trim(table, computed, hashes, sequence.checkpoints)
         for digest in hashes[start:stop]:
             self._pending_pages.pop(digest, None)
             if self._pending_branches.get(digest) is sequence:

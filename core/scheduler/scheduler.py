@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from core.messages import EngineOutput, EngineRequest, SchedulerStats
 from core.scheduler.cache_manager import KVCacheManager, PrefixMatch
 from core.scheduler.request import Request, Status
-from core.step.lookahead import uncommitted_drafts
+from core.step.lookahead import max_overrun
 from core.step.pages import cdiv
 from core.step.schedule import Admission, PromptLogprobsSpan, SchedulerOutput, StepResult
 
@@ -46,6 +46,7 @@ class Scheduler:
     ) -> None:
         """`lookahead` is the most drafts that a request may have in a step."""
         self._lookahead, self._stages = lookahead, stages
+        self._max_ahead = max_overrun(lookahead)
         self.cache = cache
         self.preemptions = 0
         self._token_budget = max_num_batched_tokens
@@ -136,7 +137,7 @@ class Scheduler:
             ):
                 starved = True
                 continue
-            self._add_to_step(request, step, count=1, samples=True)
+            self._add_to_step(request, step, 1)
             if len(step.requests) == most:
                 break
         return starved
@@ -254,15 +255,12 @@ class Scheduler:
         self._add_to_step(request, step, end - start, samples)
         return True
 
-    def _add_to_step(self, request: Request, step: _Step, count: int, samples: bool) -> None:
+    def _add_to_step(self, request: Request, step: _Step, count: int, samples: bool = True) -> None:
         output = step.output
         request.scheduled_tokens = end = request.scheduled_tokens + count
         request.steps_in_flight += 1
-        seq_len = end + 1
-        if self._lookahead:
-            seq_len += uncommitted_drafts(self._lookahead, request.pending_outputs)
-        if seq_len > output.max_seq_len:
-            output.max_seq_len = seq_len
+        if end + self._max_ahead > output.max_seq_len:
+            output.max_seq_len = end + self._max_ahead
         if samples:
             request.pending_outputs += 1
             if request.grammar:

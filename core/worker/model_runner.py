@@ -123,10 +123,10 @@ class ModelRunner:
         results: Tensors = {}
         if not self.is_last_stage:
             return results
-        history, new_tokens = table.tokens[:, : scheduled.max_seq_len], None
+        new_tokens = None
         if scheduled.sampled:
             targets = self._sample_targets(step, batch, hidden, logits)
-            tokens = self._sample(step, targets, history, results)
+            tokens = self._sample(step, targets, results)
             if self._drafter:
                 new_tokens = self._verify_drafts(step, batch, targets, tokens, results)
             table.tokens[targets.rows, targets.positions] = tokens
@@ -136,7 +136,7 @@ class ModelRunner:
                 row, start = scheduled.rows[span.index], starts[span.index]
                 results |= self._prompt_logprobs(span, row, start, batch, hidden)
         if self._drafter:
-            self._propose_drafts(step, batch, hidden, history, new_tokens)
+            self._propose_drafts(step, batch, hidden, new_tokens)
         if self.graph_runner.pipelined and scheduled.sampled:
             rows = [scheduled.rows[index] for index in scheduled.sampled]
             results["last stage tokens"] = table.export_rows(upload_ints(self._stream, rows))
@@ -197,9 +197,7 @@ class ModelRunner:
             )
         return _SampleTargets(requests, logits, host_rows, rows, positions)
 
-    def _sample(
-        self, step: WorkerInput, targets: _SampleTargets, history: Tensor, results: Tensors
-    ) -> Tensor:
+    def _sample(self, step: WorkerInput, targets: _SampleTargets, results: Tensors) -> Tensor:
         """Sample a token at each target, and add them and their logprobs to `results`."""
         scheduled, per_request = step.scheduled, step.samples_per_request
         _, logits, host_rows, rows, positions = targets
@@ -207,7 +205,9 @@ class ModelRunner:
             sample_index * per_request: mask
             for sample_index, mask in scheduled.grammar_masks.items()
         }
-        tokens = self._sampler.sample(logits, host_rows, rows, positions, history, masks)
+        tokens = self._sampler.sample(
+            logits, host_rows, rows, positions, scheduled.max_seq_len, masks
+        )
         results["tokens"] = tokens.view(-1, per_request)
         if wanted := scheduled.top_logprobs:
             index = upload_ints(
@@ -253,7 +253,6 @@ class ModelRunner:
         step: WorkerInput,
         batch: Batch,
         hidden: Tensor,
-        history: Tensor,
         new_tokens: NewTokens | None,
     ) -> None:
         assert self._drafter
@@ -262,7 +261,7 @@ class ModelRunner:
         drafter_input = DrafterInput(
             batch,
             hidden,
-            history,
+            step.scheduled.max_seq_len,
             new_tokens,
             self._table,
             self._inputs,

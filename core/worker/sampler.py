@@ -59,7 +59,7 @@ class Sampler:
         host_rows: list[int],
         rows: Tensor,
         positions: Tensor,
-        history: Tensor,
+        max_seq_len: int,
         grammar_masks: Mapping[int, bytes] = {},
     ) -> Tensor:
         """Sample the token at `positions` of each row. `logits` is left as it is."""
@@ -73,6 +73,7 @@ class Sampler:
             logits.view(-1).index_add_(0, index.long() * logits.shape[1] + tokens, amounts)
         if metadata.penalties:
             prompt_lens, *strengths = metadata.penalties
+            history = self._table.tokens[:, :max_seq_len]
             self._sites.penalize.run(logits, history, rows, prompt_lens, positions, *strengths)
         if grammar_masks:
             self._apply_masks(logits, grammar_masks)

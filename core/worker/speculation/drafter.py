@@ -27,8 +27,8 @@ class DrafterInput:
 
     batch: Batch
     hidden: Tensor
-    history: Tensor
-    """The table's tokens, as far as any of this step's requests reaches."""
+    max_seq_len: int
+    """No request of this step reaches beyond so many tokens."""
     new_tokens: NewTokens | None
     table: RequestTable
     inputs: InputBuilder

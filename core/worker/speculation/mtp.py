@@ -34,6 +34,8 @@ class MTPDrafter(Drafter):
                 hidden = self._layer(step.inputs.shifted(batch), hidden)
             # The request's own noise and penalties make a draft likeliest to equal its sample.
             logits = step.graph_runner.model.logits(hidden).float()
-            draft = step.sampler.sample(logits, new.host_rows, new.rows, position + 1, step.history)
+            draft = step.sampler.sample(
+                logits, new.host_rows, new.rows, position + 1, step.max_seq_len
+            )
             counts = torch.full_like(draft, done + 1)
             step.table.write_drafts(new.rows, position, draft[:, None], counts)

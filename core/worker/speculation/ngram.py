@@ -16,5 +16,6 @@ class NgramDrafter(Drafter):
 
     def propose(self, step: DrafterInput, count: int) -> None:
         if new := step.new_tokens:
-            drafts, counts = self._site.run(step.history, new.rows, new.positions, self._site.spec)
+            history = step.table.tokens[:, : step.max_seq_len]
+            drafts, counts = self._site.run(history, new.rows, new.positions, self._site.spec)
             step.table.write_drafts(new.rows, new.positions, drafts, counts)
