@@ -46,7 +46,8 @@ serve: $(CORE)
 
 install: $(CORE) $(ENV)/.test
 
-# Two workers fill two cores, and the spare threads of torch and NumPy would only spin against them.
+# Three workers keep two cores full, since tests often wait for their servers. The spare threads of
+# torch and NumPy would only spin against them.
 test test-full: export OMP_NUM_THREADS = 1
 
 test-full: PYTEST_ARGS = -m "not gpu" --trials
@@ -56,7 +57,7 @@ test test-full: install
 	@$(MAKE) --no-print-directory --keep-going -j2 lint pytest PYTEST_ARGS='$(PYTEST_ARGS)'
 
 pytest: install
-	$(BIN)/pytest -n 2 $(PYTEST_ARGS)
+	$(BIN)/pytest -n 3 $(PYTEST_ARGS)
 
 # A bundle supplies the dependencies and entry points, and PYTHONPATH supplies this tree's code.
 ifneq ($(wildcard $(BUNDLE)/install.sh),)

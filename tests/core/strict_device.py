@@ -1,6 +1,6 @@
 """A stand-in for the model runner, for the scheduler's tests.
 
-Every cache entry holds a hash of all the tokens up to it. A step checks each entry that a real
+Every cache entry holds a hash of all the tokens up to it. A step checks each page that a real
 layer would read, so a page that was released, shared or reused wrongly fails at once.
 """
 
@@ -88,7 +88,12 @@ class Device:
             if group.window
             else 1
         )
-        for length in range(max(first, 1), computed + 1):
+        # Far back, one entry of each page will do, since pages are handed out whole.
+        first, recent = max(first, 1), max(first, 1, computed - 2 * self.page_size)
+        page_ends = range(-(-first // self.page_size) * self.page_size, recent, self.page_size)
+        for length in (
+            (first, *page_ends, *range(recent, computed + 1)) if first <= computed else ()
+        ):
             # Only drafts that run past a request's end have no page, and their tokens are dropped.
             if place := self.place(row, number, group, length, True):
                 assert self.memory.get(place) == row.digests[length], (group, length)

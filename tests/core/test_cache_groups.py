@@ -48,7 +48,7 @@ def alone(folder):
     ("family", "seed"),
     [
         ("qwen3.5", 0),
-        ("gpt-oss", 0),
+        pytest.param("gpt-oss", 0, marks=FULL),
         pytest.param("qwen3.5-mtp", 1, marks=FULL),
         pytest.param("nemotron3", 2, marks=FULL),
         pytest.param("gemma4-shared-kv", 3, marks=FULL),
