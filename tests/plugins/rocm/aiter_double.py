@@ -105,13 +105,13 @@ def fused_moe(hidden_states, w1, w2, topk_weight, topk_ids, expert_mask=None,
     if get_gfx() == "gfx950":
         stored[QuantType.per_1x32] = torch.float4_e2m1fn_x2
     assert w1.dtype == w2.dtype == stored.get(quant_type), "Unsupported data type combination"
-    assert 0 <= topk_ids.min() and topk_ids.max() < len(w1)
     assert topk_weight.dtype == torch.float32 and topk_ids.dtype == torch.int32
     x, narrow = rounded(hidden_states, quant_type, w1.dtype), hidden_states.dtype
     both = torch.einsum("td,eid->tei", x, weights(w1, w1_scale, quant_type))
     gate, up = both.to(narrow).float().chunk(2, -1)
     inner = rounded((torch.nn.functional.silu(gate) * up).to(narrow), quant_type, w1.dtype)
     each = torch.einsum("tei,edi->ted", inner, weights(w2, w2_scale, quant_type))
+    # The scatter refuses an id that is no expert's. Reading ids in Python would break a capture.
     gains = each.new_zeros(each.shape[:2]).scatter_add(1, topk_ids.long(), topk_weight)
     return (each * gains[..., None]).sum(1).to(narrow)
 """,
@@ -143,8 +143,8 @@ def mla_decode_fwd(q, kv_buffer, o, qo_indptr, kv_indptr, kv_indices, kv_last_pa
     assert {t.dtype for t in (qo_indptr, kv_indptr, kv_indices, kv_last_page_lens)} == {torch.int32}
     assert len(qo_indptr) == len(kv_indptr) == len(kv_last_page_lens) + 1
     sm_scale = sm_scale or q.shape[2] ** -0.5
-    kv = kv_buffer[kv_indices[: kv_indptr[-1]], 0, 0].float()
-    at = torch.arange(len(kv))
+    at = torch.arange(len(kv_indices))
+    kv = kv_buffer[kv_indices * (at < kv_indptr[-1]), 0, 0].float()  # the rest is never read
     own = (at >= kv_indptr[:-1, None]) & (at < kv_indptr[1:, None])
     scores = (q.float() @ kv.T * sm_scale).masked_fill(~own[:, None], -torch.inf)
     o.copy_(scores.softmax(-1) @ kv[:, : o.shape[2]])
