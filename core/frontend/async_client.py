@@ -38,7 +38,7 @@ class OutputCollector:
         self._paused = False
 
     def put(self, state: RequestState, num_tokens: int) -> None:
-        if state.has_output:
+        if state not in self.ready and state.has_output:
             self.ready[state] = None
             self.wake()
         self._unread_tokens += num_tokens
