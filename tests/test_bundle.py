@@ -109,7 +109,7 @@ def test_a_bundle_replaces_no_other_folder(tmp_path):
 @pytest.mark.parametrize("platform", ["cuda", "rocm"])
 def test_a_gpu_bundle_has_the_plugins_that_r1_needs_and_none_to_compile(platform):
     plugins = {project.name for project in bundle.projects(platform)[1:]}
-    assert plugins == {platform, "triton_kernels", "quant_fp", "models_deepseek"}
+    assert plugins == {platform, "triton_kernels", "quant_fp", "quant_int", "models_deepseek"}
 
 
 @pytest.fixture

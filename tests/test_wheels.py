@@ -24,6 +24,7 @@ PROJECTS = {
     "core-llm-cpu": ("plugins/cpu", ["core_cpu"]),
     "core-llm-deepseek": ("plugins/models_deepseek", ["core_models_deepseek"]),
     "core-llm-quant-fp": ("plugins/quant_fp", ["core_quant_fp"]),
+    "core-llm-quant-int": ("plugins/quant_int", ["core_quant_int"]),
     "core-llm-triton": ("plugins/triton_kernels", ["core_triton"]),
     "core-llm-rocm": ("plugins/rocm", ["core_rocm"]),
     "core-llm-cuda": ("plugins/cuda", ["core_cuda"]),

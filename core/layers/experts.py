@@ -123,7 +123,7 @@ class Experts(Layer):
             parts += [self.locate(name, expert, each, own) for each in projections]
         for part in parts if self.has_bias else ():
             part.expect_bias(context.checkpoint)
-        matrix, *others = context.plan_matrices(parts)
+        matrix, *others = context.plan_matrices(parts, stack=self.local.width)
         if others:
             raise StartupError(
                 f"{others[0].parts[0][0].module} is {others[0].packing}, but {parts[0].module} "

@@ -78,13 +78,16 @@ class Context:
     def split_heads(self, heads: int, kv_heads: int) -> tuple[Share, Share]:
         return shares.split_heads(heads, kv_heads, self.group)
 
-    def plan_matrices(self, parts: Sequence[Part], dtype: str | None = None) -> list[Matrix]:
+    def plan_matrices(
+        self, parts: Sequence[Part], dtype: str | None = None, stack: int = 1
+    ) -> list[Matrix]:
         """Check the parts, and fuse each run of them that is packed alike.
 
-        If the platform converts unquantised weights, `dtype` replaces its choice.
+        If the platform converts unquantised weights, `dtype` replaces its choice. `stack` is the
+        number of experts that the parts make up.
         """
         dtype = self.precision.weights and (dtype or self.precision.weights)
-        matrices = plan_matrices(parts, self.format, dtype, self.platform.quantization)
+        matrices = plan_matrices(parts, self.format, dtype, self.platform.quantization, stack)
         self.parts.update(item for matrix in matrices for item in matrix.parts)
         return matrices
 

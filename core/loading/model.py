@@ -18,6 +18,7 @@ from core.errors import CoreError, StartupError, summarize
 from core.ipc import heartbeat
 from core.layers import Context, Experts, Layer, Model, ModelConfig, Stack
 from core.loading.dummy import DummyCheckpoint, DummyFormat
+from core.loading.older_formats import OriginalPackings
 from core.loading.read_ahead import ReadAhead
 from core.loading.shards import ShardedCheckpoint
 from core.loading.source import FALLBACK, ModelSource
@@ -211,7 +212,10 @@ def _context(
     if source.reader:
         weights = registry.load(source.reader)(checkpoint, source.config["quantization_config"])
     if source.quantizer:
-        weights = registry.load(source.quantizer)(weights, settings)
+        quantizer = registry.load(source.quantizer)
+        if source.reader and not getattr(quantizer, "knows_all_packings", False):
+            weights = OriginalPackings(weights, str(settings.quantization))
+        weights = quantizer(weights, settings)
     if checkpoint.synthetic:
         weights = DummyFormat(weights)
     max_len = settings.max_model_len or source.max_len

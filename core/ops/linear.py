@@ -52,7 +52,8 @@ def multiply(x: Tensor, weight: Weight, index: int = 0) -> Tensor:
     chunk = _CHUNK if x.is_cpu else _CHUNK * 32
     step = weight.outputs if weight.data.dtype == x.dtype else max(1, chunk // weight.inputs)
     chunks = (slice(start, min(start + step, last)) for start in range(first, last, step))
-    products = [x @ weight.dequantize(rows, x.dtype).T for rows in chunks]
+    width = x.shape[-1] if weight.packing.permuted else weight.inputs
+    products = [x @ weight.dequantize(rows, x.dtype)[:, :width].T for rows in chunks]
     return products[0] if len(products) == 1 else torch.cat(products, dim=-1)
 
 

@@ -12,6 +12,7 @@ from core.plugins.declarations import (
     SettingsEntry,
 )
 from core.plugins.environment import TorchBuild, package_folder, torch_build
+from core.plugins.features import packing_features
 from core.plugins.hints import InstallHint
 from core.plugins.hooks import hookimpl
 from core.plugins.registry import Registry
@@ -31,5 +32,6 @@ __all__ = [
     "TorchBuild",
     "hookimpl",
     "package_folder",
+    "packing_features",
     "torch_build",
 ]

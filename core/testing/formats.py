@@ -78,8 +78,7 @@ def _read(format: WeightFormat, part: Part, packing: Packing) -> Tensor:
 
 
 def _layout(weight: Weight) -> str:
-    tensors = {"data": weight.data, "scales": weight.scales}
-    held = (f"{name} {t.dtype} {list(t.shape)}" for name, t in tensors.items() if t is not None)
+    held = (f"{name} {t.dtype} {list(t.shape)}" for name, t in weight.tensors().items())
     return f"{weight.packing} [{weight.outputs}, {weight.inputs}] with {' and '.join(held)}"
 
 

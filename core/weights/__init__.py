@@ -2,6 +2,7 @@
 
 from core.weights.checkpoint import Checkpoint
 from core.weights.formats import Part, Unquantized, WeightFormat, Window
+from core.weights.integer import Integer
 from core.weights.matrix import Capabilities
 from core.weights.minifloat import Minifloat, pack_bits, unpack_bits
 from core.weights.packing import Activations, Packing, Quantized, Weight
@@ -11,6 +12,7 @@ __all__ = [
     "Activations",
     "Capabilities",
     "Checkpoint",
+    "Integer",
     "Minifloat",
     "Packing",
     "Part",

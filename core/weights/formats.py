@@ -123,7 +123,9 @@ class Window:
                 return slice(0, 0)
             return slice(span.start // unit * unit, min(-(-span.stop // unit) * unit, size))
 
-        unit = math.lcm(packing.block[1] or 1, 8) if packing.scale else 1
+        unit = math.lcm(packing.block[1] or 1, packing.outer_group or 1, 8) if packing.scale else 1
+        if packing.permuted:  # any input may be in any column
+            unit = part.inputs
         rows = widen(self.rows, packing.block[0], part.outputs)
         return replace(self, rows=rows, columns=widen(self.columns, unit, part.inputs))
 
@@ -141,6 +143,9 @@ class WeightFormat(ABC):
     """Whether the checkpoint itself is quantised."""
     granule = 16
     """An MLP's width is split among ranks at multiples of this. Every block size must divide it."""
+    knows_all_packings = False
+    """For a format of -q: whether its source may have integer elements, offsets, outer scales and
+    the like. One that uses only `Window.aligned` and `Weight.dequantize` on them can say so."""
 
     @abstractmethod
     def plan(self, part: Part) -> Packing:
@@ -149,6 +154,10 @@ class WeightFormat(ABC):
     @abstractmethod
     def read(self, part: Part, packing: Packing, window: Window) -> Weight:
         """Read a window of the part into host memory. It begins on a block and on a byte."""
+
+    def column_order(self, part: Part) -> torch.Tensor | None:
+        """For a part with a permuted packing, the `order` that `read` will give it, as [inputs]."""
+        return None
 
 
 class Unquantized(WeightFormat):

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
 
 import torch
 from msgspec import structs
 
+from core.errors import StartupError
+from core.weights import permuted
 from core.weights.formats import Part, WeightFormat, Window
 from core.weights.minifloat import pack_bits, unpack_bits
 from core.weights.packing import Packing, Weight
@@ -43,7 +44,11 @@ class Matrix:
 
     @property
     def inputs(self) -> int:
-        return self.parts[0][0].columns.width
+        """The number of columns, which for a shard of a permuted matrix exceeds its inputs."""
+        part, stored = self.parts[0]
+        if stored.permuted and part.columns.grid:
+            return permuted.shard_width(stored, part.inputs, part.columns.width)
+        return part.columns.width
 
     @property
     def nbytes(self) -> int:
@@ -59,9 +64,7 @@ class Matrix:
 
         fused = Weight.empty(self.packing, *shape, stack)
         if any(Window.of(part).shape != (part.rows.width, self.inputs) for part, _ in self.parts):
-            fused.data.zero_()
-            if fused.scales is not None:
-                fused.scales.fill_(127 if self.packing.scale == "e8m0" else 1)
+            _clear(fused)
         row, input_scales = 0, []
         for part, packing in self.parts:
             wanted = Window(
@@ -72,29 +75,59 @@ class Matrix:
             if (packing.element, self.packing.element) == ("e4m3fn", "e4m3fnuz"):
                 weight = to_fnuz(weight)
             if all(wanted.shape):
-                _copy_into(fused, row, weight, *wanted.within(window))
+                rows, columns = wanted.within(window)
+                if packing.permuted and part.columns.grid:
+                    weight = permuted.shard(weight, columns, self.packing, self.inputs)
+                    columns = slice(0, self.inputs)
+                _copy_into(fused, row, weight, rows, columns)
             input_scales.append(weight.input_scale)
             row += part.rows.width
         return replace(fused, input_scale=max(input_scales))
 
 
+def _clear(weight: Weight) -> None:
+    """Make every value 0, for the padding of a shard."""
+    for tensor in weight.tensors().values():
+        tensor.zero_()
+    if weight.scales is not None and not weight.packing.integer:  # a minifloat's code 0 is 0
+        weight.scales.fill_(127 if weight.packing.scale == "e8m0" else 1)
+
+
 def _copy_into(fused: Weight, row: int, weight: Weight, rows: slice, columns: slice) -> None:
     """Copy codes and scales as they are. The blocks of `fused` divide those of `weight`."""
-    count, bits = rows.stop - rows.start, weight.packing.bits
-    if fused.scales is None or weight.scales is None:
-        data = weight.data[rows, columns]
-    else:
-        if columns.start or columns.stop < weight.inputs:
-            data = pack_bits(unpack_bits(weight.data[rows], bits, weight.inputs)[:, columns], bits)
-        else:
-            data = weight.data[rows]
-        (height, width), (old_height, old_width) = fused.packing.block, weight.packing.block
-        tops = torch.arange(0, count, height)
-        scales = weight.scales[(rows.start + tops) // old_height]
-        if width:
-            scales = scales[:, torch.arange(columns.start, columns.stop, width) // old_width]
-        fused.scales[(row + tops) // height, : scales.shape[1]] = scales
+    count, new, old = rows.stop - rows.start, fused.packing, weight.packing
+    data = _codes(weight, rows, columns, fused.inputs) if old.scale else weight.data[rows, columns]
     fused.data[row : row + count, : data.shape[1]] = data
+
+    sources = weight.tensors()
+    for name, target in fused.tensors().items():
+        if name == "order":
+            target[row // fused.outputs] = sources[name][0]
+        elif name != "data":
+            (height, width), (old_height, old_width) = (
+                (1, each.outer_group) if name.startswith("outer") else each.block
+                for each in (new, old)
+            )
+            tops = torch.arange(0, count, height)
+            table = sources[name][(rows.start + tops) // old_height]
+            if width:
+                table = table[:, torch.arange(columns.start, columns.stop, width) // old_width]
+            target[(row + tops) // height, : table.shape[1]] = table
+
+
+def _codes(weight: Weight, rows: slice, columns: slice, width: int) -> torch.Tensor:
+    """The packed codes of those rows and columns, for a matrix that is `width` wide."""
+    packing = weight.packing
+    padding = width - (columns.stop - columns.start) if packing.integer else 0
+    if not (columns.start or columns.stop < weight.inputs or padding):
+        return weight.data[rows]
+    codes = unpack_bits(weight.data[rows], packing.bits, weight.inputs)[:, columns]
+    if padding:  # it may share the last group's scale, and an integer's code 0 need not mean 0
+        last = (columns.stop - 1) // packing.block[1] if packing.block[1] else 0
+        blocks = torch.arange(rows.start, rows.stop) // packing.block[0]
+        zeros = weight.zero_codes()[blocks, last, None]
+        codes = torch.cat([codes, zeros.expand(-1, padding)], dim=1)
+    return pack_bits(codes, packing.bits)
 
 
 def to_fnuz(weight: Weight) -> Weight:
@@ -117,27 +150,61 @@ def to_fnuz(weight: Weight) -> Weight:
 
 
 def plan_matrices(
-    parts: Sequence[Part], format: WeightFormat, dtype: str | None, capabilities: Capabilities
+    parts: Sequence[Part],
+    format: WeightFormat,
+    dtype: str | None,
+    capabilities: Capabilities,
+    stack: int = 1,
 ) -> list[Matrix]:
-    """One matrix for each run of parts that are packed alike. `dtype` is for unquantised ones."""
-    planned = [(part, format.plan(part)) for part in parts]
+    """One matrix for each run of parts that are packed alike. `dtype` is for unquantised ones.
+
+    The parts make up `stack` matrices, each of which may have its own order of columns.
+    """
+    runs: list[list[tuple[Part, Packing]]] = []
+    for index, part in enumerate(parts):
+        packing = format.plan(part)
+        previous, before = runs[-1][-1] if runs else (part, None)
+        alike = before is not None and (before == packing or not (before.scale or packing.scale))
+        if alike and packing.permuted and index % (len(parts) // stack):
+            alike = _same_order(format, previous, part)
+            if not alike and stack > 1:
+                raise StartupError(
+                    f"{previous.module} and {part.module} read one input, but group its columns "
+                    "differently, so they cannot be fused. Use a checkpoint without desc_act."
+                )
+        if not alike:
+            runs.append([])
+        runs[-1].append((part, packing))
+
     matrices = []
-    for quantized, group in groupby(planned, lambda item: item[1] if item[1].scale else None):
-        run = tuple(group)
-        if quantized is None:
+    for run in runs:
+        if run[0][1].scale:
+            packing = _for_device(_fused_packing(run), capabilities)
+        else:
             stored = {packing.element for _, packing in run}
             packing = Packing(dtype or (stored.pop() if len(stored) == 1 else "float32"))
-        else:
-            # A block may not straddle two parts, nor two of the stored blocks.
-            height, width = quantized.block
-            height = math.gcd(height, *(part.rows.width for part, _ in run[:-1]))
-            height = math.gcd(height, *(part.rows.grid for part, _ in run))
-            columns = run[0][0].columns
-            if width and not columns.width <= math.gcd(width, columns.grid):  # else it is one block
-                width = math.gcd(width, columns.grid)
-            packing = _for_device(structs.replace(quantized, block=(height, width)), capabilities)
-        matrices.append(Matrix(run, packing))
+        matrices.append(Matrix(tuple(run), packing))
     return matrices
+
+
+def _same_order(format: WeightFormat, first: Part, second: Part) -> bool:
+    one, other = format.column_order(first), format.column_order(second)
+    return one is None or other is None or torch.equal(one, other)
+
+
+def _fused_packing(run: Sequence[tuple[Part, Packing]]) -> Packing:
+    """Shrink the blocks until none straddles two parts, nor two of the stored blocks."""
+    packing, columns = run[0][1], run[0][0].columns
+
+    def fit(width: int) -> int:
+        common = math.gcd(width, columns.grid)
+        return common if width and columns.width > common else width  # else it is one block
+
+    height, width = packing.block
+    height = math.gcd(height, *(part.rows.width for part, _ in run[:-1]))
+    height = math.gcd(height, *(part.rows.grid for part, _ in run))
+    width = permuted.shard_group(width) if packing.permuted and columns.grid else fit(width)
+    return structs.replace(packing, block=(height, width), outer_group=fit(packing.outer_group))
 
 
 def _for_device(packing: Packing, capabilities: Capabilities) -> Packing:

@@ -8,6 +8,7 @@ from core.weights.minifloat import pack_bits
 from core.weights.packing import Packing, Weight
 
 _POOL = 1 << 18
+_INNER_SCALE = 32  # under an outer scale, a size that int8 and e4m3 both resolve well
 
 
 def fill_normal(out: torch.Tensor, std: float, generator: torch.Generator) -> torch.Tensor:
@@ -38,17 +39,33 @@ def random_weight(
     if weight.scales is None:
         fill_normal(weight.data, std, generator)
         return weight
-    element = packing.minifloat
-    spread = element.maximum / 3
+    element = packing.element_type
+    # An unsigned type's codes lie around its middle, which its offsets take away again.
+    middle = element.maximum / 2 if element.values.min() == 0 else 0
+    spread = (element.maximum - middle) / 3
     distinct = min(len(weight.data), 61)
-    codes = element.encode(torch.randn(distinct, inputs, generator=generator) * spread)
+    codes = element.encode(torch.randn(distinct, inputs, generator=generator) * spread + middle)
     rows = torch.randint(distinct, (len(weight.data),), generator=generator)
     torch.index_select(pack_bits(codes, element.bits), 0, rows, out=weight.data)
+
+    def around(tensor: torch.Tensor | None, value: float) -> None:
+        if tensor is not None:
+            tensor.copy_((_tiled(tensor, generator) + 0.5) * value)
+
+    step = std / spread
+    inner = _INNER_SCALE if packing.outer else step
     if packing.scale == "e8m0":
-        middle = 127 + round(math.log2(std / spread))
-        weight.scales.copy_(_tiled(weight.scales, generator) * 3 + (middle - 1))
+        weight.scales.copy_(_tiled(weight.scales, generator) * 3 + (126 + round(math.log2(inner))))
     else:
-        weight.scales.copy_((_tiled(weight.scales, generator) + 0.5) * (std / spread))
+        around(weight.scales, inner)
+    around(weight.outer_scales, step / inner)
+    around(weight.outer_offsets, -middle * step / inner)
+    if packing.offset == "zero_point":
+        around(weight.offsets, middle + 0.5)
+    else:
+        around(weight.offsets, inner if packing.outer else -(middle or 1) * step)
+    for order in () if weight.order is None else weight.order:
+        order.copy_(torch.randperm(inputs, generator=generator))
     return weight
 
 

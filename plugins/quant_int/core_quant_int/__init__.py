@@ -1,0 +1,1 @@
+"""Integer weight formats for Core: AWQ, GPTQ, compressed-tensors and GGUF."""
