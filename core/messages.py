@@ -64,6 +64,8 @@ class EngineRequest(Struct, frozen=True):
     """A grammar in llguidance's form, which is known to compile."""
     vocabulary: GrammarVocabulary | None = None
     """It is large, so an engine is sent it only with its first grammar."""
+    parent_id: int | None = None
+    """The id of the prompt's first choice, if it has several."""
 
 
 class TokenLogprobs(Struct, frozen=True, array_like=True):

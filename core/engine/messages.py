@@ -2,8 +2,9 @@
 
 from msgspec import Struct
 
+from core.engine.add_message import Add
 from core.loading.source import ModelSource
-from core.messages import EngineOutput, EngineRequest, SchedulerStats
+from core.messages import EngineOutput, SchedulerStats
 from core.parallel.layout import Place
 
 
@@ -54,12 +55,6 @@ class Ready(Struct, tag=True):
     """The provider of each site's kernel."""
     kernel_fallbacks: int
     pages_by_group: dict[str, int] = {}
-
-
-class Add(Struct, tag=True):
-    """New requests. When one DP rank gets any, the others each get an empty `Add`, to wake them."""
-
-    requests: list[EngineRequest]
 
 
 class Abort(Struct, tag=True):

@@ -11,9 +11,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from core import log
+from core.engine.add_message import Add
 from core.engine.messages import (
     Abort,
-    Add,
     EngineOutputs,
     Failed,
     Heartbeat,
@@ -95,8 +95,8 @@ def _lead(channel: Channel[ToEngine], engine: "Engine") -> NoReturn:
     while True:
         if not engine.busy or not inbox.empty():
             match inbox.get():
-                case Add(requests):
-                    engine.add(requests)
+                case Add() as added:
+                    engine.add(added.unpack())
                 case Abort(ids):
                     engine.abort(ids)
         if inbox.empty():

@@ -5,6 +5,8 @@ import itertools
 import operator
 import random
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from numbers import Integral
 from typing import Any, NotRequired, TypedDict, TypeVar
 
@@ -39,6 +41,16 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 Conversations = Sequence[Message] | Sequence[Sequence[Message]]
 
 
+@dataclass
+class _Shared:
+    """What the prompts of one call have in common. Each may be large, so it is made only once."""
+
+    samplings: dict[int, Sampling] = field(default_factory=dict)
+    """By the identity of their `SamplingParams`."""
+    grammars: dict[str, str] = field(default_factory=dict)
+    salts: dict[str, bytes] = field(default_factory=lambda: {"": b""})
+
+
 class InputProcessor:
     """Renders chats, tokenises prompts, fills in sampling defaults and assigns request ids.
 
@@ -70,8 +82,8 @@ class InputProcessor:
             listed = [listed] if listed and isinstance(listed[0], Integral | float) else listed
         each_params = _per_prompt(params or SamplingParams(), len(listed), "sampling_params")
         priorities = _per_prompt(priority, len(listed), "priority")
-        rows = zip(listed, each_params, priorities, strict=True)
-        return [self._accept_prompt(index, *row) for index, row in enumerate(rows)]
+        rows, shared = zip(listed, each_params, priorities, strict=True), _Shared()
+        return [self._accept_prompt(shared, index, *row) for index, row in enumerate(rows)]
 
     def render(
         self,
@@ -116,7 +128,9 @@ class InputProcessor:
             "prompt",
         )
 
-    def _accept_prompt(self, index: int, prompt: Any, params: Any, priority: Any) -> RequestState:
+    def _accept_prompt(
+        self, shared: _Shared, index: int, prompt: Any, params: Any, priority: Any
+    ) -> RequestState:
         if not isinstance(params, SamplingParams):
             message = f"sampling_params should be a SamplingParams, not a {type(params).__name__}."
             raise InvalidRequestError(message, "sampling_params")
@@ -133,27 +147,35 @@ class InputProcessor:
         if not isinstance(priority, Integral) or abs(int(priority)) >= 2**63:
             raise InvalidRequestError("priority should be an integer within 64 bits.", "priority")
 
-        sampling = self._sampling(params, len(tokens))
+        max_tokens = self._max_tokens(params, len(tokens))
+        if id(params) not in shared.samplings:
+            shared.samplings[id(params)] = self._sampling(params)
+        sampling = replace(shared.samplings[id(params)], max_tokens=max_tokens)
         grammar, vocabulary = self._grammar_builder.build(params, tokens)
+        grammar = shared.grammars.setdefault(grammar, grammar)
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
-        salt = str(prompt.get("cache_salt") or "").encode(errors="surrogatepass")
-        requests = []
-        for choice in range(params.n):
+        if (salt := str(prompt.get("cache_salt") or "")) not in shared.salts:
+            shared.salts[salt] = hashlib.sha256(salt.encode(errors="surrogatepass")).digest()
+        ids = [next(self._ids) for _ in range(params.n)]
+        parent_id, requests = ids[0] if params.n > 1 else None, []
+        for choice, request_id in enumerate(ids):
             digest = hashlib.sha256(f"{seed} {choice}".encode()).digest()
             choice_seed = int.from_bytes(digest[:8]) - 2**63
             # The prompt's logprobs are the same for every choice, so only the first computes them.
             prompt_logprobs = None if choice else params.prompt_logprobs
             choice_sampling = replace(sampling, seed=choice_seed, prompt_logprobs=prompt_logprobs)
-            fields = (next(self._ids), tokens, choice_sampling, int(priority), salt)
-            requests.append(EngineRequest(*fields, grammar=grammar, vocabulary=vocabulary))
+            fields = (request_id, tokens, choice_sampling, int(priority), shared.salts[salt])
+            requests.append(
+                EngineRequest(*fields, grammar=grammar, vocabulary=vocabulary, parent_id=parent_id)
+            )
         return RequestState(index, text, requests, params.model_copy(), self._assets.tokenizer)
 
-    def _sampling(self, params: SamplingParams, prompt_len: int) -> Sampling:
-        def resolved(name: str) -> Any:
-            value = getattr(params, name)
-            return self._assets.defaults.get(name) if value is None else value
+    def _resolved(self, params: SamplingParams, name: str) -> Any:
+        value = getattr(params, name)
+        return self._assets.defaults.get(name) if value is None else value
 
-        room, wanted = self._max_model_len - prompt_len, resolved("max_tokens")
+    def _max_tokens(self, params: SamplingParams, prompt_len: int) -> int:
+        room, wanted = self._max_model_len - prompt_len, self._resolved(params, "max_tokens")
         if room < (0 if wanted == 0 else 1):
             raise self._too_long(f"{prompt_len} tokens")
         max_tokens = room if wanted is None else min(wanted, room)
@@ -162,6 +184,11 @@ class InputProcessor:
                 f"min_tokens is {params.min_tokens}, but at most {max_tokens} can be generated."
             )
             raise InvalidRequestError(message, "min_tokens")
+        return max_tokens
+
+    def _sampling(self, params: SamplingParams) -> Sampling:
+        """The parameters that do not depend on the prompt or the choice."""
+        resolved = partial(self._resolved, params)
         for name in ("logprobs", "prompt_logprobs"):
             if (getattr(params, name) or 0) > self._max_logprobs:
                 message = f"--max-logprobs allows at most {self._max_logprobs} alternatives."
@@ -175,7 +202,7 @@ class InputProcessor:
             raise InvalidRequestError("min_tokens cannot hold if every token stops.", "min_tokens")
         self._token_ids(params.logit_bias or (), "logit_bias")
         return Sampling(
-            max_tokens=max_tokens,
+            max_tokens=0,
             temperature=resolved("temperature") if resolved("temperature") >= GREEDY_BELOW else 0,
             top_k=resolved("top_k") if 0 < resolved("top_k") < self._vocab_size else 0,
             top_p=resolved("top_p"),

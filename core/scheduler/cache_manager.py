@@ -3,39 +3,19 @@
 import hashlib
 from array import array
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from core.scheduler.allocators import (
     PagedAllocator,
-    RequestPageTable,
     StateAllocator,
     WindowAllocator,
 )
-from core.scheduler.state_checkpoints import StateCheckpoints, choose_checkpoints, rolling_pages
+from core.scheduler.sequence import CachedSequence
+from core.scheduler.state_checkpoints import choose_checkpoints, rolling_pages
 from core.step.cache_group import CacheGroup
 from core.step.lookahead import decode_tokens
 
-_NO_CHECKPOINTS = StateCheckpoints()
 _BRANCH_SEARCH_PAGES = 3  # another request's branch checkpoint is worth waiting for if this near
-
-
-@dataclass(eq=False, slots=True)
-class CachedSequence:
-    """A request's committed tokens, and the pages that it holds for them."""
-
-    tokens: list[int]
-    salt: bytes
-    """Sequences share pages only if their salts are equal."""
-    hashes: list[bytes] = field(default_factory=list)
-    """For each full page, a hash of the salt and every token up to the page's end."""
-    page_tables: list[RequestPageTable] = field(default_factory=list)
-    """Its page table in each cache group."""
-    capacity: int = 0
-    """How many tokens every group has room for."""
-    published_pages: int = 0
-    """How many pages' worth of its tokens have been offered to the prefix cache."""
-    checkpoints: StateCheckpoints = _NO_CHECKPOINTS
 
 
 class PrefixMatch(NamedTuple):
@@ -192,19 +172,23 @@ class KVCacheManager:
         if self._bounded:
             room = min(each.max_checkpoints for each in self._bounded)
             sequence.checkpoints = choose_checkpoints(
-                len(sequence.tokens), match.hit_pages, match.branch_pages, self.page_size, room
+                sequence.length, match.hit_pages, match.branch_pages, self.page_size, room
             )
         if match.branch_pages:
             self._pending_branches.setdefault(hashes[match.branch_pages - 1], sequence)
 
     def _hashable(self, sequence: CachedSequence) -> int:
-        return (len(sequence.tokens) - self._extra_hashed) // self.page_size
+        return (sequence.length - self._extra_hashed) // self.page_size
 
     def _hash_up_to(self, sequence: CachedSequence, pages: int) -> list[bytes]:
         """The sequence's hashes, extended to cover at least `pages` pages."""
-        hashes, size = sequence.hashes, self.page_size
+        hashes, size, prompt = sequence.hashes, self.page_size, sequence.prompt
+        hashes += prompt.hashes[len(hashes) : pages]
         for index in range(len(hashes), pages):
-            parent = hashes[-1] if hashes else hashlib.sha256(b"salt" + sequence.salt).digest()
-            tokens = sequence.tokens[index * size : (index + 1) * size + self._extra_hashed]
-            hashes.append(hashlib.sha256(parent + array("i", tokens).tobytes()).digest())
+            parent = hashes[-1] if hashes else hashlib.sha256(b"salt" + prompt.salt).digest()
+            end = (index + 1) * size + self._extra_hashed
+            tokens = array("i", sequence.tokens(index * size, end))
+            hashes.append(hashlib.sha256(parent + tokens.tobytes()).digest())
+            if end <= len(prompt.tokens):
+                prompt.hashes.append(hashes[-1])
         return hashes

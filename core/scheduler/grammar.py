@@ -1,6 +1,6 @@
 """Structured output by llguidance: which tokens a grammar allows next."""
 
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
@@ -13,8 +13,13 @@ _LIMITS = LLParserLimits(verbose_errors=False)  # or an error would quote the wh
 class GrammarMatcher:
     """Follows one request's output through its grammar."""
 
-    def __init__(self, matcher: LLMatcher, vocab_size: int) -> None:
-        self._matcher, self._mask_bytes = matcher, -(-vocab_size // 8)
+    def __init__(self, compiled: LLMatcher, vocab_size: int) -> None:
+        self._compiled, self._mask_bytes = compiled, -(-vocab_size // 8)
+
+    @cached_property
+    def _matcher(self) -> LLMatcher:
+        """The request's own copy. Until it runs, it shares the compiled grammar with others."""
+        return self._compiled.deep_copy()
 
     @property
     def error(self) -> str | None:
@@ -45,8 +50,9 @@ class GrammarCompiler:
 
     def matcher(self, grammar: str, output: list[int]) -> GrammarMatcher:
         """A matcher for a request that has generated `output` so far."""
-        matcher = GrammarMatcher(self._compiled(grammar).deep_copy(), self._vocab_size)
-        matcher.advance(output)
+        matcher = GrammarMatcher(self._compiled(grammar), self._vocab_size)
+        if output:
+            matcher.advance(output)
         return matcher
 
     def _compile(self, grammar: str) -> LLMatcher:

@@ -3,7 +3,7 @@ from enum import Enum, auto
 from typing import TYPE_CHECKING
 
 from core.messages import EngineRequest, FinishReason
-from core.scheduler.cache_manager import CachedSequence
+from core.scheduler.sequence import CachedSequence, SharedPrompt
 from core.step.lookahead import uncommitted_drafts
 
 if TYPE_CHECKING:
@@ -22,7 +22,13 @@ class Status(Enum):
 class Request:
     """The scheduler's record of a request. Its sequence holds the committed tokens only."""
 
-    def __init__(self, new: EngineRequest, arrival: int, grammar: "GrammarMatcher | None") -> None:
+    def __init__(
+        self,
+        new: EngineRequest,
+        prompt: SharedPrompt,
+        arrival: int,
+        grammar: "GrammarMatcher | None",
+    ) -> None:
         self.id = new.id
         self.grammar = grammar
         self.arrival_time, self.queue_time = time.monotonic(), 0.0
@@ -31,7 +37,8 @@ class Request:
         self._order = (new.priority, arrival)
         self.prompt_len = len(new.prompt)
         self.max_len = self.prompt_len + new.sampling.max_tokens
-        self.sequence = CachedSequence([*new.prompt, *new.resume.output], new.salt)
+        output = list(new.resume.output)
+        self.sequence = CachedSequence(prompt, output, self.prompt_len + len(output))
         self.status = Status.WAITING
         self.row = -1
         self.cached_tokens = new.resume.cached_tokens  # the prefix hit at its first admission
@@ -50,14 +57,19 @@ class Request:
     def tokens_to_reserve(self, lookahead: int) -> int:
         """How many tokens need pages, if every draft in flight is accepted and more are made."""
         pending = self.pending_outputs
-        most = len(self.sequence.tokens) + pending + uncommitted_drafts(lookahead, pending)
+        most = self.sequence.length + pending + uncommitted_drafts(lookahead, pending)
         return most if most < self.max_len else self.max_len
+
+    @property
+    def prefill_left(self) -> int:
+        """How many tokens of a running request's prefill are not scheduled yet."""
+        return self.prefill_len - self.scheduled_tokens
 
     @property
     def reusable_tokens(self) -> int:
         """How many tokens may come from the prefix cache: those whose logits nobody needs."""
         needs_logprobs = self.next_prompt_logprob < self.prompt_len - 1
-        return self.next_prompt_logprob if needs_logprobs else len(self.sequence.tokens) - 1
+        return self.next_prompt_logprob if needs_logprobs else self.sequence.length - 1
 
     def extend(self, tokens: list[int], computed: int) -> tuple[int, FinishReason | None]:
         """Commit tokens, up to the one that ends the request. Returns how many, and the reason."""
@@ -65,12 +77,13 @@ class Request:
             self.grammar.advance([t for t in tokens if t not in self.sampling.stop_token_ids])
             if self.grammar.error:
                 return 0, "error"
-        own, count = self.sequence.tokens, 0
+        sequence, count = self.sequence, 0
         for token in tokens:
-            own.append(token)
+            sequence.output.append(token)
+            sequence.length += 1
             count += 1
             if token in self.sampling.stop_token_ids:
                 return count, "stop"
-            if len(own) == self.max_len:
+            if sequence.length == self.max_len:
                 return count, "length"
         return count, "length" if computed == self.max_len else None  # max_tokens is 0

@@ -1,16 +1,18 @@
 """Continuous batching, with chunked prefill and preemption."""
 
 import bisect
-import heapq
 import itertools
 import time
 from collections import deque
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
 
 from core.messages import EngineOutput, EngineRequest, SchedulerStats
 from core.scheduler.cache_manager import KVCacheManager, PrefixMatch
 from core.scheduler.request import Request, Status
+from core.scheduler.sequence import SharedPrompt
+from core.scheduler.waiting_queue import WaitingQueue
 from core.step.lookahead import max_overrun
 from core.step.pages import cdiv
 from core.step.schedule import Admission, PromptLogprobsSpan, SchedulerOutput, StepResult
@@ -18,12 +20,18 @@ from core.step.schedule import Admission, PromptLogprobsSpan, SchedulerOutput, S
 if TYPE_CHECKING:
     from core.scheduler.grammar import GrammarMatcher
 
+_MAX_ADMITTED_TOKENS = 1 << 18
+"""Admission takes host time for each token, cached or not. A step stops admitting at this many."""
+_OVERTAKING_REQUESTS = 32
+"""How far into the waiting queue a long prefill looks for short ones to share its step with."""
+
 
 @dataclass
 class _Step:
     """The scheduler's record of a step, from `schedule` until `commit`."""
 
     token_budget: int
+    admitted_tokens: int = 0
     output: SchedulerOutput = field(default_factory=SchedulerOutput)
     requests: list[tuple[Request, int, bool]] = field(default_factory=list)
     """Each request, how many of its tokens are computed after this step, and whether it samples."""
@@ -53,7 +61,8 @@ class Scheduler:
         self._group_names = [str(each.group) for each in cache.allocators]
         self._free_rows = list(reversed(range(max_num_seqs)))
         self._requests: dict[int, Request] = {}  # all but the finished
-        self._waiting: list[Request] = []  # a heap; aborted ones are dropped as they surface
+        self._prompts = WeakValueDictionary[int, SharedPrompt]()  # by parent id
+        self._waiting = WaitingQueue()
         self._running: list[Request] = []  # most urgent first
         self._deferred_free: set[Request] = set()  # no longer running, but still in flight
         self._in_flight: deque[_Step] = deque()
@@ -70,8 +79,11 @@ class Scheduler:
         return SchedulerStats(len(self._running), held[0], self.preemptions, by_group)
 
     def add(self, new: EngineRequest, grammar: "GrammarMatcher | None" = None) -> None:
-        request = self._requests[new.id] = Request(new, next(self._arrivals), grammar)
-        heapq.heappush(self._waiting, request)
+        prompt = SharedPrompt(new.prompt, new.salt)
+        if new.parent_id is not None:
+            prompt = self._prompts.setdefault(new.parent_id, prompt)
+        request = self._requests[new.id] = Request(new, prompt, next(self._arrivals), grammar)
+        self._waiting.add(request)
 
     def abort(self, request_id: int) -> None:
         if request := self._requests.get(request_id):
@@ -100,7 +112,7 @@ class Scheduler:
                 kept, reason = request.extend(tokens, computed)
                 if kept:
                     request.scheduled_tokens += kept - 1  # accepted drafts were computed too
-                    computed = len(sequence.tokens) - 1
+                    computed = sequence.length - 1
                 if computed // page_size > sequence.published_pages:
                     self.cache.commit(sequence, computed)
                 output = EngineOutput(request.id, tokens, request.cached_tokens, request.queue_time)
@@ -122,7 +134,7 @@ class Scheduler:
         most, starved = min(per_stage, step.token_budget), False
         for request in self._running:  # _grow_decode may preempt, which pops from this list's end.
             sequence, pending = request.sequence, request.pending_outputs
-            length = len(sequence.tokens) + pending
+            length = sequence.length + pending
             if request.scheduled_tokens < request.prefill_len:
                 continue
             # Its newest token may be scheduled already, or be the last that it may generate.
@@ -145,37 +157,70 @@ class Scheduler:
     def _schedule_prefills(self, step: _Step, admitting: bool) -> None:
         """Serve partly computed and waiting prompts together, in order of urgency."""
         partial = deque(r for r in self._running if r.scheduled_tokens < r.prefill_len)
-        skipped: list[Request] = []
+        waiting, skipped = self._waiting.requests, 0
         while step.token_budget:
-            while self._waiting and self._waiting[0].status is Status.FINISHED:
-                heapq.heappop(self._waiting)
-            if admitting and self._waiting and (not partial or self._waiting[0] < partial[0]):
-                request = heapq.heappop(self._waiting)
-                match = self.cache.match(request.sequence, request.reusable_tokens)
-                if match.in_progress and self._is_as_urgent(match.in_progress, request):
-                    skipped.append(request)  # its prefix is being computed: wait, and share it
-                    admitting = len(skipped) < len(self._free_rows)
-                elif self._admit(request, match, step):
-                    self._schedule_chunk(request, step)
-                else:
-                    skipped.append(request)
+            can_admit = admitting and skipped < len(waiting)
+            if can_admit and (not partial or waiting[skipped] < partial[0]):
+                request = waiting[skipped]
+                if not (match := self._match(request)):
+                    skipped += 1
+                    admitting = skipped < len(self._free_rows)
+                    continue
+                if not self._admit(request, match, step):
                     admitting = False  # admit nothing behind it, or a long prompt would starve
-            elif partial:
-                request = partial.popleft()
-                if request.status is Status.RUNNING and not self._schedule_chunk(request, step):
-                    break  # likewise, so that it does not starve
-            else:
+                    continue
+            elif not partial:
                 break
-        for request in skipped:
-            heapq.heappush(self._waiting, request)
+            elif (request := partial.popleft()).status is not Status.RUNNING:
+                continue
+            if request.prefill_left > self._token_budget:
+                self._share_step(request, partial, step, admitting)
+            if not self._schedule_chunk(request, step):
+                break  # likewise, so that it does not starve
 
-    def _is_as_urgent(self, sequence: object, request: Request) -> bool:
-        return any(r.sequence is sequence and r.priority <= request.priority for r in self._running)
+    def _share_step(
+        self, long: Request, partial: deque[Request], step: _Step, admitting: bool
+    ) -> None:
+        """Let short prefills overtake a long one, the shortest first, in half of its budget.
+
+        A short one has the same priority, and under half as many tokens left to compute. It then
+        gains more time than the long one loses.
+        """
+        left = {r: r.prefill_left for r in partial if r.status is Status.RUNNING}
+        if admitting and self._free_rows:
+            for request in self._waiting.requests[:_OVERTAKING_REQUESTS]:
+                if long < request and (match := self._match(request)):
+                    left[request] = request.sequence.length - match.hit_pages * self.cache.page_size
+        short = [r for r in left if r.priority == long.priority and 2 * left[r] < long.prefill_left]
+        reserved = cdiv(step.token_budget, 2)
+        step.token_budget -= reserved
+        for request in sorted(short, key=left.__getitem__):
+            if not step.token_budget:
+                break
+            if request in partial:
+                partial.remove(request)
+            elif match := self._match(request):  # again, since an admission may evict pages
+                self._admit(request, match, step)
+            if request.status is Status.RUNNING:
+                self._schedule_chunk(request, step)
+        step.token_budget += reserved
+
+    def _match(self, request: Request) -> PrefixMatch | None:
+        """A waiting request's prefix hit, or None if it should wait for a longer one, which a
+        request at least as urgent is computing."""
+        match = self.cache.match(request.sequence, request.reusable_tokens)
+        waits = match.in_progress and any(
+            r.sequence is match.in_progress and r.priority <= request.priority
+            for r in self._running
+        )
+        return None if waits else match
 
     def _admit(self, request: Request, match: PrefixMatch, step: _Step) -> bool:
         """Give a request a row and pages, preempting requests of lower priority if need be."""
+        if step.admitted_tokens >= _MAX_ADMITTED_TOKENS:
+            return False
         sequence, cached = request.sequence, match.hit_pages * self.cache.page_size
-        request.prefill_len, request.scheduled_tokens = len(sequence.tokens), cached
+        request.prefill_len, request.scheduled_tokens = sequence.length, cached
         # It starts only if there is room to fill a window, or it would soon stall.
         first_chunk = min(step.token_budget, self.cache.largest_window or step.token_budget)
         length = request.tokens_to_reserve(self._lookahead)
@@ -185,6 +230,8 @@ class Scheduler:
             if self._deferred_free or least_urgent <= request.priority:
                 return False
             self._preempt_last()
+        self._waiting.remove(request)
+        step.admitted_tokens += sequence.length
         request.status, request.row = Status.RUNNING, self._free_rows.pop()
         if request.cached_tokens < 0:
             request.cached_tokens = cached
@@ -193,7 +240,7 @@ class Scheduler:
         step.output.admissions.append(
             Admission(
                 row=request.row,
-                tokens=list(sequence.tokens),
+                tokens=sequence.tokens(0, sequence.length),
                 prompt_len=request.prompt_len,
                 computed=cached,
                 pages=[list(each.pages) for each in sequence.page_tables],
@@ -286,6 +333,8 @@ class Scheduler:
         if was is Status.RUNNING:
             del self._running[bisect.bisect_left(self._running, request)]
             self._free(request)
+        elif was is Status.WAITING:
+            self._waiting.remove(request)
 
     def _free(self, request: Request) -> None:
         """Free the row and pages of a request that has stopped running, once no step uses them."""
@@ -297,4 +346,4 @@ class Scheduler:
         self._free_rows.append(request.row)
         if request.status is Status.PREEMPTED:
             request.status = Status.WAITING
-            heapq.heappush(self._waiting, request)
+            self._waiting.put_back(request)

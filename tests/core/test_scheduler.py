@@ -1,6 +1,7 @@
 """The scheduler and the cache manager, against a stand-in device that checks all that it reads."""
 
 import random
+import tracemalloc
 from collections import deque
 
 import pytest
@@ -12,6 +13,7 @@ from core.messages import EngineRequest, Sampling
 from core.scheduler.cache_manager import KVCacheManager
 from core.scheduler.scheduler import Scheduler
 from core.step.cache_group import CacheGroup
+from core.step.schedule import StepResult
 from tests.core.strict_device import Device, next_token
 
 PAGE = 4
@@ -48,9 +50,11 @@ class Rig:
         self.depth, self.budget, self.seqs, self.queue = depth, budget, seqs, deque()
         self.plans, self.outputs, self.scores, self.cached, self.finished = [], {}, {}, {}, []
 
-    def add(self, prompt, max_tokens=1, priority=0, salt=b"", **sampling):
+    def add(self, prompt, max_tokens=1, priority=0, salt=b"", parent=None, **sampling):
         sampling = Sampling(max_tokens, **sampling)
-        request = EngineRequest(len(self.outputs), list(prompt), sampling, priority, salt)
+        request = EngineRequest(
+            len(self.outputs), list(prompt), sampling, priority, salt, parent_id=parent
+        )
         self.outputs[request.id], self.scores[request.id] = [], []
         self.scheduler.add(request)
         return request
@@ -118,7 +122,11 @@ def test_every_request_gets_what_it_gets_alone(
                 "stop_token_ids": frozenset([STOP] * rng.randrange(2)),
                 "prompt_logprobs": rng.choice([None, None, 0]),
             }
-            requests.append(rig.add(prompt, rng.randrange(25), rng.randrange(3), **options))
+            priority, parent = rng.randrange(3), len(requests)
+            for _ in range(rng.choice([1, 1, 3])):
+                requests.append(
+                    rig.add(prompt, rng.randrange(25), priority, b"", parent, **options)
+                )
         if requests and rng.random() < 0.08:
             aborted.add(victim := rng.choice(requests).id)
             rig.scheduler.abort(victim)
@@ -138,6 +146,7 @@ def test_every_request_gets_what_it_gets_alone(
     assert sorted(rig.scheduler._free_rows) == list(range(seqs))
     assert not rig.scheduler.cache._pending_pages
     assert not rig.scheduler.cache._pending_branches
+    assert not rig.scheduler._waiting._later_choices
 
 
 @pytest.mark.full
@@ -157,6 +166,63 @@ def test_chunks_and_decodes_share_the_budget():
     rig.add(range(1, 21))
     rig.drain()
     assert [plan.token_counts for plan in rig.plans[:4]] == [[2], [1, 9], [1, 9], [1, 2]]
+
+
+@pytest.mark.parametrize("choices", [1, 1024])
+@pytest.mark.parametrize("cached", [0, 3000])
+def test_a_short_request_behind_long_prefills_gets_a_token_within_three_steps(choices, cached):
+    rig = Rig(pages=30_000, seqs=16, budget=512, depth=1, page=16)
+    rig.add(text(cached + 1, 0))
+    rig.drain()
+    for seed, length in enumerate([100_000, 40_000, 90_000], 1):
+        prompt = text(length, seed)
+        for _ in range(choices if seed == 1 else 1):
+            rig.scheduler.add(
+                EngineRequest(
+                    -len(rig.scheduler._requests) - 1, prompt, Sampling(1), parent_id=seed
+                )
+            )
+    for _ in range(3):
+        rig.step()
+    short = rig.add(text(cached + 40, 0))
+    for _ in range(3):
+        rig.step()
+    assert rig.outputs[short.id] == alone(short)
+
+
+def test_a_flood_of_short_requests_leaves_a_long_prefill_half_of_each_step():
+    rig = Rig(pages=2000, seqs=64, budget=64, depth=1)
+    long = rig.add(text(3200, 0))
+    for step in range(3200 // 32 + 1):
+        for index in range(4):
+            rig.add(text(20, 1 + 4 * step + index))
+        rig.step()
+    assert long.id in rig.finished
+    assert len(rig.finished) > 140
+
+
+def test_prompts_of_like_length_do_not_share_steps():
+    rig = Rig(pages=200, budget=64)
+    rig.add(text(256, 0))
+    rig.add(text(192, 1))
+    rig.drain()
+    assert [plan.token_counts for plan in rig.plans] == [[64]] * 7
+
+
+def test_choices_share_their_prompt_and_are_admitted_a_few_at_a_time():
+    cache = KVCacheManager({FULL: 7000}, 16, True)
+    scheduler, prompt, admitted = Scheduler(cache, 24, 1 << 17), text(100_000, 0), []
+    tracemalloc.start()
+    for choice in range(1024):
+        scheduler.add(EngineRequest(choice, prompt, Sampling(50), parent_id=0))
+    while scheduler.stats.running < 24:
+        plan = scheduler.schedule()
+        scheduler.commit(StepResult({index: [1] for index in plan.sampled}))
+        admitted.append(len(plan.admissions))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 12 << 20  # a copy for each running choice would alone be 18 MiB
+    assert max(admitted) == 3
 
 
 def test_the_next_step_is_scheduled_before_this_one_returns():

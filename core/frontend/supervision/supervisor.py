@@ -11,9 +11,9 @@ from concurrent.futures import Future
 
 from msgspec.structs import replace
 
+from core.engine.add_message import Add
 from core.engine.messages import (
     Abort,
-    Add,
     EngineOutputs,
     FromEngine,
     Hello,
@@ -198,7 +198,7 @@ class Supervisor:
                 leaders[dp_rank].channel.post(Abort(submission_ids))
             if requests:  # DP ranks step together, so even those with nothing new must wake
                 for dp_rank, leader in enumerate(leaders):
-                    leader.channel.post(Add(requests.get(dp_rank, [])))
+                    leader.channel.post(Add.pack(requests.get(dp_rank, [])))
             for dp_rank, message in self._poll(monitor, journal.has_submitted):
                 if not isinstance(message, EngineOutputs):
                     continue

@@ -1,0 +1,92 @@
+"""The message that takes new requests to an engine."""
+
+from collections.abc import Iterable
+from typing import Self, TypeVar
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from core.messages import EngineRequest, GrammarVocabulary, ResumeState, Sampling
+
+T = TypeVar("T")
+
+
+class _Choice(Struct, array_like=True):
+    """An `EngineRequest`, with indices into the message's tables in place of its large fields."""
+
+    id: int
+    prompt: int
+    sampling: int
+    grammar: int
+    seed: int
+    max_tokens: int
+    prompt_logprobs: int | None
+    priority: int
+    salt: bytes
+    resume: ResumeState
+    vocabulary: GrammarVocabulary | None
+    parent_id: int | None
+
+
+class Add(Struct, tag=True):
+    """New requests. When one DP rank gets any, the others each get an empty `Add`, to wake them.
+
+    A prompt, a grammar or a set of sampling parameters is sent once for a run of requests that
+    have it, and the unpacked requests share it again.
+    """
+
+    choices: list[_Choice] = []
+    prompts: list[list[int]] = []
+    samplings: list[Sampling] = []
+    grammars: list[str] = []
+
+    @classmethod
+    def pack(cls, requests: Iterable[EngineRequest]) -> Self:
+        message = cls()
+        for request in requests:
+            sampling = request.sampling
+            common = replace(sampling, seed=0, max_tokens=0, prompt_logprobs=None)
+            choice = _Choice(
+                request.id,
+                _enter(message.prompts, request.prompt),
+                _enter(message.samplings, common),
+                _enter(message.grammars, request.grammar),
+                sampling.seed,
+                sampling.max_tokens,
+                sampling.prompt_logprobs,
+                request.priority,
+                request.salt,
+                request.resume,
+                request.vocabulary,
+                request.parent_id,
+            )
+            message.choices.append(choice)
+        return message
+
+    def unpack(self) -> list[EngineRequest]:
+        return [
+            EngineRequest(
+                each.id,
+                self.prompts[each.prompt],
+                replace(
+                    self.samplings[each.sampling],
+                    seed=each.seed,
+                    max_tokens=each.max_tokens,
+                    prompt_logprobs=each.prompt_logprobs,
+                ),
+                each.priority,
+                each.salt,
+                each.resume,
+                self.grammars[each.grammar],
+                each.vocabulary,
+                each.parent_id,
+            )
+            for each in self.choices
+        ]
+
+
+def _enter(table: list[T], value: T) -> int:
+    """Return the value's index, after appending it unless it equals the last entry."""
+    if value not in table[-1:]:
+        table.append(value)
+    return len(table) - 1
