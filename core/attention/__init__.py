@@ -13,7 +13,7 @@ from core.attention.recurrent import (
     gated_rms_norm,
     ssm_scan,
 )
-from core.step.batch import Batch
+from core.step.batch import Batch, Prefill
 from core.step.inputs import AdvanceSpec, advance
 
 __all__ = [
@@ -28,6 +28,7 @@ __all__ = [
     "GatedNormSpec",
     "IndexSpec",
     "LatentSpec",
+    "Prefill",
     "ScanSpec",
     "advance",
     "attention",

@@ -1,9 +1,18 @@
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch import Tensor
 
 from core.step.cache_group import CacheGroup
+
+
+class Prefill(NamedTuple):
+    """The lengths of one request's chunk of a prompt, as the host knows them."""
+
+    tokens: int
+    context_len: int
+    """Its length, including this step's tokens."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,3 +32,39 @@ class Batch:
     page_table: Tensor  # [rows, pages]
     initial_slots: Tensor | None = None  # [requests], for recurrent state: the slot to start from
     groups: Mapping[CacheGroup, "Batch"] = field(default_factory=dict)  # the other groups' batches
+    prefills: tuple[Prefill, ...] | None = None
+    """The last requests of the batch, which run prompts. Those before them decode, all with the
+    same number of tokens, and only the device knows their lengths. None if nothing is known.
+
+    A backend that is called with any prefills is never captured, so it may depend on them.
+    """
+
+    def split(self) -> "tuple[Batch | None, Batch | None]":
+        """Return the decodes and the prefills as batches of their own, or None for a kind that is
+        absent. Requests of an unknown kind count as decodes."""
+        if not self.prefills:
+            return self, None
+        count = len(self.rows) - len(self.prefills)
+        if not count:
+            return None, self
+        tokens = len(self.slots) - sum(each.tokens for each in self.prefills)
+        decodes = self._part(slice(count), slice(tokens), self.query_starts[: count + 1], ())
+        starts = self.query_starts[count:] - tokens
+        return decodes, self._part(slice(count, None), slice(tokens, None), starts, self.prefills)
+
+    def _part(
+        self, requests: slice, tokens: slice, starts: Tensor, prefills: tuple[Prefill, ...]
+    ) -> "Batch":
+        return Batch(
+            *(self.token_ids[tokens], self.positions[tokens], self.slots[tokens], starts),
+            *(self.context_lens[requests], self.rows[requests], self.page_table),
+            initial_slots=None if self.initial_slots is None else self.initial_slots[requests],
+            prefills=prefills,
+        )
+
+
+def find_prefills(counts: Sequence[int], lengths: Sequence[int]) -> tuple[Prefill, ...]:
+    """Return `Batch.prefills` for requests with those tokens and context lengths. Leading requests
+    with one token count as decodes, and their lengths are not read."""
+    first = next((index for index, count in enumerate(counts) if count > 1), len(counts))
+    return tuple(map(Prefill, counts[first:], lengths[first:]))
