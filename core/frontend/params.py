@@ -5,6 +5,10 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 from pydantic.dataclasses import dataclass
 
+MAX_WORDS = 4096
+MAX_WORD_LENGTH = 256
+MAX_DRY_SEARCH = 256
+
 
 def _not_empty(stops: list[str]) -> list[str]:
     if "" in stops:
@@ -14,6 +18,14 @@ def _not_empty(stops: list[str]) -> list[str]:
 
 def _as_list(value: Any) -> Any:
     return [] if value is None else [value] if isinstance(value, str) else value
+
+
+_Words = Annotated[
+    list[Annotated[str, Field(max_length=MAX_WORD_LENGTH)]],
+    Field(max_length=MAX_WORDS, fail_fast=True),
+    BeforeValidator(_as_list),
+    AfterValidator(_not_empty),
+]
 
 
 @dataclass(frozen=True, kw_only=True, config=ConfigDict(extra="forbid"))
@@ -79,6 +91,57 @@ class SamplingParams(BaseModel):
 
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = None
     """Added to the logits of these token ids."""
+
+    allowed_token_ids: Annotated[list[int], Field(min_length=1, fail_fast=True)] | None = None
+    """The only tokens that may be generated."""
+
+    bad_words: _Words = []
+    """Words that the output may not hold, with or without a space before them. A word's last token
+    is banned wherever the output ends with its others."""
+
+    thinking_token_budget: int | None = Field(default=None, ge=0)
+    """After this many tokens of reasoning, the marker that ends it is forced."""
+
+    dry_multiplier: float = Field(default=0, ge=0, le=1e6)
+    """Above 0, turns on DRY ("don't repeat yourself"). A token that would extend a repeat of n
+    tokens loses `dry_multiplier * dry_base ** (n - dry_allowed_length)` from its logit."""
+
+    dry_base: float = Field(default=1.75, ge=0, le=1e6)
+    """With DRY on, it must be above 1."""
+
+    dry_allowed_length: int = Field(default=2, ge=0, le=1 << 20)
+    """The length of repeat that costs `dry_multiplier`. DRY waits for more tokens than this after a
+    breaker."""
+
+    dry_sequence_breakers: _Words = []
+    """Strings that no repeat runs through. Each stands for the last token that spells it."""
+
+    dry_sequence_breaker_ids: Annotated[
+        list[int], Field(max_length=MAX_WORDS, fail_fast=True), BeforeValidator(_as_list)
+    ] = []
+    """The same, as token ids."""
+
+    dry_range: int = Field(default=0, ge=0)
+    """How many of the latest tokens, the prompt's included, DRY searches. 0 is all."""
+
+    dry_max_ngram: int = Field(default=12, ge=0, le=MAX_DRY_SEARCH)
+    """How many tokens before the newest DRY compares."""
+
+    dry_max_occurrences: int = Field(default=8, ge=1, le=MAX_DRY_SEARCH)
+    """How many earlier occurrences of the newest token DRY looks at, from the latest back."""
+
+    dry_early_exit_match_len: int = Field(default=8, ge=1, le=1 << 20)
+    """DRY looks no further back once it has found a repeat of this length."""
+
+    xtc_probability: float = Field(default=0, ge=0, le=1)
+    """The chance that XTC ("exclude top choices") applies to a token. Of the candidates that reach
+    `xtc_threshold`, it keeps only the least likely."""
+
+    xtc_threshold: float = Field(default=0.1, ge=0, le=1)
+    """A probability after the temperature, `min_p`, `top_k` and `top_p`."""
+
+    extra_args: dict[str, Any] | None = None
+    """Parameters for the logits processors of plugins."""
 
     seed: int | None = None
     """Makes the choices repeatable."""
