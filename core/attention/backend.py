@@ -98,7 +98,7 @@ class HostSideBackend(AttentionBackend):
     def requests(self, heads: int) -> Iterator[tuple[Tensor, int, list[slice]]]:
         """Each request's pages, its length, and its tokens in spans whose scores stay small."""
         for pages, length, (start, stop) in self._requests:
-            step = max(1, _MOST_SCORES // (heads * length))
+            step = max(1, _MOST_SCORES // (heads * max(1, length)))
             yield (
                 pages,
                 length,

@@ -32,7 +32,7 @@ class LatentSpec(Spec, frozen=True):
 
 
 class IndexSpec(Spec, frozen=True):
-    """The spec of `indexer`."""
+    """The spec of `indexer`. With a compressed cache, it ranks entries in place of tokens."""
 
     heads: int
     head_dim: int
@@ -98,8 +98,11 @@ def _try_index(backend: AttentionBackend, spec: IndexSpec, samples: Samples) -> 
     def integers(*shape: int) -> Tensor:  # so that every score is exact, and ties are real ties
         return samples.normal(*shape).round()
 
-    for step, (batch, cache) in enumerate(trial_steps(backend, samples, spec.top_k * 9 // 8)):
-        top_k = spec.top_k if step else min(spec.top_k, 100)  # the first step's prompts are short
+    ratio = spec.cache.ratio
+    steps = trial_steps(backend, samples, spec.top_k * ratio * 9 // 8)
+    for step, (batch, cache) in enumerate(steps):
+        short = max(1, 100 // ratio)  # for the first step's prompts
+        top_k = spec.top_k if step else min(spec.top_k, short)
         tokens = len(batch.slots)
         inputs = integers(tokens, spec.heads, spec.head_dim), integers(tokens, spec.head_dim)
         yield backend(batch, cache, *inputs, integers(tokens, spec.heads), top_k)
@@ -112,6 +115,7 @@ class ReferenceIndexer(HostSideBackend):
     and top_k. A position scores the weighted sum over heads of ReLU(query . key).
 
     Returns each token's top_k positions in ascending order, padded with -1. Ties go to the earlier.
+    In a compressed cache these number its entries, of which a token sees those that are complete.
     """
 
     spec: IndexSpec
@@ -124,7 +128,8 @@ class ReferenceIndexer(HostSideBackend):
             keys = cache.read("key", pages, length)[:, 0]
             for span in spans:
                 scores = ((q[span].float() @ keys.T).relu() * weights[span, :, None].float()).sum(1)
-                visible = torch.arange(length, device=q.device) <= batch.positions[span, None]
+                seen = (batch.positions[span, None] + 1) // self.spec.cache.ratio
+                visible = torch.arange(length, device=q.device) < seen
                 order = scores.where(visible, -torch.inf).argsort(descending=True, stable=True)
                 best = torch.zeros_like(visible).scatter_(1, order[:, :top_k], True)
                 out.append(_ascending(best & visible, top_k))

@@ -46,7 +46,7 @@ def trial_steps(
     Some requests pass the cache's window, and the position `beyond`.
     """
     spec: CacheSpec = backend.spec.cache
-    size = spec.page_size
+    size, ratio = spec.page_size * spec.ratio, spec.ratio  # `size` counts tokens
     lengths, steps = _schedule(spec, beyond, samples.sizes)
     table, garbage = _page_table(lengths, steps, size, samples)
     cache = _garbage_cache(backend, samples, garbage + 1)
@@ -57,13 +57,14 @@ def trial_steps(
         positions = torch.tensor([lengths[row] + i for row, n in step.items() for i in range(n)])
         for row, count in step.items():
             lengths[row] += count
-        slots = table[rows, positions // size] * size + positions % size
+        slots = table[rows, positions // size] * spec.page_size + positions % size // ratio
+        slots *= (positions + 1) % ratio == 0
         batch = Batch(
             token_ids=samples.tensor([0] * len(rows)),
             positions=positions.to(samples.device, torch.int32),
             slots=slots.to(samples.device, torch.int32),
             query_starts=samples.tensor([0, *accumulate(step.values())]),
-            context_lens=samples.tensor([lengths[row] for row in step]),
+            context_lens=samples.tensor([lengths[row] // ratio for row in step]),
             rows=samples.tensor(list(step)),
             page_table=table.to(samples.device, torch.int32),
         )
@@ -75,7 +76,7 @@ def _schedule(
     spec: CacheSpec, beyond: int, request_counts: tuple[int, ...]
 ) -> tuple[list[int], list[_Step]]:
     """Return the tokens that each row starts with, in whole pages, and the steps."""
-    size = spec.page_size
+    size = spec.page_size * spec.ratio
     window = spec.window if spec.window and spec.window <= _LARGEST_WINDOW else 1
     # A multiple of the window, so that row 3's prompt crosses from one attention chunk to the next.
     boundary = -(-max(_LONG_CONTEXT, beyond + 64, window + 64) // window) * window

@@ -4,16 +4,26 @@ from torch import Tensor, nn
 
 from core.layers.linear import ColumnLinear, RowLinear
 from core.layers.rowwise import Activation
+from core.ops import Swiglu
 
 
 class GatedMLP(nn.Module):
     """An MLP that computes down_proj(activation(gate_proj(x)) * up_proj(x))."""
 
-    def __init__(self, hidden: int, width: int, activation: str, *, bias: bool = False) -> None:
+    def __init__(
+        self,
+        hidden: int,
+        width: int,
+        activation: str,
+        *,
+        bias: bool = False,
+        swiglu: Swiglu | None = None,
+    ) -> None:
+        """`swiglu` replaces the activation."""
         super().__init__()
         self.gate_up_proj = ColumnLinear(hidden, {"gate_proj": width, "up_proj": width}, bias=bias)
         self.down_proj = RowLinear(width, hidden, bias=bias)
-        self.act = Activation(activation, width, gated=True, feeds=self.down_proj)
+        self.act = Activation(activation, width, gated=True, feeds=self.down_proj, swiglu=swiglu)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down_proj(self.act(self.gate_up_proj(x)))

@@ -1,5 +1,6 @@
 """The layers that weight a mixture's experts."""
 
+import math
 from typing import Any
 
 import torch
@@ -57,7 +58,42 @@ class Router(Linear):
             self.bias = context.read_tensor(self.bias_name, (self.rule.experts,), torch.float32)
 
     def forward(self, x: Tensor) -> Routing:  # type: ignore[override]
-        return self.route.run(super().forward(x.float()), self.bias, self.rule)
+        return self.route.run(self._logits(x), self.bias, self.rule)
+
+    def _logits(self, x: Tensor) -> Tensor:
+        return super().forward(x.float())
+
+
+class HashRouter(Router):
+    """A router that looks up each token's experts by its id, in the tensor `tid2eid`
+    [vocabulary, top_k]. The projection only weights them."""
+
+    def __init__(self, hidden: int, experts: int, top_k: int, vocabulary: int, **rule: Any) -> None:
+        super().__init__(hidden, experts, top_k, hashed=True, **rule)
+        self._shape = (vocabulary, top_k)
+
+    def plan(self, context: Context, name: str) -> None:
+        super().plan(context, name)
+        self._table_name = f"{name}.tid2eid"
+        context.checkpoint.expect(self._table_name, self._shape)
+
+    def load(self, context: Context) -> None:
+        super().load(context)
+        experts = self.rule.experts
+        if context.checkpoint.synthetic:
+            table = torch.arange(math.prod(self._shape)).view(self._shape) % experts
+        else:
+            table = context.checkpoint.read(self._table_name)
+        if table.is_floating_point() or table.min() < 0 or table.max() >= experts:
+            raise StartupError(
+                f"{self._table_name} should hold integers from 0 to {experts - 1}, which name "
+                "experts, and does not. Use the original checkpoint with its own config.json."
+            )
+        self._table = table.to(context.platform.device, torch.int32)
+
+    def forward(self, x: Tensor, token_ids: Tensor) -> Routing:  # type: ignore[override]
+        logits = self._logits(x)
+        return self.route.run(logits, None, self.rule, table=self._table, token_ids=token_ids)
 
 
 class SharedExpertGate(Linear):

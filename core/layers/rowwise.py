@@ -131,27 +131,39 @@ class Activation(Layer):
     late = True
 
     def __init__(
-        self, name: str, width: int, *, gated: bool = False, feeds: nn.Module | None = None
+        self,
+        name: str,
+        width: int,
+        *,
+        gated: bool = False,
+        feeds: nn.Module | None = None,
+        swiglu: ops.Swiglu | None = None,
     ) -> None:
-        """With `feeds`, the result may be quantised, and only that layer can then take it."""
+        """With `feeds`, the result may be quantised, and only that layer can then take it.
+        `swiglu` replaces a gated function."""
         super().__init__()
-        self.kind, self.width, self.gated = activation_kind(name), width, gated
+        self.kind = "silu" if swiglu else activation_kind(name)
+        self.width, self.gated, self.swiglu = width, gated, swiglu
+        self._options = {"swiglu": swiglu} if swiglu else {}
         self._consumer = [feeds]  # in a list, so that it is not a submodule
 
     def plan(self, context: Context, name: str) -> None:
         dtype, width, kind = context.dtype, context.split(self.width).width, self.kind
         self._quantizer = quantizer = find_quantizer(self._consumer[0], width)
         if quantizer:
-            fused = ops.ActivationQuantizeSpec(dtype, width, quantizer.scheme, kind, self.gated)
+            fused = ops.ActivationQuantizeSpec(
+                dtype, width, quantizer.scheme, kind, self.gated, self.swiglu
+            )
             self.site = context.site(ops.activation_quantize, fused)
         else:
-            plain = ops.ActivationSpec(dtype, kind, width, self.gated)
+            plain = ops.ActivationSpec(dtype, kind, width, self.gated, self.swiglu)
             self.site = context.site(ops.activation, plain)
 
     def forward(self, x: Tensor) -> Tensor | Quantized:
         if quantizer := self._quantizer:
-            return self.site.run(x, self.kind, self.gated, quantizer.scheme, quantizer.scale)
-        return self.site.run(x, self.kind, self.gated)
+            quantization = (quantizer.scheme, quantizer.scale)
+            return self.site.run(x, self.kind, self.gated, *quantization, **self._options)
+        return self.site.run(x, self.kind, self.gated, **self._options)
 
 
 class Gate(Layer):

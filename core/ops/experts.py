@@ -21,7 +21,7 @@ class RouteSpec(Spec, frozen=True):
 
     experts: int
     top_k: int
-    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    scoring: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "softmax"
     bias: bool = False
     """Whether a bias joins the scores in choosing experts. It never enters their weights."""
     groups: int = 1
@@ -33,6 +33,9 @@ class RouteSpec(Spec, frozen=True):
     """Weights are divided by this p-norm of theirs, unless it is 0."""
     scale: float = 1
     """Weights are multiplied by this, after any division by their norm."""
+    hashed: bool = False
+    """Whether a token's id decides its experts, so that the scores give only their weights. The
+    call then has the keywords `table` and `token_ids`."""
 
 
 class MixtureSpec(Spec, frozen=True):
@@ -74,13 +77,31 @@ class ExpertsSpec(Spec, frozen=True):
 def _try_route(route: Any, spec: RouteSpec, samples: Samples) -> Iterator[Any]:
     bias = samples.normal(spec.experts, std=0.3) if spec.bias else None
     for tokens in samples.token_counts(1, 37):
-        yield route(samples.normal(tokens, spec.experts), bias, spec)
+        logits, lookup = samples.normal(tokens, spec.experts), {}
+        if spec.hashed:
+            table = samples.integers(spec.experts, 99, spec.top_k)
+            lookup = {"table": table, "token_ids": samples.integers(len(table), tokens)}
+        yield route(logits, bias, spec, **lookup)
+        if spec.scoring == "sqrtsoftplus":  # both tails, where a careless softplus fails
+            yield route(logits * 40 if tokens == 1 else logits - 20, None, spec, **lookup)
 
 
 @op(RouteSpec, _try_route)
-def route(logits: Tensor, bias: Tensor | None, spec: RouteSpec) -> tuple[Tensor, Tensor]:
-    """From fp32 logits [tokens, experts], each token's int32 experts, best first, and weights."""
-    scores = logits.softmax(-1) if spec.scoring == "softmax" else logits.sigmoid()
+def route(
+    logits: Tensor,
+    bias: Tensor | None,
+    spec: RouteSpec,
+    table: Tensor | None = None,
+    token_ids: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """From fp32 logits [tokens, experts], each token's int32 experts, best first, and weights.
+
+    With an int32 `table` [vocabulary, top_k], a token's experts are its row of that.
+    """
+    if spec.scoring == "sqrtsoftplus":
+        scores = torch.nn.functional.softplus(logits).sqrt()
+    else:
+        scores = logits.softmax(-1) if spec.scoring == "softmax" else logits.sigmoid()
     choice_scores = scores if bias is None else scores + bias
     if spec.top_groups < spec.groups:
         grouped = choice_scores.unflatten(-1, (spec.groups, -1))
@@ -88,7 +109,7 @@ def route(logits: Tensor, bias: Tensor | None, spec: RouteSpec) -> tuple[Tensor,
         rejected = group_scores.topk(spec.groups - spec.top_groups, largest=False).indices
         mask = torch.zeros_like(group_scores).scatter_(-1, rejected, -torch.inf)
         choice_scores = (grouped + mask[..., None]).flatten(-2)
-    ids = choice_scores.topk(spec.top_k).indices
+    ids = choice_scores.topk(spec.top_k).indices if table is None else table[token_ids].long()
     weights = scores.gather(-1, ids)
     if spec.norm:
         weights = weights / (weights.norm(spec.norm, dim=-1, keepdim=True) + 1e-20)

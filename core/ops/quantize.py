@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from core.ops.op import Samples, Spec, op
-from core.ops.rowwise import activation, rms_norm
+from core.ops.rowwise import Swiglu, activation, rms_norm
 from core.weights import Activations, Quantized
 from core.weights.scaling import quantize_activations
 
@@ -33,6 +33,8 @@ class ActivationQuantizeSpec(QuantizeSpec, frozen=True):
 
     kind: str
     gated: bool
+    swiglu: Swiglu | None = None
+    """If set, it replaces the gated "silu", and is passed as the keyword `swiglu`."""
 
 
 def _try_quantize(quantize: Any, spec: QuantizeSpec, samples: Samples) -> Iterator[Tensor]:
@@ -73,14 +75,21 @@ def rms_norm_quantize(
 
 
 def _try_activation(fused: Any, spec: ActivationQuantizeSpec, samples: Samples) -> Iterator[Tensor]:
+    options = {"swiglu": spec.swiglu} if spec.swiglu else {}
+    std = spec.swiglu.limit if spec.swiglu else 1.5  # so that some values pass the limit
     for tokens in samples.token_counts(1, 37):
-        x = samples.normal(tokens, spec.width * (2 if spec.gated else 1), std=1.5)
-        yield fused(x, spec.kind, spec.gated, spec.scheme, _STATIC_SCALE).dequantize()
+        x = samples.normal(tokens, spec.width * (2 if spec.gated else 1), std=std)
+        yield fused(x, spec.kind, spec.gated, spec.scheme, _STATIC_SCALE, **options).dequantize()
 
 
 @op(ActivationQuantizeSpec, _try_activation, outliers=_TIES)
 def activation_quantize(
-    x: Tensor, kind: str, gated: bool, scheme: Activations, scale: float
+    x: Tensor,
+    kind: str,
+    gated: bool,
+    scheme: Activations,
+    scale: float,
+    swiglu: Swiglu | None = None,
 ) -> Quantized:
     """Return the result of `activation`, quantised."""
-    return quantize(activation(x, kind, gated), scheme, scale)
+    return quantize(activation(x, kind, gated, swiglu), scheme, scale)

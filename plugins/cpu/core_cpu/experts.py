@@ -6,15 +6,24 @@ from torch import Tensor
 from core.ops import RouteSpec
 from core_cpu.launch import contiguous, empty, launch
 
+_SCORINGS = ("softmax", "sigmoid", "sqrtsoftplus")  # as numbered in csrc/kernels.h
 
-def route(logits: Tensor, bias: Tensor | None, spec: RouteSpec) -> tuple[Tensor, Tensor]:
+
+def route(
+    logits: Tensor,
+    bias: Tensor | None,
+    spec: RouteSpec,
+    table: Tensor | None = None,
+    token_ids: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
     tokens = logits.shape[0]
+    token_ids = None if token_ids is None else contiguous(token_ids, torch.int32, tokens)
     out = empty((tokens, spec.top_k), torch.int32), empty((tokens, spec.top_k))
     launch(
         "route",
-        *(*out, contiguous(logits, width=spec.experts), bias, tokens, spec.experts, spec.top_k),
-        *(spec.scoring == "sigmoid", spec.groups, spec.top_groups, spec.group_best),
-        *(spec.norm, spec.scale),
+        *(*out, contiguous(logits, width=spec.experts), bias, table, token_ids),
+        *(tokens, spec.experts, spec.top_k, _SCORINGS.index(spec.scoring)),
+        *(spec.groups, spec.top_groups, spec.group_best, spec.norm, spec.scale),
     )
     return out
 

@@ -65,5 +65,6 @@ class Indexer(_RowCache):
             *(out, contiguous(q, width=spec.head_dim), contiguous(weights, width=spec.heads)),
             *(cache.tensors["key"], element, top_k),
             *(*request_arguments(batch), spec.cache.page_size, spec.heads, spec.head_dim),
+            *(batch.positions, spec.cache.ratio),
         )
         return out

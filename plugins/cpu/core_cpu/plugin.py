@@ -22,6 +22,8 @@ _OPS_BY_MODULE = {
 _SUPPORTS = {
     "activation": ("kind=relu2", "swiglu"),
     "grouped_linear": ("expert_bias",),
+    "route": ("scoring=sqrtsoftplus", "hashed"),
+    "indexer": ("cache.ratio",),
     "attention": ("sinks", "soft_cap", "chunked", "shared_kv"),
 }
 """The spec fields newer than API 1 that each kernel implements."""

@@ -14,19 +14,26 @@ int64_t pop_max(std::vector<float>& values) {
   return best - values.begin();
 }
 
+// An expert's score. A softmax is not yet divided by its sum.
+float score(Scoring scoring, float logit, float max_logit) {
+  if (scoring == Scoring::softmax) return std::exp(logit - max_logit);
+  if (scoring == Scoring::sigmoid) return 1 / (1 + std::exp(-logit));
+  return std::sqrt(std::max(logit, 0.f) + std::log1p(std::exp(-std::fabs(logit))));
+}
+
 }  // namespace
 
-void route(int32_t* ids, float* weights, const float* logits, const float* bias, int64_t tokens,
-           int64_t experts, int64_t top_k, bool sigmoid, int64_t groups, int64_t top_groups,
-           int64_t group_best, float norm, float scale) {
+void route(int32_t* ids, float* weights, const float* logits, const float* bias,
+           const int32_t* table, const int32_t* token_ids, int64_t tokens, int64_t experts,
+           int64_t top_k, Scoring scoring, int64_t groups, int64_t top_groups, int64_t group_best,
+           float norm, float scale) {
   for_each_row(tokens, 16 * experts, [&](int64_t token) {
     const float* row = logits + token * experts;
     std::vector<float> scores(experts), biased(experts);
     float max_logit = *std::max_element(row, row + experts), total = 0;
-    for (int64_t e = 0; e < experts; e++)
-      total += scores[e] = sigmoid ? 1 / (1 + std::exp(-row[e])) : std::exp(row[e] - max_logit);
+    for (int64_t e = 0; e < experts; e++) total += scores[e] = score(scoring, row[e], max_logit);
     for (int64_t e = 0; e < experts; e++) {
-      if (!sigmoid) scores[e] /= total;
+      if (scoring == Scoring::softmax) scores[e] /= total;
       biased[e] = scores[e] + (bias ? bias[e] : 0);
     }
 
@@ -46,7 +53,10 @@ void route(int32_t* ids, float* weights, const float* logits, const float* bias,
 
     int32_t* chosen = ids + token * top_k;
     float powers = 0;
-    for (int64_t i = 0; i < top_k; i++) powers += std::pow(scores[chosen[i] = pop_max(biased)], norm);
+    for (int64_t i = 0; i < top_k; i++) {
+      chosen[i] = table ? table[token_ids[token] * top_k + i] : pop_max(biased);
+      powers += std::pow(scores[chosen[i]], norm);
+    }
     float divisor = norm ? std::pow(powers, 1 / norm) + 1e-20f : 1;
     for (int64_t i = 0; i < top_k; i++)
       weights[token * top_k + i] = scores[chosen[i]] / divisor * scale;

@@ -13,6 +13,7 @@ namespace core {
 // These numberings are mirrored in core_cpu/abi.py.
 enum class Element : int64_t { float32, float16, bfloat16, float8, codes };
 enum class Activation { silu, gelu_tanh, gelu, relu, relu2, sigmoid, identity };
+enum class Scoring { softmax, sigmoid, sqrtsoftplus };
 
 // Calls `body` with a value of the C++ type that stores `element`.
 template <class Body>
@@ -127,10 +128,12 @@ void latent_attention(float* out, const float* q_latent, const float* q_rope, co
                       int64_t page_size, int64_t heads, int64_t latent_dim, int64_t rope_dim,
                       float scale, float latent_scale, float key_scale);
 
+// With a `ratio` above 1 the cache is compressed, and `positions` say what each token sees of it.
 void select_tokens(int32_t* out, const float* q, const float* weights, const void* keys,
                    Element element, int64_t top_k, const int32_t* page_table, int64_t table_stride,
                    const int32_t* rows, const int32_t* query_starts, const int32_t* context_lens,
-                   int64_t requests, int64_t page_size, int64_t heads, int64_t head_dim);
+                   int64_t requests, int64_t page_size, int64_t heads, int64_t head_dim,
+                   const int32_t* positions, int64_t ratio);
 
 // The recurrent ops of core/attention/recurrent.py, which explains the slots. The convolution's
 // state is [slot][kernel_size - 1][channels]. The other two states are
@@ -164,9 +167,10 @@ void advance(int32_t* token_ids, int32_t* positions, int32_t* slots, const int32
              int32_t* context_lens, int64_t requests, int64_t page_size, const int32_t* tokens,
              int64_t tokens_stride, int32_t* computed, int64_t null_row, int64_t last_position);
 
-void route(int32_t* ids, float* weights, const float* logits, const float* bias, int64_t tokens,
-           int64_t experts, int64_t top_k, bool sigmoid, int64_t groups, int64_t top_groups,
-           int64_t group_best, float norm, float scale);
+void route(int32_t* ids, float* weights, const float* logits, const float* bias,
+           const int32_t* table, const int32_t* token_ids, int64_t tokens, int64_t experts,
+           int64_t top_k, Scoring scoring, int64_t groups, int64_t top_groups, int64_t group_best,
+           float norm, float scale);
 
 void dispatch(float* copies, int32_t* offsets, int32_t* places, const float* x, const int32_t* ids,
               int64_t tokens, int64_t top_k, int64_t experts, int64_t width);

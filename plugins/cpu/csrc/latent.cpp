@@ -195,11 +195,13 @@ void latent_attention(float* out, const float* q_latent, const float* q_rope, co
 void select_tokens(int32_t* out, const float* q, const float* weights, const void* keys,
                    Element element, int64_t top_k, const int32_t* page_table, int64_t table_stride,
                    const int32_t* rows, const int32_t* query_starts, const int32_t* context_lens,
-                   int64_t requests, int64_t page_size, int64_t heads, int64_t head_dim) {
+                   int64_t requests, int64_t page_size, int64_t heads, int64_t head_dim,
+                   const int32_t* positions, int64_t ratio) {
   auto queries =
       queries_of(page_table, table_stride, rows, query_starts, context_lens, requests, page_size);
   parallel_for(queries.size(), [&](int64_t i) {
-    const Query& query = queries[i];
+    Query& query = queries[i];
+    if (ratio > 1) query.visible = (positions[query.token] + 1) / ratio;
     std::vector<int32_t> order(query.visible);
     std::iota(order.begin(), order.end(), 0);
     if (query.visible > top_k) {

@@ -100,13 +100,15 @@ def core_kernels() -> Iterable[Kernel]:
         supports=("gated", "bias", "swiglu", *relu2),
         trial_sizes=_trial_sizes_of_experts,
     )
-    yield _triton("route", "routing")
+    yield _triton("route", "routing", supports=("scoring=sqrtsoftplus", "hashed"))
     yield _triton("rms_norm", "norms", supports=fp32_weight)
     yield _triton("layer_norm", "norms", supports=fp32_weight)
     yield _triton("rms_norm_quantize", "norms", check=_check_group_size, supports=fp32_weight)
     yield _triton("gated_rms_norm", "norms")
     yield _triton("activation", "activations", supports=("swiglu", *relu2))
-    yield _triton("activation_quantize", "activations", check=_check_group_size, supports=relu2)
+    yield _triton(
+        "activation_quantize", "activations", check=_check_group_size, supports=("swiglu", *relu2)
+    )
     yield _triton("quantize", "activations", check=_check_group_size)
     yield _triton("gated_mul", "gates")
     yield _triton("soft_cap", "gates")
@@ -127,7 +129,7 @@ def core_attention_backends() -> Iterable[Kernel]:
         trial_sizes=_trial_sizes_of_attention,
     )
     yield _triton("mla", "attention:LatentAttention", trial_sizes=_trial_sizes_of_attention)
-    yield _triton("indexer", "indexer:Indexer")
+    yield _triton("indexer", "indexer:Indexer", supports=("cache.ratio",))
     yield _triton("causal_conv", "convolution:CausalConv")
     yield _triton("gated_delta_rule", "recurrent:GatedDeltaRule")
     yield _triton("ssm_scan", "recurrent:SelectiveScan")

@@ -1,4 +1,4 @@
-"""DeepSeek V3.2's indexer: score every earlier token, and list the best."""
+"""The indexer of sparse attention: score every cached key, and list the best."""
 
 from typing import Any
 
@@ -32,6 +32,7 @@ def score(
     first: tl.int32,
     top_k: tl.int32,
     pitch: tl.int64,
+    RATIO: tl.constexpr,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PAGE: tl.constexpr,
@@ -42,7 +43,7 @@ def score(
 ) -> None:
     """Score one token's keys. The cache's scale is left out, since it cannot change a ranking."""
     token = first + tl.program_id(0)
-    length = tl.load(positions + token) + 1
+    length = (tl.load(positions + token) + 1) // RATIO
     if length <= top_k:
         return
     request, _, _, _ = find_request(query_starts, requests, token, 1, 1, 0)
@@ -73,10 +74,11 @@ def select(
     first: tl.int32,
     top_k: tl.int32,
     pitch: tl.int64,
+    RATIO: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     token, lane = first + tl.program_id(0), tl.arange(0, BLOCK)
-    length = tl.load(positions + token) + 1
+    length = (tl.load(positions + token) + 1) // RATIO
     out += token.to(tl.int64) * top_k
     if length <= top_k:
         for start in range(0, top_k, BLOCK):
@@ -135,6 +137,7 @@ class Indexer(AttentionBackend):
                 *(scores, q, weights, view_fp8(keys, spec.cache.dtype)),
                 *(batch.query_starts, batch.positions, batch.rows, batch.page_table),
                 *(len(batch.rows), batch.page_table.stride(0), first, top_k, pitch),
+                RATIO=spec.cache.ratio,
                 HEADS=spec.heads,
                 DIM=spec.head_dim,
                 PAGE=spec.cache.page_size,
@@ -146,5 +149,5 @@ class Indexer(AttentionBackend):
                 num_stages=tile.stages,
             )
             arguments = (out, scores, batch.positions, first, top_k, pitch)
-            launch(select, (count,), *arguments, BLOCK=4096, num_warps=8)
+            launch(select, (count,), *arguments, RATIO=spec.cache.ratio, BLOCK=4096, num_warps=8)
         return out

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from core.ops import RouteSpec
 from core_triton.kernels.launch import cdiv, ceil_pow2, kernel, launch
+from core_triton.kernels.numerics import softplus
 
 
 @kernel
@@ -16,8 +17,10 @@ def select_experts(
     weights: tl.tensor,
     logits: tl.tensor,
     bias: tl.tensor,
+    table: tl.tensor,
+    token_ids: tl.pointer_type,
     tokens: tl.int32,
-    SIGMOID: tl.constexpr,
+    SCORING: tl.constexpr,
     TOP_K: tl.constexpr,
     GROUPS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -35,8 +38,10 @@ def select_experts(
     real = (lane // PADDED_SIZE < GROUPS) & (lane % PADDED_SIZE < SIZE)
     expert = lane // PADDED_SIZE * SIZE + lane % PADDED_SIZE
     x = tl.load(logits + tl.minimum(token, tokens - 1) * (GROUPS * SIZE) + expert, real, -1e30)
-    if SIGMOID:
+    if SCORING == "sigmoid":
         scores = 1 / (1 + tl.exp(-x))
+    elif SCORING == "sqrtsoftplus":
+        scores = tl.sqrt(softplus(x))
     else:
         scores = tl.exp(x - tl.max(x, 1, keep_dims=True))
         scores /= tl.sum(scores, 1, keep_dims=True)
@@ -62,7 +67,12 @@ def select_experts(
         tl.full((ROWS, PADDED_K), 0, tl.float32),
     )
     for turn in range(TOP_K):
-        best = tl.argmax(biased, 1, keep_dims=True)
+        if table is None:
+            best = tl.argmax(biased, 1, keep_dims=True)
+        else:
+            token_id = tl.load(token_ids + tl.minimum(token, tokens - 1))
+            listed = tl.load(table + token_id * TOP_K + turn)
+            best = listed // SIZE * PADDED_SIZE + listed % SIZE
         score = tl.sum(tl.where(lane == best, scores, 0.0), 1, keep_dims=True)
         chosen = tl.where(place == turn, best // PADDED_SIZE * SIZE + best % PADDED_SIZE, chosen)
         chosen_scores = tl.where(place == turn, score, chosen_scores)
@@ -79,7 +89,13 @@ def select_experts(
     tl.store(weights + token * TOP_K + place, chosen_scores * SCALE, mask)
 
 
-def route(logits: Tensor, bias: Tensor | None, spec: RouteSpec) -> tuple[Tensor, Tensor]:
+def route(
+    logits: Tensor,
+    bias: Tensor | None,
+    spec: RouteSpec,
+    table: Tensor | None = None,
+    token_ids: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
     tokens, groups = len(logits), spec.groups if spec.top_groups < spec.groups else 1
     size = spec.experts // groups
     ids = logits.new_empty(tokens, spec.top_k, dtype=torch.int32)
@@ -88,8 +104,8 @@ def route(logits: Tensor, bias: Tensor | None, spec: RouteSpec) -> tuple[Tensor,
     launch(
         select_experts,
         (cdiv(tokens, rows),),
-        *(ids, weights, logits.contiguous(), bias, tokens),
-        SIGMOID=spec.scoring == "sigmoid",
+        *(ids, weights, logits.contiguous(), bias, table, token_ids, tokens),
+        SCORING=spec.scoring,
         TOP_K=spec.top_k,
         GROUPS=groups,
         SIZE=size,
