@@ -2,7 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
+
+import torch
 
 from core_triton.gpu import Gpu
 from core_triton.tiles import Tiles
@@ -18,6 +21,12 @@ class Device:
     gpu: Gpu
     tiles: Tiles
     launch: Launcher
+    memory: torch.device
+
+    @cached_property
+    def counters(self) -> torch.Tensor:
+        """Zeros for `splits.is_last`. Work is split only when it has fewer programs than these."""
+        return torch.zeros(2 * self.gpu.units, dtype=torch.int32, device=self.memory)
 
 
 current: Device

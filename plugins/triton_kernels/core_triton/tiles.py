@@ -4,6 +4,7 @@ The tables were chosen from the compiler's reports, not from timings: each tile 
 and no decode kernel spills registers. Tiles found by `core bench kernels --tune` take precedence.
 """
 
+import bisect
 import logging
 import os
 from pathlib import Path
@@ -13,6 +14,8 @@ import msgspec
 from msgspec import Meta, Struct
 
 log = logging.getLogger("core.triton")
+
+_MATMUL_TOKENS = (16, 32, 64, 256)
 
 Side = Annotated[int, Meta(ge=16, le=1024)]
 
@@ -34,50 +37,132 @@ class Tile(Struct, frozen=True):
             raise ValueError("sides and warps are powers of two")
 
 
+def matmul_class(tokens: int) -> int:
+    """Which of a matmul's tiles serves that many tokens."""
+    return bisect.bisect_left(_MATMUL_TOKENS, tokens)
+
+
+def expert_class(rows: int) -> int:
+    """The same, for an expert's average rows. Many experts fill the device with the widest tile."""
+    return matmul_class(rows) if rows <= 64 else len(_MATMUL_TOKENS)
+
+
 def _table(**kinds: tuple[tuple[int, ...], ...]) -> dict[str, tuple[Tile, ...]]:
     return {kind: tuple(Tile(*tile) for tile in tiles) for kind, tiles in kinds.items()}
 
 
-# A matmul has three tiles: for up to 16 tokens, for up to 256 (64 for an expert), and for more.
+# A matmul has five tiles: one for each of `_MATMUL_TOKENS`, and one for more tokens than that.
 # Attention and scans have two, for decode and for prefill. Heads of 256 and 512 have their own.
+# `expanded` is MLA's prefill.
 _CDNA = _table(
-    plain=((16, 64, 128, 4, 2), (64, 64, 128, 4, 2), (128, 128, 64, 8, 2)),
-    decoded=((16, 64, 128, 4, 2), (64, 64, 128, 4, 2), (64, 128, 128, 8, 2)),
-    fp8=((16, 64, 256, 4, 2), (64, 64, 128, 4, 2), (128, 128, 128, 8, 2)),
+    plain=(
+        (16, 64, 128, 4, 2),
+        (32, 64, 128, 4, 2),
+        (64, 64, 128, 4, 2),
+        (128, 64, 64, 4, 2),
+        (128, 128, 64, 8, 2),
+    ),
+    decoded=(
+        (16, 64, 128, 4, 2),
+        (32, 64, 128, 4, 2),
+        (64, 64, 128, 4, 2),
+        (64, 64, 128, 4, 2),
+        (64, 128, 128, 8, 2),
+    ),
+    fp8=(
+        (16, 64, 256, 4, 2),
+        (32, 64, 256, 4, 2),
+        (64, 64, 128, 4, 2),
+        (128, 64, 128, 4, 2),
+        (128, 128, 128, 8, 2),
+    ),
     attention=((16, 64, 16, 4, 1), (128, 64, 16, 4, 1)),
     attention256=((16, 64, 16, 4, 1), (64, 32, 16, 4, 1)),
     attention512=((16, 32, 16, 4, 1), (64, 16, 16, 4, 1)),
     latent=((16, 32, 16, 4, 1), (64, 16, 16, 4, 1)),
+    expanded=((128, 64, 16, 4, 1),),
     scan=((16, 64, 16, 4, 1), (64, 32, 16, 4, 1)),
     index=((16, 128, 16, 4, 1), (16, 128, 16, 4, 1)),
 )
 # With no fp8 conversions, decoding an fp8 cache takes many more registers.
 _CDNA2 = _CDNA | _table(latent=((16, 16, 16, 4, 1), (32, 16, 16, 4, 1)))
 _CDNA4 = _CDNA | _table(
-    scaled=((16, 64, 256, 4, 2), (64, 128, 256, 4, 2), (128, 128, 256, 8, 2)),
+    scaled=(
+        (16, 64, 256, 4, 2),
+        (32, 64, 256, 4, 2),
+        (64, 128, 256, 4, 2),
+        (128, 64, 256, 4, 2),
+        (128, 128, 256, 8, 2),
+    ),
     latent=((16, 64, 16, 4, 1), (64, 32, 16, 4, 1)),
 )
 _AMPERE = _table(
-    plain=((16, 64, 128, 4, 4), (64, 64, 64, 4, 4), (128, 128, 64, 8, 3)),
-    decoded=((16, 64, 128, 4, 4), (64, 64, 128, 8, 3), (64, 128, 128, 8, 3)),
-    fp8=((16, 64, 256, 4, 4), (64, 64, 128, 4, 4), (64, 128, 128, 8, 3)),
+    plain=(
+        (16, 64, 128, 4, 4),
+        (32, 64, 128, 4, 4),
+        (64, 64, 64, 4, 4),
+        (128, 64, 64, 4, 3),
+        (128, 128, 64, 8, 3),
+    ),
+    decoded=(
+        (16, 64, 128, 4, 4),
+        (32, 64, 128, 4, 3),
+        (64, 64, 128, 8, 3),
+        (64, 64, 128, 8, 3),
+        (64, 128, 128, 8, 3),
+    ),
+    fp8=(
+        (16, 64, 256, 4, 4),
+        (32, 64, 256, 4, 3),
+        (64, 64, 128, 4, 4),
+        (128, 64, 128, 8, 3),
+        (64, 128, 128, 8, 3),
+    ),
     attention=((16, 64, 16, 4, 3), (128, 32, 16, 8, 3)),
     attention256=((16, 32, 16, 4, 2), (64, 32, 16, 8, 2)),
     attention512=((16, 16, 16, 8, 2), (32, 16, 16, 8, 2)),
     latent=((16, 32, 16, 8, 2), (32, 16, 16, 8, 2)),
+    expanded=((128, 32, 16, 8, 2),),
     scan=((16, 64, 16, 4, 1), (64, 32, 16, 4, 1)),
     index=((16, 64, 16, 4, 3), (16, 64, 16, 4, 3)),
 )
 _HOPPER = _AMPERE | _table(
-    plain=((16, 64, 128, 4, 5), (64, 128, 64, 4, 4), (256, 128, 64, 8, 3)),
-    decoded=((16, 64, 128, 4, 4), (64, 64, 128, 4, 3), (128, 128, 128, 8, 3)),
-    fp8=((16, 64, 256, 4, 5), (64, 64, 128, 4, 4), (128, 128, 128, 8, 4)),
+    plain=(
+        (16, 64, 128, 4, 5),
+        (32, 64, 128, 4, 5),
+        (64, 128, 64, 4, 4),
+        (128, 128, 64, 8, 4),
+        (256, 128, 64, 8, 3),
+    ),
+    decoded=(
+        (16, 64, 128, 4, 4),
+        (32, 64, 128, 4, 4),
+        (64, 64, 128, 4, 3),
+        (128, 64, 128, 8, 3),
+        (128, 128, 128, 8, 3),
+    ),
+    fp8=(
+        (16, 64, 256, 4, 5),
+        (32, 64, 256, 4, 4),
+        (64, 64, 128, 4, 4),
+        (128, 64, 128, 4, 4),
+        (128, 128, 128, 8, 4),
+    ),
     attention=((16, 64, 16, 4, 3), (128, 64, 16, 8, 3)),
     attention256=((16, 64, 16, 8, 2), (128, 32, 16, 8, 2)),
     attention512=((16, 32, 16, 8, 2), (32, 32, 16, 8, 2)),
     latent=((16, 64, 16, 8, 2), (64, 32, 16, 8, 2)),
+    expanded=((128, 64, 16, 8, 3),),
 )
-_BLACKWELL = _HOPPER | _table(fp8=((16, 64, 256, 4, 5), (64, 128, 128, 8, 4), (64, 128, 128, 8, 4)))
+_BLACKWELL = _HOPPER | _table(
+    fp8=(
+        (16, 64, 256, 4, 5),
+        (32, 64, 256, 4, 4),
+        (64, 128, 128, 8, 4),
+        (64, 128, 128, 8, 4),
+        (64, 128, 128, 8, 4),
+    ),
+)
 _TABLES = {
     "gfx90a": _CDNA2,
     "gfx942": _CDNA,

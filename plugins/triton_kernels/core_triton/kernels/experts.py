@@ -1,12 +1,42 @@
-"""The fused mixture of experts. Tokens are never copied: outputs multiply gathers its own rows."""
+"""The fused mixture of experts. Tokens are never copied: the multiply gathers its own rows."""
 
+import triton.language as tl
 from torch import Tensor
 
 from core.ops import Swiglu
 from core.weights import Quantized, Weight
 from core_triton.kernels.activations import activation, activation_quantize
-from core_triton.kernels.linear import add_rows, layout_and_tile, multiply
+from core_triton.kernels.launch import cdiv, ceil_pow2, kernel, launch
+from core_triton.kernels.linear import layout_and_tile, multiply
+from core_triton.kernels.numerics import narrow
 from core_triton.kernels.routing import align
+from core_triton.tiles import expert_class
+
+
+@kernel
+def combine(
+    out: tl.tensor,
+    x: tl.tensor,
+    weights: tl.tensor,
+    shared: tl.tensor,
+    tokens: tl.int32,
+    terms: tl.int32,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Sum the experts' outputs x [tokens, terms, width] by their weights, and add `shared`."""
+    token = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    mask = (token < tokens) & (column < WIDTH)
+    total = tl.full((ROWS, COLUMNS), 0, tl.float32)
+    for term in range(terms):
+        weight = tl.load(weights + token * terms + term, token < tokens, 0.0)
+        row = tl.load(x + (token * terms + term) * WIDTH + column, mask & (weight != 0), 0.0)
+        total += weight * row.to(tl.float32)
+    if shared is not None:
+        total += tl.load(shared + token * WIDTH + column, mask, 0.0).to(tl.float32)
+    tl.store(out + token * WIDTH + column, narrow(total, out.dtype.element_ty), mask)
 
 
 def experts(
@@ -22,8 +52,7 @@ def experts(
     biases: tuple[Tensor | None, Tensor | None] = (None, None),
     swiglu: Swiglu | None = None,
 ) -> Tensor:
-    rows_per_expert = ids.numel() // gate_up.stack
-    size = (rows_per_expert > 16) + (rows_per_expert > 64)
+    size = expert_class(ids.numel() // gate_up.stack)
     rows = layout_and_tile(gate_up, x.dtype, size)[1].rows
     routed = (align(ids, gate_up.stack, rows), rows)
 
@@ -37,5 +66,13 @@ def experts(
 
     out = x.new_empty(x.shape)
     shared = None if shared is None else shared.contiguous()
-    add_rows(out, outputs, weights.contiguous(), shared, ids.shape[1])
+    (tokens, width), columns = x.shape, min(ceil_pow2(x.shape[1]), 1024)
+    launch(
+        combine,
+        (cdiv(tokens, 2048 // columns), cdiv(width, columns)),
+        *(out, outputs, weights.contiguous(), shared, tokens, ids.shape[1]),
+        WIDTH=width,
+        ROWS=2048 // columns,
+        COLUMNS=columns,
+    )
     return out

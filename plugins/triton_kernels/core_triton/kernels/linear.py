@@ -9,11 +9,11 @@ from torch import Tensor
 from core.weights import Packing, Quantized, Weight
 from core_triton import device
 from core_triton.kernels import matmul
-from core_triton.kernels.launch import cdiv, ceil_pow2, launch, unit_stride
+from core_triton.kernels.launch import cdiv, launch, unit_stride
 from core_triton.kernels.numerics import Format, format_of, view_fp8
 from core_triton.kernels.routing import Alignment
 from core_triton.planes import padded_inputs
-from core_triton.tiles import Tile
+from core_triton.tiles import Tile, matmul_class
 
 _SCALED_TYPES = {"e2m1": "e2m1", "e4m3fn": "e4m3", "bfloat16": "bf16", "float16": "fp16"}
 
@@ -88,6 +88,7 @@ def multiply(
     size: int,
     bias: Tensor | None = None,
     routed: tuple[Alignment, int] | None = None,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
     """x is [tokens, inputs]. For experts, `routed` is `align`'s result and its block size."""
     layout, tile = layout_and_tile(weight, x.dtype, size)
@@ -110,12 +111,13 @@ def multiply(
     # A few tokens of a narrow layer would leave most of the device idle, so the inputs are split.
     splits = max(1, min(device.current.gpu.units // programs, weight.inputs // 512))
 
-    out = rows.new_empty(tokens, weight.outputs, dtype=x.dtype)
+    out = rows.new_empty(tokens, weight.outputs, dtype=dtype or x.dtype)
     partial = rows.new_empty((splits, *out.shape) if splits > 1 else 1, dtype=torch.float32)
     launch(
         matmul.multiply,
         (programs, splits),
-        *(out, partial, rows, x_scales, view_fp8(weight.data, weight.packing.element)),
+        *(out, partial, device.current.counters),
+        *(rows, x_scales, view_fp8(weight.data, weight.packing.element)),
         *(weight.data if weight.scales is None else weight.scales, bias, order, blocks),
         *(tokens, token_blocks, tokens // len(rows), rows.stride(0)),
         W=layout,
@@ -127,23 +129,15 @@ def multiply(
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
-    if splits > 1:
-        add_rows(out, partial, None, None, splits)
     return out
-
-
-def add_rows(
-    out: Tensor, x: Tensor, weights: Tensor | None, extra: Tensor | None, terms: int
-) -> None:
-    tokens, width = out.shape
-    columns = min(ceil_pow2(width), 1024)
-    rows = 2048 // columns
-    grid, shape = (cdiv(tokens, rows), cdiv(width, columns)), {"ROWS": rows, "COLUMNS": columns}
-    launch(matmul.add_rows, grid, out, x, weights, extra, tokens, terms, WIDTH=width, **shape)
 
 
 def linear(x: Tensor | Quantized, weight: Weight, bias: Tensor | None) -> Tensor:
     rows = x if isinstance(x, Quantized) else x.reshape(-1, weight.inputs)
     tokens = len(rows.codes if isinstance(rows, Quantized) else rows)
-    out = multiply(rows, weight, (tokens > 16) + (tokens > 256), bias)
+    out = multiply(rows, weight, matmul_class(tokens), bias)
     return out if isinstance(x, Quantized) else out.view(*x.shape[:-1], -1)
+
+
+def linear_fp32(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+    return multiply(x, weight, matmul_class(len(x)), bias, dtype=torch.float32)

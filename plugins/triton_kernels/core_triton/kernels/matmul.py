@@ -10,6 +10,7 @@ import triton.language as tl
 
 from core_triton.kernels.launch import kernel
 from core_triton.kernels.numerics import decode, dot, narrow, scale_value, widen
+from core_triton.kernels.splits import is_last
 
 _GROUP_M = tl.constexpr(8)  # blocks of tokens that run together, and share weights through L2
 
@@ -102,6 +103,7 @@ def _step(
 def multiply(
     out: tl.tensor,
     partial: tl.tensor,
+    counters: tl.pi32_t,
     x: tl.tensor,
     x_scales: tl.tensor,
     weight: tl.tensor,
@@ -161,36 +163,13 @@ def multiply(
     at = row.to(tl.int64)[None, :] * W.outputs + column[:, None]
     mask = live[None, :] & (column < W.outputs)[:, None]
     if SPLIT and splits > 1:
-        tl.store(partial + split.to(tl.int64) * tokens * W.outputs + at, sums, mask)
+        whole = tokens.to(tl.int64) * W.outputs
+        tl.store(partial + split * whole + at, sums, mask)
+        if is_last(counters + tl.program_id(0), splits):
+            total = tl.full((COLUMNS, ROWS), 0, tl.float32)
+            # In a fixed order, so that the result does not depend on which program is last.
+            for term in tl.range(splits, loop_unroll_factor=4 if COLUMNS * ROWS <= 2048 else 1):
+                total += tl.load(partial + term * whole + at, mask, 0.0, cache_modifier=".cg")
+            tl.store(out + at, narrow(total, out.dtype.element_ty), mask)
     else:
         tl.store(out + at, narrow(sums, out.dtype.element_ty), mask)
-
-
-@kernel
-def add_rows(
-    out: tl.tensor,
-    x: tl.tensor,
-    weights: tl.tensor,
-    extra: tl.tensor,
-    tokens: tl.int32,
-    terms: tl.int32,
-    WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    """With `weights`, sum the experts' outputs x [tokens, terms, width], and add `extra`.
-    Without, sum the partial results x [terms, tokens, width] of a split matmul."""
-    token = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
-    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    mask = (token < tokens) & (column < WIDTH)
-    total = tl.full((ROWS, COLUMNS), 0, tl.float32)
-    for term in range(terms):
-        if weights is None:
-            total += tl.load(x + (term * tokens + token) * WIDTH + column, mask, 0.0)
-        else:
-            weight = tl.load(weights + token * terms + term, token < tokens, 0.0)
-            row = tl.load(x + (token * terms + term) * WIDTH + column, mask & (weight != 0), 0.0)
-            total += weight * row.to(tl.float32)
-    if extra is not None:
-        total += tl.load(extra + token * WIDTH + column, mask, 0.0).to(tl.float32)
-    tl.store(out + token * WIDTH + column, narrow(total, out.dtype.element_ty), mask)

@@ -82,7 +82,7 @@ class GpuPlatform(Platform):
         self.macs_per_byte = gpu.teraflops[0] / 2 / gpu.terabytes_per_second
         name = f"{gpu.target}{'-emulated' if settings.emulate else ''}.json"
         self.tiles = Tiles(gpu.target, settings.cache_dir / "tiles" / name)
-        self._kernels = device.Device(gpu, self.tiles, launch)
+        self._kernels = device.Device(gpu, self.tiles, launch, self.device)
         self._activate()
 
     @classmethod
