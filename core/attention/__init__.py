@@ -1,6 +1,7 @@
 """The ops with a cache (attention, MLA and recurrent state), and their backends' interface."""
 
 from core.attention.backend import AttentionBackend, Cache, CacheSpec
+from core.attention.blocks import BlockIndexSpec, block_indexer
 from core.attention.grouped import AttentionSpec, attention
 from core.attention.latent import IndexSpec, LatentSpec, indexer, mla
 from core.attention.recurrent import (
@@ -21,6 +22,7 @@ __all__ = [
     "AttentionBackend",
     "AttentionSpec",
     "Batch",
+    "BlockIndexSpec",
     "Cache",
     "CacheSpec",
     "ConvSpec",
@@ -32,6 +34,7 @@ __all__ = [
     "ScanSpec",
     "advance",
     "attention",
+    "block_indexer",
     "causal_conv",
     "gated_delta_rule",
     "gated_rms_norm",

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from core.attention.backend import AttentionBackend, Cache, CacheSpec, HostSideBackend
+from core.attention.blocks import best_blocks
 from core.attention.trial import rotated, trial_steps
 from core.ops import Op, Samples, Spec
 from core.step.batch import Batch
@@ -32,10 +33,20 @@ class AttentionSpec(Spec, frozen=True):
     shared_kv: bool = False
     """Whether some calls have None for k and v. Such a call writes nothing: an earlier one has
     cached the step's tokens."""
+    block_size: int = 0
+    top_blocks: int = 0
+    """If not 0, a query sees only that many blocks of `block_size` positions. The input after v and
+    any sinks lists them for each KV head, as `block_indexer` returns them."""
 
     @property
     def tolerance(self) -> float:
         return 2e-4 if self.soft_cap else 0  # the trial's scores are then large
+
+
+def _random_blocks(spec: AttentionSpec, batch: Batch, samples: Samples) -> Tensor:
+    blocks = batch.page_table.shape[1] * spec.cache.page_size // spec.block_size + 1
+    scores = samples.normal(len(batch.slots), spec.kv_heads, blocks, dtype="float32")
+    return best_blocks(scores, batch.positions // spec.block_size, spec.top_blocks)
 
 
 def _try_attention(
@@ -43,16 +54,18 @@ def _try_attention(
 ) -> Iterator[Tensor]:
     heads = [spec.heads, spec.kv_heads, spec.kv_heads]
     sinks = [samples.normal(spec.heads, dtype="float32") + 4] if spec.sinks else []
-    for step, (batch, cache) in enumerate(trial_steps(backend, samples)):
+    beyond = spec.block_size * (spec.top_blocks + 3)
+    for step, (batch, cache) in enumerate(trial_steps(backend, samples, beyond)):
+        extras = [*sinks, _random_blocks(spec, batch, samples)] if spec.top_blocks else sinks
         q, k, v = samples.normal(len(batch.slots), sum(heads), spec.head_dim).split(heads, dim=1)
         # Scores spread widely enough that a wrong scale or mask shows, and at times a missing cap.
         spread = max(2, spec.soft_cap / 3 if step % 2 == 0 else 0)
         q.mul_(spread / spec.scale / spec.head_dim**0.5)
         q, k, table = rotated(backend, samples, batch, q, k, spec.rotary_dim)
         other_q = -q  # taken now, since a backend may rotate q in place
-        yield backend(batch, cache, q, k, v, *sinks, *table)
+        yield backend(batch, cache, q, k, v, *extras, *table)
         if spec.shared_kv:
-            yield backend(batch, cache, other_q, None, None, *sinks, *table)
+            yield backend(batch, cache, other_q, None, None, *extras, *table)
 
 
 class ReferenceAttention(HostSideBackend):
@@ -66,6 +79,7 @@ class ReferenceAttention(HostSideBackend):
 
     def __call__(self, batch: Batch, cache: Cache, *inputs: Any) -> Tensor:
         q, k, v, *sinks = inputs
+        selected = sinks.pop() if self.spec.top_blocks else None
         if k is not None:
             cache.write("k", batch.slots, k)
             cache.write("v", batch.slots, v)
@@ -81,6 +95,8 @@ class ReferenceAttention(HostSideBackend):
             key_positions = torch.arange(start, length, device=q.device)
             for span in spans:
                 visible = self._visible(batch.positions[span, None], key_positions)
+                if selected is not None:
+                    visible = visible & self._listed(selected[span], key_positions)
                 out[span] = self._attend(q[span].float(), keys, values, visible, *sinks)
         return out
 
@@ -92,6 +108,11 @@ class ReferenceAttention(HostSideBackend):
         if self.spec.chunked:
             return causal & (keys // window == queries // window)
         return causal & (keys > queries - window)
+
+    def _listed(self, selected: Tensor, keys: Tensor) -> Tensor:
+        """Return the mask [kv_heads, 1, queries, keys] of the positions in the selected blocks."""
+        blocks = keys // self.spec.block_size
+        return (selected[..., None] == blocks).any(2).transpose(0, 1)[:, None]
 
     def _attend(
         self, q: Tensor, keys: Tensor, values: Tensor, visible: Tensor, sinks: Tensor | None = None

@@ -41,10 +41,12 @@ _ORIGINAL_FIELDS = {
     "RopeSpec": "heads kv_heads head_dim rotary_dim interleaved",
     "RouteSpec": "experts top_k scoring bias groups top_groups group_best norm scale",
     # Introduced whole by API 2, so no older kernel can meet them.
+    "BlockIndexSpec": "heads head_dim block_size top_blocks local_blocks cache",
     "ConvSpec": "channels kernel_size bias cache cache.per_request",
     "DeltaRuleSpec": "key_heads value_heads key_dim value_dim cache cache.per_request",
     "GateSpec": "kind width per",
     "GatedNormSpec": "groups width gate_first",
+    "QKNormSpec": "widths counts",
     "ScanSpec": "groups heads state_dim head_dim cache cache.per_request",
     "SoftCapSpec": "width",
     "Swiglu": "limit alpha offset",

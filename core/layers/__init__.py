@@ -6,6 +6,7 @@ it checks its tensors and names the ops it needs, and, once kernels are chosen, 
 
 from core.attention import Batch
 from core.layers.attention import Attention, SharedKVAttention
+from core.layers.block_index import BlockIndex
 from core.layers.caching import CachingLayer
 from core.layers.decoder import Block, Decoder
 from core.layers.experts import Experts, StackedLayout
@@ -14,6 +15,7 @@ from core.layers.layer import Context, Layer
 from core.layers.linear import ColumnLinear, Linear, OutputLinear, QKVLinear, QueryLinear, RowLinear
 from core.layers.mlp import MLP, GatedMLP
 from core.layers.model import Model, ModelConfig
+from core.layers.qk_norm import QKNorm
 from core.layers.recurrent import GatedDeltaNet, Mamba2
 from core.layers.rotary import Rotary, yarn_magnitude
 from core.layers.router import Router, SharedExpertGate
@@ -27,6 +29,7 @@ __all__ = [
     "Attention",
     "Batch",
     "Block",
+    "BlockIndex",
     "CachingLayer",
     "ColumnLinear",
     "Context",
@@ -46,6 +49,7 @@ __all__ = [
     "Model",
     "ModelConfig",
     "OutputLinear",
+    "QKNorm",
     "QKVLinear",
     "QueryLinear",
     "RMSNorm",

@@ -28,11 +28,13 @@ class Attention(CachingLayer):
         sinks: bool | str = False,
         soft_cap: float | None = None,
         shared_kv: bool = False,
+        blocks: tuple[int, int] = (0, 0),
     ) -> None:
         """A query sees the last `window` tokens or, if `chunked`, those of its own chunk of that
         size. With `sinks`, the parent module's tensor `sinks` [heads] joins each softmax; a string
         gives it another name. Scores are limited to `soft_cap` by a tanh. `shared_kv` lets a
-        `SharedKVAttention` read the cache.
+        `SharedKVAttention` read the cache. With `blocks`, a size and a count, a query sees only the
+        blocks that a `BlockIndex` selects for it.
         """
         super().__init__()
         if heads % kv_heads:
@@ -44,6 +46,7 @@ class Attention(CachingLayer):
         self.scale = float(head_dim**-0.5 if scale is None else scale)
         self.sinks = "sinks" if sinks is True else sinks or ""
         self.soft_cap, self.shared_kv = float(soft_cap or 0), shared_kv
+        self.blocks = blocks
         self._sink_logits: tuple[Tensor, ...] = ()
 
     def plan(self, context: Context, name: str) -> None:
@@ -65,6 +68,8 @@ class Attention(CachingLayer):
             soft_cap=self.soft_cap,
             chunked=self.chunked,
             shared_kv=self.shared_kv,
+            block_size=self.blocks[0],
+            top_blocks=self.blocks[1],
         )
         self.site = context.site(attention, spec)
         self._plan_sinks(context, name)
@@ -85,13 +90,22 @@ class Attention(CachingLayer):
                 context.read_tensor(self._sinks_name, (self.heads,), torch.float32, own),
             )
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, selected: Tensor | None = None
+    ) -> Tensor:
         """Takes each as [tokens, heads, head_dim], and returns [tokens, heads * head_dim]."""
-        return self._attend(q, k, v, batch)
+        return self._attend(q, k, v, batch, selected)
 
-    def _attend(self, q: Tensor, k: Tensor | None, v: Tensor | None, batch: Batch) -> Tensor:
+    def _attend(
+        self,
+        q: Tensor,
+        k: Tensor | None,
+        v: Tensor | None,
+        batch: Batch,
+        selected: Tensor | None = None,
+    ) -> Tensor:
         heartbeat.tick()  # shows progress even in a model that has no `Stack`
-        extras = self._sink_logits
+        extras = self._sink_logits if selected is None else (*self._sink_logits, selected)
         if rotary := self.rotary:
             rope = (batch.positions, rotary.table, rotary.interleaved)
             if self.backend.rotates:

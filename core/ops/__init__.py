@@ -26,6 +26,7 @@ from core.ops.linear import (
 )
 from core.ops.lookup import LookupSpec, lookup
 from core.ops.op import Op, Samples, Site, Spec, op
+from core.ops.qk_norm import QKNormSpec, qk_norm, square_sums
 from core.ops.quantize import (
     ActivationQuantizeSpec,
     NormQuantizeSpec,
@@ -61,6 +62,7 @@ __all__ = [
     "NormQuantizeSpec",
     "NormSpec",
     "Op",
+    "QKNormSpec",
     "QuantizeSpec",
     "RopeSpec",
     "RouteSpec",
@@ -86,6 +88,7 @@ __all__ = [
     "lookup",
     "op",
     "penalize",
+    "qk_norm",
     "quantize",
     "rms_norm",
     "rms_norm_quantize",
@@ -93,4 +96,5 @@ __all__ = [
     "route",
     "sample",
     "soft_cap",
+    "square_sums",
 ]

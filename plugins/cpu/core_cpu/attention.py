@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from core.attention import AdvanceSpec, AttentionBackend, AttentionSpec, Batch, Cache
@@ -53,10 +54,12 @@ class PagedAttention(AttentionBackend):
         q = as_heads(q, (tokens, spec.heads, spec.head_dim))
         window, chunk = (0, spec.cache.window) if spec.chunked else (spec.cache.window, 0)
         sinks = contiguous(inputs[3], width=spec.heads) if spec.sinks else None
+        selected = contiguous(inputs[-1], torch.int32, spec.top_blocks) if spec.top_blocks else None
         out = empty(q.shape)
         launch(
             "attention",
             *(out, q, q.stride(0), *stored, *request_arguments(batch), spec.heads, *layout),
             *(window, chunk, sinks, spec.soft_cap, spec.scale, *scales),
+            *(selected, spec.block_size, spec.top_blocks),
         )
         return out

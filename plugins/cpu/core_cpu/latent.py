@@ -1,14 +1,14 @@
-"""Multi-head latent attention, and the indexer of its sparse form."""
+"""Multi-head latent attention, and the indexers of sparse attention."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from core.attention import AttentionBackend, Batch, Cache, IndexSpec, LatentSpec
+from core.attention import AttentionBackend, Batch, BlockIndexSpec, Cache, IndexSpec, LatentSpec
 from core_cpu.abi import ELEMENTS
 from core_cpu.attention import request_arguments
-from core_cpu.launch import as_rows, contiguous, empty, launch
+from core_cpu.launch import as_heads, as_rows, contiguous, empty, launch
 
 
 class _RowCache(AttentionBackend):
@@ -66,5 +66,24 @@ class Indexer(_RowCache):
             *(cache.tensors["key"], element, top_k),
             *(*request_arguments(batch), spec.cache.page_size, spec.heads, spec.head_dim),
             *(batch.positions, spec.cache.ratio),
+        )
+        return out
+
+
+class BlockIndexer(_RowCache):
+    """The native backend of the `block_indexer` op."""
+
+    spec: BlockIndexSpec
+
+    def __call__(self, batch: Batch, cache: Cache, *inputs: Any) -> Tensor:
+        spec, (q, keys), tokens = self.spec, inputs, batch.slots.numel()
+        element = self._write(batch, cache, keys)
+        q = as_heads(q, (tokens, spec.heads, spec.head_dim))
+        out = empty((tokens, spec.heads, spec.top_blocks), torch.int32)
+        launch(
+            "select_blocks",
+            *(out, q, q.stride(0), cache.tensors["key"], element, *request_arguments(batch)),
+            *(spec.cache.page_size, spec.heads, spec.head_dim),
+            *(spec.block_size, spec.top_blocks, spec.local_blocks),
         )
         return out

@@ -13,7 +13,7 @@ _OPS_BY_MODULE = {
     "linear": ("linear", "grouped_linear", "head_linear", "embedding"),
     "experts": ("route", "dispatch", "combine"),
     "rowwise": (
-        *("rms_norm", "layer_norm", "gated_rms_norm", "rope"),
+        *("rms_norm", "layer_norm", "gated_rms_norm", "square_sums", "qk_norm", "rope"),
         *("activation", "gated_mul", "soft_cap"),
     ),
     "sampling": ("lookup", "penalize", "sample", "logprobs"),
@@ -24,7 +24,7 @@ _SUPPORTS = {
     "grouped_linear": ("expert_bias",),
     "route": ("scoring=sqrtsoftplus", "hashed"),
     "indexer": ("cache.ratio",),
-    "attention": ("sinks", "soft_cap", "chunked", "shared_kv"),
+    "attention": ("sinks", "soft_cap", "chunked", "shared_kv", "block_size", "top_blocks"),
 }
 """The spec fields newer than API 1 that each kernel implements."""
 
@@ -54,6 +54,8 @@ def _check_attention(spec: Any, platform: object) -> str | None:
         return f"it cannot read a {spec.cache.dtype} cache"
     if hasattr(spec, "kv_heads") and spec.cache.page_size % 16:
         return f"--block-size must be a multiple of 16, not {spec.cache.page_size}"
+    if hasattr(spec, "kv_heads") and spec.block_size not in range(0, 257, 16):
+        return f"its sparse blocks are a multiple of 16 up to 256, not {spec.block_size}"
     return _check(spec, platform)
 
 
@@ -95,6 +97,7 @@ def core_attention_backends() -> Iterable[Kernel]:
     yield _kernel("attention", "attention:PagedAttention", check=_check_attention)
     yield _kernel("mla", "latent:LatentAttention", check=_check_attention)
     yield _kernel("indexer", "latent:Indexer", check=_check_attention)
+    yield _kernel("block_indexer", "latent:BlockIndexer", check=_check_attention)
     yield _kernel("causal_conv", "recurrent:CausalConv", check=_check_recurrent)
     yield _kernel("gated_delta_rule", "recurrent:GatedDeltaRule", check=_check_recurrent)
     yield _kernel("ssm_scan", "recurrent:SelectiveScan", check=_check_recurrent)

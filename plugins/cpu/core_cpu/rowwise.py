@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from core.attention import GatedNormSpec
-from core.ops import Swiglu
+from core.ops import QKNormSpec, Swiglu
 from core_cpu.abi import ACTIVATIONS
 from core_cpu.launch import as_heads, as_rows, contiguous, empty, launch
 
@@ -38,6 +38,26 @@ def _norm(
 
 rms_norm = partial(_norm, False)
 layer_norm = partial(_norm, True)
+
+
+def square_sums(q: Tensor, k: Tensor) -> Tensor:
+    out = empty((len(q), 2))
+    for index, x in enumerate((q, k)):
+        rows = as_rows(x, x.shape[1])
+        launch("sum_squares", out[:, index], rows, rows.stride(0), *rows.shape)
+    return out
+
+
+def qk_norm(
+    q: Tensor, k: Tensor, sums: Tensor, weights: Tensor, eps: float, spec: QKNormSpec
+) -> tuple[Tensor, Tensor]:
+    sums, outs = contiguous(sums, width=2), []
+    for index, (x, weight) in enumerate(zip((q, k), weights.split(spec.widths), strict=True)):
+        rows, out = as_rows(x, len(weight)), empty(x.shape)
+        inputs = (rows, rows.stride(0), sums[:, index], weight)
+        launch("norm_by_sums", out, *inputs, float(spec.counts[index]), eps, *rows.shape)
+        outs.append(out)
+    return outs[0], outs[1]
 
 
 def rope(

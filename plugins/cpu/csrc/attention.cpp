@@ -110,6 +110,8 @@ struct Problem {
   int heads, group, window, chunk;
   float scale, value_scale, cap;
   PageLayout layout;
+  const int32_t* selected;  // if not null, a tile has one token, and a segment is one of its blocks
+  int block_size, top_blocks;
 
   int token(const Tile& tile, int r) const {
     return query_starts[tile.request] + (tile.first_row + r) / group;
@@ -130,6 +132,10 @@ struct Problem {
     return window ? std::max(0, to - window) : 0;
   }
 
+  const int32_t* blocks(const Tile& tile) const {
+    return selected + (int64_t(token(tile, 0)) * layout.kv_heads + tile.kv_head) * top_blocks;
+  }
+
   // A sink is one more score in the softmax, whose value is zero.
   void add_sinks(const Tile& tile, SoftmaxState state) const {
     for (int r = 0; sinks && r < tile.rows; r++)
@@ -142,10 +148,15 @@ struct Problem {
     for (int kv_head = 0; kv_head < layout.kv_heads; kv_head++)
       for (int request = 0; request < requests; request++) {
         int rows = (query_starts[request + 1] - query_starts[request]) * group;
-        for (int first = 0; first < rows; first += TILE_ROWS) {
-          Tile tile{request, kv_head, first, std::min(TILE_ROWS, rows - first), 0, 0};
-          tile.first_segment = visible_from(visible_to(tile, 0)) / SEGMENT;
-          tile.segments = ceil_div(visible_to(tile, tile.rows - 1), SEGMENT) - tile.first_segment;
+        for (int first = 0; first < rows; first += all.back().rows) {
+          int left = selected ? group - first % group : rows - first;
+          Tile tile{request, kv_head, first, std::min(TILE_ROWS, left), 0, 0};
+          if (selected) {
+            tile.segments = std::min<int>(top_blocks, ceil_div(visible_to(tile, 0), block_size));
+          } else {
+            tile.first_segment = visible_from(visible_to(tile, 0)) / SEGMENT;
+            tile.segments = ceil_div(visible_to(tile, tile.rows - 1), SEGMENT) - tile.first_segment;
+          }
           all.push_back(tile);
         }
       }
@@ -169,9 +180,10 @@ struct Problem {
       if (tile.rows > ROWS) return attend<ROWS + 1>(tile, queries, segment, result);
     constexpr int WIDE = vectors_for(ROWS);
     const int64_t head_dim = layout.head_dim, value_dim = layout.value_dim();
-    const int base = (tile.first_segment + segment) * SEGMENT, page_size = layout.page_size;
+    const int length = selected ? block_size : SEGMENT, page_size = layout.page_size;
+    const int base = (selected ? blocks(tile)[segment] : tile.first_segment + segment) * length;
     const int begin = std::max(0, visible_from(visible_to(tile, 0)) - base) / LANES * LANES;
-    const int end = std::min(SEGMENT, visible_to(tile, ROWS - 1) - base);
+    const int end = std::min(length, visible_to(tile, ROWS - 1) - base);
 
     const int32_t* pages = page_table + table_rows[tile.request] * table_stride;
     const T *key_runs[SEGMENT / LANES], *value_runs[SEGMENT / LANES];
@@ -250,13 +262,14 @@ void attention(float* out, const float* q, int64_t q_stride, const void* keys, c
                const int32_t* rows, const int32_t* query_starts, const int32_t* context_lens,
                int64_t requests, int64_t heads, int64_t kv_heads, int64_t head_dim,
                int64_t page_size, int64_t window, int64_t chunk, const float* sinks, float cap,
-               float scale, float k_scale, float v_scale) {
+               float scale, float k_scale, float v_scale, const int32_t* selected,
+               int64_t block_size, int64_t top_blocks) {
   with_element(element, [&]<class T>(T) {
     Problem<T> problem{out, q, q_stride, static_cast<const T*>(keys), static_cast<const T*>(values),
                        page_table, table_stride, rows, query_starts, context_lens, sinks,
                        int(heads), int(heads / kv_heads), int(window), int(chunk),
                        scale * k_scale * LOAD_SCALE<T>, v_scale * LOAD_SCALE<T>, cap,
-                       {kv_heads, head_dim, page_size}};
+                       {kv_heads, head_dim, page_size}, selected, int(block_size), int(top_blocks)};
     attend_tiles(problem, problem.tiles(requests), head_dim);
   });
 }

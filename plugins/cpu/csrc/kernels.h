@@ -108,13 +108,14 @@ void write_cache(void* keys, void* values, Element element, const float* k, int6
 
 // Causal attention over the cache. A query sees its own `chunk` of the context, or else the last
 // `window` tokens; no page before those is read. Each of `window`, `chunk`, `sinks` [heads] and
-// the soft `cap` is off if it is 0.
+// the soft `cap` is off if it is 0. `selected` is null, or what `select_blocks` wrote.
 void attention(float* out, const float* q, int64_t q_stride, const void* keys, const void* values,
                Element element, const int32_t* page_table, int64_t table_stride,
                const int32_t* rows, const int32_t* query_starts, const int32_t* context_lens,
                int64_t requests, int64_t heads, int64_t kv_heads, int64_t head_dim,
                int64_t page_size, int64_t window, int64_t chunk, const float* sinks, float cap,
-               float scale, float k_scale, float v_scale);
+               float scale, float k_scale, float v_scale, const int32_t* selected,
+               int64_t block_size, int64_t top_blocks);
 
 // Latents, rope keys and index keys are each cached as [slot][width rounded up to 16].
 void write_rows(void* cache, Element element, const float* x, int64_t stride, const int32_t* slots,
@@ -134,6 +135,18 @@ void select_tokens(int32_t* out, const float* q, const float* weights, const voi
                    const int32_t* rows, const int32_t* query_starts, const int32_t* context_lens,
                    int64_t requests, int64_t page_size, int64_t heads, int64_t head_dim,
                    const int32_t* positions, int64_t ratio);
+
+void select_blocks(int32_t* out, const float* q, int64_t q_stride, const void* keys, Element element,
+                   const int32_t* page_table, int64_t table_stride, const int32_t* rows,
+                   const int32_t* query_starts, const int32_t* context_lens, int64_t requests,
+                   int64_t page_size, int64_t heads, int64_t head_dim, int64_t block_size,
+                   int64_t top_blocks, int64_t local_blocks);
+
+// The two halves of a norm whose rows are sharded, each for q or for k. `sums` has a stride of 2.
+void sum_squares(float* sums, const float* x, int64_t stride, int64_t tokens, int64_t width);
+
+void norm_by_sums(float* out, const float* x, int64_t stride, const float* sums, const float* weight,
+                  float count, float eps, int64_t tokens, int64_t width);
 
 // The recurrent ops of core/attention/recurrent.py, which explains the slots. The convolution's
 // state is [slot][kernel_size - 1][channels]. The other two states are
@@ -204,4 +217,5 @@ void logprobs(float* chosen, int32_t* ranks, int32_t* top_ids, float* top_values
   each(route) each(dispatch) each(combine) each(lookup) each(penalize) each(sample) \
   each(logprobs) each(causal_conv) each(gated_delta_rule) each(ssm_scan)            \
   each(gated_rms_norm) each(swiglu) each(gated_mul) each(soft_cap)                  \
+  each(select_blocks) each(sum_squares) each(norm_by_sums)                          \
   each(add_or_multiply) each(gather)

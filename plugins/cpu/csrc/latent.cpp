@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "kernels.h"
+#include "queries.h"
 #include "segments.h"
 
 namespace core {
@@ -12,30 +13,6 @@ namespace {
 
 constexpr int RUN = 12;     // tokens scored at once
 constexpr int PIECE = 128;  // values of each token that are widened to fp32 at once
-
-constexpr int64_t padded(int64_t width) { return round_up(width, 16); }
-
-// A query token, with its request's pages and the number of positions that it attends to.
-struct Query {
-  const int32_t* pages;
-  int64_t page_size;
-  int32_t token, visible;
-
-  int64_t slot(int64_t position) const {
-    return pages[position / page_size] * page_size + position % page_size;
-  }
-};
-
-std::vector<Query> queries_of(const int32_t* page_table, int64_t table_stride, const int32_t* rows,
-                              const int32_t* starts, const int32_t* lengths, int64_t requests,
-                              int64_t page_size) {
-  std::vector<Query> all;
-  for (int64_t r = 0; r < requests; r++)
-    for (int32_t token = starts[r]; token < starts[r + 1]; token++)
-      all.push_back({page_table + rows[r] * table_stride, page_size, token,
-                     lengths[r] - (starts[r + 1] - token) + 1});
-  return all;
-}
 
 // Writes `count` heads, each `width` wide and `stride` apart, as [width][LANES].
 void heads_to_lanes(float* to, const float* from, int64_t stride, int count, int64_t width,
@@ -212,10 +189,7 @@ void select_tokens(int32_t* out, const float* q, const float* weights, const voi
                        std::min<int>(LANES, heads - head), static_cast<const T*>(keys), head_dim);
         });
       for (float& score : scores) score = score == score ? score : 0;  // NaN has no order
-      std::nth_element(order.begin(), order.begin() + top_k, order.end(), [&](int a, int b) {
-        return scores[a] != scores[b] ? scores[a] > scores[b] : a < b;
-      });
-      std::sort(order.begin(), order.begin() + top_k);
+      keep_best(order, scores, top_k);
     }
     order.resize(top_k, -1);
     std::copy(order.begin(), order.end(), out + query.token * top_k);

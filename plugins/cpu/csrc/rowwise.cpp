@@ -91,6 +91,27 @@ void gated_rms_norm(float* out, const float* x, int64_t stride, const float* gat
   });
 }
 
+void sum_squares(float* sums, const float* x, int64_t stride, int64_t tokens, int64_t width) {
+  for_each_row(tokens, width, [&](int64_t token) {
+    Vec squares{};
+    for (int64_t i = 0; i < width; i += LANES) {
+      Vec value = load(x + token * stride + i, width - i);
+      squares = fma(value, value, squares);
+    }
+    sums[2 * token] = sum_lanes(squares);
+  });
+}
+
+void norm_by_sums(float* out, const float* x, int64_t stride, const float* sums, const float* weight,
+                  float count, float eps, int64_t tokens, int64_t width) {
+  for_each_row(tokens, width, [&](int64_t token) {
+    const float factor = 1 / std::sqrt(sums[2 * token] / count + eps);
+    for (int64_t i = 0, left = width; left > 0; i += LANES, left -= LANES)
+      store(out + token * width + i,
+            load(x + token * stride + i, left) * factor * load(weight + i, left), left);
+  });
+}
+
 void rope(float* out, const float* x, int64_t token_stride, int64_t head_stride,
           const int32_t* positions, const float* table, bool interleaved, int64_t rows,
           int64_t heads, int64_t head_dim, int64_t rotary) {

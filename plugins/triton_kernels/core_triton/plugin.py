@@ -105,6 +105,8 @@ def core_kernels() -> Iterable[Kernel]:
     yield _triton("layer_norm", "norms", supports=fp32_weight)
     yield _triton("rms_norm_quantize", "norms", check=_check_group_size, supports=fp32_weight)
     yield _triton("gated_rms_norm", "norms")
+    yield _triton("square_sums", "qk_norm")
+    yield _triton("qk_norm", "qk_norm")
     yield _triton("activation", "activations", supports=("swiglu", *relu2))
     yield _triton(
         "activation_quantize", "activations", check=_check_group_size, supports=("swiglu", *relu2)
@@ -125,11 +127,12 @@ def core_attention_backends() -> Iterable[Kernel]:
     yield _triton(
         "attention",
         "attention:PagedAttention",
-        supports=("sinks", "soft_cap", "chunked", "shared_kv"),
+        supports=("sinks", "soft_cap", "chunked", "shared_kv", "block_size", "top_blocks"),
         trial_sizes=_trial_sizes_of_attention,
     )
     yield _triton("mla", "attention:LatentAttention", trial_sizes=_trial_sizes_of_attention)
     yield _triton("indexer", "indexer:Indexer", supports=("cache.ratio",))
+    yield _triton("block_indexer", "block_indexer:BlockIndexer")
     yield _triton("causal_conv", "convolution:CausalConv")
     yield _triton("gated_delta_rule", "recurrent:GatedDeltaRule")
     yield _triton("ssm_scan", "recurrent:SelectiveScan")

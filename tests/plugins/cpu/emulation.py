@@ -13,7 +13,7 @@ from core_cpu import library
 
 HERE = Path(__file__).parent
 SOURCES = HERE.parents[2] / "plugins/cpu/csrc"
-KERNELS = ("linear", "attention", "latent", "recurrent", "experts", "rowwise", "sampling")
+KERNELS = ("linear", "attention", "latent", "blocks", "recurrent", "experts", "rowwise", "sampling")
 BUILDS = ("emulated_neon", "emulated_avx512")
 CROSS, QEMU = "aarch64-linux-gnu-g++", "qemu-aarch64"
 

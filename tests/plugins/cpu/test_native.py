@@ -10,11 +10,13 @@ import torch
 from core import ops
 from core.attention import (
     AdvanceSpec,
+    BlockIndexSpec,
     CacheSpec,
     GatedNormSpec,
     IndexSpec,
     advance,
     attention,
+    block_indexer,
     causal_conv,
     gated_delta_rule,
     gated_rms_norm,
@@ -70,6 +72,16 @@ CASES = [
         (indexer, IndexSpec(F32, 18, 24, 2048, CacheSpec((("key", 1, 24),), dtype, 16)))
         for dtype in ("float16", "float8_e4m3fn")
     ),
+    *(
+        (
+            block_indexer,
+            BlockIndexSpec(F32, 3, 24, *blocks, CacheSpec((("key", 1, 24),), dtype, 16)),
+        )
+        for blocks, dtype in (((128, 16, 1), "float16"), ((10, 3, 0), "float8_e4m3fn"))
+    ),
+    (attention, attention_spec(18, 1, 24, "float16", page_size=48, block_size=128, top_blocks=16)),
+    (attention, attention_spec(6, 2, 24, "float8_e4m3fn", block_size=16, top_blocks=3)),
+    *((op, ops.QKNormSpec(F32, (71, 24), (142, 96))) for op in (ops.square_sums, ops.qk_norm)),
     (ops.layer_norm, ops.NormSpec(F32, 24, heads=3)),
     (ops.rms_norm, ops.NormSpec(F32, 71)),
     (ops.layer_norm, ops.NormSpec(F32, 71, bias=True)),

@@ -6,6 +6,7 @@ from core import ops
 from core.attention import (
     AdvanceSpec,
     AttentionSpec,
+    BlockIndexSpec,
     CacheSpec,
     ConvSpec,
     DeltaRuleSpec,
@@ -15,6 +16,7 @@ from core.attention import (
     ScanSpec,
     advance,
     attention,
+    block_indexer,
     causal_conv,
     gated_delta_rule,
     gated_rms_norm,
@@ -71,6 +73,10 @@ def latent(dtype, heads, widths, cache, sparse=False):
     return LatentSpec(dtype, heads, *widths, 0.11, sparse, spec, interleaved=True)
 
 
+def block_index(dtype, heads, width, cache, *blocks):
+    return BlockIndexSpec(dtype, heads, width, *blocks, CacheSpec((("key", 1, width),), cache, 16))
+
+
 def mixture(dtype, packing, **options):
     return ops.ExpertsSpec(dtype, 160, 128, 8, 3, "silu", packing, packing, **options)
 
@@ -113,6 +119,10 @@ QUICK = [
         "sm_90",
         attention,
         grouped(F16, 1, 1, 24, F16, 5, 70, rotary_dim=8, soft_cap=3, chunked=True, shared_kv=True),
+    ),
+    *(
+        ("gfx942", op, ops.QKNormSpec(BF16, (71, 24), (142, 96)))
+        for op in (ops.square_sums, ops.qk_norm)
     ),
     ("sm_90", causal_conv, convolution(BF16, 100, 4, True)),
     ("gfx942", gated_delta_rule, recurrent(DeltaRuleSpec, BF16, 1, 2, 24, 20)),
@@ -184,6 +194,9 @@ CASES = [
     SPARSE_MLA,
     ("gfx90a", mla, latent(F16, 3, (24, 8), f"float8_{FN}")),
     INDEXER,
+    ("gfx942", block_indexer, block_index(BF16, 3, 24, f"float8_{FNUZ}", 128, 3, 1)),
+    ("sm_90", block_indexer, block_index(BF16, 1, 24, BF16, 50, 4, 0)),
+    ("gfx942", attention, grouped(BF16, 4, 2, 16, f"float8_{FNUZ}", block_size=24, top_blocks=3)),
 ]
 
 

@@ -32,6 +32,8 @@ class AttentionShape:
     format: Format | None
     chunked: bool
     soft_cap: float
+    block: int
+    """If not 0, a sparse layer selects blocks of this many positions, and not single ones."""
 
 
 def split_count(programs: int, context: int) -> int:
@@ -50,11 +52,12 @@ class _FlashAttention(AttentionBackend):
 
     def __init__(self, spec: Any, kv_heads: int, dim: int, rope: int = 0) -> None:
         super().__init__(spec)
+        block = getattr(spec, "block_size", 0)
         self._shape = AttentionShape(
             *(spec.heads // kv_heads, kv_heads, dim, ceil_pow2(dim, 16), rope, ceil_pow2(rope, 16)),
-            *(spec.cache.page_size, spec.cache.window or 0, getattr(spec, "sparse", False)),
+            *(spec.cache.page_size, spec.cache.window or 0, getattr(spec, "sparse", block > 0)),
             format_of(spec.cache.dtype),
-            *(getattr(spec, "chunked", False), float(getattr(spec, "soft_cap", 0))),
+            *(getattr(spec, "chunked", False), float(getattr(spec, "soft_cap", 0)), block),
         )
         table_dim = 512 if rope else min(max(self._shape.padded_dim, 128), 512)
         self._kind = (
@@ -90,7 +93,7 @@ class _FlashAttention(AttentionBackend):
             rows = min(rows, ceil_pow2(shape.group, 16))
             token_rows = cdiv(shape.group, rows) * rows
         blocks = block_count(tokens, requests, token_rows, rows)
-        top_k = 0 if selected is None else selected.shape[1]
+        top_k = 0 if selected is None else selected.shape[-1] * (shape.block or 1)
         context = min(batch.page_table.shape[1] * shape.page, shape.window or top_k or 1 << 31)
         splits = split_count(blocks * shape.kv_heads, context) if decoding else 1
 
@@ -139,6 +142,7 @@ class PagedAttention(_FlashAttention):
     def __call__(self, batch: Batch, cache: Cache, *inputs: Any) -> Tensor:
         q, k, v, *table = inputs
         sinks = table.pop(0) if self.spec.sinks else None
+        selected = table.pop(0) if self.spec.top_blocks else None
         keys = Transfer(k, cache.tensors["k"], cache.scales["k"])
         values = Transfer(v, cache.tensors["v"], cache.scales["v"])
         rope = (*table, self.spec.interleaved) if table else ()
@@ -147,7 +151,7 @@ class PagedAttention(_FlashAttention):
         elif table:  # another layer has cached the keys and values
             q = rotate(q, batch.positions, *rope)
         caches, scales = (keys.to, values.to), (keys.scale, values.scale)
-        return self._attend(batch, q, caches, scales, sinks=sinks)
+        return self._attend(batch, q, caches, scales, selected=selected, sinks=sinks)
 
 
 class LatentAttention(_FlashAttention):

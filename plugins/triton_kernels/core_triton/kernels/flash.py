@@ -70,6 +70,9 @@ def attend(
     stop = cached + tl.minimum((first_row + ROWS - 1) // TOKEN_ROWS + 1, count)
     if S.sparse:  # the block has one token, and reads the keys that it selected
         listed = selected + (first + first_row // TOKEN_ROWS).to(tl.int64) * top_k
+        if S.block:  # each KV head has a list of blocks, which cover `top_k` positions
+            own = (first + first_row // TOKEN_ROWS).to(tl.int64) * S.kv_heads + kv_head
+            listed, newest = selected + own * (top_k // S.block), stop - 1
         stop = tl.minimum(stop, top_k)
     elif S.chunked:
         start = (cached + first_row // TOKEN_ROWS) // S.window * S.window
@@ -98,7 +101,11 @@ def attend(
     for offset in range(start, stop, KEYS):
         index = offset + tl.arange(0, KEYS)
         at = tl.minimum(index, stop - 1)  # the tail reads a real key again, and needs no mask
-        if S.sparse:
+        if S.block:
+            at = tl.load(listed + at // S.block) * S.block + at % S.block
+            visible = ((index < stop) & (at >= 0) & (at <= newest))[None, :]
+            at = tl.minimum(tl.maximum(at, 0), newest)
+        elif S.sparse:
             at = tl.load(listed + at)
             visible = ((index < stop) & (at >= 0))[None, :]
             at = tl.maximum(at, 0)
