@@ -12,6 +12,11 @@ class StartupError(CoreError):
     """The settings, the machine or the checkpoint rule out a start."""
 
 
+class UnsupportedModelError(StartupError):
+    """The model cannot run, whatever the other settings. A refusal with this among its obstacles
+    therefore gives no advice about the others."""
+
+
 class InvalidRequestError(CoreError, ValueError):
     """A request cannot be served. No other request is affected."""
 

@@ -40,6 +40,10 @@ class Model(nn.Module):
     unused_tensors: tuple[str, ...] = ("*.rotary_emb.inv_freq",)
     """Globs for tensors that a checkpoint may hold and this model ignores on purpose."""
 
+    other_names: tuple[tuple[str, str], ...] = ()
+    """Other spellings that a checkpoint may have for this model's tensors: pairs of a regular
+    expression and its replacement. Each applies to a name, and to what earlier pairs made of it."""
+
     max_captured: int | None = None
     """A step of more requests than this is not captured, and runs from Python."""
 

@@ -57,7 +57,10 @@ class Indexer(nn.Module):
 class SelfAttention(nn.Module):
     """Multi-head latent attention (MLA), with its low-rank projections and their norms."""
 
-    def __init__(self, config: ModelConfig, rotary: Rotary, index_rotary: Rotary | None) -> None:
+    def __init__(
+        self, config: ModelConfig, rotary: Rotary, index_rotary: Rotary | None, sparse: bool = False
+    ) -> None:
+        """With an `index_rotary` it has an indexer. A `sparse` layer without one is given positions."""
         super().__init__()
         hidden, heads, bias = config.hidden_size, config.num_attention_heads, config.attention_bias
         latent, rope, key = config.kv_lora_rank, config.qk_rope_head_dim, config.qk_nope_head_dim
@@ -77,17 +80,23 @@ class SelfAttention(nn.Module):
             *(heads, latent, key, config.v_head_dim),
             rotary=rotary,
             scale=softmax_scale(config),
-            sparse=bool(self.indexer),
+            sparse=sparse or bool(self.indexer),
         )
         self.o_proj = OutputLinear(heads, heads, config.v_head_dim, hidden, bias=bias)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        return self.attend(x, batch)[0]
+
+    def attend(
+        self, x: Tensor, batch: Batch, selected: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """Return the output, and the positions attended to: the indexer's, or else `selected`."""
         *q_low, latent, k_rope = self.a_proj(x).split_with_sizes(self.widths, dim=-1)
-        latent, selected = self.kv_a_layernorm(latent)[0], None
+        latent = self.kv_a_layernorm(latent)[0]
         if self.q_rank:
             q_latent = self.q_a_layernorm(q_low[0])[0]
             q = self.q_b_proj(q_latent)
-            selected = self.indexer(x, q_latent, batch) if self.indexer else None
+            selected = self.indexer(x, q_latent, batch) if self.indexer else selected
         else:
             q = self.q_proj(x)
-        return self.o_proj(self.attn(q, latent, k_rope, batch, selected))
+        return self.o_proj(self.attn(q, latent, k_rope, batch, selected)), selected

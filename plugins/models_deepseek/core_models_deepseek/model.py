@@ -25,6 +25,8 @@ class DeepseekV2(Model):
     routing = ("softmax", "greedy")
     """The defaults of `scoring_func` and `topk_method`."""
     has_indexer = False
+    interleaved_index_rope = False
+    """The default of `indexer_rope_interleave`. A wrong one shows only beyond the top-k."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
@@ -32,11 +34,10 @@ class DeepseekV2(Model):
         hidden, eps, layers = config.hidden_size, config.rms_norm_eps, config.num_hidden_layers
         rope = (config.qk_rope_head_dim, config.rope_parameters)
         self.rotary = Rotary(*rope, interleaved=config.get("rope_interleave", True))
-        # The indexer's rope is never interleaved.
-        self.index_rotary = Rotary(*rope) if self.has_indexer else None
+        interleaved = config.get("indexer_rope_interleave", self.interleaved_index_rope)
+        self.index_rotary = Rotary(*rope, interleaved=interleaved) if self.has_indexer else None
         embedding = Embedding(config.vocab_size, hidden)
-        blocks = (Block(hidden, eps, self._attention(), self._mlp(i)) for i in range(layers))
-        self.model = Decoder(embedding, blocks, RMSNorm(hidden, eps))
+        self.model = Decoder(embedding, map(self._block, range(layers)), RMSNorm(hidden, eps))
         tied_to = embedding if config.tie_word_embeddings else None
         self.lm_head = LMHead(hidden, config.vocab_size, tied_to=tied_to)
         mtp_layers = range(layers, layers + config.get("num_nextn_predict_layers", 0))
@@ -53,6 +54,10 @@ class DeepseekV2(Model):
         self.model.layers.append(layer)
         return layer
 
+    def _block(self, index: int) -> nn.Module:
+        c = self.config
+        return Block(c.hidden_size, c.rms_norm_eps, self._attention(), self._mlp(index))
+
     def _attention(self) -> nn.Module:
         return SelfAttention(self.config, self.rotary, self.index_rotary)
 
@@ -67,7 +72,7 @@ class DeepseekV2(Model):
 
 
 class DeepseekV3(DeepseekV2):
-    """The decoder of V3 and R1, which route by sigmoid scores with a correction bias."""
+    """The decoder of V3, R1 and Kimi K2, which route by sigmoid scores with a correction bias."""
 
     routing = ("sigmoid", "noaux_tc")
 
