@@ -214,7 +214,8 @@ def _try_experts(experts: Any, spec: ExpertsSpec, samples: Samples) -> Iterator[
     stacks, options = sample_experts(spec, samples, 4, std)
     gate_up, down = (replace(weight, input_scale=0.02) for weight in stacks)
     count = gate_up.stack
-    usual = (max(1, rows_per_expert * count // spec.top_k) for rows_per_expert in (0, 5, 37, 131))
+    rows_per_expert = (0, 5, 21, 37, 131) if samples.platform.compiles else (0, 5, 37, 131)
+    usual = (max(1, rows * count // spec.top_k) for rows in rows_per_expert)
     for tokens in samples.token_counts(*usual):
         x, scheme = samples.normal(tokens, spec.width, std=std), spec.gate_up.activations
         ids = samples.normal(tokens, count + spec.partial, dtype="float32").topk(spec.top_k).indices
