@@ -31,9 +31,10 @@ class Inspection:
 def inspect_model(model: ModelSettings, registry: Registry) -> Inspection:
     """Download the model if need be, and check it. No weight is read."""
     settings = EngineSettings.create(**model.model_dump(include=set(ModelSettings.model_fields)))
-    repository = open_repository(settings)
+    repository = open_repository(settings, registry)
     source = describe_model(repository, settings, registry)
     source = replace(source, shards=[str(path) for path in repository.download_weights()])
     context = PlannedModel.build(source, ReferencePlatform(settings), registry, Groups()).context
     config = StoredConfig.read(repository, settings.hf_overrides).levels[0]
-    return Inspection(repository.folder, context.format, context.parts, config)
+    folder = repository.tokenizer_folder() if repository.container else repository.folder
+    return Inspection(folder, context.format, context.parts, config)

@@ -5,7 +5,6 @@ import time
 from dataclasses import dataclass
 from typing import Any, Self
 
-from msgspec.structs import replace
 from pydantic import ValidationError
 
 from core.errors import StartupError
@@ -14,7 +13,7 @@ from core.frontend.params import SamplingParams
 from core.frontend.tokenizer import Tokenizer, has_tokenizer
 from core.frontend.tools import lists_tools
 from core.loading.repository import Repository
-from core.loading.source import ModelSource, describe_model, open_repository
+from core.loading.source import ModelSource, describe_model, open_repository, with_weights
 from core.parsers import JSON_CALLS, ReasoningSyntax, ToolSyntax, choose_syntaxes
 from core.plugins import Registry
 from core.settings import EngineSettings, explain
@@ -40,7 +39,7 @@ class Assets:
     @classmethod
     def load(cls, settings: EngineSettings, registry: Registry) -> Self:
         started_at = time.monotonic()
-        repository = open_repository(settings)
+        repository = open_repository(settings, registry)
         source = describe_model(repository, settings, registry)
         tokenizer = _load_tokenizer(repository, settings)
         template, reasoning_syntax, tool_syntax = None, None, None
@@ -66,8 +65,7 @@ class Assets:
 
         log.info("Config and tokenizer: %.1f s", time.monotonic() - started_at)
         if settings.load_format != "dummy":
-            shards = [str(path) for path in repository.weights()]
-            source = replace(source, shards=shards, commit=repository.commit)
+            source = with_weights(source, repository)
         return cls(source, tokenizer, template, defaults, eos_ids, reasoning_syntax, tool_syntax)
 
 
@@ -75,9 +73,10 @@ def _load_tokenizer(repository: Repository, settings: EngineSettings) -> Tokeniz
     if settings.skip_tokenizer_init:
         return None
     if settings.tokenizer and settings.tokenizer != settings.model:
-        repository = Repository(settings.tokenizer, None, settings.download_dir)
-    if has_tokenizer(repository.folder):
-        return Tokenizer(repository.folder)
+        place = (settings.download_dir, settings.download_timeout)
+        repository = Repository(settings.tokenizer, None, *place)
+    if has_tokenizer(folder := repository.tokenizer_folder()):
+        return Tokenizer(folder)
     if settings.load_format == "dummy" and not settings.tokenizer:
         log.warning("%s has no tokenizer, so prompts must be token ids.", repository.name)
         return None

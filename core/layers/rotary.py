@@ -65,10 +65,32 @@ def _proportional(frequencies: Tensor, p: Parameters) -> tuple[Tensor, float]:
     return pad(frequencies[:rotating], (0, len(frequencies) - rotating)) / p.get("factor", 1), 1
 
 
+def _dynamic(frequencies: Tensor, p: Parameters) -> tuple[Tensor, float]:
+    """NTK scaling for the whole stretched context, as in vLLM.
+
+    transformers changes the base as a sequence grows, which would spoil the keys in the cache.
+    """
+    pairs, factor = len(frequencies), p["factor"]
+    exponents = torch.arange(pairs, device="cpu") / (pairs - 1)
+    return frequencies / (factor * factor - factor + 1) ** exponents, 1
+
+
+def _longrope(frequencies: Tensor, p: Parameters) -> tuple[Tensor, float]:
+    """Each frequency has a divisor of its own."""
+    if p["short_factor"] != p["long_factor"] or p.get("attention_factor") is None:
+        raise StartupError(
+            "The rope scaling 'longrope' is supported only with equal short and long factors and "
+            "a stated attention_factor. Try --model-impl transformers."
+        )
+    return frequencies / torch.tensor(p["long_factor"], device="cpu"), p["attention_factor"]
+
+
 _SCALINGS: dict[str, Callable[[Tensor, Parameters], tuple[Tensor, float]]] = {
     "default": lambda frequencies, p: (frequencies, 1),
+    "dynamic": _dynamic,
     "linear": lambda frequencies, p: (frequencies / p["factor"], 1),
     "llama3": _llama3,
+    "longrope": _longrope,
     "proportional": _proportional,
     "yarn": _yarn,
 }

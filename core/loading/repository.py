@@ -1,58 +1,65 @@
-"""A model's files, in a folder or on the Hugging Face hub."""
+"""A model's files in transformers' format, in a folder or on the Hugging Face hub."""
 
 import json
-import logging
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, errors, snapshot_download
-from huggingface_hub.utils.tqdm import tqdm
-
 from core.errors import StartupError, summarize
+from core.loading.hub import Snapshot
+from core.settings.model import DOWNLOAD_TIMEOUT
 from core.settings.text import expand
 
-log = logging.getLogger(__name__)
-
-INDEX = "model.safetensors.index.json"
-_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
-_TIMEOUT = 5
-
-
-class _HiddenProgress(tqdm):
-    """A progress bar that shows nothing, for the small files that every start checks."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs | {"disable": True})  # type: ignore[no-untyped-call]
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+"""In transformers' order of preference. Each may instead be shards, listed in NAME.index.json."""
+_TOKENIZER_FILES = (
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+)
+"""A tokenizer loads without these, but then makes other prompts."""
 
 
 class Repository:
     """A model's files. The small ones are in `folder` at once, and weights come on request."""
 
+    container: str | None = None
+    """The name of the plugin's container that holds the model, if it is in one."""
+
     def __init__(
-        self, name: str, revision: str | None, download_dir: Path | None, commit: str | None = None
+        self,
+        name: str,
+        revision: str | None,
+        download_dir: Path | None,
+        timeout: float = DOWNLOAD_TIMEOUT,
     ) -> None:
-        """A `commit` pins the files to those that another process resolved `revision` to."""
         self.name = name
-        self._revision = revision
-        self._download_dir = download_dir
-        self._remote_files: list[str] = []
-        self._unreachable: str | None = None
+        self.snapshot: Snapshot | None = None
         path = expand(name)
-        self._local = path.is_dir()
-        if self._local:
+        if path.is_dir():
             self.folder = path.absolute()
         elif path.is_file():
             raise StartupError(f"{name} is a file. Name the folder that holds config.json.")
         elif name.startswith(("/", ".", "~")) or name.count("/") > 1:
             raise StartupError(f"There is no folder {name!r}. Check the path.")
         else:
-            self._ask_hub()
-            self.folder = self._fetch(_SMALL_FILES, commit or revision)
-            if self._unreachable:
-                log.warning("Using the cached copy of %s: %s", name, self._unreachable)
+            self.snapshot = Snapshot(name, download_dir, timeout)
+            self.snapshot.resolve(revision)
+            self.folder = self.snapshot.folder
+
+    @property
+    def commit(self) -> str | None:
+        """The hub commit that the files come from, or None for a local folder."""
+        return self.snapshot.commit if self.snapshot else None
+
+    def files(self, pattern: str = "*") -> set[str]:
+        """The files that match a glob, downloaded or not, as paths within the repository."""
+        stored = (str(path.relative_to(self.folder)) for path in self.folder.glob(pattern))
+        listed = self.snapshot.listing if self.snapshot else ()
+        depth = pattern.count("/")
+        return {*stored, *(f for f in listed if f.count("/") == depth and Path(f).match(pattern))}
 
     def read_json(self, file: str) -> dict[str, Any] | None:
+        self._require(file)
         path = self.folder / file
         if not path.exists():
             return None
@@ -64,100 +71,65 @@ class Repository:
             raise StartupError(f"{path} should hold a JSON object.")
         return document
 
+    def tokenizer_folder(self) -> Path:
+        """A folder with the tokenizer's files and the chat templates, if the model has them."""
+        for pattern in _TOKENIZER_FILES:
+            self._require(pattern)
+        return self.folder
+
     def shards(self) -> list[Path]:
         """Where the weights are, or will be once they are downloaded."""
-        if index := self.read_json(INDEX):
-            if not isinstance(index.get("weight_map"), dict):
-                raise StartupError(f"{self.folder / INDEX} has no weight_map. Fetch it again.")
-            names = {str(name) for name in index["weight_map"].values()}
-        else:
-            files = {*self._remote_files, *(path.name for path in self.folder.iterdir())}
-            names = {f for f in files if "/" not in f and fnmatch(f, "*.safetensors")}
-            names = names & {"model.safetensors"} or names
-        return [self.folder / name for name in sorted(names)]
-
-    @property
-    def commit(self) -> str | None:
-        """The hub commit that the files came from, or None for a local folder."""
-        return None if self._local else self.folder.name
+        files = self.files()
+        if isinstance(named := self._config().get("transformers_weights"), str) and named in files:
+            return self._indexed(named) if named.endswith(".json") else [self.folder / named]
+        for name in _WEIGHTS:
+            if name in files:
+                return [self.folder / name]
+            if f"{name}.index.json" in files:
+                return self._indexed(f"{name}.index.json")
+        loose = (f for f in files if f.endswith(".safetensors") and not f.startswith("adapter_"))
+        return [self.folder / name for name in sorted(loose)]
 
     def weights(self) -> list[Path]:
         """As `shards`, but raises StartupError if there are none."""
-        shards = self.shards()
-        if not shards:
-            if self._unreachable:
-                raise StartupError(
-                    f"The weights of {self.name} are not in the cache, and {self._unreachable}"
-                )
+        if shards := self.shards():
+            return shards
+        if self.snapshot and self.snapshot.unreachable:
             raise StartupError(
-                f"{self.name} has no .safetensors files, the only weights that Core reads. Convert "
-                "others with transformers' save_pretrained, or try --load-format dummy."
+                f"The weights of {self.name} are not in the cache, and {self.snapshot.unreachable}"
             )
-        return shards
+        raise StartupError(
+            f"{self.name} has no .safetensors files and no pytorch_model.bin. Convert its weights "
+            "with transformers' save_pretrained, or try --load-format dummy."
+        )
 
     def download_weights(self) -> list[Path]:
         shards = self.weights()
-        missing = [str(path.relative_to(self.folder)) for path in shards if not path.exists()]
-        if missing and not self._local:
-            log.info("Downloading the weights of %s", self.name)
-            self._fetch(missing, revision=self.commit)  # the commit that the config came from
+        if self.snapshot:
+            self.snapshot.fetch(shards)
         return shards
 
-    def _ask_hub(self) -> None:
-        """One request with a short deadline, so that a start with no network is a quick one."""
-        try:
-            info = HfApi().model_info(self.name, revision=self._revision, timeout=_TIMEOUT)
-            self._remote_files = [file.rfilename for file in info.siblings or ()]
-        except (errors.RevisionNotFoundError, errors.HFValidationError) as error:
-            raise StartupError(f"Cannot get {self.name}: {self._explain(error)}") from None
-        except Exception as error:  # the HTTP library's own errors, whichever library it is
-            self._unreachable = self._explain(error)
+    def refuse_adapter(self) -> None:
+        """transformers would apply a PEFT adapter that lies beside the weights."""
+        if (adapter := self.read_json("adapter_config.json")) is None:
+            return
+        base = adapter.get("base_model_name_or_path")
+        instead = f"name {base!r}" if base else "move adapter_config.json away"
+        raise StartupError(
+            f"{self.name} holds a PEFT adapter (adapter_config.json), and adapters are not "
+            "supported. Merge it with PEFT's merge_and_unload() and save the result; or, to serve "
+            f"the base model without it, {instead}."
+        )
 
-    def _fetch(self, patterns: list[str], revision: str | None) -> Path:
-        try:
-            return Path(
-                snapshot_download(
-                    self.name,
-                    revision=revision,
-                    cache_dir=self._download_dir,
-                    allow_patterns=patterns,
-                    ignore_patterns=["*/*"] if patterns is _SMALL_FILES else None,
-                    local_files_only=bool(self._unreachable),
-                    tqdm_class=_HiddenProgress if patterns is _SMALL_FILES else None,
-                )
-            )
-        except Exception as error:
-            # Another tool may have cached fewer of the small files than we ask for.
-            partial = getattr(error, "snapshot_path", None)
-            if partial and patterns is _SMALL_FILES:
-                return Path(partial)
-            reason = self._unreachable or self._explain(error)
-            raise StartupError(f"Cannot get {self.name}: {reason}") from None
+    def _config(self) -> dict[str, Any]:
+        return self.read_json("config.json") or {}
 
-    def _explain(self, error: BaseException) -> str:
-        if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
-            error = error.__cause__
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        if isinstance(error, errors.GatedRepoError):
-            return (
-                f"it is gated. Accept its terms at https://huggingface.co/{self.name}, then run "
-                "`hf auth login` or set HF_TOKEN."
-            )
-        if isinstance(error, errors.RevisionNotFoundError):
-            return f"it has no revision {self._revision!r}. Check --revision."
-        if isinstance(error, errors.HFValidationError):
-            return "it is neither a folder nor a hub name of the form owner/model."
-        if status == 404 and self._revision:
-            return (
-                f"the hub answers 404 for it at {self._revision!r}. Check the name and --revision."
-            )
-        if status in (401, 403, 404):
-            return (
-                f"there is no such folder, and the hub answers {status} for that name. Check the "
-                "spelling; if the model is private or gated, run `hf auth login` or set HF_TOKEN."
-            )
-        if isinstance(error, errors.OfflineModeIsEnabled):
-            return "HF_HUB_OFFLINE is set, so only what is already in the cache can be used."
-        if isinstance(error, OSError) and error.filename:
-            return f"{error.strerror}: {error.filename}. Choose another place with --download-dir."
-        return f"the hub cannot be reached ({summarize(error)}). Check the network."
+    def _indexed(self, index: str) -> list[Path]:
+        shards = (self.read_json(index) or {}).get("weight_map")
+        if not isinstance(shards, dict):
+            raise StartupError(f"{self.folder / index} has no weight_map. Fetch it again.")
+        return [self.folder / name for name in sorted(set(map(str, shards.values())))]
+
+    def _require(self, pattern: str) -> None:
+        if self.snapshot:
+            self.snapshot.require(pattern)

@@ -10,6 +10,16 @@ from core.errors import StartupError
 _ROPE_KEYS = ("rope_parameters", "rope_scaling", "rope_theta")
 _UNSCALED_KEYS = ("rope_theta", "partial_rotary_factor")
 """These describe the trained rope. An override of the scaling keeps them unless it names them."""
+_LENGTH_KEYS = (
+    "model_max_length",  # Command-R's is its context, and its max_position_embeddings is not
+    "max_position_embeddings",
+    "n_positions",
+    "max_seq_len",
+    "seq_length",
+    "max_sequence_length",
+    "max_seq_length",
+    "seq_len",
+)
 
 
 def override_config(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
@@ -30,16 +40,25 @@ def override_config(config: dict[str, Any], overrides: dict[str, Any]) -> dict[s
     return after
 
 
-def max_positions(name: str, config: dict[str, Any]) -> int:
-    """How many positions the model supports, or 0 if its config does not say."""
-    rope, lengths = config.get("rope_parameters") or {}, []
+def max_positions(name: str, config: dict[str, Any], fallback: bool = False) -> int:
+    """How many positions the model supports, as vLLM reads its config, or 0 if it does not say.
+
+    The fallback runs transformers' dynamic rope, which cannot be cached past its trained length.
+    """
+    stated = (config.get(key) for key in _LENGTH_KEYS)
+    trained = next((each for each in stated if isinstance(each, int) and each > 0), 0)
+    rope, lengths = config.get("rope_parameters") or {}, [trained]
+    if rope.get("rope_type") in ("linear", *(() if fallback else ["dynamic"])):
+        if not isinstance(rope.get("factor"), int | float):
+            raise StartupError(f"The rope scaling of {name} should hold numbers, not {rope}.")
+        lengths.append(int(trained * rope["factor"]))
     for each in rope.values() if _by_layer_type(rope) else [rope]:
         if each and each.get("rope_type") == "yarn" and (factor := each.get("factor")):
             original = each.get("original_max_position_embeddings")
             if not isinstance(factor, int | float) or not isinstance(original, int):
                 raise StartupError(f"The rope scaling of {name} should hold numbers, not {each}.")
             lengths.append(int(original * factor))
-    return max([config.get("max_position_embeddings") or 0, *lengths])
+    return max(lengths)
 
 
 def _by_layer_type(rope: dict[str, Any]) -> bool:

@@ -29,7 +29,7 @@ _OPEN_SHARDS = 16
 _PREFETCH_BYTES = 1 << 20  # Linux truncates a longer posix_fadvise request
 _LAYER_LIST = re.compile(r".*?\.(?=\d+\.)")  # `model.layers.` in `model.layers.3.mlp`
 
-_DTYPES = {
+DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
     "F16": torch.float16,
@@ -47,7 +47,7 @@ _DTYPES = {
 
 
 @dataclass(frozen=True)
-class _TensorInfo:
+class TensorInfo:
     """A tensor's entry in the header of its shard."""
 
     path: Path
@@ -60,7 +60,7 @@ class _TensorInfo:
 
 
 @contextmanager
-def _reporting_damage(path: Path) -> Iterator[None]:
+def reporting_damage(path: Path) -> Iterator[None]:
     if not path.exists():
         raise StartupError(f"The shard {path} is missing. Download or copy it again.")
     try:
@@ -72,14 +72,14 @@ def _reporting_damage(path: Path) -> Iterator[None]:
         ) from None
 
 
-def _read_header(path: Path) -> Iterator[_TensorInfo]:
-    with _reporting_damage(path), safe_open(path, framework="pt"), path.open("rb") as file:
+def _read_header(path: Path) -> Iterator[TensorInfo]:
+    with reporting_damage(path), safe_open(path, framework="pt"), path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(length))
     header.pop("__metadata__", None)
     for key, entry in sorted(header.items()):
         start, stop = (8 + length + offset for offset in entry["data_offsets"])
-        yield _TensorInfo(path, key, entry["dtype"], tuple(entry["shape"]), start, stop)
+        yield TensorInfo(path, key, entry["dtype"], tuple(entry["shape"]), start, stop)
 
 
 class _OpenShard:
@@ -87,7 +87,7 @@ class _OpenShard:
 
     def __init__(self, path: Path) -> None:
         # Validated again, since reading past the end of a file that has shrunk is a SIGBUS.
-        with _reporting_damage(path), safe_open(path, framework="pt"):
+        with reporting_damage(path), safe_open(path, framework="pt"):
             self.descriptor = os.open(path, os.O_RDONLY)
             weakref.finalize(self, os.close, self.descriptor)
             self.mapping = mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_COPY)
@@ -98,11 +98,11 @@ class ShardedCheckpoint(Checkpoint):
 
     def __init__(self, paths: Sequence[Path], optional_prefix: str, wrapped: bool = False) -> None:
         """Reads every header, and no data. `wrapped` says that the model is a wrapper's decoder."""
-        self._tensors: dict[str, _TensorInfo] = {}
+        self._tensors: dict[str, TensorInfo] = {}
         self._expected: set[str] = set()
         self._open = lru_cache(_OPEN_SHARDS)(_OpenShard)
         for path in paths:
-            for info in _read_header(path):
+            for info in self._list(path):
                 if (other := self._tensors.setdefault(info.key, info)) is not info:
                     raise StartupError(
                         f"Both {other.path} and {path} hold {info.key}. Remove the stale file."
@@ -122,9 +122,9 @@ class ShardedCheckpoint(Checkpoint):
 
     def describe(self, name: str) -> tuple[torch.dtype, tuple[int, ...]]:
         info = self._find(name)
-        if info.dtype not in _DTYPES:
+        if info.dtype not in DTYPES:
             raise StartupError(f"{info.key} is stored as {info.dtype}, which Core cannot read.")
-        return _DTYPES[info.dtype], info.shape
+        return DTYPES[info.dtype], info.shape
 
     def expect(self, name: str, *shapes: tuple[int, ...]) -> torch.dtype:
         info = self._find(name)
@@ -141,18 +141,17 @@ class ShardedCheckpoint(Checkpoint):
         if not out.numel():
             return
         info, (dtype, shape) = self._find(name), self.describe(name)
-        mapping = self._open(info.path).mapping
-        stored = torch.frombuffer(mapping, dtype=dtype, count=math.prod(shape), offset=info.start)
+        stored = self._values(info)
         if not shape:
-            out.copy_(stored[0])
+            out.copy_(stored.reshape(()))
             return
-        stored = stored.view(_flatten_stack(shape) if out.dim() < len(shape) else shape)
+        stored = stored.reshape(_flatten_stack(shape) if out.dim() < len(shape) else shape)
         self.bytes_read += out.numel() * dtype.itemsize
         columns = [slice(column, column + out.shape[1])] if out.dim() > 1 else []
         row_bytes = stored[0].nbytes
         for piece in out.split(max(1, SLICE_BYTES // row_bytes)):
             piece.copy_(stored[row : row + len(piece), *columns])
-            mapping.madvise(mmap.MADV_DONTNEED)  # mapped pages count as resident memory
+            self._release(info)
             row += len(piece)
             heartbeat.tick()
 
@@ -181,7 +180,20 @@ class ShardedCheckpoint(Checkpoint):
     def close(self) -> None:
         self._open.cache_clear()
 
-    def _find(self, name: str) -> _TensorInfo:
+    def _list(self, path: Path) -> Iterator[TensorInfo]:
+        return _read_header(path)
+
+    def _values(self, info: TensorInfo) -> torch.Tensor:
+        """The tensor, mapped and not copied."""
+        mapping, dtype = self._open(info.path).mapping, DTYPES[info.dtype]
+        return torch.frombuffer(
+            mapping, dtype=dtype, count=math.prod(info.shape), offset=info.start
+        )
+
+    def _release(self, info: TensorInfo) -> None:
+        self._open(info.path).mapping.madvise(mmap.MADV_DONTNEED)  # mapped pages count as resident
+
+    def _find(self, name: str) -> TensorInfo:
         if key := self.stored_name(name):
             return self._tensors[key]
         raise StartupError(

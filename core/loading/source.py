@@ -38,6 +38,10 @@ class ModelSource(Struct, frozen=True):
     commit: str | None = None
     """Set for a hub model. A rank downloads missing shards once it knows that the model fits."""
     fallback: bool = False
+    container: str | None = None
+    """The plugin's container that the shards are in. None for transformers' own files."""
+    hub_name: str | None = None
+    """The repository that `commit` belongs to."""
 
     @property
     def wrapped(self) -> bool:
@@ -45,20 +49,21 @@ class ModelSource(Struct, frozen=True):
         return "wrapper_config" in self.config
 
 
-def open_repository(settings: EngineSettings) -> "Repository":
-    from core.loading.repository import Repository
+def open_repository(settings: EngineSettings, registry: Registry) -> "Repository":
+    from core.loading.container import open_model
 
     if not settings.model:
         log.info("No model was named, so this is %s. Choose another with --model.", DEFAULT_MODEL)
     if settings.trust_remote_code:
         log.info("--trust-remote-code has no effect: Core never runs a checkpoint's code.")
-    return Repository(settings.model or DEFAULT_MODEL, settings.revision, settings.download_dir)
+    return open_model(settings.model or DEFAULT_MODEL, settings, registry)
 
 
 def describe_model(
     repository: "Repository", settings: EngineSettings, registry: Registry
 ) -> ModelSource:
     """Read and check the config, before any weights are downloaded."""
+    repository.refuse_adapter()
     name, stored = repository.name, StoredConfig.read(repository, settings.hf_overrides)
     stored.warn_of_misspelt(settings.hf_overrides)
     config = stored.decoder()
@@ -76,21 +81,35 @@ def describe_model(
             f"install a plugin for it.{registry.faults()}"
         )
 
-    max_len = max_positions(name, config) or settings.max_model_len or 2048
+    max_len = max_positions(name, config, fallback) or settings.max_model_len or 2048
     if (settings.max_model_len or 0) > max_len:
         raise StartupError(
             f"--max-model-len {settings.max_model_len} is beyond the {max_len} positions that "
             f"{name} knows. Lower it, or extend the model's rope scaling with --hf-overrides."
         )
     max_len = settings.max_model_len or max_len
-    return ModelSource(name, architecture, config, max_len, *formats, fallback=fallback)
+    source = ModelSource(name, architecture, config, max_len, *formats, fallback=fallback)
+    return structs.replace(source, container=repository.container)
+
+
+def with_weights(source: ModelSource, repository: "Repository") -> ModelSource:
+    """The same source with its shards, which need not be downloaded yet, pinned to their commit."""
+    shards, snapshot = [str(path) for path in repository.weights()], repository.snapshot
+    hub_name = snapshot.name if snapshot else None
+    return structs.replace(source, shards=shards, commit=repository.commit, hub_name=hub_name)
 
 
 def download_weights(source: ModelSource, settings: EngineSettings) -> ModelSource:
-    from core.loading.repository import Repository
+    """Fetch the shards into this host's cache, from the commit that the front end resolved."""
+    from core.loading.hub import Snapshot
 
-    repository = Repository(source.name, settings.revision, settings.download_dir, source.commit)
-    return structs.replace(source, shards=[str(path) for path in repository.download_weights()])
+    assert source.hub_name
+    assert source.commit
+    hub = Snapshot(source.hub_name, settings.download_dir, settings.download_timeout, source.commit)
+    files = (shard.rpartition(f"/snapshots/{source.commit}/")[2] for shard in source.shards or ())
+    paths = [hub.folder / file for file in files]
+    hub.fetch(paths)
+    return structs.replace(source, shards=[str(path) for path in paths])
 
 
 def with_formats(source: ModelSource, settings: EngineSettings, registry: Registry) -> ModelSource:
@@ -102,7 +121,7 @@ def with_formats(source: ModelSource, settings: EngineSettings, registry: Regist
 
 def describe_without_download(settings: EngineSettings, registry: Registry) -> ModelSource:
     """Describe the model with its real shards if they are all on disk, else with dummy weights."""
-    repository = open_repository(settings)
+    repository = open_repository(settings, registry)
     source, shards = describe_model(repository, settings, registry), repository.shards()
     if settings.load_format != "dummy" and shards and all(path.exists() for path in shards):
         return structs.replace(source, shards=[str(path) for path in shards])

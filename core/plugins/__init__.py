@@ -2,6 +2,7 @@
 
 from core.plugins.declarations import (
     Command,
+    ContainerEntry,
     Finding,
     Kernel,
     ModelEntry,
@@ -19,6 +20,7 @@ from core.plugins.registry import Registry
 
 __all__ = [
     "Command",
+    "ContainerEntry",
     "Finding",
     "InstallHint",
     "Kernel",

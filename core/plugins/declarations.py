@@ -106,6 +106,8 @@ class ModelEntry(Declaration):
     _: KW_ONLY
     selftest: str | None = None
     """A sequence of `core.testing.ModelCase`, which `core selftest` serves."""
+    prompt_format: str | None = None
+    """A function that writes chat prompts, for checkpoints that ship no chat template."""
 
 
 @dataclass(frozen=True)
@@ -124,6 +126,30 @@ class QuantFormatEntry(Declaration):
     fit_priority: int | None = None
     """If set, a model that does not fit is planned in this format too. Formats are tried from the
     highest priority down, and the first that fits is suggested."""
+
+
+@dataclass(frozen=True)
+class ContainerEntry(Declaration):
+    """A kind of file that holds a whole model: its config, its tokenizer and its weights.
+
+    A large one may be split into files named `NAME-00001-of-00003.SUFFIX`. Each function below is
+    given the paths of all of them, and raises `StartupError` if they are damaged or unsupported.
+    """
+
+    name: str
+    load: str
+    """A function of the paths that returns a `core.weights.Checkpoint`, whose tensors have
+    transformers' names."""
+    _: KW_ONLY
+    suffix: str
+    """How its files' names end, with the dot."""
+    write_config: str
+    """A function of the paths and a folder, in which it writes `config.json` and, if it has one,
+    `generation_config.json`. It runs in the front end, so its module must not import torch."""
+    write_tokenizer: str
+    """The same for the tokenizer's files. It is called only if they are needed."""
+    ignores: tuple[str, ...] = ()
+    """Globs for the names of files that have the suffix but hold no model."""
 
 
 @dataclass(frozen=True)

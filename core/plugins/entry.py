@@ -17,7 +17,16 @@ from core.plugins.hooks import API_VERSION, DECLARES, Hooks
 from core.plugins.paths import PATH, read_source
 
 _HOOKS = [f"core_{kind}" for kind in DECLARES]
-_PATH_FIELDS = ("load", "repack", "reads", "makes", "settings")
+_PATH_FIELDS = (
+    "load",
+    "repack",
+    "reads",
+    "makes",
+    "settings",
+    "write_config",
+    "write_tokenizer",
+    "prompt_format",
+)
 _TYPES = {"name": str, "priority": int, "platforms": tuple, "targets": tuple, "devices": tuple}
 
 

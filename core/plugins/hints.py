@@ -13,9 +13,9 @@ class InstallHint(Declaration):
     An architecture that has a hint is refused with it, instead of going to the fallback.
     """
 
-    kind: Literal["model", "quant_format", "output_parser"]
+    kind: Literal["model", "quant_format", "output_parser", "container"]
     pattern: str
-    """A glob for architectures, format names or parser names."""
+    """A glob for architectures, format names, parser names or containers' suffixes."""
     wheel: str
 
     @property

@@ -12,6 +12,7 @@ import pluggy
 
 from core.plugins.declarations import (
     Command,
+    ContainerEntry,
     Kernel,
     ModelEntry,
     OutputParserEntry,
@@ -49,6 +50,10 @@ class Hooks(Protocol):
         """Ways in which weights are stored."""
 
     @hookspec
+    def core_containers(self) -> Iterable[ContainerEntry]:
+        """Kinds of file that hold a whole model, in place of a folder in transformers' format."""
+
+    @hookspec
     def core_models(self) -> Iterable[ModelEntry]:
         """Model classes, by architecture."""
 
@@ -74,6 +79,7 @@ DECLARES: dict[str, type] = {
     "kernels": Kernel,
     "attention_backends": Kernel,
     "quant_formats": QuantFormatEntry,
+    "containers": ContainerEntry,
     "models": ModelEntry,
     "output_parsers": OutputParserEntry,
     "commands": Command,

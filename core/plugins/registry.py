@@ -10,6 +10,7 @@ from core.errors import StartupError
 from core.plugins.claims import check_claims
 from core.plugins.declarations import (
     Command,
+    ContainerEntry,
     Kernel,
     ModelEntry,
     OutputParserEntry,
@@ -62,6 +63,10 @@ class Registry:
     @property
     def quant_formats(self) -> Mapping[str, QuantFormatEntry]:
         return self._named("quant_formats")
+
+    @property
+    def containers(self) -> Mapping[str, ContainerEntry]:
+        return self._named("containers")
 
     @property
     def models(self) -> Mapping[str, ModelEntry]:

@@ -2,13 +2,14 @@
 
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from core.settings.api1 import MOVED_TO_PLUGINS, moved_setting, nest_moved_settings
 from core.settings.base import Settings
 from core.settings.types import ExpandedPath, JsonObject, Lowercase, NameOrPath
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DOWNLOAD_TIMEOUT = 120.0
 
 
 class ModelSettings(Settings):
@@ -18,13 +19,18 @@ class ModelSettings(Settings):
     short_flags: ClassVar[dict[str, str]] = {"quantization": "-q"}
 
     model: NameOrPath | None = None
-    """A Hugging Face name or a folder. Default: a small chat model."""
+    """A Hugging Face name, a folder, a model file, or NAME:VARIANT for one of the model files that
+    a repository or folder has. Default: a small chat model."""
 
     revision: str | None = None
     """The branch, tag or commit of a hub model."""
 
     download_dir: ExpandedPath | None = None
     """Where hub downloads are kept. Default: Hugging Face's cache."""
+
+    download_timeout: Annotated[float, Field(gt=0, allow_inf_nan=False)] = DOWNLOAD_TIMEOUT
+    """Seconds after which a download that makes no progress fails, also one that waits for another
+    process's lock."""
 
     hf_overrides: JsonObject = {}
     """A JSON object whose keys replace those of the model's config.json, and of its decoder's
@@ -45,6 +51,9 @@ class ModelSettings(Settings):
 
     log_level: Annotated[Literal["debug", "info", "warning", "error"], Lowercase] = "info"
     """The least severe messages to log."""
+
+    log_format: Annotated[Literal["text", "json"], Lowercase] = "text"
+    """`json` writes each record as one JSON object."""
 
     plugin_settings: JsonObject = {}
     """Plugins' settings as one JSON object. Each of them also has its own flag."""
