@@ -5,7 +5,7 @@ import zlib
 import torch
 
 from core.ipc import heartbeat
-from core.loading.names import TensorNames
+from core.loading.names import OtherNames, TensorNames
 from core.weights import Checkpoint, Packing, Part, Weight, WeightFormat, Window
 from core.weights.noise import fill_normal, random_weight
 
@@ -22,9 +22,13 @@ class DummyCheckpoint(Checkpoint):
     synthetic = True
 
     def __init__(
-        self, dtype: torch.dtype, optional_prefix: str = "", wrapped: bool = False
+        self,
+        dtype: torch.dtype,
+        optional_prefix: str = "",
+        wrapped: bool = False,
+        other_names: OtherNames = (),
     ) -> None:
-        self._names = TensorNames(optional_prefix, "", wrapped)
+        self._names = TensorNames(optional_prefix, "", wrapped, other_names)
         self._dtype = dtype
         self._shapes: dict[str, tuple[int, ...]] = {}
 

@@ -237,4 +237,6 @@ class Snapshot:
 
 
 def _is_small(file: str) -> bool:
+    if file.startswith("tokenization_") and file.endswith(".py"):
+        return True  # it is read for a tiktoken model's pattern, and never run
     return file.rpartition("/")[0] in _SMALL_FOLDERS and file.endswith(_SMALL_SUFFIXES)

@@ -7,7 +7,10 @@ without the head), `backbone.norm.weight`, or inside a multimodal wrapper, as
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+
+OtherNames = Sequence[tuple[str, str]]
+"""As `Model.other_names`."""
 
 _BODY_PREFIXES = ("model.", "backbone.")
 """What the part of a model below the head is called."""
@@ -25,14 +28,17 @@ def find_decoder_prefix(stored: Iterable[str]) -> str:
 class TensorNames:
     """The spellings that one checkpoint may use for a model's tensors."""
 
-    def __init__(self, optional_prefix: str, decoder_prefix: str, wrapped: bool) -> None:
+    def __init__(
+        self, optional_prefix: str, decoder_prefix: str, wrapped: bool, other_names: OtherNames = ()
+    ) -> None:
+        self._renamings = [(re.compile(pattern), other) for pattern, other in other_names]
         self._body_prefixes = tuple(filter(None, (optional_prefix, *_BODY_PREFIXES)))
         self._decoder_prefix = decoder_prefix
         self._wrapped = wrapped or bool(decoder_prefix)
 
     def candidates(self, name: str) -> list[str]:
         """The names under which the files may hold a tensor, the likeliest first."""
-        unwrapped = self._with_each_body_prefix(name)
+        unwrapped = self._spellings(name)
         if not self._decoder_prefix:
             return unwrapped
         return [*(self._decoder_prefix + each for each in unwrapped), *unwrapped]
@@ -43,9 +49,9 @@ class TensorNames:
         Tools write these lists from a model in memory, whose names need not be those in the files.
         """
         if not self._wrapped:
-            return self._with_each_body_prefix(name)
+            return self._spellings(name)
         stored = self._decoder_prefix and name.startswith(self._decoder_prefix)
-        unwrapped = self.model_names(name) if stored else self._with_each_body_prefix(name)
+        unwrapped = self.model_names(name) if stored else self._spellings(name)
         prefixes = dict.fromkeys(("", self._decoder_prefix, *_WRAPPER_PREFIXES))
         return [prefix + each for prefix in prefixes for each in unwrapped]
 
@@ -54,6 +60,12 @@ class TensorNames:
         name = stored.removeprefix(self._decoder_prefix)
         prefixed = (prefix + name for prefix in self._body_prefixes)
         return [stored, *self._with_each_body_prefix(name), *prefixed]
+
+    def _spellings(self, name: str) -> list[str]:
+        names = [name]
+        for pattern, other in self._renamings:
+            names += [pattern.sub(other, each) for each in names if pattern.search(each)]
+        return [spelling for each in names for spelling in self._with_each_body_prefix(each)]
 
     def _with_each_body_prefix(self, name: str) -> list[str]:
         own = next((prefix for prefix in self._body_prefixes if name.startswith(prefix)), None)

@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from core.errors import StartupError
+from core.loading.names import OtherNames
 from core.loading.shards import DTYPES, ShardedCheckpoint, TensorInfo, reporting_damage
 
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -39,9 +40,15 @@ def _load(path: Path) -> dict[str, torch.Tensor]:
 class PickledCheckpoint(ShardedCheckpoint):
     """A checkpoint in one or more files that `torch.save` wrote."""
 
-    def __init__(self, paths: Sequence[Path], optional_prefix: str, wrapped: bool = False) -> None:
+    def __init__(
+        self,
+        paths: Sequence[Path],
+        optional_prefix: str,
+        wrapped: bool = False,
+        other_names: OtherNames = (),
+    ) -> None:
         self._load = lru_cache(_OPEN_SHARDS)(_load)
-        super().__init__(paths, optional_prefix, wrapped)
+        super().__init__(paths, optional_prefix, wrapped, other_names)
 
     def will_read(self, name: str, start: float, stop: float) -> None:
         """Nothing is prefetched, since torch does not say where in the file a tensor lies."""

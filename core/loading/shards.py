@@ -21,7 +21,7 @@ from safetensors import SafetensorError, safe_open
 
 from core.errors import StartupError, summarize
 from core.ipc import heartbeat
-from core.loading.names import TensorNames, find_decoder_prefix
+from core.loading.names import OtherNames, TensorNames, find_decoder_prefix
 from core.weights import Checkpoint
 
 SLICE_BYTES = 32 << 20
@@ -96,7 +96,13 @@ class _OpenShard:
 class ShardedCheckpoint(Checkpoint):
     """A checkpoint in one or more safetensors files."""
 
-    def __init__(self, paths: Sequence[Path], optional_prefix: str, wrapped: bool = False) -> None:
+    def __init__(
+        self,
+        paths: Sequence[Path],
+        optional_prefix: str,
+        wrapped: bool = False,
+        other_names: OtherNames = (),
+    ) -> None:
         """Reads every header, and no data. `wrapped` says that the model is a wrapper's decoder."""
         self._tensors: dict[str, TensorInfo] = {}
         self._expected: set[str] = set()
@@ -108,7 +114,7 @@ class ShardedCheckpoint(Checkpoint):
                         f"Both {other.path} and {path} hold {info.key}. Remove the stale file."
                     )
         self.decoder_prefix = find_decoder_prefix(self._tensors)
-        self._names = TensorNames(optional_prefix, self.decoder_prefix, wrapped)
+        self._names = TensorNames(optional_prefix, self.decoder_prefix, wrapped, other_names)
         self._wrapped = wrapped
 
     def names(self) -> list[str]:

@@ -17,6 +17,9 @@ class InstallHint(Declaration):
     pattern: str
     """A glob for architectures, format names, parser names or containers' suffixes."""
     wheel: str
+    unsupported: str = ""
+    """For a model that no wheel has, with an empty `wheel`: the sentences that refuse it. A plugin
+    that provides the architecture still serves it."""
 
     @property
     def name(self) -> str:

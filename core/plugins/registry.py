@@ -19,6 +19,7 @@ from core.plugins.declarations import (
 )
 from core.plugins.entry import paths_in
 from core.plugins.faults import FAILURES, PluginError
+from core.plugins.hints import InstallHint
 from core.plugins.paths import configured
 from core.plugins.plugin import KERNELS, ROOT_WHEEL, Plugin
 from core.settings import ModelSettings
@@ -82,8 +83,12 @@ class Registry:
 
     def wheel_for(self, kind: str, name: str) -> str | None:
         """The wheel that an `InstallHint` recommends for a name, if there is a hint for it."""
-        hints = (hint for hint in self._named("install_hints").values() if hint.kind == kind)
-        return next((hint.wheel for hint in hints if fnmatchcase(name, hint.pattern)), None)
+        return next((hint.wheel for hint in self._hints(kind, name) if hint.wheel), None)
+
+    def why_unsupported(self, architecture: str) -> str | None:
+        """What an `InstallHint` says of a model that no wheel has, if there is such a hint."""
+        hints = self._hints("model", architecture)
+        return next((hint.unsupported for hint in hints if hint.unsupported), None)
 
     def load(self, path: str, settings: ModelSettings | None = None) -> Any:
         """Import the code that a record names. An error names the record's plugin."""
@@ -126,6 +131,10 @@ class Registry:
             if absent := [str(plugin) for plugin in self.plugins if plugin.disabled == option]:
                 faults += f" {option} leaves out {', '.join(absent)}."
         return faults
+
+    def _hints(self, kind: str, name: str) -> Iterator[InstallHint]:
+        hints = self._named("install_hints").values()
+        return (hint for hint in hints if hint.kind == kind and fnmatchcase(name, hint.pattern))
 
     def _named(self, *kinds: str) -> dict[str, Any]:
         records = (r for kind in kinds for plugin in self.plugins for r in plugin.records(kind))

@@ -35,6 +35,23 @@ V2_LITE = DEEPSEEK | {
     "routed_scaling_factor": 1.0,
     "rope_scaling": YARN | {"mscale": 0.707, "mscale_all_dim": 0.707},
 }
+GLM = DEEPSEEK | {
+    "n_group": 1,
+    "topk_group": 1,
+    "rope_scaling": None,
+    "v_head_dim": 32,
+    "index_n_heads": 32,
+    "index_head_dim": 24,
+    "index_topk": 48,
+}
+SHARED_INDEXERS = {"num_hidden_layers": 4, "indexer_types": ["full", "full", "shared", "shared"]}
+KIMI_K2 = DEEPSEEK | {
+    "n_routed_experts": 12,
+    "n_group": 1,
+    "topk_group": 1,
+    "rope_theta": 50_000.0,
+    "rope_scaling": DEEPSEEK["rope_scaling"] | {"beta_fast": 1.0, "beta_slow": 1.0},
+}
 SLIDING = {"use_sliding_window": True, "sliding_window": 50, "max_window_layers": 1}
 DBRX = {
     "d_model": 96,
@@ -72,11 +89,16 @@ _SMALL = {
 def narrowed(family, **changes):
     """The real decoder's config, with the sizes of the family's selftest case."""
     real = SHAPES[HYBRIDS[family]]
-    (case,) = (each for each in CASES if each.name == family)
-    config = real.get("text_config", real) | _SMALL | case.config | changes
+    model_type, sizes = selftest_case(family)
+    config = real.get("text_config", real) | _SMALL | sizes | changes
     for key in ("architectures", "model_type", "dtype", "quantization_config"):
         config.pop(key, None)
-    return case.model_type, config | {"distributions": case.distributions}
+    return model_type, config
+
+
+def selftest_case(name):
+    (case,) = (each for each in CASES if each.name == name)
+    return case.model_type, {**case.config, "distributions": case.distributions}
 
 
 FAMILIES = {
@@ -113,6 +135,10 @@ FAMILIES = {
         "deepseek_v32",
         DEEPSEEK | {"index_n_heads": 32, "index_head_dim": 24, "index_topk": 48},
     ),
+    "glm-5": ("glm_moe_dsa", GLM),
+    "glm-5.2": ("glm_moe_dsa", GLM | SHARED_INDEXERS),
+    "kimi-k2": ("deepseek_v3", KIMI_K2),
+    **{family: selftest_case(family) for family in ("minimax-m2", "minimax-m3")},
     **{family: narrowed(family) for family in HYBRIDS},
     "qwen3-next-mixed": narrowed("qwen3-next", mlp_only_layers=[1], norm_topk_prob=False),
     "qwen3.5-tied": narrowed("qwen3.5", tie_word_embeddings=True, attention_bias=True),

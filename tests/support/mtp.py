@@ -10,7 +10,7 @@ from core.worker.request_table import RequestTable
 from core.worker.sampler import Sampler
 from tests.support import checkpoints, hub
 from tests.support import quantized as q
-from tests.support.families import DEEPSEEK, narrowed
+from tests.support.families import FAMILIES, narrowed
 from tests.support.oracle import reference_model
 
 MTP = {"method": "mtp", "num_speculative_tokens": 3}
@@ -51,7 +51,7 @@ class _MTPCheckpoint:
         for _ in range(drafts + 1):
             embedded = self.main.model.embed_tokens(ids[:, 1 : hidden.shape[1] + 1])
             halves = [
-                rms_norm(x, gain.shape, gain, 1e-6)
+                rms_norm(x, gain.shape, gain, self.main.config.rms_norm_eps)
                 for x, gain in ((embedded, self.embedding_gain), (hidden, self.hidden_gain))
             ]
             joined = torch.cat(halves, -1) @ self.projection.T
@@ -72,14 +72,15 @@ class _MTPCheckpoint:
 
 
 class DeepseekMTP(_MTPCheckpoint):
-    """DeepSeek V3, whose MTP layer is stored as one more layer."""
+    """DeepSeek V3 or GLM-5, whose MTP layer is stored as one more layer."""
 
-    LAYER = "model.layers.2"
-
-    def __init__(self, root):
-        one_layer = DEEPSEEK | {"num_hidden_layers": 1, "first_k_dense_replace": 0}
-        self.plain = checkpoints.write(root / "main", "deepseek_v3", **DEEPSEEK)
-        block = checkpoints.write(root / "block", "deepseek_v3", **one_layer)
+    def __init__(self, root, family="deepseek-v3"):
+        model_type, config = FAMILIES[family]
+        self.LAYER = f"model.layers.{config.get('num_hidden_layers', 2)}"
+        one_layer = config | {"num_hidden_layers": 1, "first_k_dense_replace": 0}
+        one_layer.pop("indexer_types", None)  # the MTP layer has an indexer of its own
+        self.plain = checkpoints.write(root / "main", model_type, **config)
+        block = checkpoints.write(root / "block", model_type, **one_layer)
         super().__init__(_predictable(self.plain, 0.004), _predictable(block, 0.004))
         layer = self.block.model.layers[0].state_dict() | {
             "enorm.weight": self.embedding_gain,

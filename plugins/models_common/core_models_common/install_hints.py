@@ -12,11 +12,21 @@ _FORMATS = (
     "core_fp",
 )
 
+_UNTESTABLE = "transformers does not have it, so there is nothing independent to test it against"
+_UNSUPPORTED = {
+    "DeepseekV41For*": f"Core does not run DeepSeek V4.1: {_UNTESTABLE}. It runs V4 Flash and Pro.",
+    "KimiK3For*": f"Core does not run Kimi K3: {_UNTESTABLE}. It runs Kimi K2 to K2.7.",
+    "Glm5NextFor*": "Core does not run GLM-5.3-Flash, whose linear attention decays by channel. "
+    "It runs GLM-5 to 5.3, which are another architecture.",
+}
+
 HINTS = [
     *(
         InstallHint("model", f"Deepseek{version}ForCausalLM", "core-llm-deepseek")
-        for version in ("V2", "V3", "V32")
+        for version in ("V2", "V3", "V32", "V4")
     ),
+    InstallHint("model", "GlmMoeDsaForCausalLM", "core-llm-deepseek"),
+    *(InstallHint("model", pattern, "", unsupported=why) for pattern, why in _UNSUPPORTED.items()),
     InstallHint("output_parser", "deepseek*", "core-llm-deepseek"),
     *(InstallHint("quant_format", pattern, "core-llm-quant-fp") for pattern in _FORMATS),
 ]

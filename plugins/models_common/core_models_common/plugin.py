@@ -18,6 +18,8 @@ _MODELS = {
     "GptOssForCausalLM": "gpt_oss:GptOss",
     "GPT2LMHeadModel": "gpt2:GPT2",
     "LlamaForCausalLM": "llama:Llama",
+    "MiniMaxM2ForCausalLM": "minimax_m2:MiniMaxM2",
+    "MiniMaxM3VLForCausalLM": "minimax_m3:MiniMaxM3",
     "MistralForCausalLM": "mistral:Mistral",
     "MixtralForCausalLM": "mixtral:Mixtral",
     "NemotronHForCausalLM": "nemotron_h:NemotronH",

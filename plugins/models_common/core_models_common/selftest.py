@@ -99,6 +99,27 @@ _NEMOTRON = {
     "moe_shared_expert_intermediate_size": 128,
     "routed_scaling_factor": 2.5,
 }
+_MINIMAX_M2 = {
+    "hidden_size": 128,
+    "intermediate_size": 64,
+    "num_attention_heads": 6,
+    "head_dim": 128,
+    "rotary_dim": 64,
+    "partial_rotary_factor": 0.5,
+    "num_local_experts": 8,
+    "num_experts_per_tok": 3,
+}
+_MINIMAX_M3 = _MINIMAX_M2 | {
+    "num_hidden_layers": 3,
+    "layer_types": [_FULL, "indexed_attention", "indexed_attention"],
+    "mlp_layer_types": ["dense", "sparse", "sparse"],
+    "dense_intermediate_size": 192,
+    "shared_intermediate_size": 64,
+    "swiglu_limit": 1.5,  # so that the clamp is reached
+    "index_n_heads": 2,
+    "index_block_size": 16,
+    "index_topk_blocks": 3,
+}
 
 # Means and standard deviations that give each of these tensors an effect like a trained one's.
 _GPT_OSS_TENSORS = {
@@ -119,6 +140,7 @@ _GEMMA4_TENSORS = _GEMMA_TENSORS | {
     "*.router.scale": (8, 2),
     "*.per_expert_scale": (1, 0.3),
 }
+_MINIMAX_M3_TENSORS = {"*norm.weight": (0, 0.15)}
 _NEMOTRON_TENSORS = {"*.A_log": (-3.5, 1.5), "*.D": (1, 0.3), "*.down_proj*": (0, 0.03)}
 
 CASES = (
@@ -137,4 +159,6 @@ CASES = (
     ModelCase("gemma4-moe", "gemma4_text", _GEMMA4_MOE, distributions=_GEMMA4_TENSORS),
     ModelCase("gemma4-shared-kv", "gemma4_text", _GEMMA4_SHARED_KV, distributions=_GEMMA4_TENSORS),
     ModelCase("nemotron3", "nemotron_h", _NEMOTRON, distributions=_NEMOTRON_TENSORS),
+    ModelCase("minimax-m2", "minimax_m2", _MINIMAX_M2),
+    ModelCase("minimax-m3", "minimax_m3_vl_text", _MINIMAX_M3, distributions=_MINIMAX_M3_TENSORS),
 )

@@ -60,7 +60,7 @@ class SelfAttention(nn.Module):
     def __init__(
         self, config: ModelConfig, rotary: Rotary, index_rotary: Rotary | None, sparse: bool = False
     ) -> None:
-        """With an `index_rotary` it has an indexer. A `sparse` layer without one is given positions."""
+        """With an `index_rotary` it has an indexer. Any other `sparse` layer is given positions."""
         super().__init__()
         hidden, heads, bias = config.hidden_size, config.num_attention_heads, config.attention_bias
         latent, rope, key = config.kv_lora_rank, config.qk_rope_head_dim, config.qk_nope_head_dim

@@ -23,8 +23,23 @@ _V3 = {
     "routed_scaling_factor": 1.5,
 }
 _INDEXER = {"index_n_heads": 32, "index_head_dim": 128, "index_topk": 48}
+_ONE_GROUP = {"n_group": 1, "num_attention_heads": 8, "num_key_value_heads": 8}
+_KIMI_K2 = _V3 | _ONE_GROUP | {"n_routed_experts": 12}  # which, like 384, is no power of two
+_GLM = (
+    _V3
+    | _INDEXER
+    | _ONE_GROUP
+    | {
+        "qk_nope_head_dim": 192,
+        "v_head_dim": 256,
+        "num_hidden_layers": 3,
+        "indexer_types": ["full", "full", "shared"],
+    }
+)
 
 CASES = (
     ModelCase("deepseek-v3", "deepseek_v3", _V3, role="formats"),
     ModelCase("deepseek-v3.2", "deepseek_v32", _V3 | _INDEXER),
+    ModelCase("glm-5.2", "glm_moe_dsa", _GLM),
+    ModelCase("kimi-k2", "deepseek_v3", _KIMI_K2),
 )
