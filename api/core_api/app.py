@@ -1,7 +1,8 @@
 """The FastAPI app and its routes."""
 
+import sys
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -11,6 +12,7 @@ from starlette.middleware.cors import CORSMiddleware
 
 import core
 from core.errors import CoreError
+from core_api.access_log import ID_HEADERS, AccessLogMiddleware
 from core_api.errors import Json, as_api_error, retry_later
 from core_api.http_response import GenerationResponse, json_response
 from core_api.metrics import Metrics
@@ -20,21 +22,36 @@ from core_api.protocols.messages import CountRequest, count_tokens
 from core_api.service import Service
 from core_api.settings import ServeSettings
 
+if TYPE_CHECKING:
+    from core_api.tracing import Tracer
 
-def create_app(service: Service, settings: ServeSettings) -> FastAPI:
+
+def create_app(
+    service: Service,
+    settings: ServeSettings,
+    max_requests: int = sys.maxsize,
+    tracer: "Tracer | None" = None,
+) -> FastAPI:
     # The interactive pages are off because they load their scripts from another host.
     app = FastAPI(title="Core", version=core.__version__, docs_url=None, redoc_url=None)
     metrics = Metrics(service)
-    app.add_middleware(AccessMiddleware, settings=settings, statuses=metrics.statuses)
-    if settings.allowed_origins:  # added last, so it runs first: a preflight has no API key
+    app.add_middleware(
+        AccessMiddleware,
+        service=service,
+        settings=settings,
+        max_requests=max_requests,
+        statuses=metrics.statuses,
+    )
+    if settings.allowed_origins:  # added later, so it runs earlier: a preflight has no API key
         app.add_middleware(
             CORSMiddleware,
             allow_origins=settings.allowed_origins,
             allow_methods=settings.allowed_methods,
             allow_headers=settings.allowed_headers,
             allow_credentials=settings.allow_credentials,
-            expose_headers=["Retry-After"],
+            expose_headers=["Retry-After", *ID_HEADERS],
         )
+    app.add_middleware(AccessLogMiddleware, log_successes=settings.access_log, tracer=tracer)
     for kind in (CoreError, RequestValidationError, ValidationError, HTTPException):
         app.add_exception_handler(kind, _error_response)
     for path, route in GENERATION_ROUTES.items():
@@ -99,7 +116,7 @@ def _add_operations_routes(app: FastAPI, service: Service, metrics: Metrics) -> 
         if service.draining:
             raise retry_later(503, "The server is shutting down.", 5)
         if not service.llm.ready:
-            raise retry_later(503, "The engine is restarting.", 5)
+            raise retry_later(503, "The engine is recovering from a failure.", 5)
         return Response()
 
     @app.get("/version")

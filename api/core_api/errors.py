@@ -10,8 +10,9 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
-from core.errors import CoreError, EngineDeadError, InvalidRequestError
+from core.errors import CoreError, EngineDeadError, InvalidRequestError, printable, summarize
 from core.settings import explain
+from core_api.request_record import current_request
 
 log = logging.getLogger("core.api")
 
@@ -65,7 +66,14 @@ def retry_later(status: int, message: str, seconds: int) -> ApiError:
 
 
 def as_api_error(error: Exception) -> ApiError:
-    """Map an exception to an HTTP error. An unexpected one is logged, and gives a 500."""
+    """Map an exception to an HTTP error, and note that for the access log."""
+    converted = _convert(error)
+    if record := current_request.get():
+        record.error = converted
+    return converted
+
+
+def _convert(error: Exception) -> ApiError:
     match error:
         case ApiError():
             return error
@@ -81,6 +89,9 @@ def as_api_error(error: Exception) -> ApiError:
             return ApiError(400, str(error), error.param)
         case EngineDeadError():
             return ApiError(503, str(error))
+        case OSError():  # the host is short of something, such as descriptors or memory
+            log.error("A request failed with %s.", printable(summarize(error)))
+            return retry_later(503, "The server's host failed on this request. Try again.", 1)
     log.error("A request failed.", exc_info=error)
     return ApiError(500, "The server failed on this request. Its log has the cause.")
 

@@ -1,10 +1,13 @@
 """The output of one HTTP request, in a form that is common to all protocols."""
 
+import time
+from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from dataclasses import dataclass
 
 from core import CompletionOutput, RequestOutput
 from core_api.errors import ApiError
+from core_api.request_queue import RequestQueue
 
 
 @dataclass(slots=True)
@@ -28,15 +31,18 @@ class OutputStream:
     def __init__(
         self,
         outputs: AsyncGenerator[RequestOutput, None],
-        prompts: int,
+        prompt_lengths: list[int],
         n: int,
-        release: Callable[[int], None],
+        queue: RequestQueue,
     ) -> None:
-        """`release` is given the number of choices that have ended, to free their queue places."""
-        self._outputs, self._n, self._release = outputs, n, release
-        self._unfinished = prompts * n
+        """It frees its places in the `queue` as its choices start and end."""
+        self._outputs, self._n, self._queue = outputs, n, queue
+        self._unfinished = len(prompt_lengths) * n
+        self._waiting_tokens = dict(enumerate(prompt_lengths))
         self._latest: dict[int, RequestOutput] = {}
         self.generated = 0
+        self.finished = False
+        self.first_output_at: float | None = None
 
     def total(self, count: Callable[[RequestOutput], int]) -> int:
         """Sum a count over the latest output of each prompt."""
@@ -51,7 +57,7 @@ class OutputStream:
         return self.total(lambda prompt: prompt.num_cached_tokens)
 
     async def deltas(self) -> AsyncIterator[ChoiceDelta]:
-        started = set()
+        started, started_by_prompt = set(), Counter[int]()
         async for prompt in self._outputs:
             self._latest[prompt.prompt_index] = prompt
             for output in prompt.outputs:
@@ -59,11 +65,17 @@ class OutputStream:
                     raise _as_error(output)
                 if output.finish_reason:
                     self._unfinished -= 1
-                    self._release(1)
+                    self._queue.release(1, 0)
+                    self.finished = not self._unfinished
                 self.generated += len(output.token_ids)
                 index = prompt.prompt_index * self._n + output.index
-                yield ChoiceDelta(index, prompt, output, index not in started)
-                started.add(index)
+                if first := index not in started:
+                    started.add(index)
+                    self.first_output_at = self.first_output_at or time.monotonic()
+                    started_by_prompt[prompt.prompt_index] += 1
+                    if started_by_prompt[prompt.prompt_index] == self._n:
+                        self._queue.release(0, self._waiting_tokens.pop(prompt.prompt_index))
+                yield ChoiceDelta(index, prompt, output, first)
 
     async def collect(self) -> list[ChoiceDelta]:
         """Wait for the end, and return each choice as a single delta, in order."""
@@ -79,8 +91,8 @@ class OutputStream:
         return [merged[index] for index in sorted(merged)]
 
     async def aclose(self) -> None:
-        self._release(self._unfinished)
-        self._unfinished = 0
+        self._queue.release(self._unfinished, sum(self._waiting_tokens.values()))
+        self._unfinished, self._waiting_tokens = 0, {}
         await self._outputs.aclose()
 
 

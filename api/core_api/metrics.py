@@ -13,6 +13,7 @@ from prometheus_client.core import HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
+from core import Stats
 from core_api.service import Service
 
 log = logging.getLogger("core.api")
@@ -24,6 +25,7 @@ _GAUGES = {
     "vllm:num_requests_waiting": ("waiting", "Requests that are waiting to run."),
     "vllm:kv_cache_usage_perc": ("cache_usage", "The share held of the fullest cache group."),
     "core:kernel_fallbacks": ("kernel_fallbacks", "Ops that could not use their preferred kernel."),
+    "core:engine_ready": ("ready", "1 if the replica would serve a new request now."),
 }
 _GAUGES_BY_GROUP = {
     "core:cache_pages": ("pages_by_group", "The pages in each cache group."),
@@ -48,7 +50,6 @@ class Metrics(Collector):
     def __init__(self, service: Service) -> None:
         self.statuses = Counter[int]()
         self._service = service
-        self._labels = {"model_name": service.names[0], "engine": "0"}
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
@@ -57,42 +58,56 @@ class Metrics(Collector):
         return Response(generate_latest(self._registry), media_type=_FORMAT)
 
     def collect(self) -> Iterator[Metric]:
-        stats, settings = self._service.llm.stats, self._service.settings
+        total, merged = self._service.llm.stats, dict[str, Metric]()
+        model = {"model_name": self._service.names[0]}
+        for engine, stats in enumerate(total.replicas or [total]):
+            for metric in self._of_replica(stats, model | {"engine": str(engine)}):
+                if (first := merged.setdefault(metric.name, metric)) is not metric:
+                    first.samples += metric.samples
+        yield from merged.values()
+        # Responses belong to no replica, and are counted under the first.
+        statuses = (({"status": str(status)}, n) for status, n in sorted(self.statuses.items()))
+        help_text, labels = "Responses, except to probes.", model | {"engine": "0"}
+        yield _metric(labels, "counter", "core:http_responses", help_text, *statuses)
+
+    def _of_replica(self, stats: Stats, labels: dict[str, str]) -> Iterator[Metric]:
+        settings = self._service.settings
         for kind, table in (("gauge", _GAUGES), ("counter", _COUNTERS)):
             for name, (field, help_text) in table.items():
-                yield self._metric(kind, name, help_text, ({}, getattr(stats, field)))
+                yield _metric(labels, kind, name, help_text, ({}, getattr(stats, field)))
         for name, (field, help_text) in _GAUGES_BY_GROUP.items():
             samples = (({"group": group}, n) for group, n in getattr(stats, field).items())
-            yield self._metric("gauge", name, help_text, *samples)
+            yield _metric(labels, "gauge", name, help_text, *samples)
         cache = {
             "block_size": str(settings.block_size),
             "num_gpu_blocks": str(stats.pages),
             "enable_prefix_caching": str(settings.enable_prefix_caching),
         }
-        yield self._metric("gauge", "vllm:cache_config_info", "The cache's layout.", (cache, 1))
+        yield _metric(labels, "gauge", "vllm:cache_config_info", "The cache's layout.", (cache, 1))
         reasons = ("stop", "length", "abort", "error")
         ends = (({"finished_reason": each}, stats.finished[each]) for each in reasons)
-        yield self._metric("counter", "vllm:request_success", "Requests that ended.", *ends)
-        statuses = (({"status": str(status)}, n) for status, n in sorted(self.statuses.items()))
-        yield self._metric(
-            "counter", "core:http_responses", "Responses, except to probes.", *statuses
-        )
+        yield _metric(labels, "counter", "vllm:request_success", "Requests that ended.", *ends)
 
         for name, histogram in stats.histograms.items():
             help_text = f"Histogram of {name.replace('_', ' ')}."
-            family = HistogramMetricFamily(f"vllm:{name}", help_text, labels=[*self._labels])
+            family = HistogramMetricFamily(f"vllm:{name}", help_text, labels=[*labels])
             bounds = [*map(floatToGoString, histogram.bounds), "+Inf"]
             buckets = [*zip(bounds, accumulate(histogram.counts), strict=True)]
-            family.add_metric([*self._labels.values()], buckets, histogram.total)
+            family.add_metric([*labels.values()], buckets, histogram.total)
             yield family
 
-    def _metric(
-        self, kind: str, name: str, help_text: str, *samples: tuple[dict[str, str], float]
-    ) -> Metric:
-        metric = Metric(name, help_text, kind)
-        for labels, value in samples:
-            metric.add_sample(name + "_total" * (kind == "counter"), self._labels | labels, value)
-        return metric
+
+def _metric(
+    labels: dict[str, str],
+    kind: str,
+    name: str,
+    help_text: str,
+    *samples: tuple[dict[str, str], float],
+) -> Metric:
+    metric = Metric(name, help_text, kind)
+    for more_labels, value in samples:
+        metric.add_sample(name + "_total" * (kind == "counter"), labels | more_labels, value)
+    return metric
 
 
 async def log_throughput(service: Service) -> None:

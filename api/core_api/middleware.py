@@ -3,16 +3,23 @@
 import asyncio
 import hashlib
 import hmac
+import time
 from collections import Counter
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from core_api.body import check_body, too_large
 from core_api.errors import ApiError, as_api_error
+from core_api.service import Service
 from core_api.settings import ServeSettings
 
-_PROBE_PATHS = ("/health", "/ready")
+PROBE_PATHS = ("/health", "/ready")
 _INLINE_BYTES = 1 << 18  # a larger body is checked on a thread
+_OPEN_BODIES = (
+    32  # large bodies are refused once all together have this many times the limit on one
+)
+_HURRY_SECONDS = 2.0
+_CLOSE = {"Connection": "close"}
 
 
 def _digest(key: bytes) -> bytes:
@@ -21,14 +28,22 @@ def _digest(key: bytes) -> bytes:
 
 
 class AccessMiddleware:
-    """ASGI middleware that checks the API key and body limits, and counts statuses."""
+    """ASGI middleware that checks the API key, reads a body within limits, and counts statuses."""
 
-    def __init__(self, app: ASGIApp, settings: ServeSettings, statuses: Counter[int]) -> None:
-        self._app, self._settings, self._statuses = app, settings, statuses
+    def __init__(
+        self,
+        app: ASGIApp,
+        service: Service,
+        settings: ServeSettings,
+        max_requests: int,
+        statuses: Counter[int],
+    ) -> None:
+        self._app, self._service, self._settings, self._statuses = app, service, settings, statuses
         self._keys = [_digest(key.encode()) for key in settings.api_key]
+        self._max_requests, self._open_requests, self._open_body_bytes = max_requests, 0, 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] in _PROBE_PATHS:
+        if scope["path"] in PROBE_PATHS:
             return await self._app(scope, receive, send)
 
         response_started = False
@@ -40,25 +55,29 @@ class AccessMiddleware:
                 self._statuses[message["status"]] += 1
             await send(message)
 
-        headers = dict(scope["headers"])
-        try:
-            self._check_key(headers)
-            body = await self._read_body(headers, receive)
-        except ApiError as error:
-            return await error.response(scope["path"])(scope, receive, send_and_count)
-        except ConnectionError:
-            return None
-        pending = [{"type": "http.request", "body": body}]
-
         async def replay() -> Message:
             return pending.pop() if pending else await receive()
 
+        headers, body = dict(scope["headers"]), bytearray()
+        is_extra = self._open_requests >= self._max_requests and scope["path"] != "/metrics"
+        self._open_requests += not is_extra
         try:
-            return await self._app(scope, replay, send_and_count)
-        except Exception as error:  # caught here, so that the 500 is counted and gets CORS headers
+            self._check_key(headers)
+            # Even an extra request is read, or its client could get a reset and not the answer.
+            await self._read_body(headers, receive, body, hurry=is_extra)
+            if is_extra:
+                raise _busy(503, f"{self._max_requests} requests, all that `ulimit -n` allows,")
+            pending = [{"type": "http.request", "body": await self._checked(bytes(body))}]
+            await self._app(scope, replay, send_and_count)
+        except ConnectionAbortedError:
+            pass
+        except Exception as error:  # caught here, so that a 500 is counted and gets CORS headers
             if response_started:
                 raise
-            return await as_api_error(error).response(scope["path"])(scope, receive, send_and_count)
+            await as_api_error(error).response(scope["path"])(scope, receive, send_and_count)
+        finally:
+            self._open_requests -= not is_extra
+            self._open_body_bytes -= len(body)
 
     def _check_key(self, headers: dict[bytes, bytes]) -> None:
         if not self._keys:
@@ -70,22 +89,44 @@ class AccessMiddleware:
             message = "The API key is missing or wrong. Send it as Authorization: Bearer KEY."
             raise ApiError(401, message, None, "invalid_api_key", {"WWW-Authenticate": "Bearer"})
 
-    async def _read_body(self, headers: dict[bytes, bytes], receive: Receive) -> bytes:
-        limit = self._settings.max_body_bytes
+    async def _read_body(
+        self, headers: dict[bytes, bytes], receive: Receive, body: bytearray, hurry: bool
+    ) -> None:
+        """Read into `body`. A slow client gets little time in a `hurry`, or during a drain."""
+        limit, began, more = self._settings.max_body_bytes, time.monotonic(), True
         if int(headers.get(b"content-length", 0)) > limit:
             raise too_large(self._settings)
-        chunks, size, more = [], 0, True
         while more:
-            message = await receive()
+            waited = time.monotonic() - began
+            if waited > self._settings.request_read_timeout * (1 + len(body) / 2**20):
+                problem = "The body did not arrive within --request-read-timeout. Send it again."
+                raise ApiError(408, problem, headers=_CLOSE)
+            if waited > _HURRY_SECONDS and (hurry or self._service.draining):
+                problem = "The server cannot wait for the rest of the body now. Send it again."
+                raise ApiError(503, problem, headers=_CLOSE | {"Retry-After": "1"})
+            try:
+                async with asyncio.timeout(_HURRY_SECONDS / 2):
+                    message = await receive()
+            except TimeoutError:
+                continue
             if message["type"] == "http.disconnect":
-                raise ConnectionError
-            chunks.append(message.get("body", b""))
-            if (size := size + len(chunks[-1])) > limit:
+                raise ConnectionAbortedError
+            body += (chunk := message.get("body", b""))
+            self._open_body_bytes += len(chunk)
+            if len(body) > limit:
                 raise too_large(self._settings)
+            if len(body) > _INLINE_BYTES and self._open_body_bytes > _OPEN_BODIES * limit:
+                raise _busy(429, f"Requests of {_OPEN_BODIES} times --max-body-bytes in all")
             more = message.get("more_body", False)
-        body = b"".join(chunks)
-        if size < _INLINE_BYTES:
+
+    async def _checked(self, body: bytes) -> bytes:
+        if len(body) < _INLINE_BYTES:
             check_body(body, self._settings)
         else:
             await asyncio.to_thread(check_body, body, self._settings)
         return body
+
+
+def _busy(status: int, what: str) -> ApiError:
+    message = f"{what} are open already. Try again shortly."
+    return ApiError(status, message, code="overloaded", headers=_CLOSE | {"Retry-After": "1"})

@@ -6,11 +6,15 @@ import socket
 import ssl
 import time
 from contextlib import closing, suppress
+from typing import TYPE_CHECKING
 
 from core.errors import StartupError, summarize
 from core.plugins import Registry
 from core_api.settings import ServeSettings
-from core_api.startup import exit_on_sigterm, start_engine
+from core_api.startup import exit_on_sigterm, raise_file_limit, start_engine
+
+if TYPE_CHECKING:
+    from core_api.tracing import Tracer
 
 log = logging.getLogger("core.api")
 
@@ -20,15 +24,16 @@ _STALLED_CLIENT_SECONDS = 300
 def run(settings: ServeSettings, registry: Registry) -> int:
     started_at = time.monotonic()
     exit_on_sigterm(0)
-    tls = _tls(settings)
+    raise_file_limit()
+    tls, tracer = _tls(settings), _tracer(settings.otlp_traces_endpoint)
     with _bind(settings.host, settings.port) as listener, closing(start_engine(settings)) as llm:
         import uvloop
 
         from core_api.server import Server
         from core_api.service import Service
 
-        service = Service(llm, settings, settings.max_queue_length)
-        server = Server(service, settings, tls)
+        service = Service(llm, settings, settings.max_queue_length, settings.max_queued_tokens)
+        server = Server(service, settings, tls, tracer)
         url = f"{'https' if tls else 'http'}://{_listen(listener, server.config.backlog)}/v1"
         if not settings.api_key and not listener.getsockname()[0].startswith(("127.", "::1")):
             log.warning("Anyone who can reach this port can use it. --api-key guards it.")
@@ -41,6 +46,19 @@ def run(settings: ServeSettings, registry: Registry) -> int:
         )
         uvloop.run(server.serve_until_stopped(listener))
     return 0
+
+
+def _tracer(endpoint: str | None) -> "Tracer | None":
+    if not endpoint:
+        return None
+    try:
+        from core_api.tracing import Tracer
+
+        return Tracer(endpoint)
+    except ImportError:
+        raise StartupError(
+            "--otlp-traces-endpoint needs OpenTelemetry. Install core-llm's `otel` extra."
+        ) from None
 
 
 def _tls(settings: ServeSettings) -> ssl.SSLContext | None:

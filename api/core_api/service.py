@@ -11,6 +11,8 @@ from core import AsyncLLM, RequestOutput, SamplingParams
 from core.errors import InvalidRequestError
 from core_api.errors import ApiError, retry_later
 from core_api.generation import OutputStream
+from core_api.request_queue import RequestQueue
+from core_api.request_record import current_request
 from core_api.settings import ServiceSettings
 
 T = TypeVar("T")
@@ -31,13 +33,19 @@ class RequestOptions:
 
 
 class Service:
-    """Wraps an `AsyncLLM` with the server's model names, request limits and queue limit."""
+    """Wraps an `AsyncLLM` with the server's model names, request limits and queue limits."""
 
-    def __init__(self, llm: AsyncLLM, settings: ServiceSettings, max_queue: int | None) -> None:
-        self.llm, self.settings, self._max_queue = llm, settings, max_queue
+    def __init__(
+        self,
+        llm: AsyncLLM,
+        settings: ServiceSettings,
+        max_queue: int | None,
+        max_queued_tokens: int | None = None,
+    ) -> None:
+        self.llm, self.settings = llm, settings
+        self._queue = RequestQueue(max_queue, max_queued_tokens, lambda: llm.stats.running)
         self.names = settings.served_model_name or [llm.model_name]
         self.draining = False
-        self.open_choices = 0
         # A new grammar blocks its thread while it compiles. With many threads, requests whose
         # grammars are already cached do not wait behind those.
         self._grammar_threads = ThreadPoolExecutor(128, "core-api-grammars")
@@ -64,12 +72,14 @@ class Service:
         params, choices = options.params, count * options.params.n
         self._check_limits(params, choices)
         self._admit(choices)
+        lengths: list[int] = []
 
         def accept() -> AsyncGenerator[RequestOutput, None]:
             self._check_grammar(params)
             salted = [prompt | {"cache_salt": options.cache_salt} for prompt in prompts()]
             for prompt in salted:
-                self._check_context(options, len(prompt["prompt_token_ids"]))
+                lengths.append(len(prompt["prompt_token_ids"]))
+                self._check_context(options, lengths[-1])
             return self.llm.generate(salted, params, priority=options.priority)  # type: ignore[arg-type]
 
         try:
@@ -78,10 +88,14 @@ class Service:
             else:
                 size += len(params.logit_bias or ()) + len(params.stop_token_ids)
                 outputs = await offload_if_large(accept, size + _WORK_PER_CHOICE * choices)
+            self._queue.add_tokens(sum(lengths))
         except BaseException:
-            self._release(choices)
+            self._queue.release(choices, 0)
             raise
-        return OutputStream(outputs, count, params.n, self._release)
+        generation = OutputStream(outputs, lengths, params.n, self._queue)
+        if record := current_request.get():
+            record.params, record.generation = params, generation
+        return generation
 
     def tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
         """Tokenise any text, even one that is too long to be a prompt."""
@@ -96,15 +110,7 @@ class Service:
         self.llm.check_health()
         if self.draining:
             raise retry_later(503, "The server is shutting down. Try another.", 1)
-        if self._max_queue and self.open_choices + choices > self._max_queue:
-            waiting = self.open_choices - self.llm.stats.running
-            if waiting > 0 and waiting + choices > self._max_queue:
-                message = f"{waiting} requests wait, and --max-queue-length is {self._max_queue}."
-                raise retry_later(429, f"{message} Try again shortly.", 1)
-        self.open_choices += choices
-
-    def _release(self, choices: int) -> None:
-        self.open_choices -= choices
+        self._queue.add_choices(choices)
 
     def _check_limits(self, params: SamplingParams, choices: int) -> None:
         longest = max(map(len, params.stop), default=0)

@@ -104,11 +104,23 @@ class ServeSettings(ServiceSettings):
     max_queue_length: Count = 8192
     """The most choices that may wait to run. A request beyond that gets 429."""
 
+    max_queued_tokens: Count = 16_000_000
+    """The most prompt tokens that may wait to run. A request beyond that gets 429."""
+
+    request_read_timeout: float = Field(default=30, gt=0)
+    """The seconds that a client gets to send its headers, and then each MiB of its body."""
+
     shutdown_timeout: float = Field(default=25, ge=0)
     """The seconds that open requests get to finish, after SIGTERM or Ctrl-C."""
 
     disable_log_stats: bool = False
     """Do not log throughput every ten seconds."""
+
+    access_log: bool = True
+    """Log a line for each request. Refused and failed requests are logged in any case."""
+
+    otlp_traces_endpoint: str | None = None
+    """Send an OpenTelemetry span for each request to this collector. It needs the `otel` extra."""
 
     @model_validator(mode="after")
     def _check_tls(self) -> Self:

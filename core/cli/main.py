@@ -1,11 +1,13 @@
 """The entry point of `core`: finds the command, parses its settings and runs it."""
 
 import argparse
+import logging
 import os
 import select
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 import core
@@ -18,7 +20,8 @@ if TYPE_CHECKING:
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         try:
-            return _run(sys.argv[1:] if argv is None else argv)
+            with ExitStack() as stack:
+                return _run(sys.argv[1:] if argv is None else argv, stack)
         finally:
             if sys.stdout:
                 sys.stdout.flush()
@@ -44,12 +47,12 @@ def _silence_closed_pipes() -> bool:
     return bool(closed)
 
 
-def _run(argv: Sequence[str]) -> int:
+def _run(argv: Sequence[str], stack: ExitStack) -> int:
     from core.cli.flags import parse_settings, select_plugins  # late, so that Ctrl-C is caught
     from core.plugins.configuration import announce
     from core.settings import EngineSettings, ModelSettings
 
-    program = "core"
+    program, settings = "core", None
     try:
         registry = select_plugins(argv)
         if not (called := _find_command(argv, registry)):
@@ -58,13 +61,18 @@ def _run(argv: Sequence[str]) -> int:
         settings = parse_settings(command, called[1], registry)
         if command.spans_ranks and isinstance(settings, EngineSettings):
             from core.frontend.supervision.launchers import torchrun, torchrun_rank
+            from core.ipc.log_relay import relayed_stderr
 
+            stack.enter_context(relayed_stderr(as_json=settings.log_format == "json"))
             settings = torchrun_rank.adopt(settings) if torchrun.detected() else settings
         if isinstance(settings, ModelSettings):
             announce(settings, registry)
         return registry.load(command.load)(settings, registry) or 0
     except CoreError as error:
-        print(f"{program}: {printable(str(error))}", file=sys.stderr)
+        if getattr(settings, "log_format", None) == "json":
+            logging.getLogger("core").error("%s: %s", program, error)
+        else:
+            print(f"{program}: {printable(str(error))}", file=sys.stderr)
         return 1
 
 

@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from core.engine.add_message import Add
+from core.engine.weight_files import FileStamp
 from core.loading.source import ModelSource
 from core.messages import EngineOutput, SchedulerStats
 from core.parallel.layout import Place
@@ -22,6 +23,8 @@ class Start(Struct, tag=True):
     secret: str
     quiet: bool
     """Whether another rank logs all that this one would."""
+    weights: list[FileStamp] = []
+    """At a restart: the files as they were at the first start."""
 
 
 class Hello(Struct, tag=True):
@@ -55,6 +58,7 @@ class Ready(Struct, tag=True):
     """The provider of each site's kernel."""
     kernel_fallbacks: int
     pages_by_group: dict[str, int] = {}
+    weights: list[FileStamp] = []
 
 
 class Abort(Struct, tag=True):

@@ -23,6 +23,7 @@ from core.engine.messages import (
     StoreAddress,
     ToEngine,
 )
+from core.engine.weight_files import stamp_weights
 from core.errors import CoreError, summarize
 from core.ipc import heartbeat
 from core.ipc.channels import Channel
@@ -50,11 +51,12 @@ def serve(channel: Channel[ToEngine]) -> None:
     start = channel.receive()
     assert isinstance(start, Start)
     settings = EngineSettings.model_validate_json(start.settings)
+    channel.set_deadline(2 * settings.step_timeout)  # so that a rank that is cut off exits
     registry = Registry.discover(settings)
     channel.send(Hello(registry.inventory()))
     layout, store = ParallelLayout.of(settings), None
     quiet = start.quiet and settings.log_level != "debug"
-    log.configure("error" if quiet else settings.log_level)
+    log.configure("error" if quiet else settings.log_level, settings.log_format)
     if layout.size > 1 and start.rank == 0:
         store = open_store(start.address)
         channel.send(StoreAddress(start.address, store.port))
@@ -64,7 +66,9 @@ def serve(channel: Channel[ToEngine]) -> None:
         store = open_store(where.address, where.port)
 
     rendezvous = Rendezvous(layout, start.rank, store, start.address, start.secret)
+    weights = stamp_weights(start.source, start.weights)
     worker = start_worker(settings, start.source, registry, rendezvous, start.place)
+    stamp_weights(start.source, weights)  # in case they changed while they were loading
     groups = worker.meta_model.planned.context.groups
     if groups.leads:
         loop = partial(_lead, channel, worker.make_engine())
@@ -82,6 +86,7 @@ def serve(channel: Channel[ToEngine]) -> None:
         kernels=worker.kernels,
         kernel_fallbacks=worker.kernel_fallbacks,
         pages_by_group={str(group): pages for group, pages in worker.cache.groups},
+        weights=weights,
     )
     channel.send(ready)
     loop()

@@ -10,8 +10,9 @@ from core.errors import EngineDeadError
 from core.frontend.output_processor import OutputProcessor
 from core.frontend.outputs import RequestOutput
 from core.frontend.request_state import RequestState
-from core.frontend.stats import Stats
+from core.frontend.stats import Stats, sum_by_group, sum_replicas
 from core.frontend.supervision.replica_pool import ReplicaPool
+from core.frontend.supervision.supervisor import ReplicaState, Supervisor
 from core.messages import EngineOutput
 from core.plugins import PlatformEntry, Registry
 from core.settings import EngineSettings
@@ -75,25 +76,20 @@ class AsyncEngineClient:
     def __init__(
         self, settings: EngineSettings, registry: Registry, platform: PlatformEntry
     ) -> None:
-        self._stats = Stats()
-        self._output_processor = OutputProcessor(self._stats)
+        self._output_processor = OutputProcessor()
         self._collectors: set[OutputCollector] = set()  # to wake if the engine dies
         self._loop: asyncio.AbstractEventLoop | None = None
         self.pool = ReplicaPool(settings, registry, platform, self._on_outputs)
+        self._replica_stats = own = [Stats() for _ in self.pool.supervisors]
+        self._stats = Stats(replicas=own) if len(own) > 1 else own[0]
 
     def stats(self) -> Stats:
-        """Refresh the gauges. The counters and histograms are updated as outputs arrive."""
-        stats, scheduler = self._stats, self.pool.scheduler_stats()
-        unfinished = self._output_processor.num_unfinished
-        stats.running = min(scheduler.running, unfinished)
-        stats.waiting = unfinished - stats.running
-        stats.pages, stats.held_pages = self.pool.pages, scheduler.held_pages
-        stats.pages_by_group = dict(self.pool.pages_by_group)
-        # A scheduler reports no groups before its first step, or during a restart.
-        stats.held_pages_by_group = dict.fromkeys(stats.pages_by_group, 0) | scheduler.held_by_group
-        stats.preemptions, stats.restarts = scheduler.preemptions, self.pool.restarts
-        stats.kernel_fallbacks = self.pool.kernel_fallbacks
-        return stats
+        """Refresh the gauges. A replica's counters and histograms are updated as outputs arrive."""
+        for stats, supervisor in zip(self._replica_stats, self.pool.supervisors, strict=True):
+            _refresh_gauges(stats, supervisor)
+        if self._stats.replicas:
+            sum_replicas(self._stats)
+        return self._stats
 
     async def stream(self, states: list[RequestState]) -> AsyncGenerator[RequestOutput, None]:
         """Run these prompts. Closing the generator aborts whichever have not finished."""
@@ -101,7 +97,9 @@ class AsyncEngineClient:
         loop, remaining = asyncio.get_running_loop(), len(states)
         with self._collecting(request_ids) as collector:
             try:
-                self.pool.add(self._output_processor.add(states, collector.put))
+                routes = self.pool.add(request for state in states for request in state.requests)
+                stats = {key: self._replica_stats[replica] for key, replica in routes.items()}
+                self._output_processor.add(states, collector.put, stats)
                 while remaining:
                     while not collector.ready:
                         await collector.wait(loop)
@@ -127,14 +125,30 @@ class AsyncEngineClient:
         finally:
             self._collectors.discard(collector)
 
-    def _on_outputs(self, outputs: list[EngineOutput]) -> None:
+    def _on_outputs(self, replica: int, outputs: list[EngineOutput]) -> None:
         """Runs on a supervisor's thread."""
         if self._loop:
             with suppress(RuntimeError):  # the loop has closed, so nobody is waiting
-                self._loop.call_soon_threadsafe(self._process, outputs, time.monotonic())
+                self._loop.call_soon_threadsafe(self._process, replica, outputs, time.monotonic())
 
-    def _process(self, outputs: list[EngineOutput], now: float) -> None:
-        self.pool.abort(self._output_processor.process(outputs, now))
+    def _process(self, replica: int, outputs: list[EngineOutput], now: float) -> None:
+        self.pool.abort(self._output_processor.process(outputs, now, self._replica_stats[replica]))
         if self.pool.failure:
             for collector in self._collectors:
                 collector.wake()
+
+
+def _refresh_gauges(stats: Stats, supervisor: Supervisor) -> None:
+    reports, started = supervisor.scheduler_stats, supervisor.started.result()
+    unfinished = len(supervisor.journal)
+    stats.running = min(sum(each.running for each in reports), unfinished)
+    stats.waiting = unfinished - stats.running
+    stats.pages = started.pages * len(reports)  # each DP rank has a cache
+    stats.pages_by_group = sum_by_group(started.pages_by_group for _ in reports)
+    stats.held_pages = sum(each.held_pages for each in reports)
+    # A scheduler reports no groups before its first step, or during a restart.
+    held = sum_by_group(each.held_by_group for each in reports)
+    stats.held_pages_by_group = dict.fromkeys(stats.pages_by_group, 0) | held
+    stats.preemptions = supervisor.preemptions_before_restart + sum(e.preemptions for e in reports)
+    stats.restarts, stats.kernel_fallbacks = supervisor.restarts, started.kernel_fallbacks
+    stats.ready = supervisor.state is ReplicaState.READY

@@ -84,7 +84,7 @@ class AsyncLLM:
 
     @property
     def ready(self) -> bool:
-        """False while the engine restarts. New requests are still accepted, and wait."""
+        """False while the engine recovers from a crash. New requests are accepted, and wait."""
         return self._pool.ready
 
     @property

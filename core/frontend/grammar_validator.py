@@ -7,6 +7,7 @@ busy for minutes. Neither may happen in the engine or in the server.
 import hashlib
 import json
 import resource
+import signal
 import threading
 from collections import OrderedDict
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,7 +17,7 @@ import msgspec
 
 from core.errors import summarize
 from core.ipc.channels import Channel
-from core.ipc.process import Child, connect_to_parent
+from core.ipc.process import Child, connect_to_parent, describe_exit
 from core.messages import GrammarVocabulary
 
 _COMPILE_SECONDS = 10.0
@@ -24,6 +25,7 @@ _START_SECONDS = 120.0
 _MAX_CACHED_RESULTS = 256
 _STACK_BYTES = 1 << 20  # an eighth of an engine thread's stack, which leaves a margin
 _HEAP_BYTES = 4 << 30
+_OWN_FAULTS = (signal.SIGSEGV, signal.SIGABRT)  # the compiler's stack overflowed, or its heap did
 
 
 class Validation(msgspec.Struct):
@@ -48,7 +50,10 @@ class GrammarValidator:
         self._lock = threading.Lock()
 
     def validate(self, grammar: dict[str, Any]) -> Validation:
-        """Block until the result is known. Thread-safe; equal grammars are compiled once."""
+        """Block until the result is known. Thread-safe; equal grammars are compiled once.
+
+        Raises OSError if the host is at fault, and then remembers nothing.
+        """
         text = json.dumps(grammar, allow_nan=False)
         digest = hashlib.sha256(text.encode()).digest()
         with self._lock:
@@ -60,9 +65,11 @@ class GrammarValidator:
                 self._results.popitem(last=False)
         try:
             return future.result()
-        except TimeoutError:  # the machine may just be busy, so this result is not cached
+        except OSError as error:  # a time-out among them, since the machine may just be busy
             with self._lock:
                 self._results.pop(digest, None)
+            if not isinstance(error, TimeoutError):
+                raise
             return Validation(f"it did not compile within {_COMPILE_SECONDS:g} s")
 
     def close(self) -> None:
@@ -70,24 +77,30 @@ class GrammarValidator:
 
     def _compile_in_child(self, grammar: str) -> Validation:
         thread = threading.get_ident()
-        attempts = 2 if thread in self._children else 1
-        for _ in range(attempts):
-            child = self._children.get(thread)
-            try:
-                if not child:
-                    child = self._children[thread] = Child[Validation](__name__, Validation)
-                    child.channel.send(self._vocabulary)
-                    if (start := child.channel.receive(_START_SECONDS)).error:
-                        self._children.pop(thread).stop()
-                        return start
-                child.channel.send(grammar)
-                return child.channel.receive(_COMPILE_SECONDS)
-            except TimeoutError:
-                self._children.pop(thread).stop()
-                raise
-            except EOFError:  # a reused child may have died for another reason, so retry once
-                self._children.pop(thread).stop()
-        return Validation("it is too large, or its parts refer to each other too deeply")
+        reused, compiling = thread in self._children, False
+        if not reused:
+            self._children[thread] = Child[Validation](__name__, Validation)
+        child = self._children[thread]
+        try:
+            if not reused:
+                child.channel.send(self._vocabulary)
+                if (start := child.channel.receive(_START_SECONDS)).error:
+                    self._children.pop(thread).stop()
+                    return start
+            compiling = True
+            child.channel.send(grammar)
+            return child.channel.receive(_COMPILE_SECONDS)
+        except TimeoutError:
+            self._children.pop(thread).stop()
+            raise
+        except EOFError:
+            status = child.exit_status()
+            self._children.pop(thread).stop()
+        if reused:  # it may have died earlier, or of what earlier grammars left behind
+            return self._compile_in_child(grammar)
+        if compiling and -status in _OWN_FAULTS:
+            return Validation("it is too large, or its parts refer to each other too deeply")
+        raise ChildProcessError(f"the process that checks grammars {describe_exit(status)}")
 
 
 def _serve(channel: Channel[GrammarVocabulary | str]) -> None:

@@ -1,6 +1,6 @@
 """The one path from an engine's outputs to a caller, shared by `LLM` and `AsyncLLM`."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from core.frontend.request_state import RequestState
 from core.frontend.stats import RequestTimer, Stats
@@ -17,9 +17,7 @@ class OutputProcessor:
     It never calls the engine: each method returns what its caller must pass on.
     """
 
-    def __init__(self, stats: Stats | None = None) -> None:
-        """Requests are counted and timed only if there are `stats` to record them in."""
-        self._stats = stats
+    def __init__(self) -> None:
         self._unfinished: dict[int, tuple[RequestState, OnOutput | None, RequestTimer | None]] = {}
 
     @property
@@ -27,19 +25,27 @@ class OutputProcessor:
         return len(self._unfinished)
 
     def add(
-        self, states: Iterable[RequestState], on_output: OnOutput | None = None
+        self,
+        states: Iterable[RequestState],
+        on_output: OnOutput | None = None,
+        stats: Mapping[int, Stats] | None = None,
     ) -> list[EngineRequest]:
-        """Start tracking these prompts, and return the requests to send to the engine."""
+        """Start tracking these prompts, and return their requests.
+
+        They are counted and timed if there are `stats`: by request id, those of its replica.
+        """
         requests = []
         for state in states:
             for request in state.requests:
-                timer = RequestTimer(self._stats, request) if self._stats else None
+                timer = RequestTimer(stats[request.id], request) if stats else None
                 self._unfinished[request.id] = (state, on_output, timer)
             requests += state.requests
         return requests
 
-    def process(self, outputs: list[EngineOutput], now: float) -> list[int]:
-        """Apply outputs that arrived at the monotonic time `now`.
+    def process(
+        self, outputs: list[EngineOutput], now: float, stats: Stats | None = None
+    ) -> list[int]:
+        """Apply outputs that arrived at the monotonic time `now`, from the replica with `stats`.
 
         Returns the requests that a stop string ended. The engine sees only token ids, so it is
         still running them, and the caller must abort them there.
@@ -49,8 +55,8 @@ class OutputProcessor:
             if not (tracked := self._unfinished.get(output.id)):
                 continue
             state, on_output, timer = tracked
-            if timer:
-                timer.record(output, now)
+            if timer and stats:
+                timer.record(output, now, stats)
             if finish_reason := state.apply(output):
                 del self._unfinished[output.id]
                 if timer:

@@ -3,8 +3,8 @@
 import bisect
 import time
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, fields
 
 from core.messages import EngineOutput, EngineRequest
 
@@ -111,6 +111,10 @@ class Stats:
     pages_by_group: dict[str, int] = field(default_factory=dict)
     """The size of each cache group, under names such as "full", "window-128" and "state"."""
     held_pages_by_group: dict[str, int] = field(default_factory=dict)
+    ready: bool = False
+    """Whether a new request would be served now."""
+    replicas: list["Stats"] = field(default_factory=list, repr=False, compare=False)
+    """The same figures for each replica, if there are several."""
 
     @property
     def cache_usage(self) -> float:
@@ -127,8 +131,31 @@ class Stats:
         return max(usage.values(), default=state_usage)
 
 
+def sum_replicas(total: Stats) -> None:
+    """Set the figures of `total` from those of its replicas."""
+    parts = total.replicas
+    for name in (each.name for each in fields(Stats) if each.type is int):
+        setattr(total, name, sum(getattr(part, name) for part in parts))
+    total.kernel_fallbacks = parts[0].kernel_fallbacks  # they all have the same kernels
+    total.ready = any(part.ready for part in parts)
+    total.finished = sum((part.finished for part in parts), Counter[str]())
+    total.pages_by_group = sum_by_group(part.pages_by_group for part in parts)
+    total.held_pages_by_group = sum_by_group(part.held_pages_by_group for part in parts)
+    for name, histogram in total.histograms.items():
+        own = [part.histograms[name] for part in parts]
+        histogram.counts = [*map(sum, zip(*(each.counts for each in own), strict=True))]
+        histogram.total = sum(each.total for each in own)
+
+
+def sum_by_group(counts: Iterable[dict[str, int]]) -> dict[str, int]:
+    total = Counter[str]()
+    for each in counts:
+        total.update(each)
+    return dict(total)
+
+
 class RequestTimer:
-    """Records one request's token counts and latencies in a `Stats`."""
+    """Records one request's token counts and latencies in its replica's `Stats`."""
 
     __slots__ = (
         "_arrived_at",
@@ -146,8 +173,8 @@ class RequestTimer:
         self._first_token_at = self._last_token_at = self._queue_seconds = 0.0
         self._num_tokens = 0
 
-    def record(self, output: EngineOutput, now: float) -> None:
-        stats = self._stats
+    def record(self, output: EngineOutput, now: float, stats: Stats) -> None:
+        self._stats = stats  # it may have moved from another replica
         if not (output.tokens or output.finish_reason):
             return
         if self._first_token_at:

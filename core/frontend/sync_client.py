@@ -18,7 +18,7 @@ class SyncEngineClient:
         self, settings: EngineSettings, registry: Registry, platform: PlatformEntry
     ) -> None:
         self._outputs: queue.SimpleQueue[list[EngineOutput]] = queue.SimpleQueue()
-        self.pool = ReplicaPool(settings, registry, platform, self._outputs.put)
+        self.pool = ReplicaPool(settings, registry, platform, lambda _, new: self._outputs.put(new))
 
     @property
     def busy(self) -> bool:

@@ -46,6 +46,12 @@ class Channel(Generic[T]):
     def close(self) -> None:
         self.socket.close()
 
+    def set_deadline(self, seconds: float) -> None:
+        """Over TCP, close the connection once sent data has gone unacknowledged for this long."""
+        if self.socket.family != socket.AF_UNIX:
+            milliseconds = int(min(seconds * 1000, 2**31 - 1))
+            self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
+
     def send(self, message: object) -> None:
         """Send from any thread, waiting for room in the socket."""
         data = _framed(message)

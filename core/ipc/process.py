@@ -21,7 +21,8 @@ _PR_SET_PDEATHSIG = 1
 # Some Pythons, such as conda-forge's, lack these calls. Their numbers are the same on every CPU.
 _SYS_PIDFD_SEND_SIGNAL, _SYS_PIDFD_OPEN = 424, 434
 _REAPER = f"""
-import ctypes, sys
+import ctypes, signal, sys
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
 sys.stdin.read()
 for fd in sys.argv[1:]:
     ctypes.CDLL(None).syscall({_SYS_PIDFD_SEND_SIGNAL}, int(fd), {signal.SIGKILL:d}, None, 0)
@@ -41,6 +42,7 @@ def spawn(
             [sys.executable, "-P", "-m", module, str(connection.fileno())],
             pass_fds=[connection.fileno()],
             stdin=subprocess.DEVNULL,
+            stdout=2,  # whatever a library prints belongs in the log, not among a command's results
             env={**os.environ, **path, **environment},
             process_group=0,  # Ctrl-C is the parent's to handle
         )
@@ -51,8 +53,12 @@ class Child(Generic[T]):
 
     def __init__(self, module: str, inbound: Any) -> None:
         ours, theirs = socket.socketpair()
-        self._process = spawn(module, theirs)
         self.channel: Channel[T] = Channel(ours, inbound)
+        try:
+            self._process = spawn(module, theirs)
+        except OSError:
+            ours.close()
+            raise
 
     def kill(self) -> None:
         """Kill it and whatever it has started, such as a compiler."""
@@ -98,7 +104,8 @@ def describe_exit(status: int) -> str:
     if status >= 0:
         return f"exited with status {status}"
     hint = ", as when memory runs out" if status == -signal.SIGKILL else ""
-    return f"was killed by {signal.Signals(-status).name}{hint}"
+    names = {each.value: each.name for each in signal.Signals}  # most real-time signals have none
+    return f"was killed by {names.get(-status, f'signal {-status}')}{hint}"
 
 
 def connect_to_parent(inbound: Any) -> Channel[Any]:
@@ -109,7 +116,13 @@ def connect_to_parent(inbound: Any) -> Channel[Any]:
 
 
 def bind_to(connection: socket.socket, inbound: Any, status: int) -> Channel[Any]:
-    """From now on this process exits when the other end closes, and dies when its parent does."""
+    """From now on this process exits when the other end closes, and dies when its parent does.
+
+    It ignores the signals that stop a server. systemd sends them to every process, and the front
+    end needs its ranks in order to drain.
+    """
+    for each in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(each, signal.SIG_IGN)
     faulthandler.enable()
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -16,6 +16,8 @@ from core.plugins import Kernel
 from core.settings import EngineSettings
 
 START_DEADLINE = 300.0
+_KERNEL_FAULTS = (signal.SIGSEGV, signal.SIGILL, signal.SIGFPE, signal.SIGABRT)
+"""Any other death, as from a full disk or a lack of memory, may pass, and so is not remembered."""
 
 
 def _class_path(instance: object) -> str:
@@ -40,7 +42,7 @@ class TrialRunner:
         spec = (_class_path(site.spec), msgspec.json.encode(site.spec))
         sizes = trial_sizes(kernel, site.spec, self._platform)
         trial = TrialRequest(site.op.path, *spec, kernel.load, kernel.repack, sizes, timed)
-        with heartbeat.excused(), self._cache.lock(trial):
+        with heartbeat.excused(), self._cache.lock(trial, START_DEADLINE + self._deadline):
             if verdict := self._cache.get(trial):
                 return verdict
             verdict = self._run(trial)
@@ -63,8 +65,9 @@ class TrialRunner:
             return Verdict(f"did not finish in {self._deadline:g} s", cacheable=False)
         except EOFError:
             status = child.exit_status()
-            from_outside = -status in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
-            return Verdict(f"its process {describe_exit(status)}", cacheable=not from_outside)
+            return Verdict(
+                f"its process {describe_exit(status)}", cacheable=-status in _KERNEL_FAULTS
+            )
 
     def _start(self) -> Child[Verdict]:
         self._child = child = Child[Verdict]("core.kernels.trial_process", Verdict)

@@ -4,9 +4,11 @@ import contextlib
 import fcntl
 import hashlib
 import os
+import time
 from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TextIO
 
 import msgspec
 
@@ -35,14 +37,17 @@ class VerdictCache:
         self._hashes: dict[tuple[str, bool], str] = {}
 
     @contextlib.contextmanager
-    def lock(self, trial: TrialRequest) -> Iterator[None]:
+    def lock(self, trial: TrialRequest, seconds: float) -> Iterator[None]:
         """Of replicas that start together, let one run the trial and the rest read its verdict.
-        Timed trials share one lock, so that they do not slow each other down."""
+        Timed trials share one lock, so that they do not slow each other down.
+
+        The lock only saves work, so after `seconds` the caller goes on without it.
+        """
         path = self._folder / "timed" if trial.timed else self._path(trial)
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(OSError):
                 self._folder.mkdir(parents=True, exist_ok=True)
-                fcntl.flock(stack.enter_context(path.with_suffix(".lock").open("w")), fcntl.LOCK_EX)
+                _lock_file(stack.enter_context(path.with_suffix(".lock").open("w")), seconds)
             yield
 
     def get(self, trial: TrialRequest) -> Verdict | None:
@@ -76,6 +81,15 @@ class VerdictCache:
         if (package, thorough) not in self._hashes:
             self._hashes[package, thorough] = _hash_package(package, thorough)
         return self._hashes[package, thorough]
+
+
+def _lock_file(file: TextIO, seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return
+        time.sleep(0.05)
 
 
 def _hash_package(package: str, thorough: bool) -> str:

@@ -116,7 +116,7 @@ def _for_fields(kind: type[Settings], values: Mapping[str, Any]) -> dict[str, An
 
 def announce(settings: ModelSettings, registry: Registry) -> None:
     """Log broken plugins and overrides, which do not stop a start and would go unnoticed."""
-    log.configure(settings.log_level)
+    log.configure(settings.log_level, settings.log_format)
     wanted = settings.plugins or () if isinstance(settings, PluginSelection) else ()
     for plugin in registry.plugins:
         if plugin.error and any(map(plugin.is_named, wanted)):

@@ -97,3 +97,9 @@ def test_an_output_file_that_holds_anything_else_is_left_alone(run_command, tmp_
         "run-batch", "-i", tmp_path / "in", "-o", tmp_path / "in", "--overwrite"
     )
     assert (status, "same file" in log) == (1, True)
+
+
+def test_a_full_disk_ends_the_run_with_one_line(run_command, tmp_path):
+    (tmp_path / "in").write_bytes(request("a", "/v1/nowhere") + b"\n" + request("b", prompt="x"))
+    status, log = run_command("run-batch", "-i", tmp_path / "in", "-o", "/dev/full")
+    assert (status, log.count("\n"), "/dev/full: No space left" in log) == (1, 1, True)

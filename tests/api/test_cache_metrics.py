@@ -37,6 +37,8 @@ async def test_each_group_is_reported_while_a_request_runs_and_after(family, bou
 
         def scrape():
             samples = [sample for metric in metrics.collect() for sample in metric.samples]
+            assert {each.labels["engine"] for each in samples} == {*map(str, range(replicas))}
+            samples = [each for each in samples if each.labels["engine"] == "0"]
             pages, held = (
                 {each.labels["group"]: each.value for each in samples if each.name == name}
                 for name in ("core:cache_pages", "core:cache_held_pages")
@@ -45,7 +47,7 @@ async def test_each_group_is_reported_while_a_request_runs_and_after(family, bou
             return pages, held, usage
 
         idle = pages, held, usage = scrape()
-        assert (pages["full"], held, usage) == (40 * replicas, {"full": 0, bounded: 0}, 0)
+        assert (pages["full"], held, usage) == (40, {"full": 0, bounded: 0}, 0)
 
         params = SamplingParams(max_tokens=300, ignore_eos=True)
         async with aclosing(llm.generate([5] * 160, params)) as stream:

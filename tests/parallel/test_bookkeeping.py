@@ -2,52 +2,164 @@
 
 import random
 import socket
+from collections import Counter, defaultdict
 
+import msgspec
 import pytest
+from msgspec.structs import replace
 
 from core import SamplingParams, Stats
+from core.engine.add_message import Add
 from core.frontend.output_processor import OutputProcessor
 from core.frontend.request_state import RequestState
-from core.frontend.supervision.journal import RequestJournal
+from core.frontend.supervision.journal import JournalEntry, RequestJournal, new_entries
+from core.frontend.supervision.quarantine import CrashHistory
 from core.frontend.supervision.router import ReplicaRouter
 from core.ipc.channels import Listener, dial
-from core.messages import EngineOutput, EngineRequest, Sampling
+from core.messages import EngineOutput, EngineRequest, ResumeState, Sampling
+
+
+def enter(journal, requests):
+    for choices in new_entries(requests):
+        journal.add(choices)
+
+
+class FragileEngine:
+    """Gives each request its next numbers, a step late, and dies when `crashes` says so."""
+
+    def __init__(self, journal, crashes):
+        self.journal, self.dies = journal, crashes
+        self.running, self.in_flight, self.outputs, self.ends = {}, [], defaultdict(list), {}
+        self.crashes = self.steps = self.submissions = 0
+
+    def run(self, length):
+        while len(self.journal):
+            assert self.steps < 5000
+            aborts, added = self.journal.take_pending()
+            for submission_id in aborts.get(0, ()):
+                self.running.pop(submission_id, None)
+            for new in added.get(0, ()):
+                self.running[new.id] = [new.prompt[0], len(new.resume.output)]
+                self.submissions += 1
+            updates, self.in_flight = self.journal.record(self.in_flight), []
+            self.steps += 1
+            if self.dies(self):
+                updates += self.journal.record_crash(256, [len(self.running)])
+                self.running, self.crashes = {}, self.crashes + 1
+            for submission_id, state in list(self.running.items()):
+                reason = "length" if state[1] == length - 1 else None
+                self.in_flight.append(EngineOutput(submission_id, [state[1]], 0, 0, reason))
+                state[1] += 1
+                self.running.pop(submission_id if reason else None, None)
+            for update in updates:
+                self.outputs[update.id] += update.tokens
+                self.ends[update.id] = update.finish_reason
+        return self
+
+    @property
+    def failed(self):
+        return {each for each, end in self.ends.items() if end == "error"}
+
+
+def singles(count):
+    journal = RequestJournal()
+    enter(journal, (EngineRequest(each, [each], Sampling(20)) for each in range(count)))
+    return journal
 
 
 @pytest.mark.parametrize("seed", range(30))
 def test_through_crashes_each_request_gets_its_tokens_once_and_only_poison_fails(seed):
-    """The engine gives each request its next numbers, late, and dies on some at their fifth."""
-    generator, journal, running, in_flight = random.Random(seed), RequestJournal(), {}, []
-    poison = set(generator.sample(range(12), seed % 3))
-    outputs, ends, crashes = {each: [] for each in range(12)}, {}, 0
-    journal.add((EngineRequest(each, [each], Sampling(20)), 0) for each in outputs)
-    while len(journal):
-        aborts, added = journal.take_pending()
-        for submission_id in aborts.get(0, ()):
-            running.pop(submission_id, None)
-        running |= {new.id: [new.prompt[0], len(new.resume.output)] for new in added.get(0, ())}
-        updates, in_flight = journal.record(in_flight), []
-        if any(name in poison and done == 4 for name, done in running.values()):
-            updates += journal.record_crash(max_num_seqs=12)
-            running, crashes = {}, crashes + 1
-        for submission_id, state in list(running.items()):
-            in_flight.append(
-                EngineOutput(submission_id, [state[1]], 0, 0, "length" if state[1] == 19 else None)
-            )
-            state[1] += 1
-            running.pop(submission_id if state[1] == 20 else None, None)
-        for update in updates:
-            outputs[update.id] += update.tokens
-            ends[update.id] = update.finish_reason
-    assert {each for each, end in ends.items() if end == "error"} == poison
-    assert all(outputs[each] == [*range(20)] for each in outputs.keys() - poison)
-    assert crashes <= 1 + 2 * len(poison)
-    assert journal.count(0) == 0
+    count = [1, 12, 256][seed // 10]
+    poison = set(random.Random(seed).sample(range(count), min(count, seed % 4)))
+    engine = FragileEngine(
+        singles(count), lambda e: any(name in poison and n == 4 for name, n in e.running.values())
+    ).run(20)
+    assert engine.failed == poison
+    assert all(engine.outputs[each] == [*range(20)] for each in set(range(count)) - poison)
+    assert engine.crashes <= 2 + 3 * len(poison)
+    assert engine.journal.count(0) == 0
+
+
+def test_after_a_first_crash_everything_resumes_together_and_only_a_second_brings_quarantine():
+    once = FragileEngine(singles(256), lambda e: e.steps == 5).run(20)
+    assert (once.steps, once.submissions, once.failed) == (22, 2 * 256, set())
+    twice = FragileEngine(singles(256), lambda e: e.steps in (5, 10)).run(20)
+    assert not twice.failed
+    assert 23 < twice.steps < 60  # one at a time, it would be over 768
+
+
+def test_a_prompt_whose_choices_only_crash_together_fails_whole_and_alone():
+    journal = singles(20)
+    enter(journal, (EngineRequest(20 + i, [99], Sampling(20), parent_id=20) for i in range(1024)))
+    engine = FragileEngine(journal, lambda e: len(e.running) > 500).run(20)
+    assert (engine.failed, engine.crashes) == (set(range(20, 1044)), 4)
+
+
+def test_a_request_that_crashes_only_after_passing_quarantine_is_failed_in_the_end():
+    ages = Counter()
+
+    def leaks(engine):
+        ages.update(key for key, (name, _) in engine.running.items() if name == 3)
+        return any(ages[key] > 30 for key in engine.running)
+
+    engine = FragileEngine(singles(12), leaks).run(2000)
+    assert engine.failed == {3}
+    assert engine.crashes <= 8
+
+
+def test_suspects_stay_with_their_replica_and_others_move_with_what_they_have():
+    journal, other = singles(2), RequestJournal()
+    for crash in range(2):
+        enter(journal, [EngineRequest(2, [2], Sampling(9))] * crash)
+        _, sent = journal.take_pending()
+        journal.record([EngineOutput(each.id, [7]) for each in sent[0]])
+        assert not journal.hand_over(suspects_too=True)  # they are in the engine
+        journal.record_crash(8, [3])
+        assert (journal.is_recomputing, journal.in_quarantine) == (True, bool(crash))
+    (moved,) = journal.hand_over(suspects_too=False)
+    other.add(moved)
+    (request,) = other.take_pending()[1][0]
+    assert (request.prompt, request.resume.output, len(journal)) == ([2], [7], 2)
+    assert len(journal.hand_over(suspects_too=True)) == 2
+    assert (journal.take_pending(), journal.is_recomputing, journal.in_quarantine) == (
+        ({}, {}),
+        False,
+        False,
+    )
+
+
+def test_a_message_holds_what_choices_share_once_and_unpacks_to_the_same_requests():
+    prompts, common = (
+        [list(range(100_000)), [5]],
+        Sampling(9, logit_bias=dict.fromkeys(range(999), 1.0)),
+    )
+    requests = [
+        EngineRequest(
+            i,
+            prompts[i // 512],
+            replace(common, seed=i, max_tokens=i),
+            3,
+            b"salt",
+            ResumeState([i]),
+            "g" * 9999,
+            None,
+            i // 512,
+        )
+        for i in range(1024)
+    ]
+    data = msgspec.msgpack.encode(Add.pack(requests))
+    unpacked = msgspec.msgpack.decode(data, type=Add).unpack()
+    assert len(data) < 500_000
+    assert unpacked[::97] == requests[::97]
+    assert unpacked[0].prompt is unpacked[511].prompt
+    assert unpacked[0].sampling.logit_bias is unpacked[-1].sampling.logit_bias
 
 
 def test_the_journal_counts_each_dp_ranks_requests_however_they_end():
     journal = RequestJournal()
-    journal.add((EngineRequest(each, [1], Sampling(9)), each % 2) for each in range(5))
+    journal.add(
+        JournalEntry(EngineRequest(i, [1], Sampling(9)), CrashHistory(), i % 2) for i in range(5)
+    )
     _, sent = journal.take_pending()
     assert (journal.count(0), journal.count(1)) == (3, 2)
     journal.record([EngineOutput(sent[0][0].id, [7], finish_reason="stop")])
@@ -60,11 +172,13 @@ def test_the_journal_counts_each_dp_ranks_requests_however_they_end():
 def test_the_output_processor_drops_outputs_for_requests_that_have_ended():
     requests = [EngineRequest(each, [1], Sampling(9)) for each in range(3)]
     state, stats = RequestState(0, None, requests, SamplingParams(n=3), None), Stats()
-    processor = OutputProcessor(stats)
-    assert processor.add([state]) == requests
-    processor.process([EngineOutput(0, [5], finish_reason="length"), EngineOutput(1, [6])], 0)
+    processor = OutputProcessor()
+    assert processor.add([state], None, dict.fromkeys(range(3), stats)) == requests
+    processor.process(
+        [EngineOutput(0, [5], finish_reason="length"), EngineOutput(1, [6])], 0, stats
+    )
     assert processor.abort([0, 1]) == [1]
-    processor.process([EngineOutput(each, [7]) for each in range(3)], 0)
+    processor.process([EngineOutput(each, [7]) for each in range(3)], 0, stats)
     output = state.take()
     assert [choice.token_ids for choice in output.outputs] == [[5], [6], [7]]
     assert (output.finished, processor.num_unfinished) == (False, 1)
@@ -72,13 +186,21 @@ def test_the_output_processor_drops_outputs_for_requests_that_have_ended():
 
 
 def test_requests_follow_their_prefix_until_that_replica_is_crowded_or_down():
-    router, both = ReplicaRouter([99, 99], page_size=16, prefix_caching=True), [True, True]
+    router, both = ReplicaRouter([99, 99], page_size=16, prefix_caching=True), [0, 1]
     first, second = (EngineRequest(0, [token] * 600, Sampling(1)) for token in (1, 2))
     assert [router.choose(each, [0, 0], both) for each in (first, second)] == [0, 1]
     assert router.choose(second, [0, 3], both) == 1
     assert router.choose(EngineRequest(0, second.prompt, Sampling(1), salt=b"x"), [0, 3], both) == 0
     assert router.choose(second, [0, 9], both) == 0
-    assert router.choose(first, [0, 5], [False, True]) == 1
+    assert router.choose(first, [0, 5], [1]) == 1
+
+
+def test_requests_with_one_long_prefix_are_spread_over_the_replicas():
+    router, counts = ReplicaRouter([9999, 9999], page_size=16, prefix_caching=True), [0, 0]
+    for index in range(48):
+        request = EngineRequest(index, [1] * 8192 + [index] * 20, Sampling(1))
+        counts[router.choose(request, counts, [0, 1])] += 1
+    assert counts == [24, 24]
 
 
 def test_a_listener_admits_only_callers_with_the_secret():

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -85,6 +86,32 @@ def test_a_ray_cluster_of_two_nodes_serves_and_recovers(tiny_llama, tmp_path):
     assert seen["ranks"] == [1, 1]
     assert seen["resumed"] == seen["logprobs"]
     assert "was killed by SIGKILL" in seen["log"]
+
+
+@FULL
+@pytest.mark.parametrize("launcher", ["ray", "torchrun"])
+def test_across_two_hosts_a_cut_link_is_named_and_under_ray_survived(
+    tiny_llama, tmp_path, launcher
+):
+    if len(isolated_python()) == 1 or not shutil.which("ip"):
+        pytest.skip("it needs network namespaces, and iproute2")
+    command = [*isolated_python(), "-m", "tests.parallel.two_hosts", launcher, tmp_path, tiny_llama]
+    done = subprocess.run(
+        command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=900
+    )
+    assert done.returncode == 0, done.stderr
+    seen = json.loads(done.stdout.splitlines()[-1])
+    print(seen)
+    params = SamplingParams(
+        temperature=0, max_tokens=6, ignore_eos=True, logprobs=0, prompt_logprobs=0
+    )
+    expected = scored(tiny(tiny_llama, dtype="float32").generate(PROMPT, params)[0])
+    torch.testing.assert_close(torch.tensor(seen["logprobs"]), expected, atol=4e-5, rtol=0)
+    assert re.search(r"rank \d on 10.77.0.2 has not answered within --step-timeout", seen["log"])
+    if launcher == "ray":
+        assert seen["resumed"] == seen["logprobs"]
+    else:
+        assert seen["statuses"] == [1, 1]
 
 
 def test_flags_that_contradict_torchrun():

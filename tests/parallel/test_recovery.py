@@ -29,7 +29,7 @@ def body(index, **more):
     }
 
 
-async def streams(url, harm=None):
+async def streams(url, harm=None, stays_ready=False):
     """Sixteen streams' tokens and logprobs, and how many keep-alives came."""
     results, comments = [[] for _ in range(16)], []
 
@@ -48,9 +48,14 @@ async def streams(url, harm=None):
         while min(map(len, results)) < 3:
             await asyncio.sleep(0.002)
         harm()
-        while (await client.get("/ready")).status_code == 200:
+        while not stays_ready and (await client.get("/ready")).status_code == 200:
             await asyncio.sleep(0.05)
         assert (await client.get("/health")).status_code == 200
+        if not stays_ready:  # /ready comes back only once every stream has been recomputed
+            while (await client.get("/ready")).status_code != 200:
+                await asyncio.sleep(0.01)
+            metrics = (await client.get("/metrics")).text
+            assert re.search(r"vllm:num_requests_waiting{.*} 0.0", metrics)
 
     async with httpx.AsyncClient(base_url=url, timeout=240) as client:
         tasks = [read(client, index) for index in range(16)] + ([disturb(client)] if harm else [])
@@ -103,17 +108,6 @@ async def test_streams_go_on_as_if_undisturbed(tiny_llama, tmp_path, flags, harm
         assert re.search(rf"core:engine_restarts_total{{.*}} {len(harms)}.0", metrics)
 
 
-@pytest.mark.full
-async def test_one_replica_serves_while_another_restarts(tiny_llama, tmp_path):
-    with serve(tmp_path, tiny_llama, *FLAGS, "-dp=2") as server:
-        doomed, spared = children(server.process.pid)
-        os.kill(doomed, signal.SIGKILL)
-        wait_for(lambda: "Restarting" in server.log.read_text())
-        httpx.get(f"{server.url}/ready").raise_for_status()
-        httpx.post(f"{server.url}/v1/completions", json=body(0), timeout=60).raise_for_status()
-        assert not is_gone(spared)
-
-
 ENTRY = """
 from core.plugins import ModelEntry, hookimpl
 @hookimpl
@@ -121,7 +115,7 @@ def core_models():
     yield ModelEntry("Fragile", "fragile_model:Fragile")
 """
 MODEL = """
-import ctypes, os, pathlib, time
+import ctypes, gc, os, pathlib, time
 from core_models_common.llama import Llama
 
 class Fragile(Llama):
@@ -131,7 +125,9 @@ class Fragile(Llama):
 
     def forward(self, batch):
         tokens = batch.token_ids.tolist()
-        if tokens.count(66) > 2:
+        serving = gc.get_freeze_count()  # a rank freezes its objects once it has warmed up
+        broken = serving and pathlib.Path(__file__).with_name("broken").exists()
+        if tokens.count(66) > 2 or broken:
             ctypes.string_at(0)
         if tokens.count(77) > 2:
             pathlib.Path(__file__).with_name("hang").touch()
@@ -148,12 +144,28 @@ def fragile(install_plugin):
 
 
 def test_a_request_that_keeps_killing_the_engine_is_failed_alone(fragile, tiny_llama):
-    prompts, params = [[5, 6], [66] * 3, [7, 8]], SamplingParams(seed=1, ignore_eos=True)
+    prompts, params = [[5, 6], [66] * 3, [7, 8]], SamplingParams(n=40, seed=1, ignore_eos=True)
     expected = tiny(tiny_llama).generate(prompts, params)
     with tiny(tiny_llama, distributed_executor_backend="mp", **FRAGILE) as llm:
         outputs = llm.generate(prompts, params)
-        assert outputs[1].outputs[0].finish_reason == "error"
+        assert [each.finish_reason for each in outputs[1].outputs] == ["error"] * 40
         assert [each.outputs for each in outputs[::2]] == [each.outputs for each in expected[::2]]
+
+
+@pytest.mark.full
+def test_no_number_of_such_requests_uses_up_the_restarts(fragile, tiny_llama):
+    with tiny(tiny_llama, distributed_executor_backend="mp", max_restarts=2, **FRAGILE) as llm:
+        for _ in range(3):
+            assert llm.generate([66] * 3)[0].outputs[0].finish_reason == "error"
+        assert llm.generate([5])[0].outputs[0].finish_reason != "error"
+
+
+@pytest.mark.full
+def test_an_engine_that_crashes_on_every_request_is_not_restarted_for_ever(fragile, tiny_llama):
+    llm = tiny(tiny_llama, distributed_executor_backend="mp", max_restarts=2, **FRAGILE)
+    (fragile / "broken").touch()
+    with llm, pytest.raises(EngineDeadError, match=r"SIGSEGV.*again after each of 2 restarts"):
+        llm.generate([[5], [6], [7]])
 
 
 @pytest.mark.full

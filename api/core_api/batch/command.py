@@ -15,7 +15,7 @@ from core.errors import EngineDeadError, StartupError, printable
 from core.plugins import Registry
 from core_api.batch.lines import BatchLine, read_lines
 from core_api.batch.results import ResultsFile
-from core_api.errors import as_api_error
+from core_api.errors import Json, as_api_error
 from core_api.protocols import GENERATION_ROUTES
 from core_api.service import Service
 from core_api.settings import BatchSettings
@@ -90,13 +90,15 @@ class _BatchRunner:
     async def _worker(self, service: Service, queue: Iterator[BatchLine]) -> None:
         for line in queue:
             route = GENERATION_ROUTES[line.url]
+            body: Json | bytes
             try:
                 request = route.request.model_validate({**(line.body or {}), "stream": False})
                 builder = await route.handler(service, request)
                 async with aclosing(builder.generation):
-                    self.record(line, 200, await builder.build())
-            except (EngineDeadError, OSError):  # an OSError is from writing the results
+                    status, body = 200, await builder.build()
+            except EngineDeadError:
                 raise
             except Exception as error:
                 failure = as_api_error(error)
-                self.record(line, failure.status, failure.body(line.url))
+                status, body = failure.status, failure.body(line.url)
+            self.record(line, status, body)

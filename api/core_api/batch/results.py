@@ -61,13 +61,16 @@ class ResultsFile:
             raise self._unwritable(failure) from None
 
     def close(self) -> None:
-        self._file.close()
+        try:
+            self._file.close()  # it writes again whatever a failed `add` left in the buffer
+        except OSError as error:
+            raise self._unwritable(error) from None
 
     def sort(self) -> None:
         """Rewrite the file in the order of the input."""
         if self._is_file:
-            records = self._path.read_bytes().splitlines(keepends=True)
             try:
+                records = self._path.read_bytes().splitlines(keepends=True)
                 self._replace(sorted(records, key=lambda text: self._order[_decode(text).id]))
             except OSError as error:
                 raise self._unwritable(error) from None
@@ -115,7 +118,7 @@ class ResultsFile:
         )
 
     def _unwritable(self, error: OSError) -> StartupError:
-        return StartupError(f"Cannot write {self._path}: {error.strerror}.")
+        return StartupError(f"Cannot write {self._path}: {error.strerror}. Fix that, or change -o.")
 
 
 def _decode(text: bytes) -> _Record:

@@ -1,42 +1,50 @@
-"""The record from which a replica's requests are resumed after a crash or a pause.
-
-A request may itself be the cause of a crash. So after one, every request that may have been running
-is quarantined: each runs alone for a few steps before the others go on. A request that crashes the
-engine twice in a row while it runs alone is failed.
-"""
+"""The record from which a replica's requests are resumed after a crash or a pause."""
 
 import itertools
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from core.frontend.supervision.quarantine import CrashHistory, Quarantine
 from core.messages import EngineOutput, EngineRequest, ResumeState
 
-_QUARANTINE_STEPS = 3  # more than can be in flight at once
-_MAX_CONSECUTIVE_CRASHES = 2
-_MAX_TOTAL_CRASHES = 4  # for a request that gets through quarantine each time, and crashes later
 
-
-@dataclass(eq=False)
-class _Entry:
-    """A request, with everything that the engine has returned for it so far."""
+@dataclass(eq=False, slots=True)
+class JournalEntry:
+    """A request, with everything that an engine has returned for it so far."""
 
     request: EngineRequest
-    dp_rank: int
+    history: CrashHistory
+    """It is shared by the choices of one prompt."""
+    dp_rank: int = 0
     output_tokens: list[int] = field(default_factory=list)
     num_prompt_logprobs: int = 0
     cached_tokens: int = -1
     submission_id: int | None = None
     """Its id inside the engine, or None while it is not there. Each submission gets a new id, so a
     late output from an earlier submission is never mistaken for a current one."""
-    quarantine_steps_left: int = 0
-    consecutive_crashes: int = 0
-    total_crashes: int = 0
-    """Both counts include only crashes during which it was the sole running request."""
     paused: bool = False
+
+
+def new_entries(requests: Iterable[EngineRequest]) -> list[list[JournalEntry]]:
+    """Return the entries for new requests, in a list for each prompt."""
+    prompts: dict[int, list[JournalEntry]] = {}
+    for request in requests:
+        choices = prompts.setdefault(
+            request.id if request.parent_id is None else request.parent_id, []
+        )
+        choices.append(JournalEntry(request, choices[0].history if choices else CrashHistory()))
+    return list(prompts.values())
+
+
+def _by_prompt(entries: Iterable[JournalEntry]) -> dict[CrashHistory, list[JournalEntry]]:
+    prompts = defaultdict(list)
+    for entry in entries:
+        prompts[entry.history].append(entry)
+    return prompts
 
 
 class RequestJournal:
@@ -47,13 +55,14 @@ class RequestJournal:
     """
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._entries: dict[int, _Entry] = {}
+        self._lock = threading.RLock()
+        self._entries: dict[int, JournalEntry] = {}
         self._counts = Counter[int]()  # of entries, by DP rank
-        # An entry is submitted, pending, or else paused. A quarantined one is also in that queue.
-        self._submitted: dict[int, _Entry] = {}  # by submission id
-        self._pending: dict[int, _Entry] = {}
-        self._quarantined: dict[int, _Entry] = {}
+        # An entry is submitted, pending, or else paused.
+        self._submitted: dict[int, JournalEntry] = {}  # by submission id
+        self._pending: dict[int, JournalEntry] = {}
+        self._quarantine = Quarantine()
+        self._recomputing: set[int] = set()
         self._pending_aborts: defaultdict[int, list[int]] = defaultdict(list)  # by DP rank
         self._ranks_with_vocabulary: set[int] = set()
         self._submission_ids = itertools.count()
@@ -63,8 +72,13 @@ class RequestJournal:
         return bool(self._submitted)
 
     @property
-    def has_quarantined(self) -> bool:
-        return bool(self._quarantined)
+    def in_quarantine(self) -> bool:
+        return bool(self._quarantine)
+
+    @property
+    def is_recomputing(self) -> bool:
+        """Whether a request that was running at the last crash has had no token since."""
+        return bool(self._recomputing)
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -72,12 +86,14 @@ class RequestJournal:
     def count(self, dp_rank: int) -> int:
         return self._counts[dp_rank]
 
-    def add(self, requests: Iterable[tuple[EngineRequest, int]]) -> None:
-        """Enter requests, each with its DP rank. They are submitted together."""
+    def add(self, entries: Iterable[JournalEntry]) -> None:
+        """Enter requests, which are submitted together. They may come from another journal."""
         with self._lock:
-            for request, dp_rank in requests:
-                self._entries[request.id] = self._pending[request.id] = _Entry(request, dp_rank)
-                self._counts[dp_rank] += 1
+            for entry in entries:
+                self._entries[entry.request.id] = entry
+                self._counts[entry.dp_rank] += 1
+                if not entry.paused:
+                    self._pending[entry.request.id] = entry
 
     def abort(self, request_ids: Iterable[int]) -> None:
         """Ids that have finished, or that belong to another replica, are ignored."""
@@ -92,25 +108,41 @@ class RequestJournal:
         with self._lock:
             for request_id in request_ids:
                 entry = self._entries.get(request_id)
-                if entry and entry.paused != paused and request_id not in self._quarantined:
+                if entry and entry.paused != paused:
                     entry.paused = paused
                     self._withdraw(entry)
                     if paused:
-                        self._pending.pop(request_id, None)
+                        self._stop_waiting_for(entry)
                     else:
                         self._pending[request_id] = entry
+
+    def hand_over(self, suspects_too: bool) -> list[list[JournalEntry]]:
+        """Remove and return, by prompt, the requests that another replica can take."""
+        with self._lock:
+            prompts = [
+                choices
+                for history, choices in _by_prompt(self._entries.values()).items()
+                if (suspects_too or not history.is_suspect)
+                and all(entry.submission_id is None for entry in choices)
+            ]
+            for entry in itertools.chain(*prompts):
+                self._remove(entry)
+            for choices in prompts:  # nothing would reset this, now that no steps are counted
+                choices[0].history.crashes_since_progress = 0
+            return prompts
 
     def take_pending(self) -> tuple[dict[int, list[int]], dict[int, list[EngineRequest]]]:
         """Return what to send to each DP rank: the submission ids to abort, then the requests."""
         with self._lock:
-            if self._quarantined:
-                due = [next(iter(self._quarantined.values()))]
-            else:
-                due = list(self._pending.values())
+            due = list(self._pending.values())
+            if group := self._quarantine.current_group():
+                due = [entry for entry in due if entry.history in group]
+                for entry in [e for e in self._submitted.values() if e.history not in group]:
+                    self._withdraw(entry)
+                    self._pending[entry.request.id] = entry
             requests = defaultdict(list)
             for entry in due:
-                if entry.submission_id is None:
-                    requests[entry.dp_rank].append(self._submit(entry))
+                requests[entry.dp_rank].append(self._submit(entry))
             aborts, self._pending_aborts = self._pending_aborts, defaultdict(list)
             return aborts, requests
 
@@ -127,36 +159,53 @@ class RequestJournal:
                 current.append(output)
                 if output.finish_reason:
                     self._remove(entry)
-                elif entry.quarantine_steps_left and output.tokens:
-                    self._count_quarantine_step(entry)
+                elif entry.history.steps_left and output.tokens:
+                    entry.history.count_step(output.id)
+                    self._recomputing.discard(output.id)
         return current
 
-    def record_crash(self, max_num_seqs: int) -> list[EngineOutput]:
-        """Make every request pending again. Returns the final output of one that is now failed."""
+    def withdraw_all(self) -> None:
+        """Make every submitted request pending again, because the engine is gone."""
+        with self._lock:
+            for entry in self._submitted.values():
+                entry.submission_id = None
+            self._submitted.clear()
+            self._pending_aborts.clear()
+            self._ranks_with_vocabulary.clear()
+            self._pending = {key: entry for key, entry in self._entries.items() if not entry.paused}
+
+    def record_crash(self, max_num_seqs: int, running: Sequence[int]) -> list[EngineOutput]:
+        """Withdraw every request. Returns the final outputs of a prompt that is now failed.
+
+        `running` is how many requests each DP rank last reported as running.
+        """
         with self._lock:
             lost = sorted(
-                self._submitted.values(), key=lambda e: (e.request.priority, e.submission_id)
+                self._submitted.values(), key=lambda e: (e.request.priority, e.request.id)
             )
-            self._pending_aborts.clear()
-            self._submitted.clear()
-            self._ranks_with_vocabulary.clear()
-            for entry in lost:
-                entry.submission_id = None
-            self._pending = {key: entry for key, entry in self._entries.items() if not entry.paused}
-            if len(lost) == 1 and self._count_crash(entry := lost[0]):
+            self.withdraw_all()
+            for dp_rank, count in enumerate(running):
+                started = [e.request.id for e in lost if e.dp_rank == dp_rank and e.output_tokens]
+                self._recomputing.update(started[:count])
+
+            prompts, unstarted, queued = _by_prompt(lost), Counter[int](), set()
+            for history, choices in prompts.items():
+                if not any(entry.output_tokens for entry in choices):
+                    unstarted[dp_rank := choices[0].dp_rank] += 1
+                    if unstarted[dp_rank] > max_num_seqs:
+                        queued.add(history)
+            ids = {
+                key: [e.request.id for e in each[:max_num_seqs]] for key, each in prompts.items()
+            }
+            guilty = self._quarantine.record_crash(ids, queued)
+            failed = [entry for entry in self._entries.values() if entry.history is guilty]
+            for entry in failed:
                 self._remove(entry)
-                return [EngineOutput(entry.request.id, [], max(entry.cached_tokens, 0), 0, "error")]
+            return [
+                EngineOutput(e.request.id, [], max(e.cached_tokens, 0), 0, "error") for e in failed
+            ]
 
-            # Of the requests with no output yet, only the first max_num_seqs can have been running.
-            unstarted = Counter[int]()
-            for entry in lost:
-                unstarted[entry.dp_rank] += not entry.output_tokens
-                if entry.output_tokens or unstarted[entry.dp_rank] <= max_num_seqs:
-                    entry.quarantine_steps_left = _QUARANTINE_STEPS
-                    self._quarantined[entry.request.id] = entry
-            return []
-
-    def _submit(self, entry: _Entry) -> EngineRequest:
+    def _submit(self, entry: JournalEntry) -> EngineRequest:
         entry.submission_id = next(self._submission_ids)
         self._submitted[entry.submission_id] = self._pending.pop(entry.request.id)
         resume = ResumeState(
@@ -169,34 +218,22 @@ class RequestJournal:
             self._ranks_with_vocabulary.add(entry.dp_rank)
         return request
 
-    def _count_crash(self, entry: _Entry) -> bool:
-        """Return whether the request has now crashed the engine too often."""
-        entry.consecutive_crashes += 1
-        entry.total_crashes += 1
-        return (
-            entry.consecutive_crashes == _MAX_CONSECUTIVE_CRASHES
-            or entry.total_crashes == _MAX_TOTAL_CRASHES
-        )
-
-    def _count_quarantine_step(self, entry: _Entry) -> None:
-        entry.quarantine_steps_left -= 1
-        if not entry.quarantine_steps_left:
-            entry.consecutive_crashes = 0
-            del self._quarantined[entry.request.id]
-            if self._quarantined:  # the next one must run alone too
-                self._withdraw(entry)
-                self._pending[entry.request.id] = entry
-
-    def _withdraw(self, entry: _Entry) -> None:
+    def _withdraw(self, entry: JournalEntry) -> None:
         """Take a request out of the engine, if it is there."""
         if entry.submission_id is not None:
             self._pending_aborts[entry.dp_rank].append(entry.submission_id)
             del self._submitted[entry.submission_id]
             entry.submission_id = None
 
-    def _remove(self, entry: _Entry) -> None:
+    def _stop_waiting_for(self, entry: JournalEntry) -> None:
+        """Expect no further step of a request, so that recovery can end without it."""
+        self._pending.pop(entry.request.id, None)
+        self._recomputing.discard(entry.request.id)
+        entry.history.steps_left.pop(entry.request.id, None)
+
+    def _remove(self, entry: JournalEntry) -> None:
         if entry.submission_id is not None:
             del self._submitted[entry.submission_id]
-        for table in (self._entries, self._pending, self._quarantined):
-            table.pop(entry.request.id, None)
+        self._stop_waiting_for(entry)
+        del self._entries[entry.request.id]
         self._counts[entry.dp_rank] -= 1

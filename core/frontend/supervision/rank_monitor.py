@@ -68,6 +68,11 @@ class RankMonitor:
                 elif message.ticks != self._ticks[rank]:
                     self._ticks[rank], self._last_progress_at = message.ticks, self._clock
 
+    @property
+    def longest_silence(self) -> float:
+        """The most seconds for which any rank has sent nothing, not even a heartbeat."""
+        return self._clock - min(self._last_message_at)
+
     def check(self, has_work: bool, timeout: float, flag: str) -> None:
         """Raise if a rank has sent no heartbeat, or there is work and no rank has made progress."""
         if not has_work:

@@ -4,10 +4,12 @@ import io
 import logging
 import os
 import secrets
+import select
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from enum import IntEnum
 
 from msgspec.structs import replace
 
@@ -26,13 +28,24 @@ from core.frontend.supervision.journal import RequestJournal
 from core.frontend.supervision.launchers import Launcher, RankHandle
 from core.frontend.supervision.rank_monitor import RankError, RankMonitor
 from core.loading.source import ModelSource
-from core.messages import EngineOutput, SchedulerStats
+from core.messages import EngineOutput, EngineRequest, Sampling, SchedulerStats
 from core.parallel.layout import ParallelLayout
 from core.settings import EngineSettings
 
 log = logging.getLogger(__name__)
 
 _STABLE_SECONDS = 600.0  # after this long without a crash, earlier crashes no longer count
+_MAX_BACKOFF_SECONDS = 30.0
+_CANARY = EngineRequest(-1, [0], Sampling(max_tokens=1))
+
+
+class ReplicaState(IntEnum):
+    """How soon a replica would serve a new request, soonest first."""
+
+    READY = 0
+    RECOMPUTING = 1  # after the requests that it has resumed
+    UNAVAILABLE = 2  # it is starting, trying suspects, or not answering
+    STOPPED = 3
 
 
 class _ClosedError(Exception):
@@ -52,23 +65,27 @@ class Supervisor:
         plugins: list[str],
         launcher: Launcher,
         on_outputs: Callable[[list[EngineOutput]], None],
-        on_death: Callable[[str], None],
+        on_change: Callable[[], None],
     ) -> None:
         """The ranks are launched at once, so that they import torch while the caller loads the
-        tokenizer. The callbacks run on the supervisor's thread."""
+        tokenizer. The callbacks run on its thread, `on_change` after `state` is set."""
         self._settings, self._layout, self._plugins = settings, ParallelLayout.of(settings), plugins
-        self.journal = RequestJournal()
+        self.replica, self.journal = replica, RequestJournal()
         self.started: Future[Ready] = Future()
         """The outcome of the first start."""
-        self.ready = False
+        self.state = ReplicaState.UNAVAILABLE
+        self.failure = ""
+        """Why it has stopped for good, if it has."""
+        self.failed_starts = 0
+        """How many restarts in a row have failed."""
         self.restarts = 0
         self.scheduler_stats = [SchedulerStats()] * self._layout.dp_ranks
         self.preemptions_before_restart = 0
         self._global_ranks = range(replica * self._layout.size, (replica + 1) * self._layout.size)
-        self._launcher, self._on_outputs, self._on_death = launcher, on_outputs, on_death
+        self._launcher, self._on_outputs, self._on_change = launcher, on_outputs, on_change
         self._source: ModelSource | None = None
         self._crash_causes: list[str] = []  # since the replica last proved healthy
-        self._closed = False
+        self._up = self._needs_canary = self._closed = False
         reading, writing = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._wake_reader, self._wake_writer = io.FileIO(reading), io.FileIO(writing, "w")
         self._thread = threading.Thread(target=self._run, name="core-supervisor", daemon=True)
@@ -95,45 +112,66 @@ class Supervisor:
         if self._closed:
             raise _ClosedError
 
+    def _set_state(self, state: ReplicaState) -> None:
+        self.state = state
+        self._on_change()
+
     def _run(self) -> None:
         try:
             while True:
-                try:
-                    self._run_ranks()
-                except (RankError, StartupError) as error:
-                    self._recover(error)
+                self._run_ranks()
+                if self.failed_starts:  # whatever stopped it may pass, such as a lost mount
+                    self._sleep(min(2.0 ** min(self.failed_starts - 1, 8), _MAX_BACKOFF_SECONDS))
         except _ClosedError:
             self.started.cancel()
         except Exception as error:
             if not isinstance(error, CoreError):
                 log.exception("The supervisor failed")
-            if self.started.done():
-                self._on_death(summarize(error))
-            else:
-                self.started.set_exception(error)
+            if not self.started.done():
+                return self.started.set_exception(error)
+            self.failure = summarize(error)
+            self.journal.withdraw_all()
+            self._set_state(ReplicaState.STOPPED)
+
+    def _sleep(self, seconds: float) -> None:
+        poller, deadline = select.poll(), time.monotonic() + seconds
+        poller.register(self._wake_reader, select.POLLIN)
+        while (left := deadline - time.monotonic()) > 0:
+            poller.poll(left * 1000)
+            self._check_closed()
 
     def _run_ranks(self) -> None:
-        """Launch the ranks, and serve with them until something raises."""
-        handles = self._launcher.launch(self._global_ranks, self._check_closed)
-        monitor = RankMonitor(handles, list(map(self._rank_name, self._global_ranks, handles)))
+        """Launch the ranks, and serve with them until they fail. Returns if a restart is due."""
+        monitor = None
         try:
+            handles = self._launcher.launch(self._global_ranks, self._check_closed)
+            monitor = RankMonitor(handles, list(map(self._rank_name, self._global_ranks, handles)))
             ready = self._start_ranks(monitor)
-            self.ready = True
+            monitor.reset_progress()
+            self._up, self.failed_starts = True, 0
             if self.started.done():
-                log.info("The engine is back, and resumes %d requests.", len(self.journal))
+                log.info("%s is back, and resumes %d requests.", self._name, len(self.journal))
             else:  # clients rely on this length, so a restart must not choose another
                 self._settings = self._settings.model_copy(
                     update={"max_model_len": ready.max_model_len}
                 )
+                self.state = ReplicaState.READY
                 self.started.set_result(ready)
-            monitor.reset_progress()
+            if self._needs_canary:
+                self._run_canary(monitor)
             self._serve(monitor)
+        except (RankError, StartupError) as error:
+            self._recover(error)  # first, since a lost rank can take a while to stop
         finally:
-            self.ready = False
-            last = self.scheduler_stats
+            self._up, last = False, self.scheduler_stats
             self.scheduler_stats = [SchedulerStats()] * len(last)
             self.preemptions_before_restart += sum(stats.preemptions for stats in last)
-            monitor.stop()
+            if monitor:
+                monitor.stop()
+
+    @property
+    def _name(self) -> str:
+        return f"Replica {self.replica}" if self._layout.replicas > 1 else "The engine"
 
     def _rank_name(self, global_rank: int, handle: RankHandle) -> str:
         if self._layout.world == 1:
@@ -144,7 +182,7 @@ class Supervisor:
     def _poll(self, monitor: RankMonitor, has_work: bool) -> Iterator[tuple[int, FromEngine]]:
         yield from monitor.poll(self._wake_reader.fileno())
         self._check_closed()
-        if self.ready:
+        if self._up:
             monitor.check(has_work, self._settings.step_timeout, "--step-timeout")
         else:
             monitor.check(has_work, self._settings.load_timeout, "--load-timeout")
@@ -165,15 +203,20 @@ class Supervisor:
             if self._source and not start_sent:
                 self._send_start(monitor.handles, self._source)
                 start_sent = True
-        return replace(ready[0], kernels={k: v for each in ready for k, v in each.kernels.items()})
+        kernels = {site: name for each in ready for site, name in each.kernels.items()}
+        weights = list({stamp for each in ready for stamp in each.weights})
+        return replace(ready[0], kernels=kernels, weights=weights)
 
     def _send_start(self, handles: list[RankHandle], source: ModelSource) -> None:
         settings, secret = self._settings.model_dump_json(), secrets.token_hex(16)
         stage_size = self._layout.tensor * self._layout.dp_ranks
+        weights = self.started.result().weights if self.started.done() else []
         for rank, handle in enumerate(handles):
             # Only the first rank of each stage of the first replica logs. The rest would repeat it.
             quiet = bool(self._global_ranks[0] or rank % stage_size)
-            start = Start(settings, source, rank, handle.place, handle.address, secret, quiet)
+            start = Start(
+                settings, source, rank, handle.place, handle.address, secret, quiet, weights
+            )
             handle.channel.post(start)
 
     def _check_plugins(self, rank_name: str, plugins: list[str]) -> None:
@@ -189,16 +232,34 @@ class Supervisor:
                 "end. Install the same wheels everywhere."
             )
 
+    def _submit(self, monitor: RankMonitor, requests: dict[int, list[EngineRequest]]) -> None:
+        """DP ranks step together, so even those with nothing new are woken."""
+        for dp_rank, leader in enumerate(monitor.handles[: self._layout.dp_ranks]):
+            leader.channel.post(Add.pack(requests.get(dp_rank, [])))
+
+    def _run_canary(self, monitor: RankMonitor) -> None:
+        """Run a trivial request, to show that the crashes were the failed request's fault.
+
+        They then do not count towards --max-restarts. An engine that crashes on every request
+        crashes on this one too, and so is not restarted for ever.
+        """
+        self._submit(monitor, {0: [_CANARY]})
+        while self._needs_canary:
+            for _, message in self._poll(monitor, has_work=True):
+                if isinstance(message, EngineOutputs) and message.outputs:
+                    self._needs_canary = False
+        self._crash_causes.clear()
+
     def _serve(self, monitor: RankMonitor) -> None:
-        leaders = monitor.handles[: self._layout.dp_ranks]  # the ranks that run a scheduler
         journal, ready_at = self.journal, time.monotonic()
         while True:
             aborts, requests = journal.take_pending()
             for dp_rank, submission_ids in aborts.items():
-                leaders[dp_rank].channel.post(Abort(submission_ids))
-            if requests:  # DP ranks step together, so even those with nothing new must wake
-                for dp_rank, leader in enumerate(leaders):
-                    leader.channel.post(Add.pack(requests.get(dp_rank, [])))
+                monitor.handles[dp_rank].channel.post(Abort(submission_ids))
+            if requests:
+                self._submit(monitor, requests)
+            if (state := self._serving_state(monitor)) != self.state:
+                self._set_state(state)
             for dp_rank, message in self._poll(monitor, journal.has_submitted):
                 if not isinstance(message, EngineOutputs):
                     continue
@@ -206,10 +267,16 @@ class Supervisor:
                 if outputs := journal.record(message.outputs):
                     self._on_outputs(outputs)
                     finished = self._crash_causes and any(each.finish_reason for each in outputs)
-                    if finished and not journal.has_quarantined:
+                    if finished and not journal.in_quarantine:
                         self._crash_causes.clear()
             if self._crash_causes and time.monotonic() - ready_at > _STABLE_SECONDS:
                 self._crash_causes.clear()
+
+    def _serving_state(self, monitor: RankMonitor) -> ReplicaState:
+        silent = monitor.longest_silence > max(2, self._settings.step_timeout / 4)
+        if silent or self.journal.in_quarantine:
+            return ReplicaState.UNAVAILABLE
+        return ReplicaState.RECOMPUTING if self.journal.is_recomputing else ReplicaState.READY
 
     def _recover(self, error: RankError | StartupError) -> None:
         """Prepare for a restart, or raise if there is to be none."""
@@ -218,16 +285,26 @@ class Supervisor:
             if isinstance(error, StartupError):
                 raise error
             raise StartupError(error.user_message or f"While starting, {cause}.")
-        causes.append(cause)
+        self.state = ReplicaState.UNAVAILABLE
+        self.failed_starts += not self._up
+        # A crash in quarantine narrows the suspects down, so there can only be a few of those.
+        if not (self.journal.in_quarantine and self.journal.has_submitted):
+            causes.append(cause)
         if not self._launcher.can_restart or len(causes) > self._settings.max_restarts:
-            again = len(causes) - 1
-            then = f" It failed again after each of {again} restarts." if again else ""
-            raise CoreError(f"The engine stopped: {causes[0]}.{then}")
+            raise CoreError(f"The engine stopped: {causes[0]}.{_later_failures(causes)}")
         self.restarts += 1
-        log.error("Restarting the engine: %s.", printable(cause))
-        if failed := self.journal.record_crash(self.started.result().max_num_seqs):
+        log.error("Restarting %s: %s.", self._name.lower(), printable(cause))
+        running = [stats.running for stats in self.scheduler_stats]
+        if failed := self.journal.record_crash(self.started.result().max_num_seqs, running):
             log.error("A request stopped the engine again while it ran alone, and is failed.")
-            # Count that request's crashes as one rather than none. Otherwise an engine that
-            # crashes on every request would be restarted for ever.
-            del causes[max(1, len(causes) - 1) :]
+            self._needs_canary = True
             self._on_outputs(failed)
+        self._set_state(ReplicaState.UNAVAILABLE)
+
+
+def _later_failures(causes: list[str]) -> str:
+    """A sentence about the failures after the first, or nothing if there were none."""
+    if len(causes) == 1:
+        return ""
+    last = "" if causes[-1] == causes[0] else f", the last time because {causes[-1]}"
+    return f" It failed again after each of {len(causes) - 1} restarts{last}."

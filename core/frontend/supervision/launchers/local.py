@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from core.engine.messages import FromEngine
+from core.errors import StartupError
 from core.frontend.supervision.launchers.base import LOOPBACK, RANK_MODULE, Launcher, RankHandle
 from core.ipc.process import Child, describe_exit
 from core.parallel.layout import Place
@@ -22,4 +23,16 @@ class LocalLauncher(Launcher):
         self._world = world
 
     def launch(self, ranks: range, check: Callable[[], None]) -> list[RankHandle]:
-        return [spawn_rank(Place(rank, self._world)) for rank in ranks]
+        handles = []
+        try:
+            for rank in ranks:
+                handles.append(spawn_rank(Place(rank, self._world)))
+        except OSError as error:
+            for handle in handles:
+                handle.kill()
+                handle.wait_for_exit()
+                handle.channel.close()
+            raise StartupError(
+                f"Cannot start a rank: {error.strerror}. Check `ulimit -a` and the free memory."
+            ) from None
+        return handles

@@ -4,7 +4,6 @@ Run as a program, this module publishes the front end's address in torchrun's st
 """
 
 import os
-import signal
 import threading
 import time
 from contextlib import suppress
@@ -72,8 +71,6 @@ def _serve_as_rank(timeout: float) -> NoReturn:
             f"Cannot reach the first process{f' at {contact[0]}' if contact else ''}. Give "
             "torchrun's --master-addr as an IP address that every host can reach."
         )
-    for each in (signal.SIGTERM, signal.SIGINT):  # the front end drains, then closes our channel
-        signal.signal(each, signal.SIG_IGN)
     # On the first host, the front end's exit status tells torchrun whether the job failed. On the
     # others, ranks exit with 1 when it goes, so that torchrun does not take the job for finished.
     rank_process.run(bind_to(connection, ToEngine, status=int(env_int("GROUP_RANK") > 0)))
