@@ -2,8 +2,10 @@
 
 from core.attention.backend import AttentionBackend, Cache, CacheSpec
 from core.attention.blocks import BlockIndexSpec, block_indexer
+from core.attention.compressed import CompressedSpec, compressed_attention
 from core.attention.grouped import AttentionSpec, attention
 from core.attention.latent import IndexSpec, LatentSpec, indexer, mla
+from core.attention.pooling import CompressSpec, compress
 from core.attention.recurrent import (
     ConvSpec,
     DeltaRuleSpec,
@@ -25,6 +27,8 @@ __all__ = [
     "BlockIndexSpec",
     "Cache",
     "CacheSpec",
+    "CompressSpec",
+    "CompressedSpec",
     "ConvSpec",
     "DeltaRuleSpec",
     "GatedNormSpec",
@@ -36,6 +40,8 @@ __all__ = [
     "attention",
     "block_indexer",
     "causal_conv",
+    "compress",
+    "compressed_attention",
     "gated_delta_rule",
     "gated_rms_norm",
     "indexer",

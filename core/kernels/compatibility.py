@@ -42,13 +42,18 @@ _ORIGINAL_FIELDS = {
     "RouteSpec": "experts top_k scoring bias groups top_groups group_best norm scale",
     # Introduced whole by API 2, so no older kernel can meet them.
     "BlockIndexSpec": "heads head_dim block_size top_blocks local_blocks cache",
+    "CompressSpec": "width ratio overlap cache cache.per_request",
+    "CompressedSpec": "heads head_dim rotary_dim scale cache entries entries.ratio top_k",
     "ConvSpec": "channels kernel_size bias cache cache.per_request",
     "DeltaRuleSpec": "key_heads value_heads key_dim value_dim cache cache.per_request",
     "GateSpec": "kind width per",
     "GatedNormSpec": "groups width gate_first",
+    "Heads": "count width normed weighted ratio",
+    "NormRopeSpec": "inputs rotary_dim eps",
     "QKNormSpec": "widths counts",
     "ScanSpec": "groups heads state_dim head_dim cache cache.per_request",
     "SoftCapSpec": "width",
+    "StreamsSpec": "streams width rounds eps norm_eps scheme",
     "Swiglu": "limit alpha offset",
 }
 

@@ -8,6 +8,7 @@ from core.attention import Batch
 from core.layers.attention import Attention, SharedKVAttention
 from core.layers.block_index import BlockIndex
 from core.layers.caching import CachingLayer
+from core.layers.compressed import CompressedAttention, Compressor
 from core.layers.decoder import Block, Decoder
 from core.layers.experts import Experts, StackedLayout
 from core.layers.latent import LatentAttention, SparseIndex
@@ -18,9 +19,10 @@ from core.layers.model import Model, ModelConfig
 from core.layers.qk_norm import QKNorm
 from core.layers.recurrent import GatedDeltaNet, Mamba2
 from core.layers.rotary import Rotary, yarn_magnitude
-from core.layers.router import Router, SharedExpertGate
+from core.layers.router import HashRouter, Router, SharedExpertGate
 from core.layers.rowwise import Activation, Gate, LayerNorm, RMSNorm
 from core.layers.stack import Handoff, Stack
+from core.layers.streams import HyperConnection
 from core.layers.vocabulary import Embedding, LMHead
 
 __all__ = [
@@ -32,6 +34,8 @@ __all__ = [
     "BlockIndex",
     "CachingLayer",
     "ColumnLinear",
+    "CompressedAttention",
+    "Compressor",
     "Context",
     "Decoder",
     "Embedding",
@@ -40,6 +44,8 @@ __all__ = [
     "GatedDeltaNet",
     "GatedMLP",
     "Handoff",
+    "HashRouter",
+    "HyperConnection",
     "LMHead",
     "LatentAttention",
     "Layer",

@@ -149,13 +149,19 @@ class Stack(nn.ModuleList, Layer):
         self, x: Tensor, residual: Tensor | None, batch: Batch, *extras: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """Run this stage's blocks, and return the last one's x and residual."""
+        return self.run(x, residual, batch, *extras)[:2]  # type: ignore[return-value]
+
+    def run(
+        self, x: Tensor, residual: Tensor | None, batch: Batch, *extras: Tensor | None
+    ) -> tuple[Any, ...]:
+        """As a call, but it returns the last block's extras too."""
         state: Sequence[Any] = (x, residual, *extras) if self.first else self._inbox.read(len(x))
         for block in self._local_blocks:
             state = block(state[0], state[1], batch, *state[2:])
             heartbeat.tick()
         if not self.stages.last:
             self._outbox.write(state)
-        return state[0], state[1]
+        return tuple(state)
 
     def receive(self, tokens: int) -> None:
         if not self.first and self.stages.backend:

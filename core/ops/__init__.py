@@ -25,6 +25,7 @@ from core.ops.linear import (
     linear,
 )
 from core.ops.lookup import LookupSpec, lookup
+from core.ops.norm_rope import Heads, NormRopeSpec, norm_rope
 from core.ops.op import Op, Samples, Site, Spec, op
 from core.ops.qk_norm import QKNormSpec, qk_norm, square_sums
 from core.ops.quantize import (
@@ -46,6 +47,7 @@ from core.ops.rowwise import (
     rope,
 )
 from core.ops.sampling import LogitsSpec, logprobs, penalize, sample
+from core.ops.streams import StreamsSpec, StreamWeights, mix_streams
 
 __all__ = [
     "ActivationQuantizeSpec",
@@ -55,11 +57,13 @@ __all__ = [
     "ExpertsSpec",
     "GateSpec",
     "HeadLinearSpec",
+    "Heads",
     "LinearSpec",
     "LogitsSpec",
     "LookupSpec",
     "MixtureSpec",
     "NormQuantizeSpec",
+    "NormRopeSpec",
     "NormSpec",
     "Op",
     "QKNormSpec",
@@ -70,6 +74,8 @@ __all__ = [
     "Site",
     "SoftCapSpec",
     "Spec",
+    "StreamWeights",
+    "StreamsSpec",
     "Swiglu",
     "activation",
     "activation_quantize",
@@ -86,6 +92,8 @@ __all__ = [
     "linear",
     "logprobs",
     "lookup",
+    "mix_streams",
+    "norm_rope",
     "op",
     "penalize",
     "qk_norm",

@@ -37,7 +37,8 @@ def write_checkpoint(
 
     `model_type` is as in config.json, and `config` replaces keys of it. Weights are large enough,
     and biases and gains random enough, that any mistake in a model shows. `distributions` gives
-    another mean and standard deviation to the tensors whose names match each glob.
+    another mean and standard deviation to the tensors whose names match each glob. For a tensor of
+    integers the two are a range, from which each row takes distinct values.
     """
     model = seeded_model(model_type, config, distributions)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
@@ -63,6 +64,10 @@ def seeded_model(
             given = (each for glob, each in distributions.items() if fnmatchcase(name, glob))
             if tensor.is_floating_point():
                 tensor.normal_(*next(given, usual))
+            elif span := next(given, None):
+                low, high = map(int, span)
+                order = torch.rand(*tensor.shape[:-1], high - low).argsort()
+                tensor.copy_(order[..., : tensor.shape[-1]] + low)
     return model
 
 

@@ -16,6 +16,16 @@ def core_models() -> Iterable[ModelEntry]:
             f"core_models_deepseek.model:Deepseek{version}",
             selftest="core_models_deepseek.selftest:CASES",
         )
+    yield ModelEntry(
+        "DeepseekV4ForCausalLM",
+        "core_models_deepseek.v4.model:DeepseekV4",
+        selftest="core_models_deepseek.v4.selftest:CASES",
+    )
+    yield ModelEntry(
+        "GlmMoeDsaForCausalLM",
+        "core_models_deepseek.glm:Glm5",
+        selftest="core_models_deepseek.selftest:CASES",
+    )
 
 
 @hookimpl
