@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from core_models_common.fallback.checks import UnsupportedModelError
+from core_models_common.fallback.checks import FallbackError
 
 _KNOWN_OPTIONS = {
     *("scaling", "softcap", "s_aux"),
@@ -60,16 +60,16 @@ def describe_call(
     window: tuple[int | None, bool],
     options: dict[str, Any],
 ) -> AttentionCall:
-    """Raises UnsupportedModelError for a call that Core's attention cannot serve."""
+    """Raises FallbackError for a call that Core's attention cannot serve."""
     q, k, v = inputs
     for key, value in options.items():
         if key not in _KNOWN_OPTIONS and (isinstance(value, Tensor) or value):
-            raise UnsupportedModelError(f"its attention takes {key}, and Core's cannot")
+            raise FallbackError(f"its attention takes {key}, and Core's cannot")
     if q.shape[2] != 1 or k.shape[:3] != v.shape[:3] or k.shape[::2] != q.shape[::2]:
-        raise UnsupportedModelError("it attends to more than its own tokens")
+        raise FallbackError("it attends to more than its own tokens")
     sinks, scale = options.get("s_aux"), options.get("scaling")
     if sinks is not None and sinks is not getattr(module, "sinks", None):
-        raise UnsupportedModelError("its attention sinks are not simply its parameter `sinks`")
+        raise FallbackError("its attention sinks are not simply its parameter `sinks`")
     shape = (q.shape[1], k.shape[1], max(k.shape[3], v.shape[3]))
     scale = float(q.shape[3] ** -0.5 if scale is None else scale)
     return AttentionCall(name, *shape, scale, options.get("softcap"), sinks, *window)
@@ -78,7 +78,7 @@ def describe_call(
 def find_window(mask: Any, max_len: int) -> tuple[int | None, bool]:
     """The mask's window, or None if it is plainly causal, and whether the window is a chunk."""
     if not isinstance(mask, Mask):
-        raise UnsupportedModelError("its attention is not given one of transformers' causal masks")
+        raise FallbackError("its attention is not given one of transformers' causal masks")
     positions, zero = torch.arange(max_len), torch.tensor(0)
     window = int(mask.visible(zero, zero, positions, zero).expand(max_len).sum())
     queries = {0, 1, window - 1, window, window + 1, max_len // 3, max_len // 2, max_len - 1}
@@ -86,10 +86,10 @@ def find_window(mask: Any, max_len: int) -> tuple[int | None, bool]:
     for query in (torch.tensor(each) for each in queries if 0 <= each < max_len):
         seen = mask.visible(zero, zero, query, positions).expand(max_len)
         if seen[query + 1 :].any():
-            raise UnsupportedModelError("its attention is bidirectional", "Choose a causal model.")
+            raise FallbackError("its attention is bidirectional", "Choose a causal model.")
         patterns = {c for c in patterns if seen.equal(_visible(query, positions, window or 1, c))}
     if not patterns:
-        raise UnsupportedModelError("its attention mask is not causal, sliding or chunked")
+        raise FallbackError("its attention mask is not causal, sliding or chunked")
     return (window, min(patterns)) if window < max_len else (None, False)
 
 

@@ -20,7 +20,7 @@ _IGNORED_KEYS = (
 )
 
 
-class UnsupportedModelError(Exception):
+class FallbackError(Exception):
     """The fallback cannot run this model. The message gives the reason and a fix."""
 
     def __init__(self, reason: str, fix: str = "Install or write a plugin for it.") -> None:
@@ -37,7 +37,7 @@ def transformers_model(config: ModelConfig, architecture: str) -> tuple[Any, Any
     model_type, version = str(config.get("model_type")), transformers.__version__
     generative = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type)
     if config.get("is_encoder_decoder") or wrapper.get("is_encoder_decoder"):
-        raise UnsupportedModelError("it is an encoder-decoder model", "Choose a decoder-only one.")
+        raise FallbackError("it is an encoder-decoder model", "Choose a decoder-only one.")
     whole_wrapper = bool(wrapper) and not generative
     if whole_wrapper:
         values, model_type = dict(wrapper), str(wrapper.get("model_type"))
@@ -46,17 +46,17 @@ def transformers_model(config: ModelConfig, architecture: str) -> tuple[Any, Any
 
     upgrade = "Upgrade transformers, or install or write a plugin for it."
     if generative != architecture and values.get("auto_map"):
-        raise UnsupportedModelError(
+        raise FallbackError(
             f"its code comes with the checkpoint and is not in transformers {version}, and Core "
             "never runs a checkpoint's code",
             upgrade,
         )
     if model_type not in transformers.CONFIG_MAPPING:
-        raise UnsupportedModelError(
+        raise FallbackError(
             f"transformers {version} does not know the model type {model_type!r}", upgrade
         )
     if generative != architecture:
-        raise UnsupportedModelError(
+        raise FallbackError(
             f"the causal language model of the type {model_type!r} is {generative}"
             if generative
             else f"transformers has no causal language model of the type {model_type!r}",
@@ -67,16 +67,20 @@ def transformers_model(config: ModelConfig, architecture: str) -> tuple[Any, Any
     values = _without_ignored(deepcopy(values))
     parsed = kind.from_dict({k: v for k, v in values.items() if k not in kind.attribute_map})
     towers = {key for key in parsed.sub_configs if key.startswith(("vision", "audio", "text"))}
+    reasons = []
     if towers and not whole_wrapper:
-        raise UnsupportedModelError(
+        reasons.append(
             f"it is multimodal, and its decoder cannot be built without its {min(towers)}"
         )
     if kinds := set(getattr(parsed.get_text_config(), "layer_types", None) or ()) - _LAYER_TYPES:
-        raise UnsupportedModelError(
-            f"it has {min(kinds)} layers, and the fallback has only full, sliding and chunked ones"
+        named = " and ".join(sorted(kinds))
+        reasons.append(
+            f"it has {named} layers, and the fallback has only full, sliding and chunked ones"
         )
     if config.get("alibi"):
-        raise UnsupportedModelError("it uses ALiBi, which Core's attention lacks")
+        reasons.append("it uses ALiBi, which Core's attention lacks")
+    if reasons:
+        raise FallbackError("; ".join(reasons))
     return getattr(transformers, architecture), parsed
 
 
@@ -91,19 +95,20 @@ def _without_ignored(values: dict[str, Any]) -> dict[str, Any]:
 def check_modules(model: Any) -> None:
     for name, module in model.named_modules():
         if isinstance(module, nn.Conv1d | nn.RNNBase):
-            raise UnsupportedModelError(
+            raise FallbackError(
                 f"{name} is a state-space, recurrent or convolutional layer, whose state the "
                 "fallback cannot cache"
             )
     if not model._can_set_attn_implementation():
-        raise UnsupportedModelError(
+        raise FallbackError(
             "it computes attention by itself, as models with ALiBi and many older ones do, and "
             "not through transformers' attention interface"
         )
 
 
-def check_rope(config: Any, max_len: int) -> None:
-    """Refuse a rope whose frequencies depend on the longest sequence in the batch."""
+def rope_limit(config: Any, max_len: int) -> tuple[int, str]:
+    """The length up to `max_len` at which the rope's frequencies do not yet depend on the longest
+    sequence in the batch, and why a longer one is refused."""
     config = config.get_text_config()
     rope = getattr(config, "rope_parameters", None) or {}
     for each in (rope, *(value for value in rope.values() if isinstance(value, dict))):
@@ -113,8 +118,8 @@ def check_rope(config: Any, max_len: int) -> None:
         elif kind == "dynamic":
             limit = config.max_position_embeddings
         if max_len > limit:
-            raise UnsupportedModelError(
+            return limit, (
                 f"beyond {limit} tokens its {kind} rope changes with the length of the batch, "
-                "which would spoil cached keys",
-                f"Pass --max-model-len {limit}.",
+                "which would spoil cached keys"
             )
+    return max_len, ""

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers.activations import ACT2FN
 
 from core.ops import Swiglu
-from core_models_common.fallback.checks import UnsupportedModelError
+from core_models_common.fallback.checks import FallbackError
 
 _MATRICES = {"gate_up_proj", "down_proj"}
 _BIASES = {"gate_up_proj_bias", "down_proj_bias"}
@@ -40,7 +40,7 @@ class ExpertsPlaceholder:
         """Describe a module that follows transformers' experts interface."""
         own = {key for key, _ in module.named_parameters()}
         if own not in (_MATRICES, _MATRICES | _BIASES):
-            raise UnsupportedModelError(
+            raise FallbackError(
                 f"its experts hold {', '.join(sorted(own))}, unlike Core's gated MLPs"
             )
         interleaved = not getattr(module, "is_concatenated", True)
@@ -74,7 +74,7 @@ def identify_activation(function: GatedActivation) -> tuple[str, Swiglu | None]:
     gate, up = gate.clamp(max=swiglu.limit), up.clamp(-swiglu.limit, swiglu.limit)
     if matches(gate * (swiglu.alpha * gate).sigmoid() * (up + swiglu.offset)):
         return "silu", swiglu
-    raise UnsupportedModelError("its experts have an activation that Core's lack")
+    raise FallbackError("its experts have an activation that Core's lack")
 
 
 def _fit_swiglu(function: GatedActivation) -> Swiglu:

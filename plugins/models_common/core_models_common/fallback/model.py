@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from core.errors import CoreError, StartupError, printable, summarize
+from core.errors import CoreError, StartupError, UnsupportedModelError, printable, summarize
 from core.layers import (
     Batch,
     Context,
@@ -24,7 +24,7 @@ from core.layers import (
     StackedLayout,
 )
 from core_models_common.fallback.attention import AttentionCall
-from core_models_common.fallback.checks import UnsupportedModelError, check_rope, transformers_model
+from core_models_common.fallback.checks import FallbackError, rope_limit, transformers_model
 from core_models_common.fallback.experts import ExpertsPlaceholder
 from core_models_common.fallback.layers import GatheredAttention, GatheredLinear, RenamedExperts
 from core_models_common.fallback.names import NameMap
@@ -51,14 +51,16 @@ class Fallback(Model, Layer):
         self.dtype = getattr(torch, context.dtype)
         with self._reporting_refusal():
             kind, config = transformers_model(self.config, self.architecture)
-            check_rope(config, context.max_model_len)
-            probe = Probe(Skeleton(kind, deepcopy(config), torch.float32), context.max_model_len)
+            max_len, too_long = rope_limit(config, context.max_model_len)
+            probe = Probe(Skeleton(kind, deepcopy(config), torch.float32), max_len)
             self.skeleton = Skeleton(kind, config, self.dtype)
             self.skeleton.split()
             names = NameMap(self.skeleton, context.checkpoint)
             self._plan_matrices(context, names, probe.used)
             for call in probe.attention:
                 self._plan_attention(context, names, call)
+        if too_long:  # only now is it known that a shorter length would do
+            raise StartupError(self._refusal(f"{too_long}. Pass --max-model-len {max_len}."))
         for experts in self.skeleton.experts:
             if experts.name in probe.used:
                 self._plan_experts(context, names, experts, probe.top_k[experts.name])
@@ -205,15 +207,17 @@ class Fallback(Model, Layer):
             raise
         except Exception as error:
             reason = str(error)
-            if not isinstance(error, UnsupportedModelError):
+            if not isinstance(error, FallbackError):
                 log.debug("The fallback's self-check failed", exc_info=True)
                 reason = (
                     f"its self-check fails with {summarize(error).rstrip('.')}. "
                     "--log-level debug shows where. If the config is sound, the model needs a "
                     "plugin."
                 )
-            message = f"The transformers fallback cannot run {self.architecture}: {reason}"
-            raise StartupError(printable(message)) from None
+            raise UnsupportedModelError(self._refusal(reason)) from None
+
+    def _refusal(self, reason: str) -> str:
+        return printable(f"The transformers fallback cannot run {self.architecture}: {reason}")
 
 
 def _look_up(layer: Layer, ids: Tensor) -> Tensor:

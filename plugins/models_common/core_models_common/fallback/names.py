@@ -9,7 +9,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from core.weights import Checkpoint
-from core_models_common.fallback.checks import UnsupportedModelError
+from core_models_common.fallback.checks import FallbackError
 from core_models_common.fallback.skeleton import Skeleton
 
 _STACKING = [("MergeModulelist", 0), ("Concatenate", 1)]
@@ -41,7 +41,7 @@ class NameMap:
     def module(self, path: str) -> str:
         name = self.tensor(f"{path}.weight")
         if not name.endswith(".weight"):
-            raise UnsupportedModelError(f"the checkpoint renames {path}.weight to {name}")
+            raise FallbackError(f"the checkpoint renames {path}.weight to {name}")
         return name.removesuffix(".weight")
 
     def per_expert(self, path: str) -> tuple[str, tuple[str, str, str]] | None:
@@ -69,9 +69,7 @@ class NameMap:
             if not (as_in_memory and getattr(rule.operations[0], "check_dims", False)):
                 self.transposed.add(key)
         else:
-            raise UnsupportedModelError(
-                f"transformers rearranges {name} as it loads, and Core cannot"
-            )
+            raise FallbackError(f"transformers rearranges {name} as it loads, and Core cannot")
 
     def _find_key(self, name: str) -> tuple[str | None, str | None]:
         """The tensor's key, and the pattern of the rule that converts it if there is one."""

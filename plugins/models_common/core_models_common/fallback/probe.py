@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
 
 from core_models_common.fallback.attention import AttentionCall, Mask, describe_call, find_window
-from core_models_common.fallback.checks import UnsupportedModelError
+from core_models_common.fallback.checks import FallbackError
 from core_models_common.fallback.experts import ExpertsPlaceholder
 from core_models_common.fallback.skeleton import (
     MatrixPlaceholder,
@@ -45,7 +45,7 @@ class Probe:
     """The self-check of one model, which also records the layers that the model calls."""
 
     def __init__(self, skeleton: Skeleton, max_len: int) -> None:
-        """Raises UnsupportedModelError. The skeleton must be in fp32, and is of no use after."""
+        """Raises FallbackError. The skeleton must be in fp32, and is of no use after."""
         self.attention: list[AttentionCall] = []
         self.top_k: dict[str, int] = {}
         self.used: set[str] = set()
@@ -79,7 +79,7 @@ class Probe:
         ids = (vocabulary // 2 + 3 * torch.arange(count + 1)) % vocabulary
         logits = skeleton.model(input_ids=ids[None, :count], use_cache=False).logits[0]
         if logits.shape != (count, vocabulary):
-            raise UnsupportedModelError(
+            raise FallbackError(
                 f"it gives {logits.shape[-1]} logits for a vocabulary of {vocabulary}"
             )
         self._compare("the logits", logits)
@@ -93,14 +93,12 @@ class Probe:
             hidden = skeleton.hidden(ids, positions, attend, **more)
             self._compare("the logits", skeleton.logits(hidden))
             if self._calls != calls:
-                raise UnsupportedModelError(
-                    "the layers that it runs depend on the length of the sequence"
-                )
+                raise FallbackError("the layers that it runs depend on the length of the sequence")
 
         skeleton.split(_MASKED)
         run(self._record_attention)
         if not self.attention:
-            raise UnsupportedModelError("it never calls transformers' attention interface")
+            raise FallbackError("it never calls transformers' attention interface")
         skeleton.split()
         parameters = inspect.signature(skeleton.model.forward).parameters
         key, known = "cache" if "cache" in parameters else "past_key_values", iter(self.attention)
@@ -122,7 +120,7 @@ class Probe:
 
     def _matrix(self, matrix: MatrixPlaceholder, x: Tensor) -> Tensor:
         if matrix.lookup and not 0 <= x.min() <= x.max() < matrix.shape[0]:
-            raise UnsupportedModelError(
+            raise FallbackError(
                 f"{matrix.name} has no row for position {self._max_len - 1}",
                 "Lower --max-model-len.",
             )
@@ -133,9 +131,7 @@ class Probe:
         self, experts: ExpertsPlaceholder, x: Tensor, ids: Tensor, weights: Tensor
     ) -> Tensor:
         if ids.shape != weights.shape or ids.shape[:-1] != (len(x),) or ids.max() >= experts.count:
-            raise UnsupportedModelError(
-                "its router does not choose a few of its experts for each token"
-            )
+            raise FallbackError("its router does not choose a few of its experts for each token")
         self.top_k[experts.name] = ids.shape[1]
         self._compare(f"the routing of {experts.name}", weights * (1 + ids))
         return self._noise_output(experts.name, x, experts.hidden)
@@ -158,7 +154,7 @@ class Probe:
             count = len(expected)
             limit = _TOLERANCE * rows[:count].norm(dim=1, keepdim=True)
             if len(rows) < count or not ((projections[:count] - expected).abs() <= limit).all():
-                raise UnsupportedModelError(
+                raise FallbackError(
                     f"in its self-check, {what} differs from transformers'. Outside its "
                     "attention, it mixes tokens or reads positions or lengths in its own way"
                 )

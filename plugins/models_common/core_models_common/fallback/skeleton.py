@@ -11,7 +11,7 @@ from transformers import AttentionInterface, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from core_models_common.fallback import llama4
-from core_models_common.fallback.checks import UnsupportedModelError, check_modules
+from core_models_common.fallback.checks import FallbackError, check_modules
 from core_models_common.fallback.experts import ExpertsPlaceholder
 
 IMPLEMENTATION = "core"
@@ -61,7 +61,7 @@ class MatrixPlaceholder:
         elif func is torch.addmm and args[2].transposed and not options:
             bias, x, weight = args
         else:
-            raise UnsupportedModelError(f"it reads one of its matrices with {func.__name__}")
+            raise FallbackError(f"it reads one of its matrices with {func.__name__}")
         return weight.run(x) if bias is None else weight.run(x) + bias
 
 
@@ -80,7 +80,7 @@ def _decoder(model: Any) -> Any:
     embedding = model.get_input_embeddings()
     inner = [m for m in model.modules() if isinstance(m, PreTrainedModel) and m is not model]
     if not (holders := [each for each in inner if embedding in each.modules()]):
-        raise UnsupportedModelError("its decoder cannot be told from its head")
+        raise FallbackError("its decoder cannot be told from its head")
     return holders[-1]
 
 
@@ -198,7 +198,7 @@ class Skeleton:
         found: dict[int, SmallTensor] = {}
         for name, tensor in self.model.state_dict(keep_vars=True).items():
             if tensor.squeeze().dim() > 2:
-                raise UnsupportedModelError(
+                raise FallbackError(
                     f"{name} is a stack of matrices outside transformers' experts interface"
                 )
             found.setdefault(id(tensor), SmallTensor(tensor)).names.append(name)
