@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 Config = dict[str, Any]
 
 _DECODER_KEYS = ("text_config", "llm_config", "language_config", "thinker_config")
+_PRODUCER_FILE = "hf_quant_config.json"
 _IDENTITY_KEYS = ("architectures", "model_type", "auto_map")
 """These describe one level of a nested config, and never pass to another."""
 _STANDARD_SIZES = ("num_hidden_layers", "hidden_size", "vocab_size")
@@ -63,7 +64,10 @@ class StoredConfig:
             raise StartupError(
                 f"The config of {self.name} is not valid: {summarize(error)}"
             ) from None
-        return config | ({"quantization_config": self.quantization} if self.quantization else {})
+        quantization, parsed = self.quantization, config.get("quantization_config")
+        if isinstance(quantization, dict) and isinstance(parsed, dict):
+            quantization = parsed | quantization  # transformers moves some top-level keys into it
+        return config | ({"quantization_config": quantization} if quantization else {})
 
     def _decoder(self) -> Config:
         stored = self.levels[0]
@@ -115,16 +119,24 @@ def _with_overrides(config: Config, overrides: Config) -> Config:
 def _quantization(levels: list[Config], repository: "Repository") -> Any:
     """The quantisation settings, from whichever level or file has them. A null turns them off."""
     if stated := [each["quantization_config"] for each in levels if "quantization_config" in each]:
-        return next(filter(None, stated), None)
+        found = next(filter(None, stated), None)
+        if not isinstance(found, dict) or "quant_method" in found:
+            return found
+        return _by_producer(found) or _by_producer(repository.read_json(_PRODUCER_FILE)) or found
     for older in (level.get("compression_config") for level in levels):
         if isinstance(older, dict) and older.get("quant_method"):
             return older
-    separate = repository.read_json("hf_quant_config.json") or {}
-    settings, producer = separate.get("quantization"), separate.get("producer")
-    if isinstance(settings, dict) and settings.get("quant_algo"):
-        method = producer.get("name") if isinstance(producer, dict) else None
-        return settings | {"quant_method": method or settings["quant_algo"]}
-    return None
+    return _by_producer(repository.read_json(_PRODUCER_FILE))
+
+
+def _by_producer(document: Config | None) -> Config | None:
+    """Settings that name the tool that wrote them, which then serves as their `quant_method`."""
+    document = document or {}
+    settings, producer = document.get("quantization", document), document.get("producer")
+    if not isinstance(settings, dict) or not settings.get("quant_algo"):
+        return None
+    method = producer.get("name") if isinstance(producer, dict) else document.get("quant_method")
+    return settings | {"quant_method": method or settings["quant_algo"]}
 
 
 def _stated_eos_ids(levels: list[Config]) -> list[Any]:

@@ -19,6 +19,7 @@ from core.ipc import heartbeat
 from core.layers import Context, Experts, Layer, Model, ModelConfig, Stack
 from core.loading.dummy import DummyCheckpoint, DummyFormat
 from core.loading.older_formats import OriginalPackings
+from core.loading.quantization import method_of, readers_of
 from core.loading.read_ahead import ReadAhead
 from core.loading.shards import ShardedCheckpoint
 from core.loading.source import FALLBACK, ModelSource
@@ -204,13 +205,21 @@ def _context(
 
     checkpoint: Checkpoint
     if source.shards is None:
-        checkpoint = DummyCheckpoint(getattr(torch, stored), model.optional_prefix, source.wrapped)
+        checkpoint = DummyCheckpoint(
+            getattr(torch, stored), model.optional_prefix, source.wrapped, model.other_names
+        )
     else:
         paths = [Path(shard) for shard in source.shards]
-        checkpoint = ShardedCheckpoint(paths, model.optional_prefix, source.wrapped)
+        checkpoint = ShardedCheckpoint(
+            paths, model.optional_prefix, source.wrapped, model.other_names
+        )
     weights: WeightFormat = Unquantized(checkpoint)
     if source.reader:
-        weights = registry.load(source.reader)(checkpoint, source.config["quantization_config"])
+        config = source.config["quantization_config"]
+        earlier: list[WeightFormat] = []
+        for entry in readers_of(str(method_of(config)), registry):
+            weights = registry.load(str(entry.reads))(checkpoint, config, *earlier)
+            earlier = [weights]
     if source.quantizer:
         quantizer = registry.load(source.quantizer)
         if source.reader and not getattr(quantizer, "knows_all_packings", False):

@@ -41,3 +41,4 @@ class ReadAhead:
         # Quantised codes are stored by output, under a name that extends the tensor's.
         for suffix in ("_packed", "_blocks"):
             self._checkpoint.will_read(part.tensor + suffix, *by_outputs)
+        self._checkpoint.will_read(f"{part.module}.qweight", *by_inputs)  # or else by input

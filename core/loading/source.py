@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct, structs
 
-from core.errors import StartupError, printable, suggest
+from core.errors import StartupError, printable
 from core.loading.config import StoredConfig
+from core.loading.quantization import choose_formats
 from core.loading.rope import max_positions
 from core.plugins import Registry
 from core.settings import DEFAULT_MODEL, EngineSettings
@@ -68,7 +69,7 @@ def describe_model(
     stored.warn_of_misspelt(settings.hf_overrides)
     config = stored.decoder()
     architecture, fallback = _choose_architecture(name, config, settings, registry)
-    formats = _formats(name, stored.quantization, settings, registry)
+    formats = choose_formats(name, stored.quantization, settings, registry)
     wrapper = config.get("wrapper_config")
     if wrapper and not fallback and architecture in _architectures(wrapper):
         config = wrapper | config  # a class written for the wrapper may read the wrapper's keys
@@ -115,7 +116,7 @@ def download_weights(source: ModelSource, settings: EngineSettings) -> ModelSour
 def with_formats(source: ModelSource, settings: EngineSettings, registry: Registry) -> ModelSource:
     """The same source with the weight formats that other settings ask for."""
     config = source.config.get("quantization_config")
-    reader, quantizer = _formats(source.name, config, settings, registry)
+    reader, quantizer = choose_formats(source.name, config, settings, registry)
     return structs.replace(source, reader=reader, quantizer=quantizer)
 
 
@@ -181,34 +182,3 @@ def _choose_architecture(
         f"{name} is a {printable(wanted)}, which no installed plugin provides; there are "
         f"{', '.join(native)}. Install {fix}.{registry.faults()}"
     )
-
-
-def _formats(
-    name: str, config: Any, settings: EngineSettings, registry: Registry
-) -> tuple[str | None, str | None]:
-    readers = {key: each.reads for key, each in registry.quant_formats.items() if each.reads}
-    quantizers = {key: each.makes for key, each in registry.quant_formats.items() if each.makes}
-
-    def install_advice(format: str) -> str:
-        wheel = registry.wheel_for("quant_format", format)
-        return f"Install {f'the {wheel} wheel' if wheel else 'a plugin for it'}.{registry.faults()}"
-
-    method = (
-        str(config.get("quant_method") if isinstance(config, dict) else config) if config else None
-    )
-    if method and method not in readers:
-        advice = f"It reads {', '.join(readers)}. Or use the unquantised model, with -q."
-        raise StartupError(
-            f"The weights of {name} are quantised with {method!r}, which this installation cannot "
-            f"read. {advice if readers else install_advice(method)}"
-        )
-    wanted = settings.quantization
-    if wanted and wanted != method and wanted not in quantizers:
-        advice = f"It can make {', '.join(quantizers)}.{suggest(wanted, quantizers)}"
-        raise StartupError(
-            f"-q {wanted} is not what {name} is stored in, nor a format that this installation can "
-            f"make. {advice if quantizers else install_advice(wanted)}"
-        )
-    if settings.quantize_head and wanted not in quantizers:
-        raise StartupError("--quantize-head needs a format to quantise to. Add -q.")
-    return readers.get(method or ""), quantizers.get(wanted or "")
