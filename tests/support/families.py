@@ -50,7 +50,8 @@ KIMI_K2 = DEEPSEEK | {
     "n_group": 1,
     "topk_group": 1,
     "rope_theta": 50_000.0,
-    "rope_scaling": DEEPSEEK["rope_scaling"] | {"beta_fast": 1.0, "beta_slow": 1.0},
+    "rope_scaling": DEEPSEEK["rope_scaling"]
+    | {"factor": 2.0, "original_max_position_embeddings": 256, "beta_fast": 1.0, "beta_slow": 1.0},
 }
 SLIDING = {"use_sliding_window": True, "sliding_window": 50, "max_window_layers": 1}
 DBRX = {
