@@ -14,7 +14,7 @@ from core.ops import Spec
 from core.platforms import Platform
 from core.plugins import Kernel
 from core.plugins.faults import FAILURES
-from core.weights import Packing
+from core.weights import Activations, Packing
 
 _ORIGINAL_FIELDS = {
     # API 1
@@ -76,7 +76,8 @@ def newer_features(struct: Struct) -> Iterator[str]:
     classes = [cls for cls in type(struct).__mro__ if cls.__module__.startswith("core.")]
     original = {name for cls in classes for name in _ORIGINAL_FIELDS.get(cls.__name__, "").split()}
     ours = {name for cls in classes for name in getattr(cls, "__struct_fields__", ())}
-    if isinstance(struct, Packing) and struct.integer:
+    packing = struct.packing if isinstance(struct, Activations) else struct
+    if isinstance(packing, Packing) and packing.integer:
         yield "integer"
     for field in structs.fields(struct):
         name, value = field.name, getattr(struct, field.name)

@@ -70,11 +70,11 @@ def quantize(
 
 def quantize_activations(x: Tensor, scheme: Activations, static_scale: float) -> Quantized:
     packing, values = scheme.packing, x.float()
-    element, amax = packing.minifloat, _amax(values, scheme.group)
+    element, amax = packing.element_type, _amax(values, scheme.group)
     if scheme.scale == "static":
         scales = torch.full_like(amax, static_scale)
     elif scheme.scale == "e8m0" and element.bits < 8:
-        scales = _scales(amax, element, "e8m0")
+        scales = _scales(amax, packing.minifloat, "e8m0")
     else:
         # By a tensor, since on a GPU torch would multiply by a number's inexact reciprocal.
         scales = amax.clamp(min=1e-4) / torch.full_like(amax, element.maximum)
