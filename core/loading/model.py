@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
-from pathlib import Path
 from typing import Self
 
 import torch
@@ -17,7 +16,8 @@ from torch import nn
 from core.errors import CoreError, StartupError, summarize
 from core.ipc import heartbeat
 from core.layers import Context, Experts, Layer, Model, ModelConfig, Stack
-from core.loading.dummy import DummyCheckpoint, DummyFormat
+from core.loading.checkpoints import open_checkpoint
+from core.loading.dummy import DummyFormat
 from core.loading.older_formats import OriginalPackings
 from core.loading.quantization import method_of, readers_of
 from core.loading.read_ahead import ReadAhead
@@ -145,11 +145,12 @@ def _share_of_cores(platform: Platform) -> Iterator[None]:
 
 
 def _warn_of_unused_tensors(model: Model, checkpoint: Checkpoint) -> None:
-    if not isinstance(checkpoint, ShardedCheckpoint):
-        return
+    candidates = {name: [name] for name in checkpoint.unexpected()}
+    if isinstance(checkpoint, ShardedCheckpoint):
+        candidates = checkpoint.unused_by_decoder()
     unused = [
         stored
-        for stored, names in checkpoint.unused_by_decoder().items()
+        for stored, names in candidates.items()
         if not any(fnmatch(name, pattern) for name in names for pattern in model.unused_tensors)
     ]
     if unused:
@@ -203,16 +204,7 @@ def _context(
     elif settings.kv_cache_dtype != "auto":
         precision = replace(precision, cache=settings.kv_cache_dtype)
 
-    checkpoint: Checkpoint
-    if source.shards is None:
-        checkpoint = DummyCheckpoint(
-            getattr(torch, stored), model.optional_prefix, source.wrapped, model.other_names
-        )
-    else:
-        paths = [Path(shard) for shard in source.shards]
-        checkpoint = ShardedCheckpoint(
-            paths, model.optional_prefix, source.wrapped, model.other_names
-        )
+    checkpoint = open_checkpoint(source, model, registry, stored)
     weights: WeightFormat = Unquantized(checkpoint)
     if source.reader:
         config = source.config["quantization_config"]

@@ -29,4 +29,5 @@ HINTS = [
     *(InstallHint("model", pattern, "", unsupported=why) for pattern, why in _UNSUPPORTED.items()),
     InstallHint("output_parser", "deepseek*", "core-llm-deepseek"),
     *(InstallHint("quant_format", pattern, "core-llm-quant-fp") for pattern in _FORMATS),
+    InstallHint("container", ".gguf", "core-llm-quant-int"),
 ]

@@ -2,11 +2,17 @@
 
 from collections.abc import Iterable
 
-from core.plugins import QuantFormatEntry, hookimpl
+from core.plugins import ContainerEntry, QuantFormatEntry, hookimpl
+from core_quant_int.gguf import entries as gguf
 
 CORE_API = 2
 
 
 @hookimpl
 def core_quant_formats() -> Iterable[QuantFormatEntry]:
-    yield from ()
+    yield gguf.FORMAT
+
+
+@hookimpl
+def core_containers() -> Iterable[ContainerEntry]:
+    yield gguf.CONTAINER

@@ -1,0 +1,112 @@
+"""Each family from a GGUF file, against transformers on the checkpoint that it was made from."""
+
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as Type
+
+from core import SamplingParams
+from tests.support import checkpoints
+from tests.support.families import FAMILIES, LIMIT
+from tests.support.gguf_files import convert, write_gguf
+from tests.support.oracle import errors, reference_model, scored, tiny
+
+PROMPT = checkpoints.random_tokens(70)
+SCORING = SamplingParams(max_tokens=4, temperature=0, logprobs=0, prompt_logprobs=0)
+
+QUICK = ("llama3-rope", "mixtral", "qwen3.5-moe", "deepseek-v3")
+OTHERS = (
+    *("llama-tied-biased", "yarn", "linear-rope", "gpt2", "cohere-qk-norm", "dbrx", "qwen2"),
+    *("qwen3", "qwen3-moe", "deepseek-v2", "deepseek-v2-lite", "deepseek-v3.2", "gpt-oss"),
+    *("qwen3-next", "qwen3.5-tied", "gemma3", "gemma4-moe", "gemma4-shared-kv", "nemotron3"),
+    "nemotron3-latent",
+)
+# GGUF has no key for these, so the checkpoints have the values that llama.cpp assumes.
+EXPRESSIBLE = {
+    "qwen2": {"use_sliding_window": False},
+    "gemma3": {"query_pre_attn_scalar": 256},
+    "deepseek-v2-lite": {"n_group": 1, "topk_group": 1},
+}
+
+
+def write(folder, family, **changes):
+    model_type, config = FAMILIES[family]
+    return checkpoints.write(folder, model_type, **config | EXPRESSIBLE.get(family, {}) | changes)
+
+
+def logprobs(path, **settings):
+    with tiny(path, dtype="float32", **settings) as llm:
+        return scored(llm.generate(PROMPT, SCORING)[0])
+
+
+@pytest.mark.parametrize(
+    "family", [*QUICK, *(pytest.param(each, marks=pytest.mark.full) for each in OTHERS)]
+)
+def test_a_family_matches_transformers(tmp_path, family, caplog):
+    folder = write(tmp_path, family)
+    llm = tiny(write_gguf(tmp_path / "model.gguf", *convert(folder)), dtype="float32")
+    assert errors(llm, reference_model(folder), PROMPT, decode=4).max() < LIMIT
+    assert "no use for" not in caplog.text
+
+
+def fuse(tensors, name, parts, axis=0):
+    for first in [each for each in tensors if f".{parts[0]}." in each]:
+        names = [first.replace(parts[0], part) for part in parts]
+        tensors[first.replace(parts[0], name)] = np.concatenate([*map(tensors.pop, names)], axis)
+
+
+@pytest.mark.parametrize(
+    ("family", "fusions"),
+    [
+        ("llama-tied-biased", [("attn_qkv", ("attn_q", "attn_k", "attn_v"))]),
+        pytest.param(
+            "qwen3.5-moe",
+            [
+                ("attn_qkv_gate", ("attn_qkv", "attn_gate")),
+                ("ssm_beta_alpha", ("ssm_beta", "ssm_alpha")),
+                ("ffn_gate_up_exps", ("ffn_gate_exps", "ffn_up_exps"), 1),
+            ],
+            marks=pytest.mark.full,
+        ),
+    ],
+)
+def test_projections_that_the_converter_fused(tmp_path, family, fusions):
+    folder = write(tmp_path, family)
+    metadata, tensors = convert(folder)
+    for fusion in fusions:
+        fuse(tensors, *fusion)
+    llm = tiny(write_gguf(tmp_path / "model.gguf", metadata, tensors), dtype="float32")
+    assert errors(llm, reference_model(folder), PROMPT).max() < LIMIT
+
+
+def mixture(name):
+    """As in Q4_K_M, the parts of one fused projection differ."""
+    wider = {"attn_v": Type.Q6_K, "ffn_down": Type.Q5_0, "attn_k.": Type.Q8_0, "embd": Type.Q3_K}
+    return next((kind for part, kind in wider.items() if part in name), Type.Q4_K)
+
+
+WIDE = {"hidden_size": 256, "intermediate_size": 288}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "types", "ranks"),
+    [
+        # With two ranks, the one block of each row of o_proj is cut in half.
+        ("mixtral", WIDE, mixture, 2),
+        *(
+            pytest.param(*case, marks=pytest.mark.full)
+            for case in [
+                ("llama-tied-biased", WIDE | {"head_dim": 64}, mixture, 3),
+                ("qwen3.5", WIDE, mixture, 2),  # whose out_proj has its columns reordered
+                ("deepseek-v3", WIDE, lambda name: Type.Q8_0, 2),
+                ("gpt-oss", {}, lambda name: Type.MXFP4 if "exps" in name else Type.Q8_0, 2),
+            ]
+        ),
+    ],
+)
+def test_quantised_and_sharded_equals_decoded_and_whole(tmp_path, family, changes, types, ranks):
+    model = convert(write(tmp_path, family, **changes))
+    decoded = logprobs(write_gguf(tmp_path / "decoded.gguf", *model, types, decoded=True))
+    path = write_gguf(tmp_path / "model.gguf", *model, types, parts=3)
+    # Latent attention holds its one widened matrix in fp16.
+    limit = 0.05 if family.startswith("deepseek") else 2e-3
+    assert (logprobs(path, tensor_parallel_size=ranks) - decoded).abs().max() < limit
