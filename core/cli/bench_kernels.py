@@ -1,9 +1,6 @@
 """`core bench kernels`."""
 
 import json
-import math
-from functools import partial
-from pkgutil import resolve_name
 from typing import Any
 
 import torch
@@ -11,18 +8,16 @@ import torch
 from core import log
 from core.engine.meta_model import MetaModel, open_platform
 from core.kernels import workloads
-from core.kernels.compare import difference
-from core.kernels.selection import KernelChoice, choose_kernels
+from core.kernels.selection import choose_kernels
+from core.kernels.timer import KernelTimer
 from core.kernels.workloads import Size, Workload
 from core.loading.source import describe_without_download
-from core.ops import Samples
+from core.ops import Samples, Site
 from core.parallel.layout import ParallelLayout
 from core.platforms import Platform
 from core.plugins import Registry
 from core.plugins.choice import choose_platform
-from core.plugins.paths import configured
 from core.settings.kernels import BenchKernelsSettings
-from core.weights import Quantized
 
 
 @torch.no_grad()
@@ -39,35 +34,37 @@ def run(settings: BenchKernelsSettings, registry: Registry) -> int:
     if not settings.as_json:
         print(f"{source.name} on {platform.describe()}. Times are in microseconds.")
     for choice in sorted(choices, key=lambda choice: choice.site.op.name):
-        heading = f"\n{choice.site.op.name}={choice.provider} {choice.site.spec}\n"
+        site, heading = (
+            choice.site,
+            f"\n{choice.site.op.name}={choice.provider} {choice.site.spec}\n",
+        )
+        timers = {
+            kernel.provider: KernelTimer(site.op, site.spec, kernel.load, kernel.repack, platform)
+            for kernel in choice.kernels
+        }
         for size in sizes:
-            if not (row := _measure(choice, platform, size, settings.tune)):
+            provider = choice.kernel_at(size.tokens, size.decoding).provider
+            if settings.tune:
+                timers[provider].tune(size)
+            if not (ours := timers[provider].workload(size)):
                 break
+            row = _measure(site, provider, ours, platform, size)
             print(json.dumps(row) if settings.as_json else heading + _line(row), flush=True)
             heading = ""
     return 0
 
 
 def _measure(
-    choice: KernelChoice, platform: Platform, size: Size, tune: bool
-) -> dict[str, Any] | None:
-    site, kernel = choice.site, choice.kernel
-    assert kernel
-
-    def workload(implementation: Any, repack: str | None) -> Workload | None:
-        samples = Samples(site.spec, platform, resolve_name(repack) if repack else None)
-        return workloads.build(site.op, site.spec, implementation, samples, size)
-
-    if not (ours := workload(configured(kernel.load, platform.settings), kernel.repack)):
-        return None
-    if tune:
-        platform.tune(partial(_cost, choice, platform, ours, _first(ours.call())))
-    plain = workload(site.op.reference, None)
+    site: Site, provider: str, ours: Workload, platform: Platform, size: Size
+) -> dict[str, Any]:
+    plain = workloads.build(
+        site.op, site.spec, site.op.reference, Samples(site.spec, platform), size
+    )
     assert plain
     limits = platform.roofline(ours.element)
     return {
         "op": site.op.name,
-        "provider": kernel.provider,
+        "provider": provider,
         "spec": str(site.spec),
         "phase": "decode" if size.decoding else "prefill",
         "tokens": size.tokens,
@@ -75,21 +72,6 @@ def _measure(
         "torch_microseconds": platform.time(plain.call) * 1e6,
         "roofline_microseconds": max(ours.nbytes / limits[0], ours.macs / limits[1]) * 1e6,
     }
-
-
-def _first(result: Any) -> torch.Tensor:
-    if isinstance(result, Quantized):
-        return result.dequantize()
-    return result[0] if isinstance(result, tuple) else result
-
-
-def _cost(
-    choice: KernelChoice, platform: Platform, workload: Workload, expected: torch.Tensor
-) -> float:
-    """The time of the current tile choice, or infinity if it changes the result."""
-    if difference(choice.site.op, choice.site.spec, _first(workload.call()), expected):
-        return math.inf
-    return platform.time(workload.call)
 
 
 def _line(row: dict[str, Any]) -> str:

@@ -1,6 +1,7 @@
 """`core kernels`."""
 
 from dataclasses import replace
+from itertools import groupby
 
 from core import log
 from core.cli.builds import report_builds
@@ -36,7 +37,9 @@ def run(settings: KernelsSettings, registry: Registry) -> int:
     print(f"{source.name} on {platform.name} ({platform.target}){untried}\n")
     column = 2 + max(len(choice.site.op.name) for choice in choices)
     for choice in sorted(choices, key=lambda choice: choice.site.op.name):
-        print(f"{choice.site.op.name:<{column}}{choice.provider:<11}{choice.site.spec}")
+        print(f"{choice.site.op.name:<{column}}{choice.provider:<10} {choice.site.spec}")
+        for kernel, sizes in groupby(choice.by_size, key=choice.by_size.__getitem__):
+            print(f"{'':<{column + 2}}{kernel.provider} up to {[*sizes][-1]}")
         for provider, reason in choice.rejected.items():
             print(f"{'':<{column + 2}}not {provider}: {reason}")
         if choice.kernel:

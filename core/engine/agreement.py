@@ -9,6 +9,7 @@ from core.engine.meta_model import MetaModel
 from core.engine.rendezvous import Rendezvous
 from core.errors import StartupError
 from core.kernels.selection import KernelChoice, adopt_kernels, choose_kernels
+from core.kernels.tuning import tune_kernels
 from core.platforms import Platform
 from core.plugins import Registry
 
@@ -30,14 +31,20 @@ def check_same_device(rendezvous: Rendezvous, platform: Platform) -> None:
 def agree_on_kernels(
     rendezvous: Rendezvous, meta_model: MetaModel, registry: Registry
 ) -> list[KernelChoice]:
-    """The first rank of each stage runs the trials, and decides for the others."""
+    """The first rank of each stage tunes, runs the trials, and decides for the others.
+
+    They take its tuning too: layers that every rank computes must round alike on all of them.
+    """
     groups, platform = meta_model.planned.context.groups, meta_model.platform
     key = f"kernels {groups.stages.rank}"
     if groups.tensor.rank or groups.attention.rank:
-        decided = rendezvous.get(key, dict[str, str])
+        decided, tuning = rendezvous.get(key, tuple[dict[str, str], str])
+        platform.use_tuning(tuning)
         return adopt_kernels(meta_model.sites, registry, platform, decided)
+    tune_kernels(meta_model.sites, registry, platform)
+    platform.use_tuning(tuning := platform.saved_tuning())
     choices = choose_kernels(meta_model.sites, registry, platform)
-    rendezvous.put(key, {choice.site.name: choice.provider for choice in choices})
+    rendezvous.put(key, ({choice.site.name: choice.decision for choice in choices}, tuning))
     return choices
 
 

@@ -17,6 +17,17 @@ class TrialSetup(Struct, tag=True):
     place: Place
 
 
+class SizeClass(Struct, frozen=True):
+    """A range of step sizes, from above the previous class up to `limit`."""
+
+    limit: int
+    decoding: bool
+    """Whether the limit counts decoding requests. Otherwise it counts tokens."""
+
+    def __str__(self) -> str:
+        return f"{self.limit} {'decodes' if self.decoding else 'tokens'}"
+
+
 class TrialRequest(Struct, tag=True):
     """A request to try one kernel on one spec. Code is named by "module:attribute" paths."""
 
@@ -26,7 +37,10 @@ class TrialRequest(Struct, tag=True):
     load: str
     repack: str | None
     sizes: tuple[int, ...] = ()
-    timed: bool = False
+    timed: tuple[SizeClass, ...] = ()
+    """The sizes at which to time a kernel that passes."""
+    tuning_seconds: float = 0
+    """If not 0, the kernel is not tried, but tuned at the `timed` size for about that long."""
 
 
 class Verdict(Struct, frozen=True):
@@ -36,6 +50,9 @@ class Verdict(Struct, frozen=True):
     """Why the kernel failed, or None if it passed."""
     cacheable: bool = True
     """False if the same trial may end differently later, as after running out of memory."""
-    seconds: float = 0
+    seconds: tuple[float, ...] = ()
+    """Its time at each of the `timed` sizes, if its op has a workload."""
+    layout: str = ""
+    """For a timed kernel: equal for those that keep their weight or their cache alike."""
     packages: tuple[str, ...] = ()
     """The top-level packages that the trial process had imported."""

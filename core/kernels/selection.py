@@ -1,18 +1,22 @@
 """Chooses the kernel for each site.
 
 The user's override comes first, then the best kernel that fits the spec and passes its trial, and
-then the op's reference. The choice is made once, so nothing falls back during a request.
+then the op's reference. Where rivals are timed, each size class gets its fastest. The choice is
+made once, so nothing falls back during a request.
 """
 
 import logging
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pkgutil import resolve_name
+from typing import Any
 
 from core.errors import StartupError, suggest
 from core.kernels.compatibility import unsupported_reason
-from core.kernels.messages import Verdict
+from core.kernels.messages import SizeClass, Verdict
+from core.kernels.size_classes import BackendBySize, ClassTable, function_by_size, size_classes
 from core.kernels.trials import TrialRunner
 from core.ops import Site
 from core.platforms import Capturer, Platform
@@ -38,24 +42,49 @@ class KernelChoice:
     """Whether a kernel failed its trial, or none of the platform's own fits."""
     settings: EngineSettings | None = None
     """The engine's settings, for a kernel that takes its plugin's settings."""
+    by_size: Mapping[SizeClass, Kernel] = field(default_factory=dict)
+    """If several kernels share the site, the one for each size class. `kernel` is the first."""
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return list(dict.fromkeys(self.by_size.values() or filter(None, [self.kernel])))
 
     @property
     def provider(self) -> str:
-        return self.kernel.provider if self.kernel else REFERENCE
+        return "+".join(kernel.provider for kernel in self.kernels) or REFERENCE
+
+    @property
+    def decision(self) -> str:
+        """The choice as `adopt_kernels` reads it."""
+        return " ".join(kernel.provider for kernel in self.by_size.values()) or self.provider
+
+    def kernel_at(self, size: int, decoding: bool) -> Kernel:
+        kernel = ClassTable(self.by_size).find(size, decoding) if self.by_size else self.kernel
+        assert isinstance(kernel, Kernel)
+        return kernel
 
     def bind(self, capturer: Capturer | None) -> None:
-        """Import the kernel, and make it the site's `run`."""
+        """Import the kernels, and make them the site's `run`."""
         site, kernel = self.site, self.kernel
         if kernel:
-            implementation, capturable = configured(kernel.load, self.settings), kernel.capturable
+            built = {
+                each: self._build(configured(each.load, self.settings)) for each in self.kernels
+            }
+            site.implementation = built[kernel]
+            capturable = all(each.capturable for each in built)
+            if self.by_size:
+                dispatch = BackendBySize if site.op.stateful else function_by_size
+                site.implementation = dispatch({size: built[k] for size, k in self.by_size.items()})
         else:
-            implementation = site.op.reference
+            site.implementation = self._build(site.op.reference)
             capturable = site.op.capturable and bool(capturer and capturer.captures_references)
-        site.implementation = implementation(site.spec) if site.op.stateful else implementation
         site.repack = resolve_name(kernel.repack) if kernel and kernel.repack else None
         site.run = site.implementation
         if capturer and not capturable:
             site.run = capturer.split(site.implementation)
+
+    def _build(self, implementation: Any) -> Any:
+        return implementation(self.site.spec) if self.site.op.stateful else implementation
 
 
 def choose_kernels(
@@ -105,23 +134,39 @@ def presume_kernels(sites: Sequence[Site], registry: Registry, platform: Platfor
 def adopt_kernels(
     sites: Sequence[Site], registry: Registry, platform: Platform, decided: Mapping[str, str]
 ) -> list[KernelChoice]:
-    """Take the providers that another rank chose, by the names of the sites."""
-    kernels, choices = {kernel.name: kernel for kernel in registry.kernels}, []
+    """Take another rank's `KernelChoice.decision`s, by the names of the sites."""
+    installed, choices = {kernel.name: kernel for kernel in registry.kernels}, []
     for site in sorted(sites, key=lambda site: not site.op.fusion):
-        provider, kernel, misfit = decided.get(site.name), None, None
-        if provider is None:
-            misfit = "that rank has no such layer" if site.needed and not site.op.fusion else None
-        elif provider != REFERENCE:
-            kernel = kernels.get(f"{site.op.name}={provider}")
-            misfit = _misfit(kernel, site, platform) if kernel else "it is not installed"
-        if misfit:
-            raise StartupError(
-                f"The ranks differ: the first chose {provider} for {site.name}, but on another "
-                f"{misfit}. Install the same on every host, or choose with --kernel."
-            )
-        _assign(site, kernel)
-        choices += [KernelChoice(site, kernel, {}, settings=platform.settings)] if provider else []
+        decision, kernels = decided.get(site.name), []
+        if decision is None and site.needed and not site.op.fusion:
+            raise _ranks_differ(site, decision, "that rank has no such layer")
+        for provider in decision.split() if decision and decision != REFERENCE else ():
+            if not (kernel := installed.get(f"{site.op.name}={provider}")):
+                raise _ranks_differ(site, provider, "it is not installed")
+            if misfit := _misfit(kernel, site, platform):
+                raise _ranks_differ(site, provider, misfit)
+            kernels.append(kernel)
+        choice = _choice(site, kernels, {}, False, platform)
+        _assign(site, choice.kernel)
+        choices += [choice] if decision else []
     return choices
+
+
+def _ranks_differ(site: Site, provider: str | None, misfit: str) -> StartupError:
+    return StartupError(
+        f"The ranks differ: the first chose {provider} for {site.name}, but on another "
+        f"{misfit}. Install the same on every host, or choose with --kernel."
+    )
+
+
+def _choice(
+    site: Site, winners: list[Kernel], rejected: dict[str, str], fell_back: bool, platform: Platform
+) -> KernelChoice:
+    """`winners` is a kernel for each size class, or one for all, or none."""
+    shared = len(set(winners)) > 1
+    by_size = dict(zip(size_classes(site.op, platform), winners, strict=True)) if shared else {}
+    first = winners[0] if winners else None
+    return KernelChoice(site, first, rejected, fell_back, platform.settings, by_size)
 
 
 def _assign(site: Site, kernel: Kernel | None) -> None:
@@ -150,7 +195,7 @@ def _choose(
             fitting.append(kernel)
 
     timed = platform.times_rivals and len(fitting) > 1
-    passed: dict[Kernel, float] = {}
+    passed: dict[Kernel, Verdict] = {}
     for kernel in fitting:
         if passed and not timed:
             rejected[kernel.provider] = f"lower priority than {next(iter(passed)).provider}"
@@ -163,12 +208,11 @@ def _choose(
                 *(kernel.name, site.spec, verdict.fault, registry.owner(kernel.load)),
             )
         else:
-            passed[kernel] = verdict.seconds
-    winner = min(passed, key=passed.__getitem__, default=None)
-    for kernel, seconds in passed.items():
-        if winner and kernel is not winner:
-            times = f"{seconds * 1e6:.1f} against {passed[winner] * 1e6:.1f} microseconds"
-            rejected[kernel.provider] = f"slower than {winner.provider}: {times}"
+            passed[kernel] = verdict
+    winners = _fastest(passed)
+    for kernel in passed:
+        if kernel not in winners:
+            rejected[kernel.provider] = _why_it_lost(kernel, winners, passed, site, platform)
 
     if forced in rejected:
         raise StartupError(
@@ -176,10 +220,48 @@ def _choose(
             "Drop the flag to let another kernel serve."
         )
     failed = any(reason.startswith("failed") for reason in rejected.values())
-    unserved = not (winner or forced or site.op.fusion) and bool(
+    unserved = not (winners or forced or site.op.fusion) and bool(
         _platform_providers(candidates, platform)
     )
-    return KernelChoice(site, winner, rejected, failed or unserved, platform.settings)
+    return _choice(site, winners, rejected, failed or unserved, platform)
+
+
+def _fastest(passed: Mapping[Kernel, Verdict]) -> list[Kernel]:
+    """Return the fastest kernel for each size class. If any was not timed, return the first.
+
+    A site has one weight or cache, so its kernels must share a layout. That is the layout whose
+    kernels are fastest over all the classes, by the geometric mean.
+    """
+    if not passed or not all(verdict.seconds for verdict in passed.values()):
+        return list(passed)[:1]
+
+    def fastest_with(layout: str) -> list[tuple[float, Kernel]]:
+        rivals = [kernel for kernel, verdict in passed.items() if verdict.layout == layout]
+        by_class = zip(*(passed[kernel].seconds for kernel in rivals), strict=True)
+        return [(min(times), rivals[times.index(min(times))]) for times in by_class]
+
+    teams = map(fastest_with, dict.fromkeys(verdict.layout for verdict in passed.values()))
+    best = min(teams, key=lambda team: math.prod(seconds for seconds, _ in team))
+    return [kernel for _, kernel in best]
+
+
+def _why_it_lost(
+    kernel: Kernel,
+    winners: list[Kernel],
+    passed: Mapping[Kernel, Verdict],
+    site: Site,
+    platform: Platform,
+) -> str:
+    if not all(verdict.seconds for verdict in passed.values()):
+        return f"lower priority than {winners[0].provider}"
+    own, best = passed[kernel].seconds, [passed[k].seconds[i] for i, k in enumerate(winners)]
+    worst = max(range(len(own)), key=lambda index: own[index] / best[index])
+    reason = (
+        f"slower than {winners[worst].provider}: {own[worst] * 1e6:.1f} against "
+        f"{best[worst] * 1e6:.1f} microseconds at {size_classes(site.op, platform)[worst]}"
+    )
+    wins_some = any(mine < theirs for mine, theirs in zip(own, best, strict=True))
+    return reason + "; it wins at other sizes, but needs a layout of its own" * wins_some
 
 
 def _report_fallbacks(

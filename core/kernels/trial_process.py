@@ -2,6 +2,7 @@
 
 import resource
 import sys
+from functools import partial
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
@@ -12,7 +13,6 @@ from core.ipc.process import connect_to_parent
 from core.kernels.messages import UNIMPORTABLE, TrialRequest, TrialSetup, Verdict
 from core.plugins import Registry
 from core.plugins.faults import FAILURES
-from core.plugins.paths import configured
 from core.settings import EngineSettings
 
 if TYPE_CHECKING:
@@ -20,9 +20,9 @@ if TYPE_CHECKING:
 
 
 def run_trial(trial: TrialRequest, platform: "Platform") -> Verdict:
-    from core.kernels import workloads
     from core.kernels.compare import mismatch
-    from core.ops import Samples
+    from core.kernels.timer import KernelTimer
+    from core.kernels.workloads import Size
 
     try:
         for path in filter(None, (trial.load, trial.repack)):
@@ -32,14 +32,16 @@ def run_trial(trial: TrialRequest, platform: "Platform") -> Verdict:
     try:
         op = resolve_name(trial.op)
         spec = msgspec.json.decode(trial.spec, type=resolve_name(trial.spec_class))
+        timer = partial(KernelTimer, op, spec, trial.load, trial.repack, platform)
+        if trial.tuning_seconds:
+            timer().tune(Size.of(*trial.timed), trial.tuning_seconds)
+            return Verdict()
         if fault := mismatch(op, spec, trial.load, trial.repack, platform, trial.sizes):
             return Verdict(fault)
         if not trial.timed:
             return Verdict()
-        samples = Samples(spec, platform, resolve_name(trial.repack) if trial.repack else None)
-        kernel = configured(trial.load, platform.settings)
-        workload = workloads.build(op, spec, kernel, samples, workloads.Size(32))
-        return Verdict(seconds=platform.time(workload.call) if workload else 0)
+        timed = timer()
+        return Verdict(seconds=timed.seconds(map(Size.of, trial.timed)), layout=timed.layout())
     except Exception as error:  # such as running out of memory, or a missing compiler
         return Verdict(f"raised {summarize(error)}", cacheable=False)
 

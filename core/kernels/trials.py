@@ -1,6 +1,8 @@
 """Tries kernels in a child process, where a crash or a hang costs only that kernel."""
 
 import signal
+from contextlib import AbstractContextManager
+from typing import Any
 
 import msgspec
 
@@ -8,7 +10,8 @@ from core.errors import StartupError
 from core.ipc import heartbeat
 from core.ipc.process import Child, describe_exit
 from core.kernels.compatibility import trial_sizes
-from core.kernels.messages import UNIMPORTABLE, TrialRequest, TrialSetup, Verdict
+from core.kernels.messages import UNIMPORTABLE, SizeClass, TrialRequest, TrialSetup, Verdict
+from core.kernels.size_classes import size_classes
 from core.kernels.verdicts import VerdictCache
 from core.ops import Site
 from core.platforms import Platform
@@ -22,6 +25,11 @@ _KERNEL_FAULTS = (signal.SIGSEGV, signal.SIGILL, signal.SIGFPE, signal.SIGABRT)
 
 def _class_path(instance: object) -> str:
     return f"{type(instance).__module__}:{type(instance).__qualname__}"
+
+
+def _request(kernel: Kernel, site: Site, **options: Any) -> TrialRequest:
+    spec = (_class_path(site.spec), msgspec.json.encode(site.spec))
+    return TrialRequest(site.op.path, *spec, kernel.load, kernel.repack, **options)
 
 
 class TrialRunner:
@@ -39,9 +47,9 @@ class TrialRunner:
 
     def judge(self, kernel: Kernel, site: Site, timed: bool) -> Verdict:
         """Return the kernel's verdict for the site, from the cache or from a new trial."""
-        spec = (_class_path(site.spec), msgspec.json.encode(site.spec))
         sizes = trial_sizes(kernel, site.spec, self._platform)
-        trial = TrialRequest(site.op.path, *spec, kernel.load, kernel.repack, sizes, timed)
+        classes = size_classes(site.op, self._platform) if timed else ()
+        trial = _request(kernel, site, sizes=sizes, timed=classes)
         with heartbeat.excused(), self._cache.lock(trial, START_DEADLINE + self._deadline):
             if verdict := self._cache.get(trial):
                 return verdict
@@ -50,6 +58,14 @@ class TrialRunner:
         if verdict.fault and not verdict.fault.startswith(UNIMPORTABLE):
             self.close()
         return verdict
+
+    def timing_lock(self, seconds: float) -> AbstractContextManager[None]:
+        """Keep other replicas from timing kernels, after waiting up to `seconds` for them."""
+        return self._cache.lock(None, seconds)
+
+    def tune(self, kernel: Kernel, site: Site, size: SizeClass, seconds: float) -> str | None:
+        """Have the platform tune the kernel at one size. Returns why that failed, or None."""
+        return self._run(_request(kernel, site, timed=(size,), tuning_seconds=seconds)).fault
 
     def close(self) -> None:
         if self._child:

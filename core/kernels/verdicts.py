@@ -37,13 +37,13 @@ class VerdictCache:
         self._hashes: dict[tuple[str, bool], str] = {}
 
     @contextlib.contextmanager
-    def lock(self, trial: TrialRequest, seconds: float) -> Iterator[None]:
+    def lock(self, trial: TrialRequest | None, seconds: float) -> Iterator[None]:
         """Of replicas that start together, let one run the trial and the rest read its verdict.
-        Timed trials share one lock, so that they do not slow each other down.
+        Timed trials share one lock, so that they do not slow each other down. None takes that one.
 
         The lock only saves work, so after `seconds` the caller goes on without it.
         """
-        path = self._folder / "timed" if trial.timed else self._path(trial)
+        path = self._path(trial) if trial and not trial.timed else self._folder / "timed"
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(OSError):
                 self._folder.mkdir(parents=True, exist_ok=True)

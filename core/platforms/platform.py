@@ -58,8 +58,14 @@ class Platform(ABC):
     """Whether a kernel is compiled on its first use at a size. Steps of every size are then run
     before any request, and the cache is sized by the memory that they took."""
     times_rivals = False
-    """Whether to time every kernel that passes its trial, and use the fastest. Otherwise the
-    highest priority wins."""
+    """Whether to time every kernel that passes its trial, and use the fastest for each size of
+    step. Otherwise the highest priority wins."""
+    tuned_provider: str | None = None
+    """The provider of the kernels that `tune` varies."""
+    tuning_seconds = 0.0
+    """The default for the setting of the same name."""
+    joins_shared_experts = False
+    """Whether a mixture's shared expert should run as one more routed expert, to save launches."""
     trial_deadline = 180.0
     """The seconds after which a kernel's trial counts as hung."""
 
@@ -131,6 +137,13 @@ class Platform(ABC):
     def tune(self, cost: Callable[[], float]) -> None:
         """Vary whatever is tunable in the kernels that `cost` runs, and keep the cheapest."""
         raise StartupError(f"The {self.name} platform has nothing to tune. Drop --tune.")
+
+    def saved_tuning(self) -> str:
+        """Return all that `tune` has kept, in this process or in another."""
+        return ""
+
+    def use_tuning(self, tuning: str) -> None:  # noqa: B027
+        """Launch kernels by a result of `saved_tuning`, which may be another rank's."""
 
     def launches(self) -> AbstractContextManager[list[Launch]]:
         """On a `stand_in`, record the kernel launches that are made within the context."""

@@ -1,7 +1,7 @@
 """Tile sizes, by target, kind of kernel and batch size.
 
 The tables were chosen from the compiler's reports, not from timings: each tile fits shared memory,
-and no decode kernel spills registers. Tiles found by `core bench kernels --tune` take precedence.
+and no decode kernel spills registers. Tuned tiles take precedence.
 """
 
 import bisect
@@ -175,20 +175,29 @@ _TABLES = {
 }
 
 
+def _read(file: Path) -> dict[str, Tile]:
+    try:
+        return msgspec.json.decode(file.read_bytes(), type=dict[str, Tile])
+    except FileNotFoundError:
+        pass
+    except (OSError, msgspec.MsgspecError) as error:
+        log.warning("Ignoring the tuned tiles in %s (%s). Tune again.", file, error)
+    return {}
+
+
 class Tiles:
     """The tile sizes for one target: the built-in table, and any tuned ones from a file."""
 
     def __init__(self, target: str, file: Path) -> None:
         self._table, self._file = _TABLES[target], file
-        self.tuned: dict[str, Tile] = {}
+        self._shipped = _read(Path(__file__).with_name("tuned") / file.name)
+        self.tuned = self.saved()
         self.last_used: dict[str, Tile] = {}
         """The tiles that were asked for since the tuner last cleared this."""
-        try:
-            self.tuned = msgspec.json.decode(file.read_bytes(), type=dict[str, Tile])
-        except FileNotFoundError:
-            pass
-        except (OSError, msgspec.MsgspecError) as error:
-            log.warning("Ignoring the tuned tiles in %s (%s). Tune again.", file, error)
+
+    def saved(self) -> dict[str, Tile]:
+        """The tuned tiles that come with this package, and over those the ones in the file."""
+        return self._shipped | _read(self._file)
 
     def get(self, kind: str, size: int, shape: str, shrink: int = 1) -> Tile:
         """`shrink` divides the sides, for elements that are larger than the table assumes."""

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, ClassVar
 
+import msgspec
 import torch
 
 from core.errors import StartupError, summarize
@@ -24,7 +25,7 @@ from core_triton.runtime.collectives import ProcessGroups
 from core_triton.runtime.emulation import Emulator
 from core_triton.runtime.graphs import GraphCapturer
 from core_triton.runtime.stream import GpuStream, ImmediateStream
-from core_triton.tiles import Tiles
+from core_triton.tiles import Tile, Tiles
 
 log = logging.getLogger("core.triton")
 
@@ -47,7 +48,8 @@ class GpuPlatform(Platform):
     max_num_seqs = 256
     max_num_batched_tokens = 8192
     compiles = True
-    times_rivals = True
+    times_rivals = joins_shared_experts = True
+    tuned_provider, tuning_seconds = "triton", 120.0
     trial_deadline = 900.0  # a library may build its kernels from source on first use
 
     def __init__(
@@ -69,7 +71,7 @@ class GpuPlatform(Platform):
             self.gpu = replace(self.find_gpu(settings.emulate), units=_EMULATED_UNITS)
             self.device = torch.device("cpu")
             self.runtime = Emulator()
-            launch = self.runtime.launch
+            launch, self.tuning_seconds = self.runtime.launch, 0
             self.max_num_seqs, self.max_num_batched_tokens, self.times_rivals = 4, 128, False
         else:
             self.device = torch.device("cuda", self.index)
@@ -182,6 +184,12 @@ class GpuPlatform(Platform):
 
     def tune(self, cost: Callable[[], float]) -> None:
         timing.tune(self.tiles, cost)
+
+    def saved_tuning(self) -> str:
+        return msgspec.json.encode(self.tiles.saved()).decode()
+
+    def use_tuning(self, tuning: str) -> None:
+        self.tiles.tuned = msgspec.json.decode(tuning, type=dict[str, Tile])
 
     def launches(self) -> AbstractContextManager[list[Launch]]:
         compiler.configure(self.settings.cache_dir, interpret=False)
