@@ -69,6 +69,13 @@ class AttentionBackend(ABC):
     rotates = False
     """Whether it applies the spec's rope itself, as it writes the cache. It is then given queries
     and keys unrotated, and the `rope` op's table as a last input."""
+    absorbs = False
+    """For `mla`: whether it applies the layer's expansion itself, and so may run a prefill in
+    expanded form. It is then given queries [tokens, heads, key_dim], and before any rope table the
+    expansion [heads, key_dim + value_dim, latent_dim]. It returns [tokens, heads, value_dim]."""
+    layout: str | None = None
+    """Backends that name the same layout read each other's cache and take the same inputs. They
+    may then share a site, each serving the steps that it is fastest at."""
 
     def __init__(self, spec: Any) -> None:
         self.spec = spec

@@ -2,10 +2,12 @@
 
 All heads share one cached latent and one rope key per token. Attention is in absorbed form: the
 layer folds the key expansion into the queries and applies the value expansion to the result, so
-cached context is never expanded.
+cached context is never expanded. A backend that `absorbs` does both itself, and may instead expand
+the context of a prefill, which takes less arithmetic.
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,6 +31,10 @@ class LatentSpec(Spec, frozen=True):
     sparse: bool
     cache: CacheSpec
     interleaved: bool = False
+    key_dim: int = 0
+    value_dim: int = 0
+    """The widths of a head's expanded key, without its rope part, and of its value. Only a backend
+    that `absorbs` needs them."""
 
 
 class IndexSpec(Spec, frozen=True):
@@ -48,21 +54,42 @@ def _ascending(chosen: Tensor, count: int) -> Tensor:
     return ordered.where(ordered < len(at), -1).int()
 
 
+def sample_expansion(spec: LatentSpec, samples: Samples) -> Tensor | None:
+    shape = (spec.heads, spec.key_dim + spec.value_dim, spec.latent_dim)
+    return samples.normal(*shape, std=spec.latent_dim**-0.5) if spec.key_dim else None
+
+
+def run_with_expansion(
+    backend: AttentionBackend, expansion: Tensor | None, batch: Batch, cache: Cache, *inputs: Any
+) -> Tensor:
+    """Call a backend as the layer does, with queries that are not yet absorbed."""
+    if expansion is None:
+        return backend(batch, cache, *inputs)
+    if backend.absorbs:
+        return backend(batch, cache, *inputs[:5], expansion, *inputs[5:])
+    keys, values = expansion.tensor_split([backend.spec.key_dim], 1)
+    mixed = backend(batch, cache, torch.einsum("thk,hkl->thl", inputs[0], keys), *inputs[1:])
+    return torch.einsum("thl,hvl->thv", mixed, values)
+
+
 def _try_mla(backend: AttentionBackend, spec: LatentSpec, samples: Samples) -> Iterator[Tensor]:
     widths = [spec.latent_dim, spec.rope_dim]
+    q_widths = [spec.key_dim or spec.latent_dim, spec.rope_dim]
+    run = partial(run_with_expansion, backend, sample_expansion(spec, samples))
     beyond = _SPARSE_TOP_K * 8 // 7 if spec.sparse else 0
     for batch, cache in trial_steps(backend, samples, beyond):
         tokens, selected = len(batch.slots), None
-        q = samples.normal(tokens, spec.heads, sum(widths), std=2 / spec.scale / sum(widths) ** 0.5)
+        std = 2 / spec.scale / sum(q_widths) ** 0.5
+        q = samples.normal(tokens, spec.heads, sum(q_widths), std=std)
         if spec.sparse:
             # Only the short steps take a full top-k, which is slow for many tokens.
             count, skipped = (_SPARSE_TOP_K, 8) if tokens <= 8 else (300, 2)
             age = batch.positions[:, None] - torch.arange(beyond + 128, device=samples.device)
             selected = _ascending((age >= 0) & (age % skipped != 1), count)
-        q, q_rope = q.split(widths, -1)
+        q, q_rope = q.split(q_widths, -1)
         latents, keys = samples.normal(tokens, sum(widths)).split(widths, -1)
         q_rope, keys, table = rotated(backend, samples, batch, q_rope, keys[:, None], spec.rope_dim)
-        yield backend(batch, cache, q, q_rope, latents, keys[:, 0], selected, *table)
+        yield run(batch, cache, q, q_rope, latents, keys[:, 0], selected, *table)
 
 
 class ReferenceLatentAttention(HostSideBackend):

@@ -6,6 +6,7 @@ from itertools import accumulate
 import torch
 
 from core.attention.backend import AttentionBackend, Cache
+from core.attention.trial import sample_prefills
 from core.ops import Samples
 from core.step.batch import Batch
 
@@ -60,4 +61,5 @@ def state_batch(samples: Samples, requests: tuple[_Request, ...]) -> Batch:
         rows=samples.tensor([0] * len(counts)),
         page_table=samples.tensor([[0]]),
         initial_slots=samples.tensor([initial for initial, _, _ in requests]),
+        prefills=sample_prefills(counts, counts),
     )

@@ -13,9 +13,10 @@ from torch import Tensor
 
 from core.attention.backend import AttentionBackend, Cache, CacheSpec
 from core.ops import Samples, rope
-from core.step.batch import Batch
+from core.step.batch import Batch, Prefill, find_prefills
 
 _LONG_CONTEXT = 1024
+_LONG_PREFILL = Prefill(600, 34_000)  # more than a backend copies out of the cache at once
 _LARGEST_WINDOW = 1 << 17  # a larger one is not reached, since the reference reads all of it
 
 _Step = dict[int, int]
@@ -48,6 +49,10 @@ def trial_steps(
     spec: CacheSpec = backend.spec.cache
     size, ratio = spec.page_size * spec.ratio, spec.ratio  # `size` counts tokens
     lengths, steps = _schedule(spec, beyond, samples.sizes)
+    platform = samples.platform
+    if platform.compiles and not (platform.settings.emulate or spec.window or beyond):
+        steps.append({1: 1, 2: 40, len(lengths): _LONG_PREFILL.tokens})
+        lengths.append(_LONG_PREFILL.context_len // size * size)
     table, garbage = _page_table(lengths, steps, size, samples)
     cache = _garbage_cache(backend, samples, garbage + 1)
     for step in steps:
@@ -67,9 +72,16 @@ def trial_steps(
             context_lens=samples.tensor([lengths[row] // ratio for row in step]),
             rows=samples.tensor(list(step)),
             page_table=table.to(samples.device, torch.int32),
+            prefills=sample_prefills(list(step.values()), [lengths[row] for row in step]),
         )
         backend.prepare(batch)
         yield batch, cache
+
+
+def sample_prefills(counts: list[int], lengths: list[int]) -> tuple[Prefill, ...]:
+    """`Batch.prefills` for a made-up step. A few tokens for every request are taken as drafts."""
+    drafts = len(set(counts)) == 1 and counts[0] <= 8
+    return () if drafts else find_prefills(counts, lengths)
 
 
 def _schedule(

@@ -3,14 +3,16 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 
 from core import ops
 from core.attention import AttentionBackend, Batch, Cache
+from core.attention.latent import run_with_expansion, sample_expansion
 from core.attention.recurrent_trial import state_batch
-from core.attention.trial import rotated
+from core.attention.trial import rotated, sample_prefills
+from core.kernels.messages import SizeClass
 from core.ops import Op, Samples, Spec
 from core.ops.experts import sample_experts
 
@@ -23,6 +25,11 @@ class Size:
     context: int = 1024
     decoding: bool = True
     """Each token is a request with that context. Otherwise they are one prompt."""
+
+    @classmethod
+    def of(cls, size: SizeClass) -> Self:
+        """The size that stands for a class. Kernels that tie at 4,096 tokens tie beyond."""
+        return cls(min(size.limit, 4096), decoding=size.decoding)
 
 
 @dataclass(frozen=True)
@@ -95,6 +102,7 @@ def _step(
         context_lens=on_device(torch.full((requests,), length)),
         rows=on_device(torch.arange(requests)),
         page_table=on_device(table),
+        prefills=sample_prefills([count] * requests, [length] * requests),
     )
     tensors = {
         name: samples.normal(table.numel(), *shape, dtype=spec.dtype)
@@ -120,15 +128,21 @@ def _attention(backend: AttentionBackend, spec: Any, samples: Samples, size: Siz
 def _mla(backend: AttentionBackend, spec: Any, samples: Samples, size: Size) -> Workload:
     batch, cache, nbytes, pairs = _step(backend, samples, size)
     widths, selected = [spec.latent_dim, spec.rope_dim], None
-    q, q_rope = samples.normal(size.tokens, spec.heads, sum(widths), std=0.1).split(widths, -1)
+    q_widths = [spec.key_dim or spec.latent_dim, spec.rope_dim]
+    q, q_rope = samples.normal(size.tokens, spec.heads, sum(q_widths), std=0.1).split(q_widths, -1)
     latents, keys = samples.normal(size.tokens, 1, sum(widths)).split(widths, -1)
     longest = max(size.context, size.tokens)
     q_rope, keys, table = rotated(backend, samples, batch, q_rope, keys, spec.rope_dim)
     if spec.sparse:  # all of the context is selected
         at = torch.arange(longest, dtype=torch.int32, device=samples.device)
         selected = at.where(at <= batch.positions[:, None], -1)
-    call = partial(backend, batch, cache, q, q_rope, latents[:, 0], keys[:, 0], selected, *table)
-    return Workload(call, nbytes + 2 * q.nbytes, pairs * spec.heads * (sum(widths) + widths[0]))
+    inputs = (batch, cache, q, q_rope, latents[:, 0], keys[:, 0], selected, *table)
+    call = partial(run_with_expansion, backend, sample_expansion(spec, samples), *inputs)
+    head_dims = spec.key_dim + spec.value_dim
+    expands = head_dims and not (size.decoding or spec.sparse)
+    macs = pairs * (spec.rope_dim + (head_dims if expands else 2 * spec.latent_dim))
+    macs += size.tokens * head_dims * spec.latent_dim
+    return Workload(call, nbytes + 2 * q.nbytes, macs * spec.heads)
 
 
 def _indexer(backend: AttentionBackend, spec: Any, samples: Samples, size: Size) -> Workload:

@@ -15,7 +15,8 @@ class LatentAttention(CachingLayer):
     """Attention over a cached latent and one rope key that all heads share.
 
     The sibling module `expansion` would turn a latent into each head's key and value. It is never
-    run: its key half is applied to the queries instead, and its value half to the result.
+    run: its key half is applied to the queries instead, and its value half to the result. A
+    backend that `absorbs` is given the whole matrix, and chooses how to apply it.
     """
 
     def __init__(
@@ -58,7 +59,7 @@ class LatentAttention(CachingLayer):
             context, name, ("latent", 1, latent), ("rope", 1, rope), scaled_as="kk"
         )
         spec = LatentSpec(
-            dtype, heads, latent, rope, self.scale, self.sparse, cache, self.rotary.interleaved
+            *(dtype, heads, latent, rope, self.scale, self.sparse, cache, self.rotary.interleaved),
         )
         self.site = context.site(mla, spec)
 
@@ -79,9 +80,11 @@ class LatentAttention(CachingLayer):
         super().load(context)
         dtype = getattr(torch, self.packing.element)
         whole = context.read_matrix(self.matrix).dequantize(slice(None), dtype)
-        keys, values = whole.unflatten(0, (self.local_heads, -1)).split(
-            [self.key_dim, self.value_dim], 1
-        )
+        by_head = whole.unflatten(0, (self.local_heads, -1))
+        if self.backend.absorbs:
+            self.weight = by_head.to(context.platform.device, getattr(torch, context.dtype))
+            return
+        keys, values = by_head.split([self.key_dim, self.value_dim], 1)
         self.key_weight = stacked(keys.mT, self.absorb)
         self.value_weight = stacked(values, self.expand)
 
@@ -96,14 +99,16 @@ class LatentAttention(CachingLayer):
         """q is [tokens, heads * (key_dim + rope)]. Returns [tokens, heads * value_dim]."""
         rotary, widths = self.rotary, [self.key_dim, self.rotary.width]
         q, q_rope = q.view(len(q), self.local_heads, -1).split_with_sizes(widths, 2)
-        k_rope, extras = k_rope[:, None], []
+        k_rope, extras = k_rope[:, None], [self.weight] if self.backend.absorbs else []
         if self.backend.rotates:
             extras.append(rotary.table)
         else:
             rope = (batch.positions, rotary.table, rotary.interleaved)
             q_rope, k_rope = self.rope.run(q_rope, k_rope, *rope)
-        q = self.absorb.run(q, self.key_weight)
-        mixed = self.site.run(batch, self.cache, q, q_rope, latent, k_rope[:, 0], selected, *extras)
+        inputs = (q_rope, latent, k_rope[:, 0], selected, *extras)
+        if self.backend.absorbs:
+            return self.site.run(batch, self.cache, q, *inputs).flatten(1)
+        mixed = self.site.run(batch, self.cache, self.absorb.run(q, self.key_weight), *inputs)
         return self.expand.run(mixed, self.value_weight).flatten(1)
 
 

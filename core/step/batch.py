@@ -1,6 +1,6 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -38,6 +38,11 @@ class Batch:
 
     A backend that is called with any prefills is never captured, so it may depend on them.
     """
+
+    def outside_graph(self, function: Callable[..., None], *arguments: Any) -> None:
+        """Call `function` with the step's batch and the arguments. It is for the part of a backend
+        that depends on the step's prefills."""
+        function(self, *arguments)
 
     def split(self) -> "tuple[Batch | None, Batch | None]":
         """Return the decodes and the prefills as batches of their own, or None for a kind that is

@@ -1,19 +1,22 @@
-"""The attention backends: their cache layouts, and how they launch `flash`'s kernels."""
+"""The backend of `attention`, and how it and MLA's launch `flash`'s kernels."""
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from core.attention import AttentionBackend, AttentionSpec, Batch, Cache, LatentSpec
+from core.attention import AttentionBackend, AttentionSpec, Batch, Cache
 from core_triton import device
 from core_triton.kernels import flash
-from core_triton.kernels.launch import cdiv, ceil_pow2, launch, unit_stride
+from core_triton.kernels.launch import cdiv, ceil_pow2, launch, register_limit, unit_stride
 from core_triton.kernels.numerics import Format, format_of, view_fp8
 from core_triton.kernels.ragged import block_count
 from core_triton.kernels.rotary import Transfer, rotate, rotate_and_store
+
+_MERGED_VALUES = 40 << 10
+"""The most values of its splits that one program merges. More get a launch of their own."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,14 @@ class AttentionShape:
     """If not 0, a sparse layer selects blocks of this many positions, and not single ones."""
 
 
+class Keys(NamedTuple):
+    """What a layer's queries attend to: its cached keys and values with their scales, and sinks."""
+
+    caches: tuple[Tensor, Tensor]
+    scales: tuple[float, float]
+    sinks: Tensor | None = None
+
+
 def split_count(programs: int, context: int) -> int:
     """How many ways to split the keys, so that each compute unit gets two programs.
 
@@ -45,10 +56,11 @@ def split_count(programs: int, context: int) -> int:
     return max(1, min(wanted, cdiv(context, flash.MIN_SPLIT_KEYS.value), flash.MAX_SPLITS.value))
 
 
-class _FlashAttention(AttentionBackend):
-    """The launches that grouped-query attention and MLA share."""
+class FlashAttention(AttentionBackend):
+    """The launches that grouped-query attention and MLA share. A vendor's backend subclasses one
+    of those, and replaces `decode` or `prefill`."""
 
-    rotates = True
+    rotates = captures_prepare = splits_itself = True
 
     def __init__(self, spec: Any, kv_heads: int, dim: int, rope: int = 0) -> None:
         super().__init__(spec)
@@ -67,24 +79,44 @@ class _FlashAttention(AttentionBackend):
         self._shrink = max(1, self._shape.padded_dim * itemsize // (table_dim * 2))
         self._name = f"{spec.heads}x{kv_heads}x{dim} {spec.dtype} {spec.cache.dtype}"
 
-    def _options(self, warps: int) -> dict[str, int]:
-        if not device.current.gpu.amd:  # without this limit, ptxas may spill to raise occupancy
-            return {"maxnreg": min(255, 2048 // warps)}
-        # A wave then takes 16 rows, so that a tile of wide heads spreads over four waves.
-        return {} if self._kind == "attention" else {"matrix_instr_nonkdim": 16}
+    def prepare(self, batch: Batch) -> None:
+        self.decodes, self.prefills = batch.split()
+        self.decode_tokens = len(self.decodes.slots) if self.decodes else 0
 
-    def _attend(
-        self,
-        batch: Batch,
-        q: Tensor,
-        caches: tuple[Tensor, Tensor],
-        scales: tuple[float, float],
-        q_rope: Tensor | None = None,
-        selected: Tensor | None = None,
-        sinks: Tensor | None = None,
-    ) -> Tensor:
-        shape, q, requests = self._shape, unit_stride(q), len(batch.rows)
-        tokens, heads = q.shape[:2]
+    def attend(
+        self, batch: Batch, out: Tensor, q: Tensor, keys: Keys, selected: Tensor | None
+    ) -> None:
+        """Fill `out` from a cache that already holds the batch. For MLA, q ends with its rope part.
+
+        Decodes and prefills launch apart, since they want different tiles.
+        """
+        for run, part, own in (
+            (self.decode, self.decodes, slice(self.decode_tokens)),
+            (self.prefill, self.prefills, slice(self.decode_tokens, None)),
+        ):
+            if part:
+                run(part, out[own], q[own], keys, None if selected is None else selected[own])
+
+    def decode(
+        self, batch: Batch, out: Tensor, q: Tensor, keys: Keys, selected: Tensor | None
+    ) -> None:
+        self._launch(batch, out, q, keys, selected)
+
+    def prefill(
+        self, batch: Batch, out: Tensor, q: Tensor, keys: Keys, selected: Tensor | None
+    ) -> None:
+        self._launch(batch, out, q, keys, selected)
+
+    def _options(self, warps: int) -> dict[str, int]:
+        if device.current.gpu.amd and self._kind != "attention":
+            # A wave then takes 16 rows, so that a tile of wide heads spreads over four waves.
+            return {"matrix_instr_nonkdim": 16}
+        return register_limit(warps)
+
+    def _launch(
+        self, batch: Batch, out: Tensor, q: Tensor, keys: Keys, selected: Tensor | None
+    ) -> None:
+        shape, requests, (tokens, heads) = self._shape, len(batch.rows), q.shape[:2]
         decoding = tokens <= max(8 * requests, 32)  # with drafts, or a very short chunk
         few_rows = decoding or (shape.sparse and shape.group <= 16)
         tile = device.current.tiles.get(self._kind, int(not few_rows), self._name, self._shrink)
@@ -96,21 +128,24 @@ class _FlashAttention(AttentionBackend):
         top_k = 0 if selected is None else selected.shape[-1] * (shape.block or 1)
         context = min(batch.page_table.shape[1] * shape.page, shape.window or top_k or 1 << 31)
         splits = split_count(blocks * shape.kv_heads, context) if decoding else 1
+        mergeable = _MERGED_VALUES // (min(shape.group, rows) * shape.dim)
+        if self.prefills:  # Python makes this launch, so a second one would cost the most
+            splits = min(splits, max(mergeable, 16))
+        merges = splits <= mergeable or bool(self.prefills)
 
-        out = q.new_empty(tokens, heads, shape.dim)
         partials = tokens * heads * splits if splits > 1 else 1
         partial = q.new_empty(partials, shape.dim, dtype=torch.float32)
         log_sums = q.new_empty(partials, dtype=torch.float32)
         launch(
             flash.attend,
             (blocks, shape.kv_heads, splits),
-            *(out, partial, log_sums, q, q_rope),
-            *(view_fp8(each, self.spec.cache.dtype) for each in caches),
-            sinks,
+            *(out, partial, log_sums, device.current.counters, q),
+            *(view_fp8(each, self.spec.cache.dtype) for each in keys.caches),
+            keys.sinks,
             batch.rows if selected is None else selected.contiguous(),
             *(batch.query_starts, batch.context_lens, batch.rows, batch.page_table),
-            *(requests, batch.page_table.stride(0), top_k, q.stride(0), q.stride(1)),
-            *(self.spec.scale * scales[0] * math.log2(math.e), float(scales[1])),
+            *(requests, batch.page_table.stride(0), top_k, int(merges), *q.stride()[:2]),
+            *(self.spec.scale * keys.scales[0] * math.log2(math.e), float(keys.scales[1])),
             S=shape,
             SPLIT=decoding,
             TOKEN_ROWS=token_rows,
@@ -121,17 +156,19 @@ class _FlashAttention(AttentionBackend):
             num_stages=tile.stages,
             **self._options(tile.warps),
         )
-        if splits > 1:
+        if splits > 1 and not merges:
             columns = min(shape.padded_dim, 128)
             grid = (tokens * heads, cdiv(shape.dim, columns))
             launch(
                 flash.merge, grid, out, partial, log_sums, splits, DIM=shape.dim, COLUMNS=columns
             )
-        return out
 
 
-class PagedAttention(_FlashAttention):
+class PagedAttention(FlashAttention):
     """The backend of `attention`. A page is [kv_heads, page_size, head_dim]."""
+
+    spec: AttentionSpec
+    layout = "triton paged"
 
     def __init__(self, spec: AttentionSpec) -> None:
         super().__init__(spec, spec.kv_heads, spec.head_dim)
@@ -150,39 +187,9 @@ class PagedAttention(_FlashAttention):
             q = rotate_and_store(q, keys, values, batch.slots, batch.positions, *rope)
         elif table:  # another layer has cached the keys and values
             q = rotate(q, batch.positions, *rope)
-        caches, scales = (keys.to, values.to), (keys.scale, values.scale)
-        return self._attend(batch, q, caches, scales, selected=selected, sinks=sinks)
-
-
-class LatentAttention(_FlashAttention):
-    """The backend of `mla`. A token's latent and rope key are cached side by side, and share
-    the latent's scale."""
-
-    def __init__(self, spec: LatentSpec) -> None:
-        super().__init__(spec, 1, spec.latent_dim, spec.rope_dim)
-
-    def page_shapes(self) -> dict[str, tuple[int, ...]]:
-        return {"latent": (1, self._shape.page, self._shape.dim + self._shape.rope)}
-
-    def __call__(self, batch: Batch, cache: Cache, *inputs: Any) -> Tensor:
-        q, q_rope, latents, keys, selected, table = inputs
-        caches, scale, dim = cache.tensors["latent"], cache.scales["latent"], self._shape.dim
-        q_rope = rotate_and_store(
-            q_rope,
-            Transfer(keys[:, None], caches[..., dim:], scale),
-            Transfer(latents[:, None], caches[..., :dim], scale),
-            *(batch.slots, batch.positions, table, self.spec.interleaved),
+        out, cached = (
+            q.new_empty(q.shape),
+            Keys((keys.to, values.to), (keys.scale, values.scale), sinks),
         )
-        return self.read(batch, q, q_rope, caches, scale, selected)
-
-    def read(
-        self,
-        batch: Batch,
-        q: Tensor,
-        q_rope: Tensor,
-        caches: Tensor,
-        scale: float,
-        selected: Tensor | None,
-    ) -> Tensor:
-        """Attend over a cache that already holds the batch."""
-        return self._attend(batch, q, (caches, caches), (scale, scale), q_rope, selected)
+        batch.outside_graph(self.attend, out, unit_stride(q), cached, selected)
+        return out

@@ -94,23 +94,29 @@ class CausalConv(AttentionBackend):
     """The backend of `causal_conv`. A state is [kernel_size - 1, channels], oldest input first."""
 
     spec: ConvSpec
+    captures_prepare = splits_itself = True
 
     def __call__(self, batch: Batch, cache: Cache, *inputs: Any) -> Tensor:
         x, weight, bias = inputs
         x, (states,) = aligned_rows(x), cache.tensors.values()
+        out = x.new_empty(x.shape)
+        batch.outside_graph(self._launch, out, x, weight.contiguous(), bias, states)
+        return out
+
+    def _launch(
+        self, batch: Batch, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor, states: Tensor
+    ) -> None:
         (tokens, channels), requests = x.shape, len(batch.rows)
         history = self.spec.kernel_size - 1
         rows = ceil_pow2(history, 4 if tokens <= 4 * requests else 32)
         columns = min(ceil_pow2(channels, 16), 512 if rows < 32 else 128)
-        out = x.new_empty(tokens, channels)
         launch(
             convolve,
             (block_count(tokens, requests, 1, rows), cdiv(channels, columns)),
-            *(out, x, weight.contiguous(), bias, states),
+            *(out, x, weight, bias, states),
             *(batch.query_starts, batch.initial_slots, batch.slots, requests, x.stride(0)),
             CHANNELS=channels,
             HISTORY=history,
             ROWS=rows,
             COLUMNS=columns,
         )
-        return out

@@ -3,14 +3,16 @@
 A block's rows are a request's (token, head) pairs that read one KV head, so a decoding token's
 heads share a tile and every key is loaded once for them all. MLA is the case of one KV head whose
 values are the first part of its keys. When there are few blocks, each one's keys are split among
-programs, and `merge` joins their results.
+programs. The last of them to finish joins their results or, if those are many, `merge` does.
 """
 
+import triton
 import triton.language as tl
 
 from core_triton.kernels.launch import kernel
 from core_triton.kernels.numerics import dot, narrow, tanh, widen
 from core_triton.kernels.ragged import find_request
+from core_triton.kernels.splits import is_last
 
 MIN_SPLIT_KEYS = tl.constexpr(128)
 """A split with fewer keys would cost more to merge than it saves."""
@@ -18,13 +20,39 @@ MAX_SPLITS = tl.constexpr(256)
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
 
+@triton.jit
+def _merge_rows(
+    partial: tl.tensor,
+    log_sums: tl.tensor,
+    first: tl.tensor,
+    live: tl.tensor,
+    used: tl.tensor,
+    S: tl.constexpr,
+) -> tl.tensor:
+    """Combine the `used` splits that begin at `first` [rows], by their log-sum-exp."""
+    dim = tl.arange(0, S.padded_dim)[None, :]
+    row_max = tl.full(first.shape, -1e30, tl.float32)
+    row_sum = tl.full(first.shape, 0, tl.float32)
+    acc = tl.full((first.shape[0], S.padded_dim), 0, tl.float32)
+    for split in tl.range(used, loop_unroll_factor=4 if S.padded_dim <= 128 else 1):
+        at = first + split
+        log_sum = tl.load(log_sums + at, live, float("-inf"), cache_modifier=".cg")
+        mask = (log_sum > float("-inf"))[:, None] & (dim < S.dim)
+        part = tl.load(partial + at[:, None] * S.dim + dim, mask, 0.0, cache_modifier=".cg")
+        new_max = tl.maximum(row_max, log_sum)
+        share, rescale = tl.exp2(log_sum - new_max), tl.exp2(row_max - new_max)
+        acc = acc * rescale[:, None] + part * share[:, None]
+        row_sum, row_max = row_sum * rescale + share, new_max
+    return acc / tl.maximum(row_sum, 1e-30)[:, None]
+
+
 @kernel
 def attend(
     out: tl.tensor,
     partial: tl.tensor,
     log_sums: tl.tensor,
+    counters: tl.pi32_t,
     q: tl.tensor,
-    q_rope: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     sinks: tl.tensor,
@@ -36,6 +64,7 @@ def attend(
     requests: tl.int32,
     table_width: tl.int32,
     top_k: tl.int32,
+    merges: tl.int32,
     q_token: tl.int64,
     q_head: tl.int64,
     score_scale: tl.float32,
@@ -82,6 +111,7 @@ def attend(
         span = tl.maximum(
             (stop - start + splits * KEYS - 1) // (splits * KEYS) * KEYS, MIN_SPLIT_KEYS
         )
+        used = (stop - start + span - 1) // span
         start += split * span
         stop = tl.minimum(stop, start + span)
 
@@ -91,9 +121,7 @@ def attend(
     queries = tl.load(q + q_at[:, None] + dim, within, 0.0)
     if S.rope:
         rope_dim = tl.arange(0, S.padded_rope)[None, :]
-        rope_queries = tl.load(
-            q_rope + out_row[:, None] * S.rope + rope_dim, rope_dim < S.rope, 0.0
-        )
+        rope_queries = tl.load(q + q_at[:, None] + S.dim + rope_dim, rope_dim < S.rope, 0.0)
 
     row_max = tl.full((ROWS,), -1e30, tl.float32)  # finite, for a row that sees none of these keys
     row_sum = tl.full((ROWS,), 0, tl.float32)
@@ -148,14 +176,19 @@ def attend(
     has_keys = row_sum > 0
     row_sum = tl.where(has_keys, row_sum, 1.0)
     acc *= (value_scale / row_sum)[:, None]
+    out += out_row[:, None] * S.dim + dim
     if SPLIT and splits > 1:
         part = out_row * splits + split
         tl.store(
             log_sums + part, tl.where(has_keys, row_max + tl.log2(row_sum), float("-inf")), live
         )
         tl.store(partial + part[:, None] * S.dim + dim, acc, (live & has_keys)[:, None] & within)
+        if merges:  # noqa: SIM102 - only a merging launch may count
+            if is_last(counters + block * S.kv_heads + kv_head, splits):
+                merged = _merge_rows(partial, log_sums, out_row * splits, live, used, S)
+                tl.store(out, narrow(merged, dtype), live[:, None] & within)
     else:
-        tl.store(out + out_row[:, None] * S.dim + dim, narrow(acc, dtype), live[:, None] & within)
+        tl.store(out, narrow(acc, dtype), live[:, None] & within)
 
 
 @kernel

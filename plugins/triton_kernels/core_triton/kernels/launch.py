@@ -30,6 +30,11 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any
     device.current.launch(kernel, grid, arguments, constants)
 
 
+def register_limit(warps: int) -> dict[str, int]:
+    """Launch options for a large kernel. Without the limit, ptxas may spill to raise occupancy."""
+    return {} if device.current.gpu.amd else {"maxnreg": min(255, 2048 // warps)}
+
+
 def cdiv(a: int, b: int) -> int:
     return -(-a // b)
 

@@ -16,6 +16,8 @@ from core_triton.kernels.ragged import block_count
 class _LinearAttention(AttentionBackend):
     """The launches that both ops share. A state is [heads, key_dim, value_dim]."""
 
+    captures_prepare = splits_itself = True
+
     def __init__(
         self, spec: Any, delta_rule: bool, key_heads: int, heads: int, key_dim: int, value_dim: int
     ) -> None:
@@ -28,6 +30,19 @@ class _LinearAttention(AttentionBackend):
         self._shrink = max(1, key_bytes // 256)
         self._name = f"{type(self).__name__} {heads}x{key_dim}x{value_dim} {spec.dtype}"
 
+    def prepare(self, batch: Batch) -> None:
+        """Find where the short requests end, and where the long ones start."""
+        tokens, requests, most = len(batch.slots), len(batch.rows), MAX_RECURRENT_TOKENS.value
+        if batch.prefills is None:
+            self._short_end = requests
+            self._long_start = 0 if tokens > max(most, requests) else requests
+            return
+        counts = [prefill.tokens for prefill in batch.prefills]
+        if decodes := requests - len(counts):
+            counts[:0] = [(tokens - sum(counts)) // decodes] * decodes
+        self._short_end = max((i + 1 for i, n in enumerate(counts) if n <= most), default=0)
+        self._long_start = next((i for i, n in enumerate(counts) if n > most), requests)
+
     def _scan(
         self,
         batch: Batch,
@@ -38,53 +53,67 @@ class _LinearAttention(AttentionBackend):
         skip: Tensor | None = None,
     ) -> Tensor:
         """`gates` are the inputs of the decay and of beta. `decay` is the rate and dt's bias."""
-        shape, (states,) = self._shape, cache.tensors.values()
-        tokens, requests = len(batch.slots), len(batch.rows)
-        out = qkv[2].new_empty(tokens, shape.heads, shape.value_dim)
-        q, k, v = ((x, x.stride(0)) for x in map(aligned_rows, qkv))
-        a, b = ((x, x.stride(0)) for x in map(unit_stride, gates))
-        slots = (batch.query_starts, batch.initial_slots, batch.slots)
+        (states,) = cache.tensors.values()
+        out = qkv[2].new_empty(len(batch.slots), self._shape.heads, self._shape.value_dim)
+        inputs = (*map(aligned_rows, qkv), *map(unit_stride, gates))
+        batch.outside_graph(self._launch, out, states, inputs, decay, skip)
+        return out
+
+    def _launch(
+        self,
+        batch: Batch,
+        out: Tensor,
+        states: Tensor,
+        inputs: tuple[Tensor, ...],
+        decay: tuple[Tensor, Tensor],
+        skip: Tensor | None,
+    ) -> None:
+        """Short requests run token by token, and long ones in chunks. Each kernel skips the other
+        kind, and is launched only for the requests that may be its own."""
+        assert batch.initial_slots is not None
+        shape, tokens, requests = self._shape, len(batch.slots), len(batch.rows)
+        q, k, v, a, b = ((x, x.stride(0)) for x in inputs)
+        arguments = (out, states, *q, *k, *v, skip)
 
         def tiling(size: int) -> tuple[int, tuple[int, ...], dict[str, Any]]:
             tile = device.current.tiles.get("scan", size, self._name, self._shrink if size else 1)
             columns = min(tile.columns, ceil_pow2(shape.value_dim, 16))
-            grid = (requests, shape.heads, cdiv(shape.value_dim, columns))
             options = {"COLUMNS": columns, "num_warps": tile.warps, "num_stages": tile.stages}
-            return tile.rows, grid, options
+            return tile.rows, (shape.heads, cdiv(shape.value_dim, columns)), options
 
-        _, grid, options = tiling(0)
-        arguments = (out, states, *q, *k, *v, skip)
-        launch(
-            linear_attention.scan_tokens,
-            grid,
-            *(*arguments, *a, *b, *decay, *slots),
-            S=shape,
-            **options,
-        )
-        # Only the device knows each request's length. If none is long, these two return at once.
-        if tokens > MAX_RECURRENT_TOKENS.value and tokens > requests:
-            chunk, grid, options = tiling(1)
-            scores = out.new_empty(tokens, shape.heads, chunk)
-            inverses = torch.empty_like(scores) if shape.delta_rule else None
-            scratch = (scores, inverses, out.new_empty(tokens, shape.heads, 4, dtype=torch.float32))
+        if self._short_end:
+            _, grid, options = tiling(0)
             launch(
-                linear_attention.prepare_chunks,
-                (block_count(tokens, requests, 1, chunk), shape.heads),
-                *(*scratch, *q, *k, *a, *b, *decay, batch.query_starts, requests),
+                linear_attention.scan_tokens,
+                (self._short_end, *grid),
+                *(*arguments, *a, *b, *decay, batch.query_starts, batch.initial_slots, batch.slots),
                 S=shape,
-                CHUNK=chunk,
-                PRECISION=_solve_precision(out.dtype),
-                num_warps=options["num_warps"],
-            )
-            launch(
-                linear_attention.scan_chunks,
-                grid,
-                *(*arguments, *scratch, *slots),
-                S=shape,
-                CHUNK=chunk,
                 **options,
             )
-        return out
+        if (first := self._long_start) == requests:
+            return
+        chunk, grid, options = tiling(1)
+        scores = out.new_empty(tokens, shape.heads, chunk)
+        inverses = torch.empty_like(scores) if shape.delta_rule else None
+        scratch = (scores, inverses, out.new_empty(tokens, shape.heads, 4, dtype=torch.float32))
+        launch(
+            linear_attention.prepare_chunks,
+            (block_count(tokens, requests, 1, chunk), shape.heads),
+            *(*scratch, *q, *k, *a, *b, *decay, batch.query_starts, requests),
+            S=shape,
+            CHUNK=chunk,
+            PRECISION=_solve_precision(out.dtype),
+            num_warps=options["num_warps"],
+        )
+        launch(
+            linear_attention.scan_chunks,
+            (requests - first, *grid),
+            *(*arguments, *scratch),
+            *(batch.query_starts[first:], batch.initial_slots[first:], batch.slots),
+            S=shape,
+            CHUNK=chunk,
+            **options,
+        )
 
 
 def _solve_precision(dtype: torch.dtype) -> str:

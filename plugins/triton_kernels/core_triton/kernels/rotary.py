@@ -13,7 +13,7 @@ from core_triton.kernels.numerics import Format, encode, format_of, narrow
 
 
 @dataclass(frozen=True)
-class _Shape:
+class TransferShape:
     """The source and destination of one tensor, as a compile-time constant."""
 
     heads: int
@@ -30,7 +30,7 @@ class _Shape:
 
 
 @triton.jit
-def _transfer(
+def transfer(
     to: tl.tensor,
     x: tl.tensor,
     token_stride: tl.tensor,
@@ -112,11 +112,11 @@ def rotate_and_cache(
     step = (tokens, slots, positions, table)
     if block < k_first:
         if Q is not None:
-            _transfer(q_out, q, q_token, q_head, q_scale, step, block, Q)
+            transfer(q_out, q, q_token, q_head, q_scale, step, block, Q)
     elif block < v_first:
-        _transfer(k_out, k, k_token, k_head, k_scale, step, block - k_first, K)
+        transfer(k_out, k, k_token, k_head, k_scale, step, block - k_first, K)
     elif V is not None:
-        _transfer(v_out, v, v_token, v_head, v_scale, step, block - v_first, V)
+        transfer(v_out, v, v_token, v_head, v_scale, step, block - v_first, V)
 
 
 class Transfer(NamedTuple):
@@ -127,6 +127,13 @@ class Transfer(NamedTuple):
     to: Tensor
     """The same shape, or a cache [pages, heads, page, width], which may be a slice of one."""
     scale: float = 1.0
+
+    def shape(self, rotary: int = 0, interleaved: bool = False) -> TransferShape:
+        (_, heads, width), to = self.source.shape, self.to
+        place = (to.shape[2] if to.dim() == 4 else 0, to.stride(-2))
+        element, columns = format_of(str(to.dtype).removeprefix("torch.")), ceil_pow2(width)
+        rows = max(1, 2048 // columns)
+        return TransferShape(heads, width, rotary, interleaved, *place, element, rows, columns)
 
 
 def rotate_and_store(
@@ -141,7 +148,7 @@ def rotate_and_store(
     """Store k and v, and return q. Given a rope `table`, q and k are rotated."""
     rotated = Transfer(q, q.new_empty(q.shape)) if q is not None and table is not None else None
     arguments: list[object] = []
-    shapes: dict[str, _Shape | None] = {}
+    shapes: dict[str, TransferShape | None] = {}
     ends = [0]
     for name, each in {"Q": rotated, "K": k, "V": v}.items():
         if each is None:
@@ -150,15 +157,11 @@ def rotate_and_store(
             ends.append(ends[-1])
             continue
         x, to = unit_stride(each.source), each.to
-        (tokens, heads, width), element = x.shape, format_of(str(to.dtype).removeprefix("torch."))
         rotary = 0 if table is None or name == "V" else table.shape[1]
-        columns = ceil_pow2(width)
-        place = (to.shape[2], to.stride(2)) if to.dim() == 4 else (0, width)
-        rows = max(1, 2048 // columns)
-        shapes[name] = _Shape(heads, width, rotary, interleaved, *place, element, rows, columns)
-        strides = (x.stride(0), x.stride(1) if heads > 1 else 0)
-        arguments += [to.view(torch.uint8) if element else to, x, *strides, float(each.scale)]
-        ends.append(ends[-1] + cdiv(tokens * heads, rows))
+        shapes[name] = shape = each.shape(rotary, interleaved)
+        strides = (x.stride(0), x.stride(1) if shape.heads > 1 else 0)
+        arguments += [to.view(torch.uint8) if shape.format else to, x, *strides, float(each.scale)]
+        ends.append(ends[-1] + cdiv(len(x) * shape.heads, shape.rows))
     step = (slots, positions, k.source if table is None else table, len(positions))
     launch(rotate_and_cache, (ends[3],), *arguments, *step, *ends[1:3], **shapes)
     return rotated.to if rotated else q
