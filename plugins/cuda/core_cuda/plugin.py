@@ -1,14 +1,26 @@
-"""Declares the CUDA platform and NCCL's collectives."""
+"""Declares the CUDA platform, NCCL's collectives, and FlashInfer's attention."""
 
 from collections.abc import Iterable
+from typing import Any
 
-from core.plugins import Kernel, PlatformEntry, hookimpl
+from core.plugins import Kernel, PlatformEntry, hookimpl, package_folder
 from core_cuda.discovery import count, diagnose
 from core_cuda.gpus import GPUS
 from core_triton.diagnosis import collectives_fit, probe_result
 from core_triton.gpu import targets
+from core_triton.plugin import trial_sizes_of_attention
 
-CORE_API = 1
+CORE_API = 2
+
+
+def _check_flashinfer(spec: Any, platform: Any) -> str | None:
+    if not package_folder("flashinfer"):
+        return "FlashInfer is not installed"
+    if platform.absent:
+        return "only a trial on the device can admit it"
+    if spec.dtype == "float32" or spec.cache.dtype not in (spec.dtype, "float8_e4m3fn"):
+        return f"it has no kernel for {spec.dtype} queries over a {spec.cache.dtype} cache"
+    return None if spec.head_dim in (64, 128, 256) else "it takes heads 64, 128 or 256 wide"
 
 
 @hookimpl
@@ -31,3 +43,15 @@ def core_kernels() -> Iterable[Kernel]:
     for op in ("all_reduce", "all_gather"):
         load = f"core_triton.vendor:{op}"
         yield Kernel(op, "nccl", load, platforms=("cuda",), check=collectives_fit)
+
+
+@hookimpl
+def core_attention_backends() -> Iterable[Kernel]:
+    yield Kernel(
+        *("attention", "flashinfer", "core_cuda.flashinfer:PagedAttention"),
+        platforms=("cuda",),
+        priority=10,
+        check=_check_flashinfer,
+        supports=("soft_cap", "shared_kv"),
+        trial_sizes=trial_sizes_of_attention,
+    )

@@ -4,17 +4,14 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from core.plugins import Kernel, PlatformEntry, hookimpl, package_folder
+from core_rocm.aiter import mla_mode
 from core_rocm.discovery import count, diagnose
 from core_rocm.gpus import GPUS
 from core_triton.diagnosis import collectives_fit, probe_result
 from core_triton.gpu import targets
-from core_triton.plugin import max_step_tokens
+from core_triton.plugin import powers_of_two, trial_sizes_of_attention
 
 CORE_API = 2
-
-# The head counts for which aiter has assembly that decodes one token a request with split keys.
-# Its other kernels, such as bf16 queries over an fp8 cache, need its persistent mode.
-_MLA_HEADS = {"gfx942": (8, 16, 32, 128), "gfx950": (8, 16, 32, 64, 128)}
 
 
 def _is_block_fp8(packing: Any) -> bool:
@@ -34,6 +31,12 @@ def _check_linear(spec: Any, target: str) -> str | None:
     return None
 
 
+def _check_preshuffled(spec: Any, target: str) -> str | None:
+    return (
+        "it takes outputs in multiples of 16" if spec.outputs % 16 else _check_linear(spec, target)
+    )
+
+
 def _check_experts(spec: Any, target: str) -> str | None:
     packing = spec.gate_up
     if packing != spec.down or (
@@ -44,23 +47,48 @@ def _check_experts(spec: Any, target: str) -> str | None:
         return "it has MXFP4 experts only for gfx950"
     if spec.kind != "silu" or spec.width % 128 or spec.inner % 128:
         return "it takes only SiLU, and widths in multiples of 128"
-    return "it is not given experts that are spread over ranks" if spec.partial else None
+    return None
+
+
+def _check_whole_experts(spec: Any, target: str) -> str | None:
+    return (
+        "aiter_ep takes experts that are spread over ranks"
+        if spec.partial
+        else _check_experts(spec, target)
+    )
+
+
+def _check_partial_experts(spec: Any, target: str) -> str | None:
+    if not spec.partial:
+        return "it is for expert parallelism"
+    if _is_mxfp4(spec.gate_up):
+        return "aiter's MXFP4 experts take no mask of other ranks' experts"
+    return _check_experts(spec, target)
 
 
 def _check_mla(spec: Any, target: str) -> str | None:
-    if (spec.dtype, spec.cache.dtype) != ("bfloat16", "bfloat16"):
-        return f"it takes bfloat16, not {spec.dtype} queries over a {spec.cache.dtype} cache"
-    if spec.heads not in _MLA_HEADS[target]:
-        counts = ", ".join(map(str, _MLA_HEADS[target]))
-        return f"it has kernels for {counts} heads on {target}, and a rank has {spec.heads}"
+    if spec.dtype != "bfloat16" or not spec.cache.dtype.startswith(("bfloat16", "float8")):
+        return f"it has no kernel for {spec.dtype} queries over a {spec.cache.dtype} cache"
+    if not mla_mode(spec, target, 1):
+        return f"it has no kernel for {spec.heads} heads over a {spec.cache.dtype} cache"
     if (spec.latent_dim, spec.rope_dim) != (512, 64):
         return "it takes only a latent of 512 with a rope key of 64"
     return "it has no sparse attention" if spec.sparse else None
 
 
-def _tuned_sizes(spec: Any, platform: Any) -> tuple[int, ...]:
-    """aiter looks up a tuned kernel by the token count, rounded up to a power of two."""
-    return tuple(1 << power for power in range((max_step_tokens(platform) - 1).bit_length() + 1))
+def _check_head_widths(*widths: int) -> str | None:
+    fits = all(0 < width <= 256 and not width % 8 for width in widths)
+    return None if fits else "it takes heads up to 256 wide, in multiples of 8"
+
+
+def _check_flash(spec: Any, target: str) -> str | None:
+    return "it is given no windows" if spec.cache.window else _check_head_widths(spec.head_dim)
+
+
+def _check_flash_mla(spec: Any, target: str) -> str | None:
+    if spec.sparse:
+        return "it has no sparse attention"
+    return _check_head_widths(spec.key_dim + spec.rope_dim, spec.value_dim)
 
 
 def _trial_sizes_of_mla(spec: Any, platform: Any) -> tuple[int, ...]:
@@ -69,7 +97,13 @@ def _trial_sizes_of_mla(spec: Any, platform: Any) -> tuple[int, ...]:
     return (units // 2, units // 2 + 1, 2 * units)
 
 
-def _aiter(op: str, load: str, fits: Callable[[Any, str], str | None], **options: Any) -> Kernel:
+def _aiter(
+    op: str,
+    load: str,
+    fits: Callable[[Any, str], str | None],
+    provider: str = "aiter",
+    **options: Any,
+) -> Kernel:
     def check(spec: Any, platform: Any) -> str | None:
         if not package_folder("aiter"):
             return "aiter is not installed"
@@ -80,7 +114,7 @@ def _aiter(op: str, load: str, fits: Callable[[Any, str], str | None], **options
         return "it computes in 16 bits" if spec.dtype == "float32" else fits(spec, platform.target)
 
     path = f"core_rocm.aiter.{load}"
-    return Kernel(op, "aiter", path, platforms=("rocm",), priority=10, check=check, **options)
+    return Kernel(op, provider, path, platforms=("rocm",), priority=10, check=check, **options)
 
 
 @hookimpl
@@ -103,16 +137,27 @@ def core_kernels() -> Iterable[Kernel]:
     for op in ("all_reduce", "all_gather"):
         load = f"core_triton.vendor:{op}"
         yield Kernel(op, "rccl", load, platforms=("rocm",), check=collectives_fit)
-    yield _aiter("linear", "linear:linear", _check_linear, trial_sizes=_tuned_sizes)
+    yield _aiter("linear", "linear:linear", _check_linear, trial_sizes=powers_of_two)
     yield _aiter(
-        "experts",
-        "experts:experts",
-        _check_experts,
-        repack="core_rocm.aiter.experts:shuffle",
-        trial_sizes=_tuned_sizes,
+        *("linear", "preshuffled:linear", _check_preshuffled, "aiter_preshuffled"),
+        repack="core_rocm.aiter.preshuffled:shuffle",
+        trial_sizes=powers_of_two,
+    )
+    experts: dict[str, Any] = {
+        "repack": "core_rocm.aiter.experts:shuffle",
+        "trial_sizes": powers_of_two,
+    }
+    yield _aiter("experts", "experts:experts", _check_whole_experts, **experts)
+    yield _aiter(
+        "experts", "experts:partial_experts", _check_partial_experts, "aiter_ep", **experts
     )
 
 
 @hookimpl
 def core_attention_backends() -> Iterable[Kernel]:
     yield _aiter("mla", "mla:LatentAttention", _check_mla, trial_sizes=_trial_sizes_of_mla)
+    flash: dict[str, Any] = {"provider": "aiter_flash", "trial_sizes": trial_sizes_of_attention}
+    yield _aiter("mla", "flash:LatentAttention", _check_flash_mla, **flash)
+    yield _aiter(
+        "attention", "flash:PagedAttention", _check_flash, supports=("shared_kv",), **flash
+    )

@@ -40,6 +40,32 @@ def _check_unquantized(spec: Any, platform: object) -> str | None:
     )
 
 
+def _check_scaled_mm(spec: Any, platform: Any) -> str | None:
+    packing, scheme = spec.packing, spec.packing.activations
+    if not (scheme and packing.bits == 8 and packing.scale == scheme.packing.scale == "float32"):
+        return "it takes only fp8 weights and inputs, with fp32 scales"
+    if spec.dtype not in (("bfloat16",) if platform.gpu.amd else ("bfloat16", "float16")):
+        return f"it cannot return {spec.dtype} here"
+    if (packing.block, scheme.group) == ((1, 0), 0):
+        whole = not (spec.outputs % 16 or spec.inputs % 16)
+        return needs_device(platform) if whole else "it takes widths in multiples of 16"
+    if (packing.block, scheme.group, platform.target) != ((128, 128), 128, "sm_90"):
+        return "it takes a scale for each row, or on sm_90 for each block of 128 by 128"
+    if spec.outputs % 128 or spec.inputs % 512:  # or the scales would need a layout of their own
+        return "with blocks, it takes outputs in multiples of 128 and inputs in multiples of 512"
+    return needs_device(platform)
+
+
+def needs_device(platform: Any) -> str | None:
+    """The check of a torch function that exists only on a real GPU."""
+    return None if platform.device.type == "cuda" else "only a trial on the device can admit it"
+
+
+def powers_of_two(spec: Any, platform: Any) -> tuple[int, ...]:
+    """The trial sizes of a library that picks its code by the tokens, rounded up to one."""
+    return tuple(1 << power for power in range((max_step_tokens(platform) - 1).bit_length() + 1))
+
+
 def _check_experts(spec: Any, platform: object) -> str | None:
     return _check_packing(spec.gate_up, spec.dtype) or _check_packing(spec.down, spec.dtype)
 
@@ -54,9 +80,9 @@ def max_step_tokens(platform: Any) -> int:
 
 
 def _trial_sizes_of_linear(spec: Any, platform: Any) -> tuple[int, ...]:
-    """A size for each of the three tiles, and one large enough that the inputs are not split."""
+    """A size for each tile, and one large enough that the inputs are not split."""
     unsplit = 256 * (platform.gpu.units // 2 // -(-spec.outputs // 128) + 1)
-    return (16, 17, 257, min(unsplit, max_step_tokens(platform)))
+    return (16, 17, 65, 257, min(unsplit, max_step_tokens(platform)))
 
 
 def _trial_sizes_of_experts(spec: Any, platform: Any) -> tuple[int, ...]:
@@ -64,7 +90,7 @@ def _trial_sizes_of_experts(spec: Any, platform: Any) -> tuple[int, ...]:
     return (2, min(1024 // spec.top_k + 1, max_step_tokens(platform)))
 
 
-def _trial_sizes_of_attention(spec: Any, platform: Any) -> tuple[int, ...]:
+def trial_sizes_of_attention(spec: Any, platform: Any) -> tuple[int, ...]:
     """The smallest batch whose keys are not split, and one that `find_request` takes in parts."""
     unsplit = -(-2 * platform.gpu.units // getattr(spec, "kv_heads", 1))
     return (unsplit, 257) if (platform.settings.max_num_seqs or 0) > 256 else (unsplit,)
@@ -120,6 +146,12 @@ def core_kernels() -> Iterable[Kernel]:
     for op in ("linear", "head_linear", "embedding"):
         load = f"core_triton.vendor:{op}"
         yield Kernel(op, "torch", load, platforms=PLATFORMS, check=_check_unquantized)
+    yield Kernel(
+        *("linear", "scaled_mm", "core_triton.vendor:scaled_linear"),
+        platforms=PLATFORMS,
+        check=_check_scaled_mm,
+        trial_sizes=powers_of_two,
+    )
 
 
 @hookimpl
@@ -128,9 +160,9 @@ def core_attention_backends() -> Iterable[Kernel]:
         "attention",
         "attention:PagedAttention",
         supports=("sinks", "soft_cap", "chunked", "shared_kv", "block_size", "top_blocks"),
-        trial_sizes=_trial_sizes_of_attention,
+        trial_sizes=trial_sizes_of_attention,
     )
-    yield _triton("mla", "attention:LatentAttention", trial_sizes=_trial_sizes_of_attention)
+    yield _triton("mla", "latent:LatentAttention", trial_sizes=trial_sizes_of_attention)
     yield _triton("indexer", "indexer:Indexer", supports=("cache.ratio",))
     yield _triton("block_indexer", "block_indexer:BlockIndexer")
     yield _triton("causal_conv", "convolution:CausalConv")

@@ -18,6 +18,8 @@ class ActivationType(enum.Enum):
 class QuantType(enum.Enum):
     No, per_Tensor, per_Token, per_1x32, per_1x128, per_128x128 = range(6)
 
+get_mla_metadata_info_v1 = get_mla_metadata_v1 = None
+
 def gemm_a8w8_blockscale(XQ, WQ, x_scale, w_scale, dtype=torch.bfloat16, isBpreshuffled=False):
     (m, k), n = XQ.shape, len(WQ)
     assert XQ.dtype == WQ.dtype == fp8() and dtype in (torch.bfloat16, torch.float16)

@@ -1,6 +1,8 @@
 """aiter's fused mixture of experts."""
 
 from dataclasses import replace
+from functools import cache
+from typing import Any
 
 import torch
 from aiter import ActivationType, QuantType
@@ -34,14 +36,28 @@ def experts(
     weights: Tensor,
     shared: Tensor | None,
     kind: str,
+    mask: Tensor | None = None,
 ) -> Tensor:
     """aiter quantises x itself."""
     scheme = "No" if not quantized else "per_1x32" if quantized.packing.bits == 4 else "per_1x128"
     out = fused_moe(
         *(x.contiguous(), gate_up.data, down.data, weights, ids),
+        expert_mask=mask,
         activation=ActivationType.Silu,
         quant_type=getattr(QuantType, scheme),
         w1_scale=gate_up.scales,
         w2_scale=down.scales,
     )
     return out if shared is None else out + shared
+
+
+@cache
+def _local_mask(experts: int, device: torch.device) -> Tensor:
+    return (torch.arange(experts + 1, device=device) < experts).int()
+
+
+def partial_experts(x: Tensor, quantized: Quantized | None, gate_up: Weight, *rest: Any) -> Tensor:
+    """For expert parallelism. One id stands for every other rank's expert, and aiter's mask makes
+    it skip those choices."""
+    mask = _local_mask(gate_up.stack, x.device)
+    return experts(x, quantized, gate_up, *rest, mask=mask)  # type: ignore[misc]
