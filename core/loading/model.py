@@ -9,11 +9,12 @@ from fnmatch import fnmatch
 from typing import Self
 
 import torch
+from msgspec import structs
 from rich.console import Console
 from rich.progress import DownloadColumn, Progress
 from torch import nn
 
-from core.errors import CoreError, StartupError, summarize
+from core.errors import CoreError, StartupError, UnsupportedModelError, summarize
 from core.ipc import heartbeat
 from core.layers import Context, Experts, Layer, Model, ModelConfig, Stack
 from core.loading.checkpoints import open_checkpoint
@@ -21,11 +22,13 @@ from core.loading.dummy import DummyFormat
 from core.loading.older_formats import OriginalPackings
 from core.loading.quantization import method_of, readers_of
 from core.loading.read_ahead import ReadAhead
+from core.loading.refusal import Obstacles, cause
 from core.loading.shards import ShardedCheckpoint
 from core.loading.source import FALLBACK, ModelSource
 from core.log import size as log_size
-from core.parallel.layout import Groups
+from core.parallel.layout import Groups, ParallelLayout
 from core.platforms import Platform
+from core.platforms.reference import ReferencePlatform
 from core.platforms.resources import release_freed_memory, usable_cores
 from core.plugins import Registry
 from core.settings import EngineSettings
@@ -46,39 +49,33 @@ class PlannedModel:
     def build(
         cls, source: ModelSource, platform: Platform, registry: Registry, groups: Groups
     ) -> Self:
-        """Every tensor's name and shape is checked here, before any is read."""
-        try:
-            with torch.device("meta"):
-                entry = registry.models[FALLBACK if source.fallback else source.architecture]
-                model = registry.load(entry.load, platform.settings)(ModelConfig(source.config))
-                mtp = _add_mtp(model, source, platform.settings)
-        except CoreError:
-            raise
-        except Exception as error:
-            log.debug("Building the model failed", exc_info=True)
-            raise StartupError(
-                f"Cannot build a {source.architecture} from the config of {source.name}: "
-                f"{summarize(error)}. --log-level debug shows where."
-            ) from None
+        """Every tensor's name and shape is checked here, before any is read. A refusal names all
+        that is wrong at once."""
+        obstacles, settings = Obstacles(source.name), platform.settings
+        entry = registry.models[FALLBACK if source.fallback else source.architecture]
+        kind, model, mtp = registry.load(entry.load, settings), None, None
+        with obstacles.checking(), _building(source):
+            model = kind(ModelConfig(source.config))
+        if model is not None:
+            with obstacles.checking(), _building(source, final=False):
+                mtp = _add_mtp(model, source, settings)
+            obstacles.check(_keep_own_stage, model, mtp, source, groups)
+        # A bare Model has no layers, and lets the files and their format be checked all the same.
+        model = Model(ModelConfig({})) if model is None else model
+        context = obstacles.check(_context, source, model, platform, registry, groups)
+        if not context:  # the layers can still be checked against the config
+            plain = structs.replace(source, shards=None, reader=None, quantizer=None)
+            context = _context(plain, model, platform, registry, groups)
 
-        _keep_own_stage(model, mtp, source, groups)
-        planned = cls(model, _context(source, model, platform, registry, groups), mtp)
-        checkpoint = planned.context.checkpoint
-        try:
-            for name, layer in planned._layers():
-                layer.plan(planned.context, name)
-        except StartupError as error:
-            if not source.fallback:
-                raise
-            # A broken plugin may be why the model went to the fallback.
-            raise StartupError(f"{error}{registry.faults()}") from None
-        if groups.attention.size > 1 and not any(isinstance(m, Experts) for m in model.modules()):
-            raise StartupError(
-                f"{source.name} has no experts for --enable-dp-attention to share. Use -dp "
-                "without it."
-            )
+        planned, checkpoint = cls(model, context, mtp), context.checkpoint
+        all_planned = planned._plan_layers(source, registry, obstacles)
+        dense = not any(isinstance(module, Experts) for module in model.modules())
+        if groups.attention.size > 1 and dense and all_planned and type(model) is not Model:
+            no_experts = f"{source.name} has no experts for --enable-dp-attention to share."
+            obstacles.add(StartupError(f"{no_experts} Use -dp without it."))
         for name, parameter in model.named_parameters():
-            checkpoint.expect(name, tuple(parameter.shape))
+            obstacles.check(checkpoint.expect, name, tuple(parameter.shape))
+        obstacles.refuse()
         if groups.stages.size == 1 and not platform.settings.enable_expert_parallel:
             _warn_of_unused_tensors(model, checkpoint)  # otherwise other ranks use them
         return planned
@@ -119,6 +116,20 @@ class PlannedModel:
                 )
         return self.model.eval()
 
+    def _plan_layers(self, source: ModelSource, registry: Registry, obstacles: Obstacles) -> bool:
+        """Returns whether every layer could be planned."""
+        complete = True
+        for name, layer in self._layers():
+            try:
+                layer.plan(self.context, name)
+            except StartupError as error:
+                complete = False
+                obstacles.add(_of_fallback(error, source, registry) if source.fallback else error)
+            except AttributeError:
+                if complete:  # otherwise it has read a layer that could not be planned
+                    raise
+        return complete
+
     def _load_plain_parameters(self) -> None:
         for name, parameter in list(self.model.named_parameters()):
             values = self.context.read_tensor(name, parameter.shape)
@@ -128,6 +139,37 @@ class PlannedModel:
     def _layers(self) -> Iterator[tuple[str, Layer]]:
         layers = [(n, m) for n, m in self.model.named_modules() if isinstance(m, Layer)]
         yield from sorted(layers, key=lambda item: item[1].late)
+
+
+def check_build(source: ModelSource, settings: EngineSettings, registry: Registry) -> None:
+    """Raise what a rank would find wrong with the model's config, on any device."""
+    groups = ParallelLayout.of(settings).groups()
+    PlannedModel.build(source, ReferencePlatform(settings), registry, groups)
+
+
+@contextmanager
+def _building(source: ModelSource, final: bool = True) -> Iterator[None]:
+    """Run a model's own code on the meta device. A `final` failure is one that no flag mends."""
+    kind = UnsupportedModelError if final else StartupError
+    try:
+        with torch.device("meta"):
+            yield
+    except CoreError as error:
+        raise kind(str(error)) from None
+    except Exception as error:
+        log.debug("Building the model failed", exc_info=True)
+        raise kind(
+            f"Cannot build a {source.architecture} from the config of {source.name}: "
+            f"{summarize(error)}. --log-level debug shows where."
+        ) from None
+
+
+def _of_fallback(error: StartupError, source: ModelSource, registry: Registry) -> StartupError:
+    """The fallback's error, with any reason why the model went there."""
+    if isinstance(error, UnsupportedModelError) and source.architecture in registry.models:
+        return StartupError(f"{cause(error)} Drop --model-impl transformers, to use Core's class.")
+    error.args = (f"{error}{registry.faults()}",)
+    return error
 
 
 @contextmanager

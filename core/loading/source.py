@@ -2,13 +2,15 @@
 
 import logging
 import re
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct, structs
 
-from core.errors import StartupError, printable
+from core.errors import StartupError, UnsupportedModelError, printable
 from core.loading.config import StoredConfig
-from core.loading.quantization import choose_formats
+from core.loading.quantization import choose_quantizer, choose_reader
+from core.loading.refusal import Obstacles
 from core.loading.rope import max_positions
 from core.plugins import Registry
 from core.settings import DEFAULT_MODEL, EngineSettings
@@ -61,36 +63,70 @@ def open_repository(settings: EngineSettings, registry: Registry) -> "Repository
 
 
 def describe_model(
-    repository: "Repository", settings: EngineSettings, registry: Registry
+    repository: "Repository",
+    settings: EngineSettings,
+    registry: Registry,
+    obstacles: Obstacles | None = None,
 ) -> ModelSource:
-    """Read and check the config, before any weights are downloaded."""
+    """Read and check the config, before any weights are downloaded.
+
+    A refusal names all that is wrong at once, with any `obstacles` that the caller has found.
+    """
     repository.refuse_adapter()
     name, stored = repository.name, StoredConfig.read(repository, settings.hf_overrides)
     stored.warn_of_misspelt(settings.hf_overrides)
+    obstacles, source = obstacles or Obstacles(name), None
+    with obstacles.checking():
+        source = _describe_decoder(stored, settings, registry, obstacles)
+    reader = obstacles.check(choose_reader, name, stored.quantization, registry)
+    quantizer = obstacles.check(choose_quantizer, name, stored.quantization, settings, registry)
+    if source:
+        formats = {"reader": reader, "quantizer": quantizer}
+        source = structs.replace(source, **formats, container=repository.container)
+        if obstacles:
+            # No rank will start and find the rest. This imports torch, so it is done only now.
+            obstacles.check(
+                resolve_name("core.loading.model:check_build"), source, settings, registry
+            )
+    obstacles.refuse()
+    assert source
+    return source
+
+
+def _describe_decoder(
+    stored: StoredConfig, settings: EngineSettings, registry: Registry, obstacles: Obstacles
+) -> ModelSource:
+    """The model's class, config and length. An obstacle that leaves these unknown is raised."""
+    name, named = stored.name, _architectures(stored.levels[0])
+    if not registry.models.keys() & named and (
+        why := next(filter(None, map(registry.why_unsupported, named)), None)
+    ):
+        raise UnsupportedModelError(why)
     config = stored.decoder()
-    architecture, fallback = _choose_architecture(name, config, settings, registry)
-    formats = choose_formats(name, stored.quantization, settings, registry)
+    architecture, fallback = _choose_architecture(name, config, settings, registry, obstacles)
     wrapper = config.get("wrapper_config")
     if wrapper and not fallback and architecture in _architectures(wrapper):
         config = wrapper | config  # a class written for the wrapper may read the wrapper's keys
+    if not fallback:  # transformers drops some keys that it does not implement
+        config["dropped_keys"] = {k: v for k, v in stored.levels[-1].items() if k not in config}
     if fallback or wrapper:
         config["architectures"] = [architecture]
     if fallback and not isinstance(config.get("vocab_size"), int):
-        raise StartupError(
+        raise UnsupportedModelError(
             f"{name} is a {printable(architecture)}, which no plugin provides and no fallback "
             "can run: its config has no vocab_size. Choose a model that generates text, or "
             f"install a plugin for it.{registry.faults()}"
         )
 
-    max_len = max_positions(name, config, fallback) or settings.max_model_len or 2048
-    if (settings.max_model_len or 0) > max_len:
-        raise StartupError(
-            f"--max-model-len {settings.max_model_len} is beyond the {max_len} positions that "
-            f"{name} knows. Lower it, or extend the model's rope scaling with --hf-overrides."
-        )
-    max_len = settings.max_model_len or max_len
-    source = ModelSource(name, architecture, config, max_len, *formats, fallback=fallback)
-    return structs.replace(source, container=repository.container)
+    wanted = settings.max_model_len
+    max_len = max_positions(name, config, fallback) or wanted or 2048
+    if wanted and wanted > max_len:
+        stretch = ", or extend the model's rope scaling with --hf-overrides"
+        beyond = f"--max-model-len {wanted} is beyond the {max_len} positions that {name} knows."
+        advice = f"Lower it{stretch if config.get('rope_parameters') else ''}."
+        obstacles.add(StartupError(f"{beyond} {advice}"))
+    max_len = min(wanted or max_len, max_len)
+    return ModelSource(name, architecture, config, max_len, None, None, fallback=fallback)
 
 
 def with_weights(source: ModelSource, repository: "Repository") -> ModelSource:
@@ -116,7 +152,8 @@ def download_weights(source: ModelSource, settings: EngineSettings) -> ModelSour
 def with_formats(source: ModelSource, settings: EngineSettings, registry: Registry) -> ModelSource:
     """The same source with the weight formats that other settings ask for."""
     config = source.config.get("quantization_config")
-    reader, quantizer = choose_formats(source.name, config, settings, registry)
+    reader = choose_reader(source.name, config, registry)
+    quantizer = choose_quantizer(source.name, config, settings, registry)
     return structs.replace(source, reader=reader, quantizer=quantizer)
 
 
@@ -142,7 +179,11 @@ def _causal_architecture(config: dict[str, Any]) -> str | None:
 
 
 def _choose_architecture(
-    name: str, config: dict[str, Any], settings: EngineSettings, registry: Registry
+    name: str,
+    config: dict[str, Any],
+    settings: EngineSettings,
+    registry: Registry,
+    obstacles: Obstacles,
 ) -> tuple[str, bool]:
     """The architecture to build, and whether the fallback builds it.
 
@@ -178,7 +219,11 @@ def _choose_architecture(
     fix = f"the {wheel} wheel" if wheel else "a plugin for it"
     if can_fall_back:
         fix += f", or drop --model-impl {settings.model_impl}"
-    raise StartupError(
+    missing = StartupError(
         f"{name} is a {printable(wanted)}, which no installed plugin provides; there are "
         f"{', '.join(native)}. Install {fix}.{registry.faults()}"
     )
+    if not can_fall_back:
+        raise missing
+    obstacles.add(missing)  # and go on, to see whether the fallback would run it
+    return wanted, True

@@ -137,8 +137,9 @@ class MiniMaxM3(Llama):
     unused_tensors = (*Llama.unused_tensors, "*mtp.*")
 
     def __init__(self, config: ModelConfig) -> None:
+        sparse = config.get("dropped_keys", {}).get("sparse_attention_config") or {}
         require_settings(
-            ModelConfig(config.to_dict() | config.get("sparse_attention_config", {})),
+            ModelConfig(config.to_dict() | sparse),
             use_qk_norm=True,
             qk_norm_type="per_head",
             use_gemma_norm=True,
