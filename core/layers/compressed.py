@@ -63,6 +63,8 @@ class Compressor(CachingLayer):
 class _Storage(AttentionBackend):
     """The backend of a cache in the default layout that another backend reads and writes."""
 
+    captures_prepare = splits_itself = True
+
     def __call__(self, batch: Batch, cache: Cache, *inputs: Any) -> Tensor:
         return cache.tensors["kv"]
 
@@ -148,6 +150,6 @@ class CompressedAttention(CachingLayer):
     ) -> Tensor:
         """q [tokens, heads, head_dim], kv and the new `entries` [tokens, head_dim] are all rotated
         already. Returns q's shape, with the rotation undone."""
-        pages = self.entries.site.run(batch, self.entries.cache) if self.entries else None
+        pages = self.entries.cache.tensors["kv"] if self.entries else None
         compressed = (pages, entries, selected)
         return self.site.run(batch, self.cache, q, kv, self._sinks, self.rotary.table, *compressed)

@@ -71,7 +71,7 @@ def _check_experts(spec: Any, platform: object) -> str | None:
 
 
 def _check_group_size(spec: Any, platform: object) -> str | None:
-    group = spec.scheme.group
+    group = spec.scheme.group if spec.scheme else 0
     return None if _is_power_of_two(group) else f"its groups are a power of two, not {group}"
 
 
@@ -141,6 +141,8 @@ def core_kernels() -> Iterable[Kernel]:
     yield _triton("gated_mul", "gates")
     yield _triton("soft_cap", "gates")
     yield _triton("rope", "rotary")
+    yield _triton("norm_rope", "norm_rope")
+    yield _triton("mix_streams", "streams", check=_check_group_size)
     yield _triton("advance", "inputs")
     yield _triton("sample", "sampling")
     for op in ("linear", "head_linear", "embedding"):
@@ -165,6 +167,12 @@ def core_attention_backends() -> Iterable[Kernel]:
     yield _triton("mla", "latent:LatentAttention", trial_sizes=trial_sizes_of_attention)
     yield _triton("indexer", "indexer:Indexer", supports=("cache.ratio",))
     yield _triton("block_indexer", "block_indexer:BlockIndexer")
+    yield _triton("compress", "pooling:Compressor")
+    yield _triton(
+        "compressed_attention",
+        "compressed:CompressedAttention",
+        trial_sizes=trial_sizes_of_attention,
+    )
     yield _triton("causal_conv", "convolution:CausalConv")
     yield _triton("gated_delta_rule", "recurrent:GatedDeltaRule")
     yield _triton("ssm_scan", "recurrent:SelectiveScan")

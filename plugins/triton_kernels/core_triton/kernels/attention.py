@@ -15,7 +15,7 @@ from core_triton.kernels.numerics import Format, format_of, view_fp8
 from core_triton.kernels.ragged import block_count
 from core_triton.kernels.rotary import Transfer, rotate, rotate_and_store
 
-_MERGED_VALUES = 40 << 10
+MERGED_VALUES = 40 << 10
 """The most values of its splits that one program merges. More get a launch of their own."""
 
 
@@ -54,6 +54,13 @@ def split_count(programs: int, context: int) -> int:
     """
     wanted = cdiv(2 * device.current.gpu.units, programs)
     return max(1, min(wanted, cdiv(context, flash.MIN_SPLIT_KEYS.value), flash.MAX_SPLITS.value))
+
+
+def merge_splits(out: Tensor, partial: Tensor, log_sums: Tensor, splits: int) -> None:
+    tokens, heads, dim = out.shape
+    columns = min(ceil_pow2(dim, 16), 128)
+    grid = (tokens * heads, cdiv(dim, columns))
+    launch(flash.merge, grid, out, partial, log_sums, splits, DIM=dim, COLUMNS=columns)
 
 
 class FlashAttention(AttentionBackend):
@@ -128,7 +135,7 @@ class FlashAttention(AttentionBackend):
         top_k = 0 if selected is None else selected.shape[-1] * (shape.block or 1)
         context = min(batch.page_table.shape[1] * shape.page, shape.window or top_k or 1 << 31)
         splits = split_count(blocks * shape.kv_heads, context) if decoding else 1
-        mergeable = _MERGED_VALUES // (min(shape.group, rows) * shape.dim)
+        mergeable = MERGED_VALUES // (min(shape.group, rows) * shape.dim)
         if self.prefills:  # Python makes this launch, so a second one would cost the most
             splits = min(splits, max(mergeable, 16))
         merges = splits <= mergeable or bool(self.prefills)
@@ -157,11 +164,7 @@ class FlashAttention(AttentionBackend):
             **self._options(tile.warps),
         )
         if splits > 1 and not merges:
-            columns = min(shape.padded_dim, 128)
-            grid = (tokens * heads, cdiv(shape.dim, columns))
-            launch(
-                flash.merge, grid, out, partial, log_sums, splits, DIM=shape.dim, COLUMNS=columns
-            )
+            merge_splits(out, partial, log_sums, splits)
 
 
 class PagedAttention(FlashAttention):

@@ -46,6 +46,61 @@ def _merge_rows(
     return acc / tl.maximum(row_sum, 1e-30)[:, None]
 
 
+@triton.jit
+def accumulate(state: tl.tuple, scores: tl.tensor, values: tl.tensor) -> tl.tuple:
+    """One step of the online softmax, whose state is its sums, row maxima and row sums."""
+    acc, row_max, row_sum = state
+    new_max = tl.maximum(row_max, tl.max(scores, 1))
+    probs, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
+    row_sum = row_sum * rescale + tl.sum(probs, 1)
+    return dot(narrow(probs, values.dtype), values, acc * rescale[:, None]), new_max, row_sum
+
+
+@triton.jit
+def finish(
+    state: tl.tuple,
+    buffers: tl.tuple,
+    block_rows: tl.tuple,
+    sinks: tl.tensor,
+    value_scale: tl.tensor,
+    merges: tl.tensor,
+    used: tl.tensor,
+    S: tl.constexpr,
+    SPLIT: tl.constexpr,
+) -> None:
+    """Store a program's result, or its part of one if the grid's last axis splits the keys."""
+    acc, row_max, row_sum = state
+    out, partial, log_sums, counter = buffers
+    out_row, head, live = block_rows
+    dtype: tl.constexpr = out.dtype.element_ty
+    split, splits, dim = tl.program_id(2), tl.num_programs(2), tl.arange(0, S.padded_dim)[None, :]
+    within = dim < S.dim
+    if sinks is not None:  # a sink is a key with no value, which only the first split counts
+        sink = tl.where(split == 0, tl.load(sinks + head) * _LOG2_E, float("-inf"))
+        new_max = tl.maximum(row_max, sink)
+        rescale = tl.exp2(row_max - new_max)
+        row_sum = row_sum * rescale + tl.exp2(sink - new_max)
+        acc *= rescale[:, None]
+        row_max = new_max
+
+    has_keys = row_sum > 0
+    row_sum = tl.where(has_keys, row_sum, 1.0)
+    acc *= (value_scale / row_sum)[:, None]
+    out += out_row[:, None] * S.dim + dim
+    if SPLIT and splits > 1:
+        part = out_row * splits + split
+        tl.store(
+            log_sums + part, tl.where(has_keys, row_max + tl.log2(row_sum), float("-inf")), live
+        )
+        tl.store(partial + part[:, None] * S.dim + dim, acc, (live & has_keys)[:, None] & within)
+        if merges:  # noqa: SIM102 - only a merging launch may count
+            if is_last(counter, splits):
+                merged = _merge_rows(partial, log_sums, out_row * splits, live, used, S)
+                tl.store(out, narrow(merged, dtype), live[:, None] & within)
+    else:
+        tl.store(out, narrow(acc, dtype), live[:, None] & within)
+
+
 @kernel
 def attend(
     out: tl.tensor,
@@ -95,7 +150,7 @@ def attend(
     position = cached + token
     pages = page_table + tl.load(rows + request).to(tl.int64) * table_width
 
-    start = 0
+    start, used = 0, 1
     stop = cached + tl.minimum((first_row + ROWS - 1) // TOKEN_ROWS + 1, count)
     if S.sparse:  # the block has one token, and reads the keys that it selected
         listed = selected + (first + first_row // TOKEN_ROWS).to(tl.int64) * top_k
@@ -159,36 +214,11 @@ def attend(
         if S.soft_cap > 0:
             scores = tanh(scores * (1 / (S.soft_cap * _LOG2_E))) * (S.soft_cap * _LOG2_E)
         scores = tl.where(visible, scores, float("-inf"))
-        new_max = tl.maximum(row_max, tl.max(scores, 1))
-        probs, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
-        row_sum = row_sum * rescale + tl.sum(probs, 1)
-        acc = dot(narrow(probs, dtype), v, acc * rescale[:, None])
-        row_max = new_max
+        acc, row_max, row_sum = accumulate((acc, row_max, row_sum), scores, v)
 
-    if sinks is not None:  # a sink is a key with no value, which only the first split counts
-        sink = tl.where(split == 0, tl.load(sinks + head) * _LOG2_E, float("-inf"))
-        new_max = tl.maximum(row_max, sink)
-        rescale = tl.exp2(row_max - new_max)
-        row_sum = row_sum * rescale + tl.exp2(sink - new_max)
-        acc *= rescale[:, None]
-        row_max = new_max
-
-    has_keys = row_sum > 0
-    row_sum = tl.where(has_keys, row_sum, 1.0)
-    acc *= (value_scale / row_sum)[:, None]
-    out += out_row[:, None] * S.dim + dim
-    if SPLIT and splits > 1:
-        part = out_row * splits + split
-        tl.store(
-            log_sums + part, tl.where(has_keys, row_max + tl.log2(row_sum), float("-inf")), live
-        )
-        tl.store(partial + part[:, None] * S.dim + dim, acc, (live & has_keys)[:, None] & within)
-        if merges:  # noqa: SIM102 - only a merging launch may count
-            if is_last(counters + block * S.kv_heads + kv_head, splits):
-                merged = _merge_rows(partial, log_sums, out_row * splits, live, used, S)
-                tl.store(out, narrow(merged, dtype), live[:, None] & within)
-    else:
-        tl.store(out, narrow(acc, dtype), live[:, None] & within)
+    state, block_rows = (acc, row_max, row_sum), (out_row, head, live)
+    buffers = (out, partial, log_sums, counters + block * S.kv_heads + kv_head)
+    finish(state, buffers, block_rows, sinks, value_scale, merges, used, S, SPLIT)
 
 
 @kernel
