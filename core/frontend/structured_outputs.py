@@ -10,7 +10,7 @@ from core.frontend.grammar_validator import GrammarValidator, Validation
 from core.frontend.params import SamplingParams, StructuredOutputsParams
 from core.frontend.tokenizer import Tokenizer
 from core.messages import GrammarVocabulary
-from core.parsers import ReasoningSyntax, spell
+from core.parsers import ReasoningSyntax, spell, text_until
 
 _PARAM = "structured_outputs"
 _WHITESPACE = r"[\x20\x0A\x09]{1,20}"  # bounded, or a small model may write nothing else
@@ -99,10 +99,13 @@ def _reasoning_rules(syntax: ReasoningSyntax, tokenizer: Tokenizer, prompt: list
     phase, added = syntax.phase(tokenizer.tail(prompt)), tokenizer.added_tokens
     if phase == "closed":
         return ""
-    # No regular expression matches an added token, so one that begins the marker ends the match.
-    lazy = "" if syntax.end.startswith(tuple(added)) else "[lazy]"
-    thinking = r"thoughts /\s{0,4}/"
+    skip, answer = f"({spell(syntax.skip, added)})?" if syntax.skip else "", "@answer"
+    if syntax.headers:  # the answer has its header after reasoning too
+        answer = f"{skip} @answer"
+    if syntax.answer:
+        opening, closing = (spell(marker, added) for marker in syntax.answer)
+        answer = f"(@answer | {opening} @answer {closing})"
+    rule = rf"thoughts /\s{{0,4}}/ {answer}"
     if phase == "optional":
-        skipped = f" | {spell(syntax.skip, added)}" if syntax.skip else ""
-        thinking = f"({spell(syntax.start, added)} {thinking}{skipped})?"
-    return f"start: {thinking} @answer\nthoughts{lazy}: /(?s:.*)/ {spell(syntax.end, added)}"
+        rule = f"{spell(syntax.start, added)} {rule} | {skip} @answer"
+    return f"start: {rule}\n{text_until('thoughts', syntax.end, added)}"

@@ -32,7 +32,7 @@ def tool_grammar(
         tokens = {t: id_ for t, id_ in added_tokens.items() if t not in name or t in syntax.markers}
         rules.append(f"tool_{index}: {spell(layout.head(name), tokens)} arguments_{index}")
         rules.append(f"arguments_{index}: {layout.arguments(_object_schema(name, schema))}")
-    return "\n".join(rules) + "\n"
+    return "\n".join([*rules, layout.rules]).rstrip() + "\n"
 
 
 def _object_schema(name: str, schema: Mapping[str, Any]) -> Mapping[str, Any]:

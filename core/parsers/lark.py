@@ -23,3 +23,18 @@ def spell(text: str, added_tokens: Mapping[str, int]) -> str:
 def json_rule(schema: Mapping[str, Any]) -> str:
     """Return an expression for JSON that is valid under the schema."""
     return "%json " + json.dumps({**schema, "x-guidance": _SPACING})
+
+
+def text_until(name: str, end: str, added_tokens: Mapping[str, int]) -> str:
+    """Return Lark that defines the rule `name`: any text, up to and including the first `end`."""
+    places = [end.find(token) for token in added_tokens if token.strip() and token in end]
+    if not places:
+        return f"{name}[lazy]: /(?s:.*)/ {json.dumps(end)}"
+    # No lexeme matches an added token, so that token ends it. The lexer cannot backtrack, and so
+    # the lexeme includes what comes before the token.
+    before, rest, lexeme = end[: min(places)], end[min(places) :], name.upper()
+    text = f"(/(?s:.*)/ {json.dumps(before)})" if before else "/(?s:.+)/"
+    return (
+        f"{name}: {lexeme}{'' if before else '?'} {spell(rest, added_tokens)}\n"
+        f"{lexeme}: {text} & ~(/(?s:.*)/ {json.dumps(end)} /(?s:.*)/)"
+    )

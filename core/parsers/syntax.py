@@ -19,13 +19,26 @@ class ReasoningSyntax:
     start: str
     end: str
     skip: str = ""
-    """The marker, if any, with which the model begins an answer that has no reasoning."""
+    """The marker, if any, with which the model may begin an answer that has no reasoning."""
+    _: KW_ONLY
+    answer: tuple[str, str] | None = None
+    """The two markers, if any, that enclose the answer after reasoning."""
+    headers: tuple[str, ...] = ()
+    """For a model whose turn is several messages, the markers between them. They are dropped
+    wherever they come, and reasoning may then start again."""
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        """Every marker, the longest first."""
+        every = {self.start, self.end, self.skip, *(self.answer or ()), *self.headers} - {""}
+        return tuple(sorted(every, key=lambda marker: (-len(marker), marker)))
 
     def phase(self, prompt_tail: str) -> Literal["open", "closed", "optional"]:
         """Tell whether the prompt opened reasoning, closed it, or leaves it to the model."""
         # Only the prompt's last tag counts. A marker in an earlier turn has other tags after it.
         last_tag = prompt_tail.rfind(self.start[0])
-        for marker in filter(None, (self.start, self.end, self.skip)):
+        # Among headers, `end` also comes before a whole new turn, so it tells nothing.
+        for marker in filter(None, (self.start, "" if self.headers else self.end, self.skip)):
             found = prompt_tail.rfind(marker)
             if 0 <= found <= last_tag < found + len(marker) or prompt_tail.rstrip().endswith(
                 marker
@@ -50,6 +63,10 @@ class Layout:
     end: str = ""
     arguments: Callable[[Mapping[str, Any]], str] = json_rule
     """Given a tool's schema, a Lark expression for its arguments."""
+    write: Callable[[Mapping[str, Any]], str] | None = None
+    """If the arguments are not JSON: given them, their text."""
+    rules: str = ""
+    """Lark rules and terminals that the expressions of `arguments` refer to."""
 
 
 class ToolSyntax(ABC):
@@ -63,6 +80,8 @@ class ToolSyntax(ABC):
     """Strings that may begin a call only at the start of the answer, and are content elsewhere."""
     arguments_as_text: bool = False
     """Whether the chat template wants an earlier call's arguments as a string, not a dict."""
+    stop_tokens: tuple[str, ...] = ()
+    """Tokens that end a turn of calls, whether or not the checkpoint lists them."""
 
     @abstractmethod
     def read(self, reader: CallReader) -> Reading[None]:
@@ -75,6 +94,10 @@ class ToolSyntax(ABC):
     def call_id(self) -> str:
         """Return a new id for a call."""
         return f"call_{secrets.token_hex(12)}"
+
+    def history_id(self, name: str, number: int) -> str | None:
+        """Return the id for a conversation's `number`th call, if the model needs its own kind."""
+        return None
 
 
 class _JsonCalls(ToolSyntax):

@@ -1,8 +1,7 @@
 """Chat with families whose turns are unusual: parser choice, end-of-turn ids and reasoning."""
 
 import json
-from contextlib import closing, nullcontext
-from types import SimpleNamespace
+from contextlib import closing
 
 import llguidance
 import pytest
@@ -10,14 +9,10 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from core import SamplingParams, StructuredOutputsParams
-from core.errors import InvalidRequestError
 from core.frontend.assets import Assets
 from core.frontend.structured_outputs import GrammarBuilder
-from core.parsers import choose_syntaxes
-from core.plugins import Registry
 from core.plugins.configuration import configure
-from core_api.conversation import Conversation
-from core_models_common.parsers import channels, hermes
+from core_models_common.parsers import gemma, gpt_oss, granite, minimax
 from tests.support.parsing import Message, parse
 
 ANALYSIS, FINAL = "<|channel|>analysis<|message|>", "<|channel|>final<|message|>"
@@ -26,51 +21,22 @@ HARMONY_TOKENS = ["<|start|>", "<|channel|>", "<|message|>", "<|end|>"]
 
 
 @pytest.mark.parametrize(
-    ("template", "reasoning"),
-    [
-        (f"{ANALYSIS} {FINAL} tools to=functions. <|call|>", channels.GPT_OSS),
-        ("<|think|> <|channel>thought <channel|> tools <|tool_call> <tool_call|>", channels.GEMMA4),
-        ("<think> tools <tool_call> <function= <parameter=", hermes.THINK),
-        ("<start_of_turn>model <end_of_turn>", None),
-    ],
-    ids=["gpt-oss", "gemma4", "qwen3.5 and nemotron3", "gemma3"],
-)
-def test_reasoning_is_recognised_and_no_other_familys_tool_parser_is_taken(template, reasoning):
-    assert choose_syntaxes(Registry.discover(), "auto", "auto", template, {}) == (reasoning, None)
-
-
-@pytest.mark.parametrize(
     ("syntax", "tail", "output", "reasoning"),
     [
-        (channels.GPT_OSS, f"{FINAL}Old{NEXT}", f"{ANALYSIS}Hm.{NEXT}{FINAL}Yes.", "Hm."),
-        (channels.GPT_OSS, NEXT, f"{FINAL}Yes.", ""),
-        (channels.GPT_OSS, f"{NEXT}{ANALYSIS}So", f"Hm.{NEXT}{FINAL}Yes.", "Hm."),
-        (channels.GPT_OSS, f"{NEXT}{FINAL}I say ", "Yes.", ""),
-        (channels.GEMMA4, "<|turn>model\n", "<|channel>thought\nHm.\n<channel|>Yes.", "Hm."),
-        (channels.GEMMA4, "<|turn>model\n<|channel>thought\n<channel|>", "Yes.", ""),
+        (gpt_oss.THINK, f"{FINAL}Old{NEXT}", f"{ANALYSIS}Hm.{NEXT}{FINAL}Yes.", "Hm."),
+        (gpt_oss.THINK, NEXT, f"{FINAL}Yes.", ""),
+        (gpt_oss.THINK, f"{NEXT}{ANALYSIS}So", f"Hm.{NEXT}{FINAL}Yes.", "Hm."),
+        (gpt_oss.THINK, f"{NEXT}{FINAL}I say ", "Yes.", ""),
+        (gemma.THINK, "<|turn>model\n", "<|channel>thought\nHm.\n<channel|>Yes.", "Hm."),
+        (gemma.THINK, "<|turn>model\n<|channel>thought\n<channel|>", "Yes.", ""),
+        (gpt_oss.THINK, NEXT, f"{ANALYSIS}Hm{NEXT}{ANALYSIS}.{NEXT}{FINAL}Yes.<|end|>", "Hm."),
+        (granite.THINK, "", "<think>Hm.</think><response>Yes.</response>\n", "Hm."),
+        (minimax.M3_THINK, "", "</mm:think>Yes.", ""),
+        (minimax.M3_THINK, "", "<mm:think>Hm.</mm:think>Yes.", "Hm."),
     ],
 )
 def test_channel_markers_reach_neither_reasoning_nor_content(syntax, tail, output, reasoning):
     assert parse(output, reasoning=syntax, tail=tail) == Message("Yes.", [], reasoning)
-
-
-@pytest.mark.parametrize(
-    ("template", "prompt", "refused"),
-    [
-        ("enable_thinking", "<|turn>model\n", False),
-        ("enable_thinking", "<|turn>model\n<|channel>thought\n", True),
-        ("", "<|turn>model\n", True),
-        ("", "<|turn>model\n<|channel>thought\n<channel|>", False),
-    ],
-)
-def test_turning_reasoning_off_is_refused_if_the_template_cannot(template, prompt, refused):
-    llm = SimpleNamespace(
-        reasoning_syntax=channels.GEMMA4,
-        chat_template=template,
-        render_chat=lambda *_, **__: [prompt],
-    )
-    with pytest.raises(InvalidRequestError, match="cannot turn") if refused else nullcontext():
-        assert Conversation([], effort="none").render(llm) == prompt
 
 
 def write_wrapped_checkpoint(folder):

@@ -11,9 +11,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from core.frontend.tools import write_calls
 from core.parsers import (
     JSON_CALLS,
     CallArguments,
+    CallReader,
     CallStart,
     Content,
     OutputParser,
@@ -21,7 +23,19 @@ from core.parsers import (
     tool_grammar,
 )
 from core.plugins import Registry
-from core_models_common.parsers import hermes, llama, mistral
+from core_models_common.parsers import (
+    gemma,
+    glm,
+    gpt_oss,
+    granite,
+    hermes,
+    kimi,
+    llama,
+    minimax,
+    mistral,
+    pythonic,
+    qwen,
+)
 from core_models_deepseek.parsers import dsml, v3
 from tests.support.parsing import Message, Vocabulary, events_of, merged, parse
 
@@ -70,14 +84,86 @@ def invoke(name, body):
     return f'<｜DSML｜invoke name="{name}">\n{body}</｜DSML｜invoke>\n'
 
 
-def write_dsml(calls):
+def write_dsml(calls, block="function_calls"):
     def one(key, value):
         if isinstance(value, str):
             return parameter(key, ' string="true"', value)
         return parameter(key, ' string="false"', dumps(value))
 
     body = "".join(invoke(n, "".join(one(*item) for item in a.items())) for n, a in calls)
-    return f"<｜DSML｜function_calls>\n{body}</｜DSML｜function_calls>"
+    return f"<｜DSML｜{block}>\n{body}</｜DSML｜{block}>"
+
+
+def tagged(call, parameter, between="", around="{}"):
+    """A writer of calls whose strings are bare, and whose other values are JSON."""
+
+    def body(arguments):
+        pairs = arguments.items()
+        return "".join(parameter.format(k, v if isinstance(v, str) else dumps(v)) for k, v in pairs)
+
+    return lambda calls: around.format(between.join(call.format(n, body(a)) for n, a in calls))
+
+
+write_qwen = tagged(
+    "<tool_call>\n<function={}>\n{}</function>\n</tool_call>",
+    "<parameter={}>\n{}\n</parameter>\n",
+    "\n",
+)
+write_glm45 = tagged(
+    "<tool_call>{}\n{}</tool_call>", "<arg_key>{}</arg_key>\n<arg_value>{}</arg_value>\n", "\n"
+)
+write_glm47 = tagged(
+    "<tool_call>{}{}</tool_call>", "<arg_key>{}</arg_key><arg_value>{}</arg_value>"
+)
+write_m2 = tagged(
+    '<invoke name="{}">\n{}</invoke>\n',
+    '<parameter name="{}">{}</parameter>\n',
+    around="<minimax:tool_call>\n{}</minimax:tool_call>",
+)
+NS = "]<]minimax[>["
+
+
+def write_m3(calls):
+    def xml(value):
+        if not isinstance(value, dict | list):
+            return value if isinstance(value, str) else dumps(value)
+        pairs = value.items() if isinstance(value, dict) else [("item", each) for each in value]
+        return "".join(f"{NS}<{key}>{xml(each)}{NS}</{key}>" for key, each in pairs)
+
+    body = "".join(f'{NS}<invoke name="{n}">{xml(a)}{NS}</invoke>\n' for n, a in calls)
+    return f"{NS}<tool_call>\n{body}{NS}</tool_call>"
+
+
+def write_gemma(calls):
+    def literal(value):
+        if isinstance(value, dict):
+            return "{" + ",".join(f"{k}:{literal(v)}" for k, v in value.items()) + "}"
+        if isinstance(value, list):
+            return f"[{','.join(map(literal, value))}]"
+        return f'<|"|>{value}<|"|>' if isinstance(value, str) else dumps(value)
+
+    return "".join(f"<|tool_call>call:{n}{literal(a)}<tool_call|>" for n, a in calls)
+
+
+def write_python(calls, literal=dumps):
+    each = (f"{n}({', '.join(f'{k}={literal(v)}' for k, v in a.items())})" for n, a in calls)
+    return f"[{', '.join(each)}]"
+
+
+def write_kimi(calls):
+    body = "".join(
+        f"<|tool_call_begin|>functions.{n}:{i}<|tool_call_argument_begin|>{dumps(a)}<|tool_call_end|>"
+        for i, (n, a) in enumerate(calls)
+    )
+    return f"<|tool_calls_section_begin|>{body}<|tool_calls_section_end|>"
+
+
+HARMONY = ["<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|start|>"]
+
+
+def write_harmony(calls):
+    head = "<|channel|>commentary to=functions.{} <|constrain|>json<|message|>"
+    return "<|end|><|start|>assistant".join(head.format(n) + dumps(a) for n, a in calls)
 
 
 # The syntax, how its models write, and their tokenizer's special tokens.
@@ -90,7 +176,28 @@ FORMS = {
     "deepseek_v3": (v3.V3_CALLS, write_v3, v3.V3_CALLS.markers),
     "deepseek_v31": (v3.V31_CALLS, write_v31, v3.V31_CALLS.markers),
     "deepseek_v32": (dsml.CALLS, write_dsml, dsml.CALLS.markers),
+    "deepseek_v4": (dsml.V4_CALLS, lambda c: write_dsml(c, "tool_calls"), dsml.CALLS.markers),
+    "qwen3_coder": (qwen.CALLS, write_qwen, qwen.CALLS.markers),
+    "glm45": (glm.GLM45_CALLS, write_glm45, glm.GLM45_CALLS.markers),
+    "glm47": (glm.GLM47_CALLS, write_glm47, glm.GLM47_CALLS.markers),
+    "kimi_k2": (kimi.CALLS, write_kimi, kimi.CALLS.markers),
+    "minimax_m2": (minimax.M2_CALLS, write_m2, minimax.M2_CALLS.markers),
+    "minimax_m3": (minimax.M3_CALLS, write_m3, minimax.M3_CALLS.markers),
+    "gemma4": (gemma.CALLS, write_gemma, gemma.CALLS.markers),
+    "granite": (granite.CALLS, lambda c: "<|tool_call|>" + write_array(c), ["<|tool_call|>"]),
+    "pythonic": (pythonic.CALLS, write_python, pythonic.CALLS.markers),
+    "openai": (gpt_oss.CALLS, write_harmony, HARMONY),
 }
+UNTYPED = ["qwen3_coder", "glm45", "glm47", "minimax_m2", "minimax_m3"]
+"""In these, only the schema tells a string from another value."""
+ENDS_OF_STRINGS = [
+    "</｜DSML｜parameter>",
+    "</parameter>",
+    "</function>",
+    "</arg_value>",
+    '<|"|>',
+    NS,
+]
 every_form = pytest.mark.parametrize("form", FORMS)
 
 SCHEMAS = {
@@ -127,7 +234,9 @@ def test_calls_are_read_and_the_text_around_them_is_kept(form):
 @every_form
 def test_markers_inside_a_string_end_nothing(form):
     syntax, write, _ = FORMS[form]
-    text = f"{write(CALLS)}</think>```}}]".replace("</｜DSML｜parameter>", "")
+    text = f"{write(CALLS)}</think>```}}]"
+    for end in ENDS_OF_STRINGS:
+        text = text.replace(end, "")
     message = parse(write([("weather", {"city": text})]), syntax, SCHEMAS, hermes.THINK)
     assert (message.content, decoded(message)) == ("", [("weather", {"city": text})])
 
@@ -151,13 +260,20 @@ def test_a_truncated_output_gives_the_start_of_its_calls_or_its_text(form):
         assert message.calls or message.content == text[:end]
         for (name, arguments), (full_name, full) in zip(message.calls, whole, strict=False):
             assert name == full_name
-            assert full.startswith(arguments.partition("<")[0])  # half a DSML tag is just text
+            assert full.startswith(
+                re.split(r"(\\n|\])?<|\\n$|\]$", arguments)[0]
+            )  # half a tag is text
 
 
 JUNK = ['"', "\\", "{", "}", "[", "]", ",", ":", ";", " ", "\n", "<", "</think>", "<think>", "§"]
+KEYS = st.text("abc_é", min_size=1, max_size=3)
 VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats(-1e30, 1e30) | st.text(max_size=8),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner),
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats(-1e30, 1e30)
+    | st.text(max_size=8).map("s{}".format),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner),
     max_leaves=6,
 )
 
@@ -166,7 +282,9 @@ VALUES = st.recursive(
 @pytest.mark.parametrize("examples", [30, pytest.param(500, marks=pytest.mark.full)])
 def test_damaged_output_parses_alike_in_any_chunks_and_loses_nothing(form, examples):
     syntax, write, _ = FORMS[form]
-    sample = write([("weather", {"city": "§ \\", "days": [1.5, {"§": None}]}), ("now", {})])
+    sample = write(
+        [("weather", {"city": "§ \\", "days": [1.5, {"a": "§", "b": None}]}), ("now", {})]
+    )
     insertions = st.sampled_from([*JUNK, *syntax.markers, *syntax.openers, sample, ""])
     places = st.integers(0, len(sample))
 
@@ -193,13 +311,90 @@ def test_damaged_output_parses_alike_in_any_chunks_and_loses_nothing(form, examp
     check()
 
 
+def schema_of(value):
+    if isinstance(value, dict):
+        return {"type": "object", "properties": {k: schema_of(v) for k, v in value.items()}}
+    if isinstance(value, list):
+        return {"type": "array", "items": {"anyOf": [*map(schema_of, value)]}}
+    return {"type": "string"} if isinstance(value, str) else {"const": value}
+
+
 @every_form
 @settings(max_examples=15)
-@given(arguments=st.dictionaries(st.text("abc_é", max_size=3), VALUES, max_size=3))
+@given(arguments=st.dictionaries(KEYS, VALUES, max_size=3))
 def test_any_arguments_come_back_equal(form, arguments):
     syntax, write, _ = FORMS[form]
-    message = parse(write([("f", arguments)]), syntax, {"f": {}})
-    assert (message.content, decoded(message)) == ("", [("f", arguments)])
+    schemas = {"f": schema_of(arguments) if form in UNTYPED else {}}
+    layout = syntax.layout({})
+    own = write_calls([{"name": "f", "arguments": arguments, "text": dumps(arguments)}], layout)
+    for text in (write([("f", arguments)]), own):
+        message = parse(text, syntax, schemas)
+        assert (message.content, decoded(message)) == ("", [("f", arguments)])
+
+
+TYPED = {
+    "$defs": {"Code": {"type": "string"}},
+    "properties": {
+        "text": {"type": "string"},
+        "code": {"$ref": "#/$defs/Code"},
+        "count": {"type": "integer"},
+        "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+        "either": {"type": ["string", "integer"]},
+        "on": {"type": "boolean"},
+        "tags": {"type": "array", "items": {"type": "string"}},
+        "day": {"type": "string", "format": "date"},
+    },
+}
+
+
+@pytest.mark.parametrize("form", UNTYPED)
+@pytest.mark.parametrize(
+    ("key", "text", "value"),
+    [
+        *(("text", text, text) for text in ("1", "null", '"a"', "\n a \n", "")),
+        ("code", "007", "007"),
+        ("count", "1", 1),
+        ("count", "many", "many"),
+        ("note", "1", "1"),
+        ("note", "null", None),
+        ("note", "nullify", "nullify"),
+        ("either", "1", 1),
+        ("either", "true", "true"),
+        ("on", "True", True),
+        ("tags", "['a', \"b\"]", ["a", "b"]),
+        ("day", '"2024-01-01"', "2024-01-01"),
+        ("unknown", "1", 1),
+    ],
+)
+def test_bare_values_take_their_type_from_the_schema(form, key, text, value):
+    syntax, write, _ = FORMS[form]
+    assert decoded(parse(write([("f", {key: text})]), syntax, {"f": TYPED})) == [
+        ("f", {key: value})
+    ]
+
+
+@pytest.mark.parametrize("form", ["gemma4", "pythonic"])
+def test_quotes_that_contradict_the_schema_are_overruled(form):
+    syntax, write, _ = FORMS[form]
+    text = write([("f", {"count": "1", "text": 1, "tags": [2], "either": "1"})])
+    expected = {"count": 1, "text": "1", "tags": ["2"], "either": "1"}
+    assert decoded(parse(text, syntax, {"f": TYPED})) == [("f", expected)]
+
+
+@settings(max_examples=30)
+@given(arguments=st.dictionaries(KEYS, VALUES, max_size=3))
+@pytest.mark.parametrize("literal", [repr, ascii, json.dumps])
+def test_pythonic_calls_are_read_as_python_reads_them(literal, arguments):
+    message = parse(write_python([("f", arguments)], literal), pythonic.CALLS, {"f": {}})
+    assert decoded(message) == [("f", arguments)]
+
+
+@pytest.mark.parametrize("form", ["gemma4", "pythonic", "minimax_m3"])
+def test_endless_nesting_ends_the_call_and_not_the_request(form):
+    syntax, write, _ = FORMS[form]
+    text = write([("f", {"a": "HERE"})]).replace('<|"|>HERE', "HERE").replace('"HERE', "HERE")
+    text = text.replace("HERE", (f"{NS}<a>" if form == "minimax_m3" else "[") * 2000)
+    assert events_of([text], syntax, {"f": {}})[0] == CallStart("f")
 
 
 POINT = {"type": "object", "properties": {"x": {"type": "number"}}, "required": ["x"]}
@@ -217,6 +412,8 @@ AWKWARD = {
         },
         "required": ["code"],
     },
+    "typed": TYPED,
+    "free": {"type": "object"},
     "tree": {"properties": {"child": {"$ref": "#"}}, "additionalProperties": False},
 }
 
@@ -248,7 +445,8 @@ def test_the_grammar_allows_what_the_model_would_write_and_no_more(form):
     one, many = (tool_grammar(syntax, SCHEMAS, p, vocabulary.added) for p in (False, True))
     assert vocabulary.accepts(many, write(CALLS))
     assert vocabulary.accepts(one, write([("weather", {"city": "a</b>｜/", "unit": "celsius"})]))
-    for calls in (CALLS, [("other", {})], [("weather", {})], [("weather", {"city": 1})]):
+    wrong = {"city": "Bern", "days": "x"}
+    for calls in (CALLS, [("other", {})], [("weather", {})], [("weather", wrong)]):
         assert not vocabulary.accepts(one, write(calls))
     assert not vocabulary.accepts(many, "")
     assert not vocabulary.accepts(many, write(CALLS).replace("3", "  3"))
@@ -285,10 +483,63 @@ def call(name="now", arguments="{}", content=""):
         ("deepseek_v31", marked("", ["now<｜tool▁sep｜>[1]"]), None),
         ("deepseek_v32", invoke("now", '{"a": 1}\n'), call(arguments='{"a": 1}')),
         ("deepseek_v32", invoke("now", "nonsense"), None),
+        ("qwen3_coder", "<function=now>\n</function>\n</tool_call>", call()),
+        (
+            "qwen3_coder",
+            "<function=f><parameter=a>x</parameter></tool_call>",
+            call("f", '{"a": "x"}'),
+        ),
+        (
+            "qwen3_coder",
+            write_qwen([("f", {"a": "x"})]).replace("\n</parameter>", ""),
+            call("f", '{"a": "x"}'),
+        ),
+        (
+            "qwen3_coder",
+            write_qwen([("f", {"a": "</parameter>."})]),
+            call("f", '{"a": "</parameter>."}'),
+        ),
+        ("qwen3_coder", "Write <function=now> for that.", None),
+        ("glm45", write_glm47([("f", {"a": 1})]), call("f", '{"a": 1}')),
+        ("glm47", write_glm45([("f", {"a": 1})]), call("f", '{"a": 1}')),
+        ("glm47", "Write <tool_call> and </tool_call>.", None),
+        ("kimi_k2", write_kimi([("made_up", {})]).replace("functions.", " "), call("made_up")),
+        (
+            "minimax_m3",
+            write_m3([("f", {"a": [{"b": 1}, "c"]})]),
+            call("f", '{"a": [{"b": 1}, "c"]}'),
+        ),
+        ("granite", '<tool_call>[{"name": "now"}]', call()),
+        ("granite", '[{"name": "now"}]', call()),
+        ("granite", "[1] says so.", None),
+        (
+            "pythonic",
+            "<|python_start|>[f(a=(1,), b=None,)]<|python_end|>",
+            call("f", '{"a": [1], "b": null}'),
+        ),
+        ("pythonic", "[weather(for today)] is a link.", None),
+        ("pythonic", "[print(a=1)]", None),
+        ("openai", " to=functions.now<|channel|>commentary json<|message|>{}<|call|>", call()),
+        ("llama3_json", '<|python_start|>{"name": "now", "parameters": {}}<|python_end|>', call()),
     ],
 )
 def test_variants_that_models_write(form, text, expected):
     assert parse(text, FORMS[form][0], SCHEMAS) == (expected or Message(text))
+
+
+def test_harmony_has_reasoning_commentary_and_a_call_in_one_turn():
+    thought, note = "<|channel|>analysis<|message|>Hm.", "<|channel|>commentary<|message|>Wait."
+    called = " to=functions.now<|channel|>commentary json<|message|>{}"
+    text = "<|end|><|start|>assistant".join([thought, note, called])
+    message = parse(text, gpt_oss.CALLS, SCHEMAS, gpt_oss.THINK)
+    assert message == Message("Wait.", [("now", "{}")], "Hm.")
+
+
+def test_a_reader_takes_a_value_as_json_or_else_as_a_string():
+    for text, value in ('["a;"];', '["a;"]'), ("a b;", '"a b"'):
+        reader = CallReader({}, (events := []).append)
+        reader.feed(text, last=True)
+        assert (list(reader.value(";")), events) == ([], [CallArguments(value)])
 
 
 def test_an_answer_in_json_is_not_held_back_from_a_llama():
@@ -339,7 +590,7 @@ LLAMA = '<|start_header_id|> "parameters": '
         ("<|im_start|>", "none", "none"),
         ("<tool_call>", "none", "hermes"),
         ("<tool_call> <think>", "qwen3", "hermes"),
-        ("<tool_call> <function=", "none", "none"),
+        ("<tool_call> <function=", "none", "qwen3_coder"),
         ("<|start_header_id|>", "none", "none"),
         (LLAMA, "none", "llama3_json"),
         (f"{LLAMA} <tool_call>", "none", "hermes"),
@@ -348,6 +599,17 @@ LLAMA = '<|start_header_id|> "parameters": '
         (R1, "deepseek_r1", "deepseek_v3"),
         ("<｜Assistant｜> thinking <think> <｜tool▁sep｜>", "deepseek_v3", "deepseek_v31"),
         ("<｜Assistant｜> thinking <think> ｜DSML｜ function_calls", "deepseek_v3", "deepseek_v32"),
+        ("<｜Assistant｜> <think> ｜DSML｜tool_calls", "deepseek_v4", "deepseek_v4"),
+        ("<think> <tool_call> <arg_key>", "qwen3", "glm45"),
+        ("<tool_call> <arg_key></arg_key><arg_value>", "none", "glm47"),
+        ("<|tool_call_argument_begin|>", "none", "kimi_k2"),
+        ("<think> <minimax:tool_call> <invoke name=", "qwen3", "minimax_m2"),
+        (f"<mm:think> {NS} <tool_call> <invoke name=", "minimax_m3", "minimax_m3"),
+        ("<|channel> <channel|> <|tool_call> <tool_call|>", "gemma4", "gemma4"),
+        ("<|channel|>final<|message|> functions.", "openai_gptoss", "openai"),
+        ("<|start_of_role|> <|tool_call|> <think> <response></response>", "granite", "granite"),
+        ('<|header_start|> "parameters":', "none", "llama4_json"),
+        ("<|header_start|> [func_name1(", "none", "llama4_pythonic"),
     ],
 )
 def test_the_template_picks_the_syntaxes(template, reasoning, tools, caplog):

@@ -56,7 +56,10 @@ class Vocabulary:
 
     def __init__(self, special):
         pieces = [*(bytes([byte]) for byte in range(256)), b"</", b'"}', b'",', b"}}", b"\n\n"]
-        pieces.append("</\uff5cDSML\uff5cparameter>".encode())  # which chance would never spell
+        ends = ["</\uff5cDSML\uff5cparameter>", "\n</parameter>", "</arg_value>", '<|"|>']
+        pieces += [
+            end.encode() for end in (*ends, "]<]minimax[>[")
+        ]  # chance would never spell them
         self.added = {text: len(pieces) + at for at, text in enumerate(["<eos>", *special])}
         self.texts = pieces + [text.encode() for text in self.added]
         self.tokens = pieces + [b"\xff" + text.encode() for text in self.added]

@@ -1,25 +1,26 @@
-"""The tool-call syntax of Llama 3.1 to 3.3."""
+"""The tool-call syntax of Llama 3.1 to 3.3, and the JSON one of Llama 4."""
 
 import json
 from collections.abc import Mapping
 
 from core.parsers import CallReader, Layout, Reading, ToolSyntax
 
-_TAG = "<|python_tag|>"
+_TAGS, _END = ("<|python_tag|>", "<|python_start|>"), "<|python_end|>"
 
 
 class Llama3Json(ToolSyntax):
     """Each call is `{"name": ..., "parameters": {...}}`, perhaps after `<|python_tag|>`."""
 
-    markers = (_TAG,)
-    openers = (_TAG,)
+    markers = (*_TAGS, _END)
+    openers = _TAGS
     leading_openers = ("{",)
 
     def read(self, reader: CallReader) -> Reading[None]:
-        tagged = yield from reader.take(_TAG)
+        tagged = yield from reader.take(*_TAGS)
+        yield from reader.take(_END)  # Llama 4's template writes calls after the pair of tags
         while True:
             yield from reader.json_call(offered_only=not tagged)
-            yield from reader.drop(";", ",")
+            yield from reader.drop(";", ",", _END)
             yield from reader.spaces()
             if not (yield from reader.peek("{")):
                 return

@@ -11,7 +11,17 @@ def _has(*texts: str) -> Callable[[str, Mapping[str, Any]], bool]:
     return lambda template, _: all(text in template for text in texts)
 
 
+def _is_v4(template: str, _: Mapping[str, Any]) -> bool:
+    return "｜DSML｜" in template and "function_calls" not in template
+
+
 ENTRIES = [
+    OutputParserEntry(
+        "reasoning", "deepseek_v4", f"{__name__}.v3:THINK", recognizes=_is_v4, priority=3
+    ),
+    OutputParserEntry(
+        "tool_call", "deepseek_v4", f"{__name__}.dsml:V4_CALLS", recognizes=_is_v4, priority=3
+    ),
     OutputParserEntry(
         "reasoning",
         "deepseek_r1",
