@@ -20,7 +20,6 @@ from core_api.generation import OutputStream
 from core_api.service import RequestOptions, Service
 from core_api.tools import ToolConfig
 
-_TAIL_CHARS = 400
 _WORK_PER_MESSAGE = 100
 _LARGE = 1 << 20
 
@@ -48,37 +47,15 @@ class Conversation:
 
     def render(self, llm: AsyncLLM) -> str:
         tools = self.tool_config.tools if self.tool_config.active else []
+        effort = {"reasoning_effort": self.effort} if self.effort else {}
         (text,) = llm.render_chat(
             self.messages,
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
-            chat_template_kwargs=self._effort_kwargs(llm) | self.template_kwargs,
+            chat_template_kwargs=effort | self.template_kwargs,
             tools=[tool.for_template() for tool in tools] or None,
         )
-        if self.effort == "none" and _still_reasons(llm, text):
-            message = "This model's template cannot turn its reasoning off. Leave the option out."
-            raise InvalidRequestError(message, "reasoning_effort")
         return text
-
-    def _effort_kwargs(self, llm: AsyncLLM) -> Json:
-        if self.effort is None:
-            return {}
-        thinks = self.effort != "none"
-        if "reasoning_effort" not in llm.chat_template:
-            if thinks and not llm.reasoning_syntax:
-                message = "This model does not reason. Leave the option that asks for it out."
-                raise InvalidRequestError(message, "reasoning_effort")
-            if thinks and self.effort != "medium":
-                message = 'This model has no levels of effort. Use "medium", or "none".'
-                raise InvalidRequestError(message, "reasoning_effort")
-        return {"reasoning_effort": self.effort, "enable_thinking": thinks, "thinking": thinks}
-
-
-def _still_reasons(llm: AsyncLLM, prompt: str) -> bool:
-    """Whether the model may reason after a prompt that was rendered with reasoning off."""
-    phase = llm.reasoning_syntax.phase(prompt[-_TAIL_CHARS:]) if llm.reasoning_syntax else "closed"
-    # Some templates have the switch but write no closing marker: they only omit an instruction.
-    return phase == "open" or (phase == "optional" and "enable_thinking" not in llm.chat_template)
 
 
 class TurnParser:
@@ -155,9 +132,10 @@ async def start_chat(
         nonlocal tail
         assert llm.tokenizer
         # The template writes whatever special tokens the model expects, BOS included.
-        tokens = llm.encode(conversation.render(llm), add_special_tokens=False)
+        text = conversation.render(llm)
+        tokens = llm.encode(text, add_special_tokens=False)
         tail = llm.tokenizer.tail(tokens)
-        return [{"prompt_token_ids": tokens}]
+        return [{"prompt": text, "prompt_token_ids": tokens}]
 
     generation = await service.start(options, 1, prompts, conversation.size)
     return generation, lambda: TurnParser(llm, tool_config, syntax, tail)

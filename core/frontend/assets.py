@@ -11,10 +11,9 @@ from core.errors import StartupError
 from core.frontend.chat import ChatTemplate, read_template
 from core.frontend.params import SamplingParams
 from core.frontend.tokenizer import Tokenizer, has_tokenizer
-from core.frontend.tools import lists_tools
 from core.loading.repository import Repository
 from core.loading.source import ModelSource, describe_model, open_repository, with_weights
-from core.parsers import JSON_CALLS, ReasoningSyntax, ToolSyntax, choose_syntaxes
+from core.parsers import ReasoningSyntax, ToolSyntax
 from core.plugins import Registry
 from core.settings import EngineSettings, explain
 
@@ -45,23 +44,21 @@ class Assets:
         template, reasoning_syntax, tool_syntax = None, None, None
         if tokenizer:
             override = _template_override(repository, settings, tokenizer)
-            text = str(override or tokenizer.pretrained.chat_template or "")
-            names = (settings.reasoning_parser, settings.tool_call_parser)
-            reasoning_syntax, tool_syntax = choose_syntaxes(registry, *names, text, source.config)
-            if not tool_syntax and settings.tool_call_parser == "auto" and not lists_tools(text):
-                tool_syntax = JSON_CALLS  # ToolFormatter describes this syntax in the prompt
-            if reasoning_syntax:
-                tokenizer.show(
-                    (reasoning_syntax.start, reasoning_syntax.end, reasoning_syntax.skip)
-                )
-            if tool_syntax:
-                tokenizer.show(tool_syntax.markers)
-            template = ChatTemplate(tokenizer, override, tool_syntax)
+            entry = registry.models.get(source.architecture)
+            path = entry.prompt_format if entry else None
+            prompt_format = registry.load(path) if path else None
+            template = ChatTemplate(
+                tokenizer, override, prompt_format, settings, registry, source.config
+            )
+            reasoning_syntax, tool_syntax = template.reasoning_syntax, template.tool_syntax
         generation_config = repository.read_json("generation_config.json") or {}
         defaults = _sampling_defaults(
             generation_config if settings.generation_config == "auto" else {}
         )
         eos_ids = _eos_ids(generation_config, source.config, tokenizer)
+        if tokenizer and tool_syntax:
+            added = tokenizer.added_tokens
+            eos_ids |= {added[token] for token in tool_syntax.stop_tokens if token in added}
 
         log.info("Config and tokenizer: %.1f s", time.monotonic() - started_at)
         if settings.load_format != "dummy":

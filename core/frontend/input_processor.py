@@ -141,7 +141,7 @@ class InputProcessor:
         if prompt.keys() - PromptDict.__annotations__ or not well_formed:
             message = 'A prompt is text, token ids, or a dict with "prompt" or "prompt_token_ids".'
             raise InvalidRequestError(message, "prompt")
-        tokens = self._token_ids(self.encode(str(text)) if ids is None else ids, "prompt")
+        tokens = self._token_ids(self.encode(text or "") if ids is None else ids, "prompt")
         if not tokens:
             raise InvalidRequestError("The prompt is empty. Send at least one token.", "prompt")
         if not isinstance(priority, Integral) or abs(int(priority)) >= 2**63:

@@ -1,9 +1,13 @@
 """What the front end keeps for one prompt while the engine generates for it."""
 
+from collections.abc import Callable
+from functools import partial
+
+from core.frontend.control_tokens import ChatPrompt
 from core.frontend.detokenizer import Detokenizer
 from core.frontend.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
 from core.frontend.params import SamplingParams
-from core.frontend.stops import Stops, StopScanner
+from core.frontend.stops import AnswerStopScanner, Stops, StopScanner
 from core.frontend.tokenizer import Tokenizer
 from core.messages import EngineOutput, EngineRequest, FinishReason, TokenLogprobs
 
@@ -20,6 +24,21 @@ def _logprobs(token: int, scores: TokenLogprobs, tokenizer: Tokenizer | None) ->
     return position
 
 
+def _scanner_factory(
+    text: str | None, prompt: list[int], params: SamplingParams, tokenizer: Tokenizer | None
+) -> Callable[[], StopScanner]:
+    stops, include = Stops(params.stop), params.include_stop_str_in_output
+    syntax = text.reasoning if isinstance(text, ChatPrompt) else None
+    if (
+        stops
+        and syntax
+        and tokenizer
+        and (phase := syntax.phase(tokenizer.tail(prompt))) != "closed"
+    ):
+        return partial(AnswerStopScanner, stops, include, syntax, phase == "open")
+    return partial(StopScanner, stops, include)
+
+
 class _ChoiceState:
     """One of a prompt's `n` choices: its detokenizer, stop check and undelivered output."""
 
@@ -28,12 +47,12 @@ class _ChoiceState:
         index: int,
         prompt: list[int],
         params: SamplingParams,
-        stops: Stops,
+        scanner: StopScanner,
         tokenizer: Tokenizer | None,
     ) -> None:
         self._index, self._params, self._tokenizer = index, params, tokenizer
         self._detokenizer = tokenizer and Detokenizer(tokenizer, prompt, params.skip_special_tokens)
-        self._scanner = StopScanner(stops, params.include_stop_str_in_output)
+        self._scanner = scanner
         self._num_generated = 0
         self._cumulative_logprob = 0.0
         self._stop_reason: str | int | None = None
@@ -96,11 +115,12 @@ class RequestState:
         tokenizer: Tokenizer | None,
     ) -> None:
         self.requests, self._id = requests, str(requests[0].id)
-        self._index, self._text, self._tokenizer = index, text, tokenizer
+        self._index, self._text, self._tokenizer = index, text and str(text), tokenizer
         self._prompt = prompt = requests[0].prompt
-        stops = Stops(params.stop)
+        scanner = _scanner_factory(text, prompt, params, tokenizer)
         self._choices = {
-            r.id: _ChoiceState(i, prompt, params, stops, tokenizer) for i, r in enumerate(requests)
+            r.id: _ChoiceState(i, prompt, params, scanner(), tokenizer)
+            for i, r in enumerate(requests)
         }
         self._prompt_logprobs: list[Logprobs | None] | None = (
             None if params.prompt_logprobs is None else [None]

@@ -3,6 +3,8 @@
 import bisect
 from collections.abc import Iterable
 
+from core.parsers import ReasoningSyntax
+
 
 class Stops:
     """A request's stop strings, indexed so that a check costs about the same for any number."""
@@ -53,3 +55,50 @@ class StopScanner:
     def flush(self) -> str:
         held, self._held = self._held, ""
         return held
+
+
+class AnswerStopScanner(StopScanner):
+    """A `StopScanner` for a chat, in which stop strings apply to the answer, not to reasoning."""
+
+    def __init__(self, stops: Stops, include: bool, syntax: ReasoningSyntax, opened: bool) -> None:
+        super().__init__(stops, include)
+        self._syntax = syntax
+        self._phase = "reasoning" if opened else "start"  # then "gap", and at last "answer"
+        self._recent = ""  # the reasoning's last characters, already passed on
+        self._undecided = ""  # held back, since it may begin a marker
+
+    def push(self, text: str, may_stop: bool = True) -> tuple[str, str | None]:
+        passed = ""
+        while text and self._phase != "answer":
+            skip = self._skip_reasoning if self._phase == "reasoning" else self._skip_marker
+            skipped, text = skip(text)
+            passed += skipped
+        visible, stop = super().push(text, may_stop)
+        return passed + visible, stop
+
+    def flush(self) -> str:
+        undecided, self._undecided = self._undecided, ""
+        return undecided + super().flush()
+
+    def _skip_reasoning(self, text: str) -> tuple[str, str]:
+        end, window = self._syntax.end, self._recent + text
+        if (found := window.find(end)) < 0:
+            self._recent = window[-len(end) :]
+            return text, ""
+        cut = found + len(end) - len(self._recent)
+        self._phase, self._recent = "gap", ""
+        return text[:cut], text[cut:]
+
+    def _skip_marker(self, text: str) -> tuple[str, str]:
+        text, self._undecided = self._undecided + text, ""
+        rest, markers = text.lstrip(), self._syntax.markers
+        if marker := next((each for each in markers if rest.startswith(each)), None):
+            self._phase = "reasoning" if marker == self._syntax.start else "gap"
+            cut = len(text) - len(rest) + len(marker)
+        elif any(each.startswith(rest) for each in markers):
+            self._undecided = text
+            return "", ""
+        else:
+            cut = len(text) - len(rest) if self._phase == "gap" else 0
+            self._phase = "answer"
+        return text[:cut], text[cut:]

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from core.errors import InvalidRequestError, StartupError, summarize
+from core.frontend.control_tokens import ChatPrompt, LiteralEncoder, find_control_tokens
 
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _TAIL_TOKENS = 64
+_MAX_TURN_TOKENS = 1 << 16
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -45,6 +47,8 @@ class Tokenizer:
         self._added = {token_id: token.content for token_id, token in added.items()}
         self.special_ids = frozenset(i for i, token in added.items() if token.special)
         self.added_tokens = {text: token_id for token_id, text in self._added.items()}
+        self._markers: list[str] = []
+        self.control_tokens: frozenset[str] = frozenset()
 
     @cached_property
     def size(self) -> int:
@@ -55,8 +59,14 @@ class Tokenizer:
 
     def show(self, markers: Iterable[str]) -> None:
         """Stop treating the tokens in these markers as special, so that parsers get to see them."""
-        joined = "\0".join(markers)
+        self._markers += markers
+        joined = "\0".join(self._markers)
         self.special_ids = frozenset(i for i in self.special_ids if self._added[i] not in joined)
+
+    def find_control_tokens(self, template: str) -> None:
+        """Set `control_tokens`, given the text in which the model's markup appears."""
+        added = self._backend.get_added_tokens_decoder().values()
+        self.control_tokens = find_control_tokens(added, template)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:
@@ -64,6 +74,9 @@ class Tokenizer:
         except UnicodeEncodeError as error:
             message = f"The prompt has half a surrogate pair at character {error.start}."
             raise InvalidRequestError(message, "prompt") from None
+        literal = text.literal if isinstance(text, ChatPrompt) else None
+        if literal or (literal is not None and self._has_lookalikes):
+            return self._literal_encoder.encode(text, literal, add_special_tokens)
         # The batch form releases the GIL, and the fast one skips the offsets.
         return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
@@ -75,8 +88,19 @@ class Tokenizer:
         return self._backend.decode_batch([token_ids], skip_special_tokens=False)[0]
 
     def tail(self, token_ids: list[int]) -> str:
-        """Return the text of the last few tokens."""
-        return self.decode(token_ids[-_TAIL_TOKENS:])
+        """Return the end of a prompt, from which `ReasoningSyntax.phase` reads its last tag.
+
+        Text may follow the last control token, as a prefill does. However long it is, it hides no
+        marker, and tags in it that are not markers do not count.
+        """
+        recent = token_ids[-_MAX_TURN_TOKENS:]
+        backwards = (i for i in reversed(range(len(recent))) if recent[i] in self._control_ids)
+        if (last := next(backwards, None)) is None:
+            return self.decode(recent[-_TAIL_TOKENS:])
+        start = max(last + 1 - _TAIL_TOKENS, 0)
+        text, cut = self.decode(recent[start:]), len(self.decode(recent[start : last + 1]))
+        cut = max([cut, *(text.rfind(m) + len(m) for m in self._markers if m in text)])
+        return text[:cut] + re.sub(r"[<\[]", "", text[cut : cut + _TAIL_TOKENS])
 
     def token_bytes(self, token_id: int) -> bytes:
         """Return the token's raw bytes, which need not be complete UTF-8 characters."""
@@ -102,6 +126,23 @@ class Tokenizer:
         if type(self._backend.decoder).__name__ != "ByteLevel":
             return None
         return None if "\ufffd" in (text := self.decode([token_id])) else text
+
+    @cached_property
+    def _control_ids(self) -> frozenset[int]:
+        return frozenset(self.added_tokens[text] for text in self.control_tokens)
+
+    @cached_property
+    def _literal_encoder(self) -> LiteralEncoder:
+        return LiteralEncoder(self._backend, self.control_tokens)
+
+    @cached_property
+    def _has_lookalikes(self) -> bool:
+        """Whether normalisation could turn other text, such as a wide "<", into a control token."""
+        added, normalizer = self._backend.get_added_tokens_decoder(), self._backend.normalizer
+        if normalizer is None or not any(added[i].normalized for i in self._control_ids):
+            return False
+        sample = "\uff1cA\u200b\x01>"
+        return sample not in normalizer.normalize_str(sample)
 
     @cached_property
     def _byte_level(self) -> bool:

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from core.settings.model import ModelSettings
 from core.settings.plugins import PluginSelection
 from core.settings.speculation import SpeculativeConfig
-from core.settings.types import Count, ExpandedPath, FromJson, Lowercase, NameOrPath
+from core.settings.types import Count, ExpandedPath, FromJson, JsonObject, Lowercase, NameOrPath
 
 
 def _assignments(value: Any) -> Any:
@@ -54,6 +54,12 @@ class EngineSettings(PluginSelection, ModelSettings):
 
     chat_template: NameOrPath | None = None
     """A Jinja chat template, or a file that holds one, in place of the tokenizer's."""
+
+    default_chat_template_kwargs: JsonObject = {}
+    """Variables for the chat template, as JSON. A request's own override them."""
+
+    allow_control_tokens: bool = False
+    """Let text in chat messages, such as `<|im_end|>`, become control tokens."""
 
     reasoning_parser: Annotated[str, Lowercase] = "auto"
     """The syntax of the model's reasoning, or `none`. `auto` goes by the chat template."""

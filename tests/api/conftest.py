@@ -1,6 +1,8 @@
 """Two servers serve nearly every test here. Each starts once, when it is first needed."""
 
 import signal
+from contextlib import ExitStack
+from functools import cache
 
 import httpx
 import openai
@@ -8,7 +10,9 @@ import pytest
 
 from core.cli import main
 from tests.api.actor import KEY, ORIGIN, write_actor
+from tests.api.mock_engine import mock_server, write_checkpoint
 from tests.support.processes import serve
+from tests.support.templates import TEMPLATES
 
 
 @pytest.fixture(scope="session")
@@ -60,3 +64,23 @@ def run_command(capsys):
     handler = signal.getsignal(signal.SIGTERM)
     yield lambda *arguments: (main([*map(str, arguments)]), capsys.readouterr().err)
     signal.signal(signal.SIGTERM, handler)
+
+
+@pytest.fixture(scope="session")
+def mock(tmp_path_factory):
+    """Gives an app over the mock engine, for a template or the name of one. It is made once."""
+    with ExitStack() as stack:
+
+        @cache
+        def start(template, **flags):
+            folder = write_checkpoint(
+                tmp_path_factory.mktemp("mock"), TEMPLATES.get(template, template)
+            )
+            return stack.enter_context(mock_server(folder, **flags))
+
+        def get(template="qwen3", reply="Fine.", **flags):
+            server = start(template, **flags)
+            server.llm.reply, server.llm.step = reply, 1
+            return server
+
+        yield get

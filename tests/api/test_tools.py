@@ -222,7 +222,6 @@ def test_responses_options(gpt):
         ("chat/completions", {"tools": TOOLS * 2}, "same name"),
         ("chat/completions", {"tools": [{"type": "custom"}]}, "tools.0.type"),
         ("chat/completions", {"tools": TOOLS, "guided_regex": "a"}, "only be held to JSON"),
-        ("chat/completions", {"reasoning_effort": "low"}, "no levels of effort"),
         ("chat/completions", {"typical_p": 0.5}, "typical_p is not supported"),
         ("chat/completions", {"messages": [{"role": "assistant", "tool_calls": [1]}]}, "function"),
         ("responses", {"tools": [{"type": "web_search"}]}, "tools.0"),

@@ -25,16 +25,13 @@ class Message(RequestModel):
 
     model_config = ConfigDict(extra="allow")
 
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Annotated[str | Items[Json] | None, either("text or a list of parts")] = None
 
     def to_chat(self, index: int) -> Json:
-        if self.content is None and self.role != "assistant":
+        if self.content is None and self.role not in ("assistant", "function"):
             raise InvalidRequestError(f"messages.{index}.content is required.", "messages")
-        message = {"role": self.role, "content": self.content, **(self.model_extra or {})}
-        if reasoning := message.get("reasoning") or message.get("reasoning_content"):
-            message |= {"reasoning": reasoning, "reasoning_content": reasoning}
-        return message
+        return {"role": self.role, "content": self.content, **(self.model_extra or {})}
 
 
 class Function(RequestModel):
