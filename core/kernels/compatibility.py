@@ -50,12 +50,16 @@ _ORIGINAL_FIELDS = {
     "GatedNormSpec": "groups width gate_first",
     "Heads": "count width normed weighted ratio",
     "NormRopeSpec": "inputs rotary_dim eps",
+    "NormPairSpec": "first second fp32_weight scheme",
     "QKNormSpec": "widths counts",
     "ScanSpec": "groups heads state_dim head_dim cache cache.per_request",
     "SoftCapSpec": "width",
     "StreamsSpec": "streams width rounds eps norm_eps scheme",
     "Swiglu": "limit alpha offset",
 }
+
+_HINTS = {"LatentSpec": "key_dim value_dim"}
+"""Newer fields that a kernel may ignore, since they change neither its inputs nor its result."""
 
 _ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu")
 _ORIGINAL_VALUES: dict[tuple[str, str], tuple[str | None, ...]] = {
@@ -75,6 +79,7 @@ def newer_features(struct: Struct) -> Iterator[str]:
     """Yield the names that a kernel must have in `supports` to be offered this spec."""
     classes = [cls for cls in type(struct).__mro__ if cls.__module__.startswith("core.")]
     original = {name for cls in classes for name in _ORIGINAL_FIELDS.get(cls.__name__, "").split()}
+    original |= {name for cls in classes for name in _HINTS.get(cls.__name__, "").split()}
     ours = {name for cls in classes for name in getattr(cls, "__struct_fields__", ())}
     packing = struct.packing if isinstance(struct, Activations) else struct
     if isinstance(packing, Packing) and packing.integer:

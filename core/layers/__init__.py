@@ -16,6 +16,7 @@ from core.layers.layer import Context, Layer
 from core.layers.linear import ColumnLinear, Linear, OutputLinear, QKVLinear, QueryLinear, RowLinear
 from core.layers.mlp import MLP, GatedMLP
 from core.layers.model import Model, ModelConfig
+from core.layers.norm_pair import NormPair
 from core.layers.qk_norm import QKNorm
 from core.layers.recurrent import GatedDeltaNet, Mamba2
 from core.layers.rotary import Rotary, yarn_magnitude
@@ -54,6 +55,7 @@ __all__ = [
     "Mamba2",
     "Model",
     "ModelConfig",
+    "NormPair",
     "OutputLinear",
     "QKNorm",
     "QKVLinear",

@@ -60,6 +60,8 @@ class LatentAttention(CachingLayer):
         )
         spec = LatentSpec(
             *(dtype, heads, latent, rope, self.scale, self.sparse, cache, self.rotary.interleaved),
+            key_dim=self.key_dim,
+            value_dim=self.value_dim,
         )
         self.site = context.site(mla, spec)
 

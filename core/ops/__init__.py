@@ -15,6 +15,7 @@ from core.ops.experts import (
     grouped_linear,
     route,
 )
+from core.ops.fusions import NormPairSpec, linear_fp32, local_experts, rms_norm_pair
 from core.ops.gating import GateSpec, SoftCapSpec, gated_mul, soft_cap
 from core.ops.linear import (
     EmbeddingSpec,
@@ -62,6 +63,7 @@ __all__ = [
     "LogitsSpec",
     "LookupSpec",
     "MixtureSpec",
+    "NormPairSpec",
     "NormQuantizeSpec",
     "NormRopeSpec",
     "NormSpec",
@@ -90,6 +92,8 @@ __all__ = [
     "head_linear",
     "layer_norm",
     "linear",
+    "linear_fp32",
+    "local_experts",
     "logprobs",
     "lookup",
     "mix_streams",
@@ -99,6 +103,7 @@ __all__ = [
     "qk_norm",
     "quantize",
     "rms_norm",
+    "rms_norm_pair",
     "rms_norm_quantize",
     "rope",
     "route",

@@ -21,6 +21,7 @@ from core.layers import (
     Handoff,
     Linear,
     ModelConfig,
+    NormPair,
     OutputLinear,
     QKVLinear,
     RMSNorm,
@@ -54,6 +55,7 @@ class SelfAttention(nn.Module):
         parts = ("q_proj", "k_proj") if k_eq_v else ("q_proj", "k_proj", "v_proj")
         self.qkv_proj = QKVLinear(c.hidden_size, *shape, parts=parts, bias=bias)
         self.q_norm, self.k_norm = rms_norm(c, shape[2]), rms_norm(c, shape[2])
+        self.head_norms = NormPair(self.q_norm, self.k_norm)
         self.v_norm = RMSNorm(shape[2], c.rms_norm_eps, weighted=False)
         self.attn = Attention(
             *shape, rotary=rotary, scale=1.0, window=window(c, index), shared_kv=shared_kv
@@ -64,8 +66,7 @@ class SelfAttention(nn.Module):
         q, k, *rest = self.qkv_proj(x)
         # With attention_k_eq_v, v is k before its norm and rope. They differ, so both are cached.
         v = rest[0] if rest else k
-        q, k, v = self.q_norm(q)[0], self.k_norm(k)[0], self.v_norm(v)[0]
-        return self.o_proj(self.attn(q, k, v, batch))
+        return self.o_proj(self.attn(*self.head_norms(q, k), self.v_norm(v)[0], batch))
 
 
 class QueryOnlyAttention(nn.Module):

@@ -14,6 +14,7 @@ from core.layers import (
     LMHead,
     Model,
     ModelConfig,
+    NormPair,
     OutputLinear,
     QKVLinear,
     RMSNorm,
@@ -43,14 +44,14 @@ class SelfAttention(nn.Module):
         self.qkv_proj = QKVLinear(hidden, *shape, bias=bias or qkv_bias)
         self.q_norm = head_norms[0] if head_norms else None
         self.k_norm = head_norms[1] if head_norms else None
+        self.head_norms = NormPair(*head_norms) if head_norms else None
         self.attn = Attention(*shape, rotary=rotary, **options)
         self.o_proj = OutputLinear(*shape, hidden, bias=bias and not qkv_bias)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         q, k, v = self.qkv_proj(x)
-        if self.q_norm and self.k_norm:
-            # A norm returns (output, residual).
-            q, k = self.q_norm(q)[0], self.k_norm(k)[0]
+        if self.head_norms:
+            q, k = self.head_norms(q, k)
         return self.o_proj(self.attn(q, k, v, batch))
 
 

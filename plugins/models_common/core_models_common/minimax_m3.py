@@ -77,13 +77,12 @@ class SparseAttention(SelfAttention):
         )
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        assert self.q_norm
-        assert self.k_norm
+        assert self.head_norms
         both = self.index_proj(x).view(len(x), -1, self.index_proj.width)
         index_q, index_k = self.index_q_norm(both[:, :-1])[0], self.index_k_norm(both[:, -1:])[0]
         selected = self.index(index_q, index_k, batch)
         q, k, v = self.qkv_proj(x)
-        return self.o_proj(self.attn(self.q_norm(q)[0], self.k_norm(k)[0], v, batch, selected))
+        return self.o_proj(self.attn(*self.head_norms(q, k), v, batch, selected))
 
 
 class GateUpLinear(ColumnLinear):

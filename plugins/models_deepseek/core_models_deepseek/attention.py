@@ -8,6 +8,7 @@ from core.layers import (
     LayerNorm,
     Linear,
     ModelConfig,
+    NormPair,
     OutputLinear,
     QueryLinear,
     RMSNorm,
@@ -72,6 +73,7 @@ class SelfAttention(nn.Module):
             self.widths, down = [self.q_rank, *self.widths], {"q_a_proj": self.q_rank} | down
             self.q_b_proj = QueryLinear(self.q_rank, heads, key + rope)
             self.q_a_layernorm = RMSNorm(self.q_rank, INNER_EPS, feeds=self.q_b_proj)
+            self.latent_norms = NormPair(self.q_a_layernorm, self.kv_a_layernorm)
         else:
             self.q_proj = QueryLinear(hidden, heads, key + rope)
         self.a_proj = Linear(hidden, down, bias=bias)
@@ -92,11 +94,10 @@ class SelfAttention(nn.Module):
     ) -> tuple[Tensor, Tensor | None]:
         """Return the output, and the positions attended to: the indexer's, or else `selected`."""
         *q_low, latent, k_rope = self.a_proj(x).split_with_sizes(self.widths, dim=-1)
-        latent = self.kv_a_layernorm(latent)[0]
         if self.q_rank:
-            q_latent = self.q_a_layernorm(q_low[0])[0]
+            q_latent, latent = self.latent_norms(q_low[0], latent)
             q = self.q_b_proj(q_latent)
             selected = self.indexer(x, q_latent, batch) if self.indexer else selected
         else:
-            q = self.q_proj(x)
+            q, latent = self.q_proj(x), self.kv_a_layernorm(latent)[0]
         return self.o_proj(self.attn(q, latent, k_rope, batch, selected)), selected

@@ -68,9 +68,9 @@ def grouped(dtype, heads, kv_heads, width, cache, page=16, window=None, **more):
     return AttentionSpec(dtype, heads, kv_heads, width, width**-0.5, spec, **more)
 
 
-def latent(dtype, heads, widths, cache, sparse=False):
+def latent(dtype, heads, widths, cache, sparse=False, head=(0, 0)):
     spec = CacheSpec((("latent", 1, widths[0]), ("rope", 1, widths[1])), cache, 16)
-    return LatentSpec(dtype, heads, *widths, 0.11, sparse, spec, interleaved=True)
+    return LatentSpec(dtype, heads, *widths, 0.11, sparse, spec, True, *head)
 
 
 def block_index(dtype, heads, width, cache, *blocks):
@@ -99,7 +99,7 @@ def small_mixture(dtype, width, kind, packing, **options):
 
 GPT_OSS = {"bias": True, "swiglu": ops.Swiglu(7.0, 1.702, 1.0)}
 TIGHT = ops.Swiglu(1.5, 1.702, 1.0)
-SPARSE_MLA = ("gfx950", mla, latent(BF16, 3, (40, 8), f"float8_{FN}", sparse=True))
+SPARSE_MLA = ("gfx950", mla, latent(BF16, 3, (40, 8), f"float8_{FN}", sparse=True, head=(12, 8)))
 INDEXER = (
     "sm_90",
     indexer,
@@ -124,6 +124,7 @@ QUICK = [
         ("gfx942", op, ops.QKNormSpec(BF16, (71, 24), (142, 96)))
         for op in (ops.square_sums, ops.qk_norm)
     ),
+    ("gfx942", mla, latent(BF16, 2, (40, 8), f"float8_{FNUZ}", head=(12, 20))),
     ("sm_90", causal_conv, convolution(BF16, 100, 4, True)),
     ("gfx942", gated_delta_rule, recurrent(DeltaRuleSpec, BF16, 1, 2, 24, 20)),
     ("sm_90", ssm_scan, recurrent(ScanSpec, BF16, 1, 2, 24, 8)),
@@ -190,7 +191,7 @@ CASES = [
     ("sm_86", attention, grouped(F16, 2, 2, 24, f"float8_{FN}", rotary_dim=16, interleaved=True)),
     ("sm_90", attention, grouped(BF16, 7, 1, 80, F16, page=5, window=300, rotary_dim=80)),
     ("sm_80", attention, grouped(F32, 2, 1, 16, F32, window=5)),
-    ("sm_89", mla, latent(BF16, 2, (512, 64), BF16)),
+    ("sm_89", mla, latent(BF16, 2, (512, 64), BF16, head=(128, 128))),
     SPARSE_MLA,
     ("gfx90a", mla, latent(F16, 3, (24, 8), f"float8_{FN}")),
     INDEXER,

@@ -1,6 +1,7 @@
 """The norms. One kernel adds the residual, normalises and quantises a row in registers."""
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -127,6 +128,104 @@ def rms_norm_quantize(
         x, residual, weight, None, eps, quantized=quantized, scheme=scheme, static_scale=scale
     )
     return *plain, quantized
+
+
+@triton.jit
+def _normalize_block(
+    out: tl.tensor,
+    source: tl.tuple,
+    block: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Store the RMS norm of one block of rows. Returns their values and their numbers."""
+    x, weight, count, heads, token_stride, head_stride = source
+    row = (block * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+    column = tl.arange(0, COLUMNS)[None, :]
+    mask = (row < count) & (column < WIDTH)
+    at = row // heads * token_stride + row % heads * head_stride + column
+    values = tl.load(x + at, mask, 0.0).to(tl.float32)
+    values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / WIDTH + eps)
+    values *= tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32)
+    result = narrow(values, out.dtype.element_ty)
+    tl.store(out + row * WIDTH + column, result, mask)
+    return result.to(tl.float32), row
+
+
+@kernel
+def normalize_pair(
+    x_out: tl.tensor,
+    x: tl.tensor,
+    x_weight: tl.tensor,
+    x_count: tl.int32,
+    x_heads: tl.int32,
+    x_token: tl.int64,
+    x_head: tl.int64,
+    y_out: tl.tensor,
+    y: tl.tensor,
+    y_weight: tl.tensor,
+    y_count: tl.int32,
+    y_heads: tl.int32,
+    y_token: tl.int64,
+    y_head: tl.int64,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    eps: tl.float32,
+    static_scale: tl.float32,
+    SCHEME: tl.constexpr,
+    X_WIDTH: tl.constexpr,
+    Y_WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """The blocks of x come first in the grid, and then y's."""
+    block, x_blocks = tl.program_id(0), (x_count + ROWS - 1) // ROWS
+    if block < x_blocks:
+        first = (x, x_weight, x_count, x_heads, x_token, x_head)
+        values, row = _normalize_block(x_out, first, block, eps, X_WIDTH, ROWS, COLUMNS)
+        if SCHEME is not None:
+            absmax, live = tl.max(tl.abs(values), 1, keep_dims=True), row < x_count
+            store_quantized(
+                codes, scales, values, row, live, 0, absmax, static_scale, X_WIDTH, SCHEME
+            )
+    else:
+        second = (y, y_weight, y_count, y_heads, y_token, y_head)
+        _normalize_block(y_out, second, block - x_blocks, eps, Y_WIDTH, ROWS, COLUMNS)
+
+
+def rms_norm_pair(
+    x: Tensor,
+    y: Tensor,
+    weights: tuple[Tensor, Tensor],
+    eps: float,
+    scheme: Activations | None,
+    scale: float,
+) -> tuple[Tensor, Tensor, Quantized | None]:
+    x_width, y_width = x.shape[-1], y.shape[-1]
+    columns = ceil_pow2(max(x_width, y_width), max(2, scheme.group if scheme else 0))
+    at_once, outputs = max(1, 2048 // columns), (x.new_empty(x.shape), y.new_empty(y.shape))
+    arguments: list[object] = []
+    blocks = 0
+    for out, source, weight in zip(outputs, (x, y), weights, strict=True):
+        rows = unit_stride(source if source.dim() == 3 else source.reshape(-1, 1, len(weight)))
+        count, heads = len(rows) * rows.shape[1], rows.shape[1]
+        arguments += [out, rows, weight, count, heads, rows.stride(0), rows.stride(1) * (heads > 1)]
+        blocks += cdiv(count, at_once)
+    quantized = empty_quantized(x, x.numel() // x_width, x_width, scheme) if scheme else None
+    launch(
+        normalize_pair,
+        (blocks,),
+        *(*arguments, *(quantized[:2] if quantized else (None, None)), float(eps), float(scale)),
+        SCHEME=scheme and scheme_of(scheme),
+        X_WIDTH=x_width,
+        Y_WIDTH=y_width,
+        ROWS=at_once,
+        COLUMNS=columns,
+        num_warps=_warps(columns),
+    )
+    return *outputs, quantized
 
 
 @kernel
