@@ -159,7 +159,8 @@ class Experts(Layer):
         self._grouped = []
         for matrix in self.matrices:
             shape = (matrix.outputs // local, matrix.inputs)
-            spec = ops.LinearSpec(dtype, *shape, matrix.packing, False, expert_bias=self.has_bias)
+            rounded = context.platform.quantization.rounds_input(matrix.packing)
+            spec = ops.LinearSpec(dtype, *shape, matrix.packing, False, rounded, self.has_bias)
             self._grouped.append(unfused(ops.grouped_linear, spec))
 
         def scaling(kind: str) -> ops.Site:

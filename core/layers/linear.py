@@ -69,7 +69,9 @@ class Linear(Layer):
             for part, _ in matrix.parts if self.has_bias else ():
                 context.checkpoint.expect(f"{part.module}.bias", (part.outputs,))
             shape = (matrix.outputs, matrix.inputs)
-            rounded = matrix.packing.element == context.precision.operands and self.role != "router"
+            narrow = matrix.packing.element == context.precision.operands
+            int8 = context.platform.quantization.rounds_input(matrix.packing)
+            rounded = (narrow or int8) and self.role != "router"
             spec = ops.LinearSpec(dtype, *shape, matrix.packing, self.has_bias, rounded)
             self.sites.append(context.site(ops.linear, spec))
 

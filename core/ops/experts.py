@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from core.ops.linear import LinearSpec, dequantized, multiply
+from core.ops.linear import LinearSpec, dequantized, multiply, trial_input
 from core.ops.op import Samples, Spec, op
 from core.ops.quantize import quantize
 from core.ops.rowwise import Swiglu, activation
@@ -139,7 +139,7 @@ def _try_grouped_linear(grouped: Any, spec: LinearSpec, samples: Samples) -> Ite
     weight = samples.weight(spec.packing, spec.outputs, spec.inputs, stack=3)
     options = {"bias": samples.normal(3, spec.outputs)} if spec.expert_bias else {}
     for offsets in ([0, 1, 1, 2], *([0, 0, rows, rows + 3] for rows in samples.token_counts(37))):
-        x = samples.input(offsets[-1], spec.inputs, spec.packing)
+        x = trial_input(spec, samples, offsets[-1])
         yield grouped(x, weight, samples.tensor(offsets), **options)
 
 

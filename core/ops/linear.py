@@ -20,7 +20,8 @@ class LinearSpec(Spec, frozen=True):
     packing: Packing
     bias: bool
     rounded: bool = False
-    """Whether a kernel may round its input to the weights' dtype."""
+    """Whether a kernel may round its input: to the weights' dtype or, if they are quantised, to
+    int8 with a scale for each 32 columns."""
     expert_bias: bool = False
     """Whether `grouped_linear` is given the keyword `bias`."""
 
@@ -62,6 +63,20 @@ def dequantized(x: Tensor | Quantized) -> Tensor:
     return x.dequantize(torch.float32) if isinstance(x, Quantized) else x
 
 
+def trial_input(spec: LinearSpec, samples: Samples, tokens: int) -> Tensor | Quantized:
+    """Inputs that are rounded already, so that kernels agree whether they round or not."""
+    x = samples.input(tokens, spec.inputs, spec.packing)
+    if not spec.rounded or not isinstance(x, Tensor):
+        return x
+    if not spec.packing.scale:
+        return x.to(getattr(torch, spec.packing.element)).to(x.dtype)
+    if spec.packing.permuted:  # any 32 of the inputs may share a scale
+        return x.sign()
+    blocks = torch.nn.functional.pad(x, (0, -spec.inputs % 32)).unflatten(1, (-1, 32))
+    scales = blocks.abs().amax(-1, keepdim=True) / 127
+    return ((blocks / scales).round() * scales).flatten(1)[:, : spec.inputs]
+
+
 def _try_linear(linear: Any, spec: LinearSpec, samples: Samples) -> Iterator[Tensor]:
     weight = samples.weight(spec.packing, spec.outputs, spec.inputs)
     bias = samples.normal(spec.outputs) if spec.bias else None
@@ -70,11 +85,7 @@ def _try_linear(linear: Any, spec: LinearSpec, samples: Samples) -> Iterator[Ten
     else:  # the long batch is what costs time, so the largest matrices get a shorter one
         lengths = (1, 5, 131 if spec.outputs * spec.inputs < 1 << 24 else 19)
     for tokens in samples.token_counts(*lengths):
-        x = samples.input(tokens, spec.inputs, spec.packing)
-        # Inputs that are rounded already, so that kernels agree whether they round or not.
-        if spec.rounded and isinstance(x, Tensor):
-            x = x.to(getattr(torch, spec.packing.element)).to(x.dtype)
-        yield linear(x, weight, bias)
+        yield linear(trial_input(spec, samples, tokens), weight, bias)
 
 
 @op(LinearSpec, _try_linear, tolerance=3e-5, heavy=True)

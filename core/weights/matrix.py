@@ -25,6 +25,11 @@ class Capabilities:
     activations: frozenset[str] = frozenset()
     """The elements that its matrix units multiply. A format's activations are quantised if both
     they and its weights are among these; otherwise it is weight-only."""
+    int8_inputs: bool = False
+    """Whether a kernel for integer or e2m1 weights may itself round its input to int8."""
+
+    def rounds_input(self, packing: Packing) -> bool:
+        return self.int8_inputs and (packing.integer or packing.element == "e2m1")
 
     def element(self, name: str) -> str:
         return self.fp8 if name == "e4m3fn" else name

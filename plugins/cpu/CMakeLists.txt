@@ -17,6 +17,7 @@ function(add_kernels isa)
   string(TOUPPER ${isa} upper)
   nanobind_add_module(_${isa} NOMINSIZE
     csrc/module.cpp csrc/threads.cpp
+    csrc/integers.cpp csrc/int8_linear.cpp
     csrc/linear.cpp csrc/attention.cpp csrc/latent.cpp csrc/blocks.cpp csrc/recurrent.cpp
     csrc/experts.cpp csrc/rowwise.cpp csrc/sampling.cpp)
   target_compile_definitions(_${isa} PRIVATE CORE_${upper} CORE_MODULE=_${isa})

@@ -53,5 +53,11 @@ def bfloat16_units() -> str:
 
 
 @cache
+def int8_units() -> str:
+    """The int8 dot product that the chosen build can use: `vnni`, `dotprod`, or an empty string."""
+    return _load("detect").int8_units() if instruction_set() in ("avx512", "neon") else ""
+
+
+@cache
 def native() -> Any:
     return _load(instruction_set())

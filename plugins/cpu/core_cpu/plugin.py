@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from core.plugins import Kernel, PlatformEntry, hookimpl
+from core.plugins import Kernel, PlatformEntry, hookimpl, packing_features
 from core_cpu import abi
 
 CORE_API = 2
@@ -21,7 +21,8 @@ _OPS_BY_MODULE = {
 
 _SUPPORTS = {
     "activation": ("kind=relu2", "swiglu"),
-    "grouped_linear": ("expert_bias",),
+    **dict.fromkeys(("linear", "head_linear", "embedding"), packing_features("packing")),
+    "grouped_linear": ("expert_bias", *packing_features("packing")),
     "route": ("scoring=sqrtsoftplus", "hashed"),
     "indexer": ("cache.ratio",),
     "attention": ("sinks", "soft_cap", "chunked", "shared_kv", "block_size", "top_blocks"),
@@ -46,7 +47,18 @@ def _check(spec: Any, platform: object) -> str | None:
 
 
 def _check_bf16(spec: Any, platform: object) -> str | None:
-    return None if spec.rounded else "it is for --dtype bfloat16 on a processor with bf16 units"
+    if spec.rounded and not spec.packing.scale:
+        return None
+    return "it is for unquantised weights, under --dtype bfloat16 on a processor with bf16 units"
+
+
+def _check_int8(spec: Any, platform: Any) -> str | None:
+    if not abi.fits_integer_panels(spec.packing):
+        return "it is for integers and 4-bit floats, in groups of a multiple of 16"
+    # An embedding has no input to round. It follows the head, so that a tied one can share it.
+    if not getattr(spec, "rounded", platform.quantization.int8_inputs):
+        return "it rounds its input, which --dtype float32 and routers do not allow"
+    return _check(spec, platform)
 
 
 def _check_attention(spec: Any, platform: object) -> str | None:
@@ -65,9 +77,9 @@ def _check_recurrent(spec: Any, platform: object) -> str | None:
     return _check(spec, platform)
 
 
-def _kernel(op: str, path: str, **options: Any) -> Kernel:
-    supports = _SUPPORTS.get(op, ())
-    return Kernel(op, "cpu", f"core_cpu.{path}", platforms=("cpu",), supports=supports, **options)
+def _kernel(op: str, path: str, provider: str = "cpu", **options: Any) -> Kernel:
+    options |= {"platforms": ("cpu",), "supports": _SUPPORTS.get(op, ())}
+    return Kernel(op, provider, f"core_cpu.{path}", **options)
 
 
 @hookimpl
@@ -81,6 +93,10 @@ def core_kernels() -> Iterable[Kernel]:
         repack = "core_cpu.panels:repack" if module == "linear" else None
         for op in ops:
             yield _kernel(op, f"{module}:{op}", check=_check, repack=repack)
+    int8 = {"check": _check_int8, "repack": "core_cpu.panels:repack_integers", "priority": 1}
+    yield _kernel("linear", "linear:int8_linear", "cpu-int8", **int8)
+    yield _kernel("grouped_linear", "linear:int8_grouped_linear", "cpu-int8", **int8)
+    yield _kernel("embedding", "linear:embedding", "cpu-int8", **int8)
     yield Kernel(
         "linear",
         "cpu-bf16",

@@ -1,6 +1,10 @@
 // Says which builds of the kernels this processor and its operating system can run.
 #include <nanobind/nanobind.h>
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 #if defined(__x86_64__) && defined(__linux__)
 #include <cpuid.h>
 #include <sys/syscall.h>
@@ -19,7 +23,21 @@ static const char* bfloat16_units() {
 static const char* bfloat16_units() { return ""; }
 #endif
 
+// The name of the int8 dot product that the AVX-512 or the NEON build may use, if there is one.
+static const char* int8_units() {
+#if defined(__x86_64__)
+  return __builtin_cpu_supports("avx512vnni") ? "vnni" : "";
+#elif defined(__aarch64__) && defined(__linux__)
+  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? "dotprod" : "";
+#elif defined(__ARM_FEATURE_DOTPROD)
+  return "dotprod";
+#else
+  return "";
+#endif
+}
+
 NB_MODULE(_detect, module) {
+  module.def("int8_units", int8_units);
   module.def("bfloat16_units", bfloat16_units);
   module.def("instruction_sets", [] {
     nanobind::list best_first;

@@ -6,64 +6,13 @@
 
 #include <cstdint>
 
-#include "simd.h"
+#include "weights.h"
 
 namespace core {
 
 // These numberings are mirrored in core_cpu/abi.py.
-enum class Element : int64_t { float32, float16, bfloat16, float8, codes };
 enum class Activation { silu, gelu_tanh, gelu, relu, relu2, sigmoid, identity };
 enum class Scoring { softmax, sigmoid, sqrtsoftplus };
-
-// Calls `body` with a value of the C++ type that stores `element`.
-template <class Body>
-void with_element(Element element, Body body) {
-  switch (element) {
-    case Element::float32: return body(float{});
-    case Element::float16: return body(Half{});
-    case Element::bfloat16: return body(BFloat{});
-    case Element::float8: return body(Float8{});
-    case Element::codes: return;  // packed codes have no C++ type
-  }
-}
-
-// Weights are repacked into panels of this many outputs. See panels.h.
-constexpr int PANEL = 2 * LANES;
-
-// The format and shape of a repacked weight. core_cpu/panels.py fills it in.
-struct WeightLayout {
-  Element element;
-  int64_t bits, mantissa;
-  int64_t group_shift;  // input k belongs to the scale group k >> group_shift
-  int64_t byte_scales;  // whether scales are e8m0, and not fp32
-  int64_t outputs, inputs;
-};
-
-// Transposes [outputs][items] to [outputs / PANEL][items][PANEL], padding with zeros. If `paired`,
-// a panel's outputs c and c + LANES are adjacent.
-void repack(void* packed, const void* rows, int64_t item_bytes, bool paired, int64_t outputs,
-            int64_t items);
-
-void linear(float* out, const float* x, int64_t stride, const void* data, const void* scales,
-            const WeightLayout* layout, const float* bias, int64_t rows);
-
-// Only in the AVX-512 build, and only for a processor with bf16 units. It rounds x to bfloat16.
-void bf16_linear(float* out, const float* x, int64_t stride, const void* data, const float* bias,
-                 bool amx, int64_t rows, int64_t outputs, int64_t inputs);
-
-// Multiplies rows [offsets[g], offsets[g + 1]) by matrix g of a stack, and adds row g of `bias`
-// unless that is null.
-void grouped_linear(float* out, const float* x, const int32_t* offsets, const void* data,
-                    const void* scales, const WeightLayout* layout, const float* bias,
-                    int64_t groups);
-
-// Multiplies head h of each token by matrix h of a stack.
-void head_linear(float* out, const float* x, int64_t token_stride, int64_t head_stride,
-                 const void* data, const void* scales, const WeightLayout* layout, int64_t tokens,
-                 int64_t heads);
-
-void embedding(float* out, const int32_t* ids, const void* data, const void* scales,
-               const WeightLayout* layout, int64_t rows);
 
 // RMSNorm, or LayerNorm if `subtract_mean`, of each head of x + residual. That sum is written to
 // `total` unless `residual` is null. `bias` may be null. Head h's weights start at h * weight_stride.
@@ -212,6 +161,7 @@ void logprobs(float* chosen, int32_t* ranks, int32_t* top_ids, float* top_values
 // Applies `each` to the name of every kernel that all builds have.
 #define CORE_KERNELS(each)                                                          \
   each(repack) each(linear) each(grouped_linear) each(head_linear) each(embedding)  \
+  each(repack_integers) each(int8_linear)                                           \
   each(norm) each(rope) each(activation) each(write_cache) each(attention)          \
   each(write_rows) each(latent_attention) each(select_tokens) each(advance)         \
   each(route) each(dispatch) each(combine) each(lookup) each(penalize) each(sample) \

@@ -1,4 +1,5 @@
-// Linear layers, experts and embeddings, on weights that stay packed in memory.
+// Linear layers, experts and embeddings in fp32, on weights that stay packed in memory.
+#include "integers.h"
 #include "threads.h"
 #include "tile.h"
 
@@ -34,6 +35,7 @@ struct Product {
   const float* x;
   int64_t x_stride, rows, matrix;
 
+  const int32_t* order = nullptr;     // the input that each column multiplies, if they are permuted
   Split tiles{}, blocks{}, groups{};  // rows into tiles, tiles into blocks, panels into groups
   float* tiled = nullptr;
   int64_t first_tile = 0, first_task = 0;
@@ -43,10 +45,12 @@ struct Product {
 void pack_activations(const Product& product, int64_t t, int64_t inputs) {
   int64_t first = product.tiles.begin(t), height = product.tiles.size(t);
   int64_t padded = round_up(inputs, CHUNK);
-  for (int64_t r = 0; r < height; r++)
+  for (int64_t r = 0; r < height; r++) {
+    const float* row = product.x + (first + r) * product.x_stride;
     for (int64_t k = 0; k < padded; k += LANES)
       store(product.tiled + first * padded + (k / CHUNK * height + r) * CHUNK + k % CHUNK,
-            load(product.x + (first + r) * product.x_stride + k, inputs - k));
+            load_inputs(row, product.order, k, inputs));
+  }
 }
 
 // A grouped GEMM: it divides products into tasks for the threads, and tasks into tiles.
@@ -153,16 +157,29 @@ struct Gemm {
     parallel_for(tasks, [&](int64_t task) {
       const Product& product = owner(task, &Product::first_task);
       int64_t index = task - product.first_task, parts = product.groups.parts;
-      product.rows <= Reader::DIRECT_ROWS ? stream(product, index)
-                                          : block(product, index / parts, index % parts);
+      if constexpr (Reader::DIRECT_ROWS > 0)
+        if (product.rows <= Reader::DIRECT_ROWS) return stream(product, index);
+      block(product, index / parts, index % parts);
     });
   }
 };
 
-void multiply_all(std::vector<Product> products, const Panels& panels, const float* bias) {
+// Calls `body` with the reader and the panels of a repacked weight.
+template <class Body>
+void with_reader(const void* data, const void* scales, const WeightLayout* layout, Body body) {
+  if (layout->element == Element::integers)  // its reader applies the scales
+    return body(Dequantized{{}, {data, scales, layout}}, Panels(data, nullptr, layout));
+  const Panels panels(data, scales, layout);
+  with_float_reader(panels, [&](auto reader) { body(reader, panels); });
+}
+
+void multiply_all(std::vector<Product> products, const void* data, const void* scales,
+                  const WeightLayout* layout, const float* bias) {
   std::erase_if(products, [](const Product& product) { return product.rows <= 0; });
   if (products.empty()) return;
-  with_reader(panels, [&]<class Reader>(Reader reader) {
+  with_reader(data, scales, layout, [&]<class Reader>(Reader reader, const Panels& panels) {
+    if constexpr (std::is_same_v<Reader, Dequantized>)
+      for (Product& product : products) product.order = reader.integers.order(product.matrix);
     Gemm<Reader>{reader, panels, bias}.run(products);
   });
 }
@@ -193,18 +210,18 @@ void repack(void* packed, const void* rows, int64_t item_bytes, bool paired, int
 
 void linear(float* out, const float* x, int64_t stride, const void* data, const void* scales,
             const WeightLayout* layout, const float* bias, int64_t rows) {
-  multiply_all({{out, layout->outputs, x, stride, rows, 0}}, {data, scales, layout}, bias);
+  multiply_all({{out, layout->outputs, x, stride, rows, 0}}, data, scales, layout, bias);
 }
 
-void grouped_linear(float* out, const float* x, const int32_t* offsets, const void* data,
-                    const void* scales, const WeightLayout* layout, const float* bias,
-                    int64_t groups) {
+void grouped_linear(float* out, const float* x, int64_t stride, const int32_t* offsets,
+                    const void* data, const void* scales, const WeightLayout* layout,
+                    const float* bias, int64_t groups) {
   std::vector<Product> products;
   for (int64_t group = 0; group < groups; group++)
     products.push_back({out + offsets[group] * layout->outputs, layout->outputs,
-                        x + offsets[group] * layout->inputs, layout->inputs,
-                        offsets[group + 1] - offsets[group], group});
-  multiply_all(std::move(products), {data, scales, layout}, bias);
+                        x + offsets[group] * stride, stride, offsets[group + 1] - offsets[group],
+                        group});
+  multiply_all(std::move(products), data, scales, layout, bias);
 }
 
 void head_linear(float* out, const float* x, int64_t token_stride, int64_t head_stride,
@@ -214,14 +231,13 @@ void head_linear(float* out, const float* x, int64_t token_stride, int64_t head_
   for (int64_t head = 0; head < heads; head++)
     products.push_back({out + head * layout->outputs, heads * layout->outputs,
                         x + head * head_stride, token_stride, tokens, head});
-  multiply_all(std::move(products), {data, scales, layout}, nullptr);
+  multiply_all(std::move(products), data, scales, layout, nullptr);
 }
 
 void embedding(float* out, const int32_t* ids, const void* data, const void* scales,
                const WeightLayout* layout, int64_t rows) {
-  const Panels panels(data, scales, layout);
-  const int64_t width = panels.inputs;
-  with_reader(panels, [&]<class Reader>(Reader reader) {
+  const int64_t width = layout->inputs;
+  with_reader(data, scales, layout, [&]<class Reader>(Reader reader, const Panels& panels) {
     for_each_row(rows, width * PANEL, [&](int64_t row) {
       float* to = out + row * width;
       if (ids[row] < 0 || ids[row] >= panels.outputs) return std::fill(to, to + width, NAN);
@@ -230,7 +246,7 @@ void embedding(float* out, const int32_t* ids, const void* data, const void* sca
       for (int64_t k = 0; k < width; k += CHUNK) {
         stage_panel(staged, reader, panels, panel, k, CHUNK);
         Vec scale = splat(1);
-        if (scales) scale = load_scales(panels.scales_at(panel, k), side, panels.byte_scales);
+        if (panels.scales) scale = load_scales(panels.scales_at(panel, k), side, panels.byte_scales);
         for (int64_t i = 0; i < std::min<int64_t>(CHUNK, width - k); i++)
           to[k + i] = (load(staged + i * PANEL + side * LANES) * scale)[lane];
       }

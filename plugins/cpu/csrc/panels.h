@@ -8,12 +8,13 @@
 #include <numeric>
 #include <type_traits>
 
-#include "kernels.h"
+#include "weights.h"
 
 namespace core {
 
-// Rows are padded with zeros to whole chunks, and a scale group is a whole number of chunks.
+// Rows are padded with zeros to whole chunks, and a minifloat's scale group is whole chunks too.
 constexpr int CHUNK = 32;
+constexpr int LINE = 64;  // bytes of a cache line
 constexpr int TILE_ROWS = ACCUMULATORS / 2;
 
 // A repacked weight, or a stack of them, with the arithmetic that finds a panel's data.
@@ -173,9 +174,9 @@ struct Nibbles : ReaderDefaults {
 using Nibbles = Codes<4>;
 #endif
 
-// Calls `body` with the reader for these panels.
+// Calls `body` with the reader for these panels of floats.
 template <class Body>
-void with_reader(const Panels& panels, Body body) {
+void with_float_reader(const Panels& panels, Body body) {
   if (panels.element == Element::float8 && panels.groups > 1) return body(Plain<Float8, true>{});
   if (panels.element != Element::codes)
     return with_element(panels.element, [&]<class W>(W) { body(Plain<W>{}); });

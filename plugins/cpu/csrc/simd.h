@@ -59,6 +59,7 @@ CORE_INLINE V load_as(const void* from) {
 }
 
 CORE_INLINE Vec splat(float x) { return x - Vec{}; }
+CORE_INLINE Vec to_floats(Ints values) { return __builtin_convertvector(values, Vec); }
 CORE_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
 CORE_INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
 CORE_INLINE void store(float* to, Vec value) { std::memcpy(to, &value, sizeof value); }
@@ -127,6 +128,29 @@ CORE_INLINE Bits load_bytes(const void* from) {
 #else
   const uint8_t* bytes = static_cast<const uint8_t*>(from);
   return Bits{bytes[0], bytes[1], bytes[2], bytes[3]};
+#endif
+}
+
+CORE_INLINE Ints load_signed_bytes(const int8_t* from) {
+#if defined(CORE_AVX512)
+  return Ints(_mm512_cvtepi8_epi32(load_as<__m128i>(from)));
+#elif defined(CORE_AVX2)
+  return Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(from)));
+#else
+  return Ints{from[0], from[1], from[2], from[3]};
+#endif
+}
+
+// Stores the lowest byte of each lane.
+CORE_INLINE void store_low_bytes(int8_t* to, Ints values) {
+#if defined(CORE_AVX2)
+  const __m256i fours = _mm256_shuffle_epi8(__m256i(values), _mm256_set1_epi32(0x0c080400));
+  const __m128i low = _mm256_castsi256_si128(fours), high = _mm256_extracti128_si256(fours, 1);
+  _mm_storeu_si64(to, _mm_unpacklo_epi32(low, high));
+#else
+  using Narrow = int8_t __attribute__((vector_size(LANES)));
+  const Narrow bytes = __builtin_convertvector(values, Narrow);
+  std::memcpy(to, &bytes, LANES);
 #endif
 }
 

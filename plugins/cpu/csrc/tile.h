@@ -8,8 +8,6 @@
 
 namespace core {
 
-constexpr int LINE = 64;
-
 // A few rows leave registers for several panels, and several streams read memory faster than one.
 template <class Reader>
 constexpr int panels_for(int rows) {

@@ -34,6 +34,8 @@ def isa(request, monkeypatch):
         build = import_module(f"core_cpu._{request.param}")
         build.start_threads(3)
         replacements = {"native": lambda: build}
+    if request.param == "emulated_neon":
+        replacements["int8_units"] = lambda: "dotprod"
     kernels = [*plugin.core_kernels(), *plugin.core_attention_backends()]
     modules = {kernel.load.partition(":")[0] for kernel in kernels if kernel.provider == "cpu"}
     for module in [launch, panels, *map(import_module, modules)]:

@@ -13,7 +13,18 @@ from core_cpu import library
 
 HERE = Path(__file__).parent
 SOURCES = HERE.parents[2] / "plugins/cpu/csrc"
-KERNELS = ("linear", "attention", "latent", "blocks", "recurrent", "experts", "rowwise", "sampling")
+KERNELS = (
+    "integers",
+    "int8_linear",
+    "linear",
+    "attention",
+    "latent",
+    "blocks",
+    "recurrent",
+    "experts",
+    "rowwise",
+    "sampling",
+)
 BUILDS = ("emulated_neon", "emulated_avx512")
 CROSS, QEMU = "aarch64-linux-gnu-g++", "qemu-aarch64"
 
