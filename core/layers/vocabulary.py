@@ -89,7 +89,7 @@ class LMHead(Linear):
 
     def is_tied(self, context: Context) -> bool:
         """A head that the checkpoint stores is used even if the config ties it."""
-        own = ("lm_head.weight", "lm_head.weight_packed")
+        own = ("lm_head.weight", "lm_head.weight_packed", "lm_head.qweight")
         return bool(self.embedding) and not any(name in context.checkpoint for name in own)
 
     def rows(self, context: Context, index: int, outputs: int) -> list[Share]:

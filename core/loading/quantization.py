@@ -1,16 +1,34 @@
 """Finds the plugins' formats for a checkpoint and for -q. It imports no torch."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from core.errors import StartupError, suggest
 from core.plugins import QuantFormatEntry, Registry
 from core.settings import EngineSettings
 
+if TYPE_CHECKING:
+    from core.loading.repository import Repository
+
+
+def with_config_file(stated: Any, repository: "Repository", registry: Registry) -> Any:
+    """A quantization_config, or None, completed from a format's own file if the model has one."""
+    if stated and not isinstance(stated, dict):
+        return stated
+    for entry in registry.quant_formats.values():
+        wanted = entry.config_file and (stated or {}).get("quant_method") in (None, entry.name)
+        if wanted and (separate := repository.read_json(str(entry.config_file))):
+            return {"quant_method": entry.name} | separate | (stated or {})
+    return stated
+
 
 def readers_of(method: str, registry: Registry) -> list[QuantFormatEntry]:
-    """The formats that read a checkpoint of that `quant_method`."""
-    return [each for each in registry.quant_formats.values() if each.reads and each.name == method]
+    """The format of that `quant_method`, if it is installed, and then those that extend it."""
+    entries = [each for each in registry.quant_formats.values() if each.reads]
+    own = [each for each in entries if each.name == method and not each.extends]
+    if own and own[0].override:  # it replaces all that was there
+        return own
+    return own + [each for each in entries if each.extends == method]
 
 
 def method_of(config: Any) -> str | None:
@@ -26,7 +44,7 @@ def choose_reader(name: str, config: Any, registry: Registry) -> str | None:
     if readers := readers_of(method, registry):
         return readers[-1].reads
     entries = registry.quant_formats.values()
-    readable = dict.fromkeys(each.name for each in entries if each.reads)
+    readable = dict.fromkeys(each.extends or each.name for each in entries if each.reads)
     with_q = ", with -q" if any(each.makes for each in entries) else ""
     others = f"It reads {', '.join(readable)}. Or use the unquantised model{with_q}."
     raise StartupError(
@@ -41,7 +59,9 @@ def choose_quantizer(
     """The class that quantises the checkpoint at load, if -q asks for that."""
     quantizers = {each.name: each.makes for each in registry.quant_formats.values() if each.makes}
     wanted = settings.quantization
-    stored_as = {method_of(config)}
+    method = method_of(config)
+    readers = readers_of(method, registry) if method else []
+    stored_as = {method, *(alias for each in readers for alias in each.aliases)}
     if wanted and wanted not in stored_as and wanted not in quantizers:
         others = f"It can make {', '.join(quantizers)}.{suggest(wanted, quantizers)}"
         raise StartupError(

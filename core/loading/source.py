@@ -2,6 +2,7 @@
 
 import logging
 import re
+from dataclasses import replace
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +10,7 @@ from msgspec import Struct, structs
 
 from core.errors import StartupError, UnsupportedModelError, printable
 from core.loading.config import StoredConfig
-from core.loading.quantization import choose_quantizer, choose_reader
+from core.loading.quantization import choose_quantizer, choose_reader, with_config_file
 from core.loading.refusal import Obstacles
 from core.loading.rope import max_positions
 from core.plugins import Registry
@@ -75,6 +76,9 @@ def describe_model(
     repository.refuse_adapter()
     name, stored = repository.name, StoredConfig.read(repository, settings.hf_overrides)
     stored.warn_of_misspelt(settings.hf_overrides)
+    if stored.quantization or not any("quantization_config" in each for each in stored.levels):
+        quantization = with_config_file(stored.quantization, repository, registry)
+        stored = replace(stored, quantization=quantization)
     obstacles, source = obstacles or Obstacles(name), None
     with obstacles.checking():
         source = _describe_decoder(stored, settings, registry, obstacles)

@@ -126,6 +126,13 @@ class QuantFormatEntry(Declaration):
     fit_priority: int | None = None
     """If set, a model that does not fit is planned in this format too. Formats are tried from the
     highest priority down, and the first that fits is suggested."""
+    extends: str | None = None
+    """Another `quant_method`, some of whose modules this reads in place of that method's own
+    format. If that is installed, `reads` is given it as a third argument, for the other modules."""
+    config_file: str | None = None
+    """A JSON file beside config.json that may hold this format's `quantization_config`."""
+    aliases: tuple[str, ...] = ()
+    """Other names that -q accepts for a checkpoint in this format. They change nothing."""
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from core.weights.integer import Integer
 from core.weights.matrix import Capabilities
 from core.weights.minifloat import Minifloat, pack_bits, unpack_bits
 from core.weights.packing import Activations, Packing, Quantized, Weight
+from core.weights.rules import ModuleRules
 from core.weights.scaling import quantize
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "Checkpoint",
     "Integer",
     "Minifloat",
+    "ModuleRules",
     "Packing",
     "Part",
     "Quantized",

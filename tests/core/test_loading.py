@@ -65,7 +65,7 @@ def test_shards_are_read_in_slices(sharded, monkeypatch):
         (lambda f: edit_config(f, architectures=["Novel"]), "Novel: .*install a plugin"),
         (lambda f: edit_config(f, hidden_size="wide"), "config of .* is not valid"),
         (lambda f: edit_config(f, hidden_act="swoosh"), "activation 'swoosh'"),
-        (lambda f: edit_config(f, quantization_config={"quant_method": "awq"}), "'awq'"),
+        (lambda f: edit_config(f, quantization_config={"quant_method": "hqq"}), "'hqq'"),
         (lambda f: edit_config(f, rope_scaling={"type": "novel", "factor": 2}), "'novel'"),
         (lambda f: (f / "config.json").write_text("{"), "Cannot read .*config.json"),
         (

@@ -181,9 +181,9 @@ def test_quantisation_settings_are_found_wherever_they_are(tmp_path):
         assert source.reader
         assert source.config["quantization_config"] == FP8
         assert not describe(tmp_path, hf_overrides={"quantization_config": None}).reader
-    separate = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "NVFP4"}}
+    separate = {"producer": {"name": "a-tool"}, "quantization": {"quant_algo": "NVFP4"}}
     (tmp_path / "hf_quant_config.json").write_text(json.dumps(separate))
-    with pytest.raises(StartupError, match="quantised with 'modelopt'"):
+    with pytest.raises(StartupError, match="quantised with 'a-tool'"):
         describe(tmp_path, wrapper())
 
 

@@ -10,6 +10,11 @@ _FORMATS = (
     "fbgemm_fp8",
     "quark",
     "core_fp",
+    "core_packed",
+    "modelopt",
+    "mxfp8",
+    "nvfp4",
+    "int[48]",
 )
 
 _UNTESTABLE = "transformers does not have it, so there is nothing independent to test it against"
@@ -29,5 +34,6 @@ HINTS = [
     *(InstallHint("model", pattern, "", unsupported=why) for pattern, why in _UNSUPPORTED.items()),
     InstallHint("output_parser", "deepseek*", "core-llm-deepseek"),
     *(InstallHint("quant_format", pattern, "core-llm-quant-fp") for pattern in _FORMATS),
+    *(InstallHint("quant_format", name, "core-llm-quant-int") for name in ("awq", "gptq")),
     InstallHint("container", ".gguf", "core-llm-quant-int"),
 ]

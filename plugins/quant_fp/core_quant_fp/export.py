@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
 
-from msgspec.structs import replace
 from rich.console import Console
 from rich.progress import track
 
@@ -18,14 +17,21 @@ from core import log
 from core.errors import StartupError
 from core.inspection import Inspection, inspect_model
 from core.plugins import Registry
-from core.weights import Checkpoint, Packing, Part, Window
-from core_quant_fp import layouts
-from core_quant_fp.recipes import recipe
+from core.weights import Checkpoint, Part, Window
+from core_quant_fp import layouts, packed
 from core_quant_fp.settings import QuantizeSettings
 from core_quant_fp.writer import ShardWriter, atomic_folder, check_destination
 
 _SMALL_FILE_SUFFIXES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".md", "")
-_QUANTIZED = ("weight", "weight_packed", "weight_scale", "weight_scale_inv", "input_scale")
+_NOT_COPIED = ("config.json", "hf_quant_config.json", "quantize_config.json", "quant_config.json")
+_QUANTIZED = (
+    *("weight", "weight_packed", "weight_shape", "weight_zero_point", "weight_g_idx", "scale"),
+    *("weight_scale", "weight_scale_inv", "weight_scale_2", "weight_global_scale"),
+    *("input_scale", "input_global_scale", "input_zero_point"),
+    *("qweight", "qzeros", "scales", "g_idx"),
+    *packed.SUFFIXES.values(),
+)
+"""What a module's matrix may be stored in, in any format that can be read."""
 
 
 def run(settings: QuantizeSettings, registry: Registry) -> int:
@@ -37,25 +43,25 @@ def run(settings: QuantizeSettings, registry: Registry) -> int:
     ]
     if not settings.model or settings.quantization not in formats:
         raise StartupError(f"Give a model, and -q with one of {', '.join(formats)}.")
-    target, output = recipe(settings), settings.output.expanduser().resolve()
+    output = settings.output.expanduser().resolve()
     check_destination(output)
     model = _with_whole_parts(inspect_model(settings, registry))
-    if other := next(
-        (
-            p
-            for p, packing in model.parts.items()
-            if packing.scale and not _same_weights(packing, target)
-        ),
-        None,
-    ):
+    quantized = {part: packing for part, packing in model.parts.items() if packing.scale}
+    if not quantized:
         raise StartupError(
-            f"{other.module} is already {model.parts[other]}. Serve this checkpoint as it is, or "
-            "quantise the full-precision model."
+            f"{settings.model} has no layer for -q {settings.quantization} to round."
         )
+    for part, packing in quantized.items():
+        if packing.block[0] > 1 or packing.permuted:  # -q leaves it alone, and no layout holds it
+            raise StartupError(
+                f"{part.module} is already {packing}. Serve this checkpoint as it is, or "
+                "quantise the full-precision model."
+            )
+    layout = layouts.choose(quantized.values())
 
     with _exiting_on_sigterm(), atomic_folder(output) as folder:
-        size = _write_weights(model, folder)
-        _write_small_files(model, folder, target, settings)
+        size = _write_weights(model, folder, layout)
+        _write_small_files(model, folder, layout, settings)
     print(f"Wrote {log.size(size)} of weights. Serve them with: core serve {output}")
     return 0
 
@@ -77,10 +83,6 @@ def _with_whole_parts(model: Inspection) -> Inspection:
         for part, packing in model.parts.items()
     }
     return dataclasses.replace(model, parts=parts)
-
-
-def _same_weights(packing: Packing, target: Packing) -> bool:
-    return replace(packing, activations=target.activations) == target
 
 
 def _is_shared_head(part: Part) -> bool:
@@ -106,7 +108,7 @@ def _source_tensors(part: Part) -> list[str]:
     return [*stacked, *(f"{part.module}.{suffix}" for suffix in _QUANTIZED)]
 
 
-def _write_weights(model: Inspection, folder: Path) -> int:
+def _write_weights(model: Inspection, folder: Path, layout: layouts.Layout) -> int:
     checkpoint, writer = model.format.checkpoint, ShardWriter(folder)
     quantized = [part for part, packing in model.parts.items() if packing.scale]
     # Other engines cannot look tokens up in a quantised matrix, so a tied embedding is kept too.
@@ -118,7 +120,7 @@ def _write_weights(model: Inspection, folder: Path) -> int:
     }
     kept = [name for name in checkpoint.names() if name not in replaced]
     for name in kept:
-        if name.endswith((".weight_scale", ".weight_scale_inv")):
+        if name.endswith((".weight_scale", ".weight_scale_inv", ".qweight")):
             raise StartupError(
                 f"{name} belongs to a quantised layer that the model does not use, so it cannot "
                 "be converted. Quantise the full-precision model."
@@ -128,7 +130,7 @@ def _write_weights(model: Inspection, folder: Path) -> int:
         if isinstance(item, Part):
             module = _stored_module(checkpoint, item)
             weight = model.format.read(item, model.parts[item], Window.of(item))
-            writer.add(layouts.tensors(module, weight))
+            writer.add(layouts.tensors(layout, module, weight))
         elif isinstance(item, str):
             writer.add({item: checkpoint.read(item)})
     writer.finish()
@@ -136,11 +138,11 @@ def _write_weights(model: Inspection, folder: Path) -> int:
 
 
 def _write_small_files(
-    model: Inspection, folder: Path, target: Packing, settings: QuantizeSettings
+    model: Inspection, folder: Path, layout: layouts.Layout, settings: QuantizeSettings
 ) -> None:
     for path in model.folder.iterdir():
         wanted = path.suffix in _SMALL_FILE_SUFFIXES and not path.name.endswith(".index.json")
-        if wanted and path.is_file() and path.name != "config.json":
+        if wanted and path.is_file() and path.name not in _NOT_COPIED:
             shutil.copyfile(path, folder / path.name)
 
     config = json.loads((model.folder / "config.json").read_bytes())
@@ -154,5 +156,10 @@ def _write_small_files(
         level.pop("quantization_config", None)
         if untied and (level is config or "tie_word_embeddings" in level):
             level["tie_word_embeddings"] = False
-    config["quantization_config"] = layouts.quantization_config(target, ignore)
+    modules = {
+        _stored_module(model.format.checkpoint, part): packing
+        for part, packing in model.parts.items()
+        if packing.scale
+    }
+    config["quantization_config"] = layouts.quantization_config(layout, modules, ignore)
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")  # last of all

@@ -4,7 +4,7 @@ from core.plugins import Command, QuantFormatEntry, SettingsEntry, hookimpl
 
 CORE_API = 2
 
-READ_ONLY_FORMATS = ("compressed-tensors", "fbgemm_fp8", "quark", "core_fp")
+READ_ONLY_FORMATS = ("compressed-tensors", "fbgemm_fp8", "quark", "core_fp", "mxfp8")
 
 _READER = "core_quant_fp.reader:QuantizedCheckpoint"
 _MAKER = "core_quant_fp.quantizer:Quantizer"
@@ -18,6 +18,9 @@ def core_quant_formats() -> Iterable[QuantFormatEntry]:
     yield QuantFormatEntry("mxfp4", reads=_READER, makes=_MAKER, fit_priority=1)
     for method in READ_ONLY_FORMATS:
         yield QuantFormatEntry(method, reads=_READER)
+    vllm_names = ("modelopt_fp4", "modelopt_mxfp8", "modelopt_mixed")
+    yield QuantFormatEntry("modelopt", reads=_READER, aliases=vllm_names)
+    yield QuantFormatEntry("core_packed", reads="core_quant_fp.packed:PackedCheckpoint")
     for name in (*(f"fp{bits}" for bits in range(2, 8)), "deepspeedfp"):
         yield QuantFormatEntry(name, makes=_MAKER)
 

@@ -129,7 +129,7 @@ def test_a_quantised_checkpoint_is_kept_or_rounded_again(llama, tmp_path, caplog
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"quantization": "awq"}, "It can make fp8, mxfp4"),
+        ({"quantization": "hqq"}, "It can make fp8, mxfp4"),
         ({"quantization": "deepspeedfp"}, "--deepspeed-fp-bits 4, 6, 8 or 12"),
         ({"quantization": "fp4", "quant_exp_bits": 4}, "from 1 to 3"),
         ({"quantization": "fp8", "quant_exp_bits": 5}, "Drop it"),

@@ -12,7 +12,7 @@ from core.platforms.reference import ReferencePlatform
 from core.testing import check_format, check_model
 from core.weights import Capabilities, Packing, quantize
 from core.weights.matrix import to_fnuz
-from core_quant_fp.schemes import matcher
+from core.weights.rules import matcher
 from tests.support import quantized as q
 from tests.support.checkpoints import random_tokens
 from tests.support.oracle import errors, reference_model, tiny
@@ -161,11 +161,11 @@ SCALE = "model.layers.1.mlp.down_proj.weight_scale_inv"
 @pytest.mark.parametrize(
     ("config", "damage", "message"),
     [
-        ({"quant_method": "awq"}, dict, "'awq'.*compressed-tensors"),
+        ({"quant_method": "hqq"}, dict, "'hqq'.*compressed-tensors"),
         (
-            compressed((["Linear"], {"type": "int", "strategy": "group"})),
+            compressed((["Linear"], {"strategy": "group", "group_size": 64})),
             dict,
-            "int8 weights by group",
+            "float8 weights by group",
         ),
         (
             {"quant_method": "quark", "global_quant_config": quark_fp8("per_block")},

@@ -1,5 +1,6 @@
 """Chooses the layout and tile for a weight, and launches `matmul.multiply`."""
 
+import math
 from dataclasses import dataclass
 from functools import cache
 
@@ -23,8 +24,8 @@ class WeightLayout:
     """How a weight and its input are stored, as a compile-time constant."""
 
     kind: str
-    """`plain` is unquantised and `decoded` is converted in registers. `fp8` and `scaled` (MXFP4)
-    are multiplied natively."""
+    """`plain` is unquantised and `decoded` is converted in registers. `fp8`, `int8` and `scaled`
+    (MXFP4 and MXFP8) are multiplied natively."""
     scaling: str
     """When the weight's scales are applied: `first` to its values, at each `step`, or `last`."""
     outputs: int
@@ -38,6 +39,14 @@ class WeightLayout:
     group: int
     """`height` rows by `group` inputs share a scale. A group of 0 is a whole row."""
     groups: int
+    scale_type: str
+    scale_format: Format | None
+    offset: str
+    outer: str
+    """When outer scales are applied, if there are any: `first` or `last`."""
+    outer_group: int
+    outer_groups: int
+    element_type: str
     input_type: str
     input_bits: int
     """4 if two inputs are packed into each element of their tensor, and otherwise 8."""
@@ -45,40 +54,74 @@ class WeightLayout:
     input_groups: int
 
 
+def _method(packing: Packing, dtype: str, native_mx: bool) -> tuple[str, str]:
+    """A layout's `kind` and `scaling`."""
+    if not packing.scale:
+        return "plain", ""
+    scheme, group = packing.activations, packing.block[1]
+    if native_mx and packing == Packing(packing.element, "e8m0", (1, 32), scheme):
+        mx_inputs = scheme and (scheme.scale, scheme.group) == ("e8m0", 32)
+        if packing.element == "e2m1" and (scheme or dtype in _SCALED_TYPES):
+            return "scaled", ""
+        if packing.element == "e4m3fn" and mx_inputs:
+            return "scaled", ""
+    later = "step" if group else "last"
+    if scheme:
+        return "int8" if packing.integer else "fp8", later
+    one_scale_a_tile = group % 128 == 0 and packing.offset != "additive" and not packing.outer_group
+    fits_fp16 = packing.integer or packing.minifloat.exponent <= 4
+    return "decoded", later if one_scale_a_tile and fits_fp16 else "first"
+
+
 @cache
-def _layout(
+def layout_of(
     packing: Packing, outputs: int, inputs: int, dtype: str, native_mx: bool
 ) -> WeightLayout:
-    scheme, (height, group), element = (
-        packing.activations,
-        packing.block,
-        format_of(packing.element),
-    )
-    mx = (packing.element, packing.scale, group) == ("e2m1", "e8m0", 32)
-    if not element:
-        kind, scaling = "plain", ""
-    elif mx and native_mx and (scheme or dtype in _SCALED_TYPES):
-        kind, scaling = "scaled", ""
-    elif not scheme and (0 < group < 128 or packing.minifloat.exponent > 4):
-        kind, scaling = "decoded", "first"  # many scales to a tile, or codes too large for fp16
-    else:
-        kind, scaling = "fp8" if scheme else "decoded", "step" if group else "last"
+    scheme, element = packing.activations, format_of(packing.element)
     padded = padded_inputs(inputs, packing.bits) if element else inputs
+    # NVFP4's codes times its inner scales are exact in 16 bits, so its outer scale waits.
+    outer = "first" if packing.outer_group or packing.offset == "additive" else "last"
     return WeightLayout(
-        *(kind, scaling, outputs, inputs, padded, packing.data_shape(1, padded)[1], element),
-        *(height, group, packing.scale_shape(1, inputs)[1]),
-        _SCALED_TYPES.get(scheme.element if scheme else dtype, ""),
-        *((scheme.packing.bits, scheme.group) if scheme else (8, 0)),
-        scheme.packing.scale_shape(1, inputs)[1] if scheme else 0,
+        *_method(packing, dtype, native_mx),
+        outputs=outputs,
+        inputs=inputs,
+        padded=padded,
+        pitch=packing.data_shape(1, padded)[1],
+        format=element,
+        height=packing.block[0],
+        group=packing.block[1],
+        groups=packing.scale_shape(1, inputs)[1],
+        scale_type=packing.scale or "",
+        scale_format=format_of("e4m3fn") if packing.scale == "e4m3fn" else None,
+        offset=packing.offset or "",
+        outer=outer if packing.outer else "",
+        outer_group=packing.outer_group,
+        outer_groups=packing.outer_shape(1, inputs)[1],
+        element_type=_SCALED_TYPES.get(packing.element, ""),
+        input_type=_SCALED_TYPES.get(scheme.element if scheme else dtype, ""),
+        input_bits=scheme.packing.bits if scheme else 8,
+        input_group=scheme.group if scheme else 0,
+        input_groups=scheme.packing.scale_shape(1, inputs)[1] if scheme else 0,
     )
+
+
+def weight_arguments(weight: Weight) -> list[Tensor]:
+    """The codes, and the four tables of `decoding.py`. The codes stand in for an absent one."""
+    tables = (weight.scales, weight.offsets, weight.outer_scales, weight.outer_offsets)
+    present = (weight.data if each is None else each for each in tables)
+    as_bytes = (t.view(torch.uint8) if t.dtype == torch.float8_e4m3fn else t for t in present)
+    return [view_fp8(weight.data, weight.packing.element), *as_bytes]
 
 
 def layout_and_tile(weight: Weight, dtype: torch.dtype, size: int) -> tuple[WeightLayout, Tile]:
     name, shape = str(dtype).removeprefix("torch."), (weight.outputs, weight.inputs)
-    layout = _layout(weight.packing, *shape, name, "e2m1" in device.current.gpu.elements)
+    layout = layout_of(weight.packing, *shape, name, "e2m1" in device.current.gpu.elements)
     description = f"{shape[0]}x{shape[1]} {weight.packing} {name}"
-    # With 16-bit inputs, MXFP4 is widened in registers, and its own tiles would not fit.
-    kind = "decoded" if layout.kind == "scaled" and not layout.input_group else layout.kind
+    kind = layout.kind
+    if kind == "scaled" and not layout.input_group:
+        kind = "decoded"  # MXFP4 is widened in registers, and its own tiles would not fit
+    elif weight.packing.activations and weight.packing.bits == 8:
+        kind = "fp8"  # both operands are bytes
     return layout, device.current.tiles.get(kind, size, description, dtype.itemsize // 2)
 
 
@@ -103,10 +146,24 @@ def multiply(
         order = blocks = rows.new_empty(1, dtype=torch.int32)
         tokens, block_rows = len(rows), tile.rows
         token_blocks = cdiv(tokens, block_rows)
+    if weight.order is not None:
+        gathered = rows.new_empty(tokens, weight.inputs)
+        columns = 4096 // block_rows
+        launch(
+            matmul.gather_inputs,
+            (token_blocks, cdiv(weight.inputs, columns)),
+            *(gathered, rows, weight.order, order, blocks),
+            *(tokens, tokens // len(rows), rows.stride(0)),
+            WIDTH=weight.inputs,
+            GROUPED=bool(routed),
+            ROWS=block_rows,
+            COLUMNS=columns,
+        )
+        rows = gathered
 
     depth = max(tile.depth, 32)
     if layout.kind != "scaled" and layout.scaling != "first":  # a step must lie within one group
-        depth = min(depth, layout.group or depth, layout.input_group or depth)
+        depth = math.gcd(depth, layout.group, layout.input_group)
     programs = token_blocks * cdiv(weight.outputs, tile.columns)
     # A few tokens of a narrow layer would leave most of the device idle, so the inputs are split.
     splits = max(1, min(device.current.gpu.units // programs, weight.inputs // 512))
@@ -117,8 +174,7 @@ def multiply(
         matmul.multiply,
         (programs, splits),
         *(out, partial, device.current.counters),
-        *(rows, x_scales, view_fp8(weight.data, weight.packing.element)),
-        *(weight.data if weight.scales is None else weight.scales, bias, order, blocks),
+        *(rows, x_scales, *weight_arguments(weight), bias, order, blocks),
         *(tokens, token_blocks, tokens // len(rows), rows.stride(0)),
         W=layout,
         GROUPED=bool(routed),
@@ -126,6 +182,7 @@ def multiply(
         ROWS=block_rows,
         COLUMNS=tile.columns,
         DEPTH=depth,
+        RUN=math.gcd(depth, layout.group),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
@@ -133,7 +190,7 @@ def multiply(
 
 
 def linear(x: Tensor | Quantized, weight: Weight, bias: Tensor | None) -> Tensor:
-    rows = x if isinstance(x, Quantized) else x.reshape(-1, weight.inputs)
+    rows = x if isinstance(x, Quantized) else x.reshape(-1, x.shape[-1])
     tokens = len(rows.codes if isinstance(rows, Quantized) else rows)
     out = multiply(rows, weight, matmul_class(tokens), bias)
     return out if isinstance(x, Quantized) else out.view(*x.shape[:-1], -1)

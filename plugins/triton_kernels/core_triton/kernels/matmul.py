@@ -8,89 +8,67 @@ decoded.
 import triton
 import triton.language as tl
 
+from core_triton.kernels.decoding import load_codes, load_tile, load_values, row_tables, scale_of
 from core_triton.kernels.launch import kernel
-from core_triton.kernels.numerics import decode, dot, narrow, scale_value, widen
+from core_triton.kernels.numerics import decode, dot, narrow, narrow_exact, scale_value, widen
 from core_triton.kernels.splits import is_last
 
 _GROUP_M = tl.constexpr(8)  # blocks of tokens that run together, and share weights through L2
 
 
 @triton.jit
-def _load(
-    rows: tl.tensor, step: tl.tensor, COLUMNS: tl.constexpr, WIDTH: tl.constexpr
-) -> tl.tensor:
-    """The `step`-th tile of rows that are `WIDTH` long, with zeros past their end."""
-    column = step * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    if WIDTH % COLUMNS == 0:
-        out = tl.load(rows[:, None] + column)
-    else:
-        out = tl.load(rows[:, None] + column, column < WIDTH, 0.0)
-    return out
-
-
-@triton.jit
-def _plane(
-    rows: tl.tensor, step: tl.tensor, BITS: tl.constexpr, W: tl.constexpr, DEPTH: tl.constexpr
-) -> tl.tensor:
-    """The bits that one bit plane (see `planes.py`) contributes to a tile of codes."""
-    BELOW: tl.constexpr = W.format.bits // (2 * BITS) * (2 * BITS)
-    data = _load(rows + W.padded * BELOW // 8, step, DEPTH * BITS // 8, W.padded * BITS // 8)
-    if BITS == 8:
-        codes = data.to(tl.int32)
-    else:
-        shifts = tl.arange(0, 8 // BITS)[None, None, :] * BITS
-        fields = (data.to(tl.int32)[:, :, None] >> shifts) & ((1 << BITS) - 1)
-        codes = tl.reshape(fields, (rows.shape[0], DEPTH))
-    return codes << BELOW
-
-
-@triton.jit
-def _codes(rows: tl.tensor, step: tl.tensor, W: tl.constexpr, DEPTH: tl.constexpr) -> tl.tensor:
-    if W.format.bits == 8:
-        codes = _load(rows, step, DEPTH, W.inputs)
-    else:
-        codes = tl.full((rows.shape[0], DEPTH), 0, tl.int32)
-        for power in tl.static_range(4):
-            if W.format.bits & (1 << power):
-                codes |= _plane(rows, step, 1 << power, W, DEPTH)
-    return codes
+def _signed(rows: tl.tensor, step: tl.tensor, W: tl.constexpr, DEPTH: tl.constexpr) -> tl.tensor:
+    """A tile of int8 codes, which are stored with a bias, in two's complement."""
+    WIDTH: tl.constexpr = W.inputs
+    return (load_tile(rows, step, DEPTH, WIDTH, 128) ^ 128).to(tl.int8, bitcast=True)
 
 
 @triton.jit
 def _step(
-    sums: tl.tensor, sources: tl.tuple, step: tl.tensor, W: tl.constexpr, DEPTH: tl.constexpr
+    sums: tl.tensor,
+    sources: tl.tuple,
+    tables: tl.tuple,
+    step: tl.tensor,
+    W: tl.constexpr,
+    RUN: tl.constexpr,
+    DEPTH: tl.constexpr,
 ) -> tl.tensor:
     FORMAT: tl.constexpr = W.format  # Triton 3.6 cannot pass an attribute on directly
-    x_rows, x_scales, rows, scales = sources
-    x = tl.trans(_load(x_rows, step, DEPTH * W.input_bits // 8, (W.inputs * W.input_bits + 7) // 8))
+    x_rows, x_scales, rows = sources
+    scales = tables[0]
+    if W.kind == "int8":
+        x = tl.trans(_signed(x_rows, step, W, DEPTH))
+    else:
+        BYTES: tl.constexpr = (W.inputs * W.input_bits + 7) // 8
+        x = tl.trans(load_tile(x_rows, step, DEPTH * W.input_bits // 8, BYTES))
+
     if W.kind == "plain":
-        sums = dot(_load(rows, step, DEPTH, W.inputs), x, sums)
+        sums = dot(load_tile(rows, step, DEPTH, W.inputs), x, sums)
+    elif W.kind == "int8":
+        sums = tl.dot(_signed(rows, step, W, DEPTH), x, sums, out_dtype=tl.int32)
     elif W.kind == "scaled":
-        codes = _load(rows, step, DEPTH // 2, W.padded // 2)
-        exponents = _load(scales, step, DEPTH // 32, W.groups)
+        codes = load_tile(rows, step, DEPTH * W.format.bits // 8, W.pitch)
+        exponents = load_tile(scales, step, DEPTH // 32, W.groups)
+        ELEMENT: tl.constexpr = W.element_type
         INPUT: tl.constexpr = W.input_type
         if W.input_group:
-            x_exponents = _load(x_scales, step, DEPTH // 32, W.groups)
-            sums = tl.dot_scaled(codes, exponents, "e2m1", x, x_exponents, INPUT, sums)
+            x_exponents = load_tile(x_scales, step, DEPTH // 32, W.groups)
+            sums = tl.dot_scaled(codes, exponents, ELEMENT, x, x_exponents, INPUT, sums)
         else:
-            sums = tl.dot_scaled(codes, exponents, "e2m1", x, None, INPUT, sums)
+            sums = tl.dot_scaled(codes, exponents, ELEMENT, x, None, INPUT, sums)
     elif W.scaling == "first":
-        if W.group and W.group < DEPTH:
-            own = scale_value(_load(scales, step, DEPTH // W.group, W.groups))[:, :, None]
-        else:
-            own = scale_value(tl.load(scales + step * DEPTH // (W.group or W.inputs)))[
-                :, None, None
-            ]
-        codes = _codes(rows, step, W, DEPTH)
-        values = decode(codes, FORMAT) if codes.dtype.is_int() else codes.to(tl.float32)
-        values = tl.reshape(values, (own.shape[0], own.shape[1], DEPTH // own.shape[1])) * own
-        sums = dot(narrow(tl.reshape(values, codes.shape), x.dtype), x, sums)
+        sums = dot(narrow(load_values(rows, tables, step, W, RUN, DEPTH), x.dtype), x, sums)
     else:
-        weights = widen(_codes(rows, step, W, DEPTH), FORMAT, x.dtype)
+        codes, group = load_codes(rows, step, W, DEPTH), step * DEPTH // (W.group or W.inputs)
+        if W.offset == "zero_point":  # the difference has at most 8 bits, which bf16 holds
+            zero = tl.load(tables[1] + group).to(tl.float32)[:, None]
+            weights = narrow_exact(decode(codes, FORMAT) - zero, x.dtype)
+        else:
+            weights = widen(codes, FORMAT, x.dtype)
         if W.group or W.input_group:
             product = dot(weights, x, tl.full(sums.shape, 0, tl.float32))
             if W.group:
-                product *= scale_value(tl.load(scales + step * DEPTH // W.group))[:, None]
+                product *= scale_of(tl.load(scales + group), W)[:, None]
             if W.input_group:
                 product *= scale_value(tl.load(x_scales + step * DEPTH // W.input_group))[None, :]
             sums += product
@@ -108,6 +86,9 @@ def multiply(
     x_scales: tl.tensor,
     weight: tl.tensor,
     scales: tl.tensor,
+    offsets: tl.tensor,
+    outer_scales: tl.tensor,
+    outer_offsets: tl.tensor,
     bias: tl.tensor,
     order: tl.pi32_t,
     blocks: tl.pi32_t,
@@ -121,6 +102,7 @@ def multiply(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    RUN: tl.constexpr,
 ) -> None:
     """If `GROUPED`, output row i is row i // copies of x, times the expert of routing choice i."""
     PER_BAND: tl.constexpr = _GROUP_M * ((W.outputs + COLUMNS - 1) // COLUMNS)
@@ -143,20 +125,23 @@ def multiply(
         live = row < tokens
         source = tl.minimum(row, tokens - 1).to(tl.int64)
 
-    own_scales = scales + weight_row // W.height * W.groups
+    tables = row_tables(scales, offsets, outer_scales, outer_offsets, weight_row, W)
     own_x_scales = x_scales + source * W.input_groups
-    sources = (x + source * x_stride, own_x_scales, weight + weight_row * W.pitch, own_scales)
+    sources = (x + source * x_stride, own_x_scales, weight + weight_row * W.pitch)
     STEPS: tl.constexpr = (W.inputs + DEPTH - 1) // DEPTH
     start, stop, split, splits = 0, STEPS, tl.program_id(1), tl.num_programs(1)
     if SPLIT:
         start, stop = split * STEPS // splits, (split + 1) * STEPS // splits
-    sums = tl.full((COLUMNS, ROWS), 0, tl.float32)
+    totals = tl.full((COLUMNS, ROWS), 0, tl.int32 if W.kind == "int8" else tl.float32)
     for step in range(start, stop):
-        sums = _step(sums, sources, step, W, DEPTH)
+        totals = _step(totals, sources, tables, step, W, RUN, DEPTH)
 
+    sums = totals.to(tl.float32)
     if W.scaling == "last":
-        sums *= scale_value(tl.load(own_scales))[:, None]
-    if W.kind == "fp8" and not W.input_group:
+        sums *= scale_of(tl.load(tables[0]), W)[:, None]
+    if W.outer == "last":
+        sums *= tl.load(tables[2]).to(tl.float32)[:, None]
+    if W.input_groups and not W.input_group:
         sums *= scale_value(tl.load(own_x_scales))[None, :]
     if bias is not None:  # an expert's own, since `weight_row` counts through the stack
         sums += tl.where(split == 0, tl.load(bias + weight_row).to(tl.float32), 0.0)[:, None]
@@ -173,3 +158,38 @@ def multiply(
             tl.store(out + at, narrow(total, out.dtype.element_ty), mask)
     else:
         tl.store(out + at, narrow(sums, out.dtype.element_ty), mask)
+
+
+@kernel
+def gather_inputs(
+    out: tl.tensor,
+    x: tl.tensor,
+    columns: tl.tensor,
+    order: tl.pi32_t,
+    blocks: tl.pi32_t,
+    tokens: tl.int32,
+    copies: tl.int32,
+    x_stride: tl.int64,
+    WIDTH: tl.constexpr,
+    GROUPED: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Put each row of x in the order of a permuted weight's columns, or of its expert's.
+
+    Rows are found as in `multiply`, and `out` has one for each of its outputs."""
+    block, column = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    if GROUPED:
+        first, end = tl.load(blocks + 3 * block + 1), tl.load(blocks + 3 * block + 2)
+        if first >= end:
+            return
+        live = first + tl.arange(0, ROWS) < end
+        row = tl.load(order + first + tl.arange(0, ROWS), live, 0).to(tl.int64)
+        columns += tl.load(blocks + 3 * block).to(tl.int64) * WIDTH
+    else:
+        row = (block * ROWS + tl.arange(0, ROWS)).to(tl.int64)
+        live = row < tokens
+    mask = live[:, None] & (column < WIDTH)[None, :]
+    inputs = tl.load(columns + column, column < WIDTH, 0)
+    values = tl.load(x + (row // copies * x_stride)[:, None] + inputs[None, :], mask)
+    tl.store(out + row[:, None] * WIDTH + column[None, :], values, mask)

@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from core.weights import Minifloat
+from core.weights import Integer, Minifloat
 from core_triton import device
 
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
@@ -39,6 +39,16 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def narrow_exact(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Convert fp32 values that `dtype` holds exactly."""
+    if dtype == tl.bfloat16:  # before gfx950, AMD rounds to bf16 in software
+        out = (x.to(tl.uint32, bitcast=True) >> 16).to(tl.uint16).to(dtype, bitcast=True)
+    else:
+        out = x.to(dtype)
+    return out
+
+
+@triton.jit
 def sigmoid(x: tl.tensor) -> tl.tensor:
     return 1 / (1 + tl.exp(-x))
 
@@ -61,17 +71,23 @@ def softplus(x: tl.tensor) -> tl.tensor:
 
 @dataclass(frozen=True)
 class Format:
-    """A `Minifloat`, as a compile-time constant."""
+    """A `Minifloat` or an `Integer`, as a compile-time constant."""
 
     bits: int
     mantissa: int
     bias: int
+    """That of the exponent, or for an integer, the code of 0."""
     maximum: float
     negative_zero: bool
+    integer: bool = False
 
 
 @cache
 def format_of(element: str) -> Format | None:
+    if integer := Integer.named(element):
+        return Format(
+            integer.bits, 0, -integer.minimum, float(integer.maximum), False, integer=True
+        )
     if not (m := Minifloat.named(element.removeprefix("float8_"))):
         return None
     return Format(m.bits, m.mantissa, m.bias, m.maximum, m.suffix != "fnuz")
@@ -88,6 +104,17 @@ def view_fp8(codes: torch.Tensor, element: str) -> torch.Tensor:
 
 @triton.jit
 def encode(x: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """The int32 codes nearest to fp32 values."""
+    if FORMAT.integer:  # the last place of an fp32 near 1.5 * 2^23 is 1, so the sum rounds x
+        rounded = tl.minimum(tl.maximum(x, -FORMAT.bias), FORMAT.maximum) + 12582912.0
+        out = (rounded.to(tl.int32, bitcast=True) + FORMAT.bias) & 255
+    else:
+        out = _encode_minifloat(x, FORMAT)
+    return out
+
+
+@triton.jit
+def _encode_minifloat(x: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     """`Minifloat.encode`, in integer arithmetic so that it is exact on every target."""
     LEAST: tl.constexpr = 128 - FORMAT.bias
     SIGN: tl.constexpr = 1 << (FORMAT.bits - 1)
@@ -103,8 +130,19 @@ def encode(x: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def decode(codes: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    """The fp32 values of codes. Shifting a code's bits into an fp32 gives its value, subnormals
-    included, but for a power of two that corrects the exponent's bias."""
+    """The fp32 values of codes."""
+    if FORMAT.integer:  # as the low bits of 2^23, which spares a slow conversion
+        shifted = (codes.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True)
+        out = shifted - (8388608.0 + FORMAT.bias)
+    else:
+        out = _decode_minifloat(codes, FORMAT)
+    return out
+
+
+@triton.jit
+def _decode_minifloat(codes: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """Shifting a code's bits into an fp32 gives its value, subnormals included, but for a power
+    of two that corrects the exponent's bias."""
     SIGN: tl.constexpr = 1 << (FORMAT.bits - 1)
     wide = codes.to(tl.int32)
     bits = ((wide & (SIGN - 1)) << (23 - FORMAT.mantissa)) | ((wide & SIGN) << (32 - FORMAT.bits))
@@ -115,11 +153,7 @@ def decode(codes: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
 def widen(x: tl.tensor, FORMAT: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
     """Convert stored values, or codes that `dtype` holds exactly, to a dot's operand."""
     if x.dtype.is_int():
-        values = decode(x, FORMAT)
-        if dtype == tl.bfloat16:  # before gfx950, AMD rounds to bf16 in software
-            out = (values.to(tl.uint32, bitcast=True) >> 16).to(tl.uint16).to(dtype, bitcast=True)
-        else:
-            out = values.to(dtype)
+        out = narrow_exact(decode(x, FORMAT), dtype)
     elif x.dtype == dtype or x.dtype.is_fp8():
         out = x.to(dtype)
     else:

@@ -80,7 +80,7 @@ class GpuPlatform(Platform):
         self._process_groups = ProcessGroups(self.device)
         gpu = self.gpu
         self.target = gpu.target
-        self.quantization = Capabilities(gpu.fp8, gpu.elements)
+        self.quantization = Capabilities(gpu.fp8, gpu.elements | {"int8"})
         self.macs_per_byte = gpu.teraflops[0] / 2 / gpu.terabytes_per_second
         name = f"{gpu.target}{'-emulated' if settings.emulate else ''}.json"
         self.tiles = Tiles(gpu.target, settings.cache_dir / "tiles" / name)
@@ -179,7 +179,7 @@ class GpuPlatform(Platform):
 
     def roofline(self, element: str) -> tuple[float, float]:
         rates = self.gpu.teraflops
-        narrowness = 2 if element == "e2m1" else int(element.startswith("e4m3"))
+        narrowness = 2 if element == "e2m1" else int(element.startswith(("e4m3", "int8")))
         return self.gpu.terabytes_per_second * 1e12, rates[min(narrowness, len(rates) - 1)] * 5e11
 
     def tune(self, cost: Callable[[], float]) -> None:
