@@ -28,7 +28,8 @@ _DECODE_TOKENS = (32, 4, 256)
 
 def tune_kernels(sites: Sequence[Site], registry: Registry, platform: Platform) -> None:
     """Tune the heaviest sites that no earlier start has. The platform saves the result."""
-    seconds = platform.tuning_seconds
+    seconds = platform.settings.tuning_seconds
+    seconds = platform.tuning_seconds if seconds is None else seconds
     if not seconds or not (heaviest := list(_heaviest(sites, registry, platform))[:_MOST_SITES]):
         return
     folder = platform.settings.cache_dir / "tiles" / "visited"

@@ -123,6 +123,10 @@ class EngineSettings(PluginSelection, ModelSettings):
     strict_kernels: bool = False
     """Refuse to start if a multiply, attention or MoE is left on the slow reference."""
 
+    tuning_seconds: float | None = Field(default=None, ge=0, le=3600)
+    """How long a model's first start on a GPU may tune its kernels' tiles. 0 skips it. Default:
+    120."""
+
     enforce_eager: bool = False
     """Run every step eagerly, with no graph capture."""
 

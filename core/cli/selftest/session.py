@@ -38,6 +38,7 @@ class Session:
             "plugins": options.plugins,
             "disable_plugin": options.disable_plugin,
             "cache_dir": str(self.scratch / "cache"),
+            "tuning_seconds": 0,  # its workers share the device, so timings would mislead
         }
         self.platform = open_platform(*configure(**self._common))
         torch.set_num_threads(max(1, usable_cores() // job.jobs))
