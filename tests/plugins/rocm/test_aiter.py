@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import nullcontext
+from importlib import import_module
 from itertools import product
 
 import pytest
@@ -9,15 +10,27 @@ import torch
 from msgspec.structs import replace
 
 from core import ops
-from core.attention import mla
+from core.attention import attention, mla
 from core.errors import StartupError
 from core.kernels.compatibility import trial_sizes, unsupported_reason
 from core.kernels.selection import choose_kernels
 from core.plugins import Registry
 from core.testing import check_kernel
 from core.weights import Packing
+from core_rocm.aiter import mla_mode
 from tests.plugins.rocm import aiter_double
-from tests.plugins.triton_kernels.cases import BF16, F16, FN, FNUZ, GPT_OSS, MX, MX4, fp8, latent
+from tests.plugins.triton_kernels.cases import (
+    BF16,
+    F16,
+    FN,
+    FNUZ,
+    GPT_OSS,
+    MX,
+    MX4,
+    fp8,
+    grouped,
+    latent,
+)
 from tests.support import checkpoints
 from tests.support import quantized as q
 from tests.support.families import DEEPSEEK
@@ -109,28 +122,83 @@ def test_a_wrong_softmax_scale_is_rejected(aiter, monkeypatch):
 
 
 @pytest.mark.parametrize(("target", "element"), [("gfx942", FNUZ), ("gfx950", FN)])
-def test_its_mla_is_offered_exactly_what_it_has_kernels_for(aiter, target, element):
+def test_its_mla_is_given_only_what_it_has_kernels_for(aiter, target, element):
     aiter()
-    from aiter.mla import mla_decode_fwd
-
-    def has_kernel(spec):
-        width, index = spec.latent_dim + spec.rope_dim, torch.arange(2).int()
-        q = torch.zeros(1, spec.heads, width, dtype=getattr(torch, spec.dtype))
-        cache = torch.zeros(1, 1, 1, width, dtype=getattr(torch, spec.cache.dtype))
-        out = q[..., : spec.latent_dim].clone()
-        try:
-            mla_decode_fwd(q, cache, out, index, index, index, index[1:], 1)
-        except (AssertionError, RuntimeError):
-            return False
-        return True
-
     platform, kernel = emulated(target), declared(mla)
+    from aiter.mla import find_kernel
+
+    def has_kernel(spec, mode, queries):
+        q = torch.zeros(1, spec.heads, dtype=getattr(torch, spec.dtype))
+        try:
+            find_kernel(q, q.to(getattr(torch, spec.cache.dtype)), mode == "persistent", queries)
+        except RuntimeError:
+            return False
+        return (spec.latent_dim, spec.rope_dim) == (512, 64)
+
     heads, widths = (4, 8, 16, 32, 48, 64, 96, 128), ((512, 64), (256, 64))
     caches = (BF16, F16, f"float8_{element}")
     specs = [latent(*each) for each in product((BF16, F16), heads, widths, caches)]
     offered = [spec for spec in specs if not unsupported_reason(kernel, spec, platform)]
-    assert offered == [spec for spec in specs if has_kernel(spec)]
-    assert len(offered) == 4 + (target == "gfx950")
+    assert offered == [
+        s for s in specs if has_kernel(s, "split", 1) or has_kernel(s, "persistent", 1)
+    ]
+    assert len(offered) == 7 + 6
+    for spec, queries in product(offered, range(1, 7)):
+        mode = mla_mode(spec, target, queries)
+        assert has_kernel(spec, mode, queries) if mode else queries > 4 or spec.heads == 8
+
+
+def calls_of(monkeypatch, module, name):
+    """The keywords of each call of one of aiter's functions, by a module of ours."""
+    module, calls = import_module(f"core_rocm.aiter.{module}"), []
+    real = getattr(module, name)
+    monkeypatch.setattr(module, name, lambda *a, **k: calls.append(k) or real(*a, **k))
+    return calls
+
+
+@pytest.mark.parametrize(("heads", "cache"), [(16, f"float8_{FNUZ}"), (32, BF16)])
+def test_its_persistent_mla_serves_an_fp8_cache_and_drafts(aiter, monkeypatch, heads, cache):
+    steps = [{0: 17, 1: 1}, {0: 3, 1: 3}, {0: 4, 1: 4}, {1: 1, 0: 2}, {0: 3, 1: 3}, {0: 5}]
+    monkeypatch.setattr("core.attention.trial._schedule", lambda *_: ([0, 0], steps))
+    aiter()
+    emulated("gfx942")
+    calls = calls_of(monkeypatch, "mla", "mla_decode_fwd")
+    check_kernel(mla, latent(BF16, heads, (512, 64), cache), "aiter", emulate="gfx942")
+    assert ["work_meta_data" in each for each in calls] == [True, True, cache != BF16, True]
+
+
+@pytest.mark.parametrize(
+    ("op", "spec"),
+    [
+        (attention, grouped(BF16, 4, 2, 32, f"float8_{FNUZ}", rotary_dim=16)),
+        (mla, latent(BF16, 2, (40, 8), BF16, head=(8, 16))),
+    ],
+    ids=["attention", "mla"],
+)
+def test_its_flash_attention_serves_prefills_in_pieces(aiter, monkeypatch, op, spec):
+    steps = [{2: 9, 0: 275, 1: 1}, {1: 1, 2: 12, 0: 60}]
+    monkeypatch.setattr("core.attention.trial._schedule", lambda *_: ([0, 0, 0], steps))
+    aiter()
+    emulated("gfx942")
+    calls = calls_of(monkeypatch, "flash", "flash_attn_varlen_func")
+    check_kernel(op, spec, "aiter_flash", emulate="gfx942")
+    assert [each["causal"] for each in calls] == [True] * 4 + [False, True]
+
+
+@pytest.mark.parametrize("change", [(), ("(1, len(x_scale))", "x_scale.stride()")])
+def test_its_preshuffled_multiply_gets_its_scales_by_columns(aiter, change):
+    aiter(*change)
+    spec = ops.LinearSpec(BF16, 144, 256, fp8(FNUZ, (128, 128)), True)
+    with pytest.raises(AssertionError, match="differs from") if change else nullcontext():
+        check_kernel(ops.linear, spec, "aiter_preshuffled", emulate="gfx942")
+
+
+def test_its_experts_skip_those_of_other_ranks(aiter):
+    aiter()
+    packing = fp8(FNUZ, (128, 128))
+    spec = ops.ExpertsSpec(BF16, 128, 128, 3, 2, "silu", packing, packing, partial=True)
+    check_kernel(ops.experts, spec, "aiter_ep", emulate="gfx942")
+    assert "aiter_ep" in unsupported_reason(declared(ops.experts), spec, emulated("gfx942"))
 
 
 @pytest.mark.parametrize(
