@@ -120,7 +120,7 @@ def _report(source: ModelSource, platform: Platform, registry: Registry, context
         memory_bytes_per_device=memory.total,
         weight_bytes_per_device=max(budget.weights for budget in budgets),
         kv_bytes_per_token_per_device=on_fullest(per_span) // span,
-        kv_tokens=caches * cache.groups[0][1] * settings.block_size,
+        kv_tokens=caches * cache.tokens(settings.block_size),
         max_model_len=cache.max_len,
         concurrent_requests=caches * concurrent,
         context=context,

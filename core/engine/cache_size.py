@@ -63,6 +63,11 @@ class CacheSize(Struct, frozen=True):
     def pages(self) -> Pages:
         return dict(self.groups)
 
+    def tokens(self, page_size: int) -> int:
+        """How many tokens it holds: those of the growing groups or, with none, of the first."""
+        growing = [each for each in self.groups if each[0].grows] or self.groups[:1]
+        return min(pages * group.tokens_per_page(page_size) for group, pages in growing)
+
 
 def common_cache_size(sizes: Iterable[CacheSize], page_size: int) -> CacheSize:
     """The size that suits every rank of a replica, whose stages may have different groups.

@@ -12,7 +12,7 @@ from core.layers import CachingLayer
 from core.layers.caching import cache_group, pass_own_batch
 from core.loading.model import PlannedModel
 from core.loading.source import ModelSource
-from core.ops import ExpertsSpec, LinearSpec, Site
+from core.ops import ExpertsSpec, LinearSpec, Site, StreamsSpec
 from core.parallel.layout import ALONE, Groups, Place
 from core.platforms import Capturer, Memory, Platform
 from core.plugins import Registry
@@ -110,6 +110,9 @@ class MetaModel:
     def budget(self, memory: Memory) -> MemoryBudget:
         """An estimate, for when kernels are chosen or presumed and no weights are loaded."""
         request_table = _INT32_BYTES * self.max_seqs * self.planned.context.max_model_len
+        request_table += (
+            request_table * len(self.page_bytes()) // self.limits.page_size
+        )  # its pages
         captured = self.platform.compiles and not self.platform.settings.enforce_eager
         graphs = (
             self._activation_bytes(self.max_seqs * decode_tokens(self.lookahead)) if captured else 0
@@ -167,6 +170,7 @@ class MetaModel:
         dp_ranks = context.groups.attention.size
         experts = (s for s in specs if isinstance(s, ExpertsSpec))
         widths += [dp_ranks * s.top_k * (s.width + s.inner) // 2 for s in experts]
+        widths += [s.streams * s.width for s in specs if isinstance(s, StreamsSpec)]
         itemsize = getattr(torch, context.dtype).itemsize
         activation = itemsize * min(tokens, self.max_tokens) * max(widths, default=head)
         samples = min(self.max_seqs * decode_tokens(self.lookahead), self.max_tokens)

@@ -78,10 +78,11 @@ def serve(channel: Channel[ToEngine]) -> None:
         loop = partial(_follow, channel, leader, worker.model_runner, reports)
     gc.freeze()  # or every full collection walks all of torch, in the middle of a step
     channel.send(Heartbeat(heartbeat.read()))
+    page_size = worker.meta_model.platform.settings.block_size
     ready = Ready(
         max_model_len=worker.cache.max_len,
         max_num_seqs=worker.cache.max_seqs,
-        pages=worker.cache.groups[0][1],
+        pages=worker.cache.tokens(page_size) // page_size,
         device=describe_device(worker.meta_model.platform),
         kernels=worker.kernels,
         kernel_fallbacks=worker.kernel_fallbacks,

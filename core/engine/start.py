@@ -175,7 +175,7 @@ def _log_cache(meta_model: MetaModel, budget: MemoryBudget, cache: CacheSize) ->
     log.info(
         "KV cache: %s of %s, for %d tokens; a request may have %d",
         *(size(budget.nbytes(cache.pages)), meta_model.planned.context.precision.cache),
-        *(cache.groups[0][1] * page_size, cache.max_len),
+        *(cache.tokens(page_size), cache.max_len),
     )
     if len(cache.groups) > 1:
         shares = (f"{g} {size(budget.nbytes({g: n}))} in {n} pages" for g, n in cache.groups)

@@ -25,6 +25,7 @@ from tests.core.strict_device import Device, Row
 from tests.core.test_batching import random_request, stress
 from tests.support import checkpoints, hub
 from tests.support.checkpoints import random_tokens
+from tests.support.deepseek_v4_mtp import V4MTP
 from tests.support.mtp import QwenMTP
 from tests.support.oracle import assert_no_leak, tiny
 
@@ -48,6 +49,7 @@ def alone(folder):
     ("family", "seed"),
     [
         ("qwen3.5", 0),
+        pytest.param("deepseek-v4-mtp", 4, marks=FULL),
         pytest.param("gpt-oss", 0, marks=FULL),
         pytest.param("qwen3.5-mtp", 1, marks=FULL),
         pytest.param("nemotron3", 2, marks=FULL),
@@ -59,7 +61,8 @@ async def test_hits_drafts_preemption_and_a_killed_engine_change_no_bit(
     family, seed, tmp_path, install_plugin
 ):
     mtp = family.endswith("mtp")
-    folder = QwenMTP(tmp_path).folder if mtp else hub.saved(family)
+    with_mtp = V4MTP if family.startswith("deepseek") else QwenMTP
+    folder = with_mtp(tmp_path).folder if mtp else hub.saved(family)
     rng, solo = random.Random(seed), alone(folder)
     requests = [random_request(rng) for _ in range(24)]
     for _, params in requests[::2]:  # few likely tokens, so that drafts are often right

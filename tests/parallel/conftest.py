@@ -1,7 +1,10 @@
 import pytest
 
+from core.testing.checkpoints import seeded_model
 from tests.support import checkpoints
+from tests.support import deepseek_v4 as v4
 from tests.support import quantized as q
+from tests.support.deepseek_v4_mtp import V4MTP
 from tests.support.families import DEEPSEEK, V2_LITE
 from tests.support.mtp import DeepseekMTP
 
@@ -27,6 +30,13 @@ def models(tmp_path_factory):
         "v2-lite-fp8": quantized(q.BLOCK_FP8, q.block_fp8, "deepseek_v2", **V2_LITE | awkward),
         "v2-lite-mxfp4": quantized(q.QUARK_MXFP4, q.mxfp4(), "deepseek_v2", **V2_LITE | awkward),
         "mtp": lambda folder: DeepseekMTP(folder).folder,
+        "v4-mtp": lambda folder: V4MTP(folder).folder,
+        "v4-published": lambda folder: v4.publish(
+            folder,
+            seeded_model("deepseek_v4", v4.WIDE, v4.DISTRIBUTIONS, 1 / 16).state_dict(),
+            v4.WIDE,
+            "fp4",
+        ),
         "odd-heads": lambda folder: checkpoints.write(
             folder, "llama", num_attention_heads=6, num_key_value_heads=3
         ),

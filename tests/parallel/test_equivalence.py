@@ -102,6 +102,25 @@ def test_ranks_match_one(models, model, flags, settings):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize(
+    ("model", "flags", "settings"),
+    [
+        case("v4-published", "tp4"),  # more ranks than groups of heads
+        case("v4-published", "tp3 ep"),
+        case("deepseek-v4", "pp3"),
+        case("v4-mtp", "tp2 pp2", **MTP),
+        case("v4-mtp", "dp2 dpa ep", **MTP),
+    ],
+)
+def test_ranks_match_one_past_every_window_and_ratio_of_v4(models, model, flags, settings):
+    settings |= {"dtype": "float32", "num_gpu_blocks_override": 24, "max_num_batched_tokens": 70}
+    prompts = [random_tokens(250), *PROMPTS[1:]]
+    expected = tiny(models(model), **settings).generate(prompts, PARAMS)
+    with tiny(models(model), **settings, **ranks(flags)) as llm:
+        assert_same(llm.generate(prompts, PARAMS), expected)
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("flags", ["tp2", "pp2", "tp2 dpa ep"])
 def test_ranks_of_an_emulated_gpu_match_one(models, flags):
     common = {"dtype": "float32", "max_num_batched_tokens": 32, "max_num_seqs": 2}

@@ -6,6 +6,7 @@ import re
 import torch
 from safetensors.torch import save_file
 
+from core.attention import CacheSpec, CompressedSpec, CompressSpec
 from tests.support import quantized as q
 
 # The real window and ratios, in a layer of each kind. Top-k is passed at the 100th token.
@@ -29,6 +30,15 @@ SMALL = {
     "num_experts_per_tok": 3,
     "swiglu_limit": 1.5,
     "rope_scaling": {"type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64},
+}
+# With several blocks of fp8 in each direction, and a ragged one in `q_lora_rank`.
+WIDE = SMALL | {
+    "hidden_size": 256,
+    "head_dim": 128,
+    "q_lora_rank": 160,
+    "o_lora_rank": 128,
+    "intermediate_size": 256,
+    "moe_intermediate_size": 256,
 }
 DISTRIBUTIONS = {
     "*.tid2eid": (0, 8),
@@ -64,6 +74,19 @@ _PUBLISHED_NAMES = (
 )
 _ROUTED = re.compile(r"\.experts\.")
 _BLOCK_FP8 = re.compile(r"(attn\.w|indexer\.wq_b|shared_experts|[eh]_proj)")
+
+
+def pooling_spec(width, ratio, overlap=False, dtype="float32"):
+    state = CacheSpec((("state", 3 + 3 * overlap, width),), "float32", 1, per_request=True)
+    return CompressSpec(dtype, width, ratio, overlap, state)
+
+
+def compressed_spec(heads=2, width=32, dtype="float32", cache=None, window=128, ratio=0, top_k=0):
+    stored = ((("kv", 1, width),), cache or dtype)
+    entries = CacheSpec(*stored, max(1, 16 // ratio), ratio=ratio) if ratio else None
+    return CompressedSpec(
+        dtype, heads, width, 8, 0.2, CacheSpec(*stored, 16, window), entries, top_k
+    )
 
 
 def published_name(name):

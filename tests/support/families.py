@@ -2,6 +2,7 @@
 
 from core_models_common.selftest import CASES
 from tests.configs import SHAPES
+from tests.support import deepseek_v4
 
 LIMIT = 2e-4
 """For fp32 logprobs against transformers'. The documented limit is ten times this."""
@@ -135,6 +136,10 @@ FAMILIES = {
     "deepseek-v3.2": (
         "deepseek_v32",
         DEEPSEEK | {"index_n_heads": 32, "index_head_dim": 24, "index_topk": 48},
+    ),
+    "deepseek-v4": (
+        "deepseek_v4",
+        deepseek_v4.SMALL | {"distributions": deepseek_v4.DISTRIBUTIONS},
     ),
     "glm-5": ("glm_moe_dsa", GLM),
     "glm-5.2": ("glm_moe_dsa", GLM | SHARED_INDEXERS),

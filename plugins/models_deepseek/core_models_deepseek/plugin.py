@@ -15,11 +15,13 @@ def core_models() -> Iterable[ModelEntry]:
             f"Deepseek{version}ForCausalLM",
             f"core_models_deepseek.model:Deepseek{version}",
             selftest="core_models_deepseek.selftest:CASES",
+            prompt_format="core_models_deepseek.prompts.render:v32" if version == "V32" else None,
         )
     yield ModelEntry(
         "DeepseekV4ForCausalLM",
         "core_models_deepseek.v4.model:DeepseekV4",
         selftest="core_models_deepseek.v4.selftest:CASES",
+        prompt_format="core_models_deepseek.prompts.render:v4",
     )
     yield ModelEntry(
         "GlmMoeDsaForCausalLM",
