@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from core.plugins import Kernel, hookimpl
+from core.plugins import Kernel, hookimpl, packing_features
 
 CORE_API = 2
 
@@ -17,11 +17,17 @@ def _is_power_of_two(n: int) -> bool:
 def _check_packing(packing: Any, dtype: str) -> str | None:
     if not packing.scale:
         return None if packing.element == dtype else f"it cannot mix {packing} weights with {dtype}"
-    groups = (packing.block[1], packing.activations.group if packing.activations else 0)
+    if not (scheme := packing.activations):
+        return None
+    groups = (packing.block[1], scheme.group)
+    plain = not (packing.offset or packing.outer or packing.permuted)
+    int8 = (packing.element, scheme.element, *groups) == ("int8", "int8", 0, 0)
+    if not plain or ((packing.integer or scheme.packing.integer) and not int8):
+        return f"the matrix units cannot multiply {packing}"
     if any(group % 32 or not _is_power_of_two(group) for group in groups):
         return f"it takes groups that are a power of two from 32 up, not those of {packing}"
-    if packing.activations and packing.element == "e2m1":
-        scaled = (packing.scale, packing.activations.scale, *groups) == ("e8m0", "e8m0", 32, 32)
+    if packing.element == "e2m1":
+        scaled = (packing.scale, scheme.scale, *groups) == ("e8m0", "e8m0", 32, 32)
         return None if scaled else f"the matrix units cannot multiply {packing}"
     return None
 
@@ -30,6 +36,12 @@ def _check_quantized_linear(spec: Any, platform: object) -> str | None:
     if not spec.packing.scale:
         return "unquantised weights go to the vendor's library"
     return _check_packing(spec.packing, spec.dtype)
+
+
+def _check_quantized_embedding(spec: Any, platform: object) -> str | None:
+    if not spec.packing.scale:
+        return "unquantised weights go to the vendor's library"
+    return "it cannot undo an order of columns" if spec.packing.permuted else None
 
 
 def _check_unquantized(spec: Any, platform: object) -> str | None:
@@ -101,6 +113,11 @@ def _no_trial_sizes(spec: Any, platform: object) -> tuple[int, ...]:
     return ()
 
 
+def _packings(*fields: str) -> tuple[str, ...]:
+    """What a matmul supports of the packings in those fields of its spec."""
+    return (*packing_features(*fields), *(f"{field}.activations.integer" for field in fields))
+
+
 def _triton(op: str, load: str, **options: Any) -> Kernel:
     """`load` is a module whose function has the op's name, or else `module:Class`."""
     path = f"core_triton.kernels.{load}" + ("" if ":" in load else f":{op}")
@@ -111,33 +128,47 @@ def _triton(op: str, load: str, **options: Any) -> Kernel:
 @hookimpl
 def core_kernels() -> Iterable[Kernel]:
     repack, relu2, fp32_weight = "core_triton.planes:repack", ("kind=relu2",), ("fp32_weight",)
+    int8 = ("scheme.integer",)
     yield _triton(
         "linear",
         "linear",
         check=_check_quantized_linear,
         repack=repack,
+        supports=_packings("packing"),
         trial_sizes=_trial_sizes_of_linear,
+    )
+    yield _triton(
+        "embedding",
+        "embedding",
+        check=_check_quantized_embedding,
+        repack=repack,
+        supports=_packings("packing"),
     )
     yield _triton(
         "experts",
         "experts",
         check=_check_experts,
         repack=repack,
-        supports=("gated", "bias", "swiglu", *relu2),
+        supports=("gated", "bias", "swiglu", *relu2, *_packings("gate_up", "down")),
         trial_sizes=_trial_sizes_of_experts,
     )
     yield _triton("route", "routing", supports=("scoring=sqrtsoftplus", "hashed"))
     yield _triton("rms_norm", "norms", supports=fp32_weight)
     yield _triton("layer_norm", "norms", supports=fp32_weight)
-    yield _triton("rms_norm_quantize", "norms", check=_check_group_size, supports=fp32_weight)
+    yield _triton(
+        "rms_norm_quantize", "norms", check=_check_group_size, supports=(*fp32_weight, *int8)
+    )
     yield _triton("gated_rms_norm", "norms")
     yield _triton("square_sums", "qk_norm")
     yield _triton("qk_norm", "qk_norm")
     yield _triton("activation", "activations", supports=("swiglu", *relu2))
     yield _triton(
-        "activation_quantize", "activations", check=_check_group_size, supports=("swiglu", *relu2)
+        "activation_quantize",
+        "activations",
+        check=_check_group_size,
+        supports=("swiglu", *relu2, *int8),
     )
-    yield _triton("quantize", "activations", check=_check_group_size)
+    yield _triton("quantize", "activations", check=_check_group_size, supports=int8)
     yield _triton("gated_mul", "gates")
     yield _triton("soft_cap", "gates")
     yield _triton("rope", "rotary")

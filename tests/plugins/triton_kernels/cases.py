@@ -25,6 +25,7 @@ from core.attention import (
     ssm_scan,
 )
 from core.weights import Activations, Packing
+from tests.plugins.triton_kernels.packing_cases import NEWER_PACKINGS
 
 BF16, F16, F32 = "bfloat16", "float16", "float32"
 FN, FNUZ = "e4m3fn", "e4m3fnuz"
@@ -60,6 +61,8 @@ SCHEMES = [
     Activations(FN, scale="static"),
     MX4,
     MX8,
+    Activations("int8"),
+    Activations("int8", scale="static"),
 ]
 
 
@@ -106,8 +109,12 @@ INDEXER = (
     IndexSpec(BF16, 18, 24, 2048, CacheSpec((("key", 1, 24),), f"float8_{FN}", 16)),
 )
 
+NEWER = list(NEWER_PACKINGS.values())
+
 # One cheap case for each path through a kernel. These run by default, and the rest are `full`.
 QUICK = [
+    *((t, ops.linear, ops.LinearSpec(d, 24, 288, p, True)) for t, d, p in NEWER[:5]),
+    ("sm_86", ops.experts, small_mixture(F16, 96, "silu", NEWER[4][2])),
     *(
         (t, ops.linear, ops.LinearSpec(d, 40, 1120 if p.scale == "e8m0" else 1101, p, True))
         for t, d, p in [PACKINGS[index] for index in (0, 1, 3, 8, 15)]
@@ -140,6 +147,12 @@ QUICK = [
 ]
 CASES = [
     *QUICK,
+    *((t, ops.linear, ops.LinearSpec(d, 77, 1120, p, True)) for t, d, p in NEWER),
+    *((t, ops.experts, small_mixture(d, 160, "silu", p, partial=True)) for t, d, p in NEWER),
+    *(
+        (t, ops.embedding, ops.EmbeddingSpec(d, 50, 288, p))
+        for t, d, p in [*NEWER[:3], NEWER_PACKINGS["q6_k"], PACKINGS[0], PACKINGS[15]]
+    ),
     *(("sm_90", causal_conv, convolution(d, 600, n, False)) for d, n in ((F32, 2), (F16, 6))),
     *(
         (target, op, recurrent(spec_type, dtype, *sizes))
