@@ -232,7 +232,7 @@ def _quantize(quantize: Any, spec: ops.QuantizeSpec, samples: Samples, size: Siz
 
 
 def _route(route: Any, spec: ops.RouteSpec, samples: Samples, size: Size) -> Workload:
-    logits = samples.normal(size.tokens, spec.experts)
+    logits = samples.normal(size.tokens, spec.experts + spec.shared_gate)
     bias = samples.normal(spec.experts) if spec.bias else None
     return Workload(partial(route, logits, bias, spec), logits.nbytes)
 
@@ -246,7 +246,7 @@ def _sample(sample: Any, spec: ops.LogitsSpec, samples: Samples, size: Size) -> 
 
 
 _BUILDERS: dict[str, Callable[[Any, Any, Samples, Size], Workload]] = {
-    "linear": _linear,
+    **dict.fromkeys(("linear", "linear_fp32"), _linear),
     "experts": _experts,
     "attention": _attention,
     "mla": _mla,

@@ -1,5 +1,6 @@
 """The experts of a mixture-of-experts layer."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -11,7 +12,7 @@ from core.errors import StartupError
 from core.layers.input_quantizer import InputQuantizer
 from core.layers.layer import Context, Layer
 from core.layers.mlp import MLP, GatedMLP
-from core.layers.router import Routing, SharedExpertGate
+from core.layers.router import Router, Routing, SharedExpertGate
 from core.layers.rowwise import activation_kind
 from core.ops.experts import experts_options
 from core.parallel.shares import Share, split, whole
@@ -58,13 +59,15 @@ class Experts(Layer):
         swiglu: ops.Swiglu | None = None,
         weight_inputs: bool = False,
         stacked: StackedLayout | None = None,
+        router: Router | None = None,
     ) -> None:
         """`parts` names an expert's gate, up and down projections, as in `experts.7.gate_proj`.
         If `joined`, each is instead one tensor [count * width, hidden] for all experts. With
         `stacked`, the checkpoint's stacked tensors are read if it has them.
 
         `shared` is a sibling module that every token goes through. This layer runs it, scales it
-        by the sigmoid of `shared_gate` if there is one, and adds it to the result.
+        by the sigmoid of `shared_gate` if there is one, and adds it to the result. If `router` is the
+        sibling whose result it is always called with, `shared` may run as one more routed expert.
 
         Experts that are not `gated` have no gate projection. `swiglu` replaces the activation.
         With `weight_inputs`, a routing weight scales the expert's input and not its output.
@@ -75,7 +78,13 @@ class Experts(Layer):
         self.kind = "silu" if swiglu else activation_kind(activation)
         self.gated, self.has_bias, self.swiglu = gated, bias, swiglu
         self.weight_inputs = weight_inputs
-        self._siblings = (shared, shared_gate)  # in a tuple, so that they are not submodules
+        self.siblings = (shared, shared_gate, router)  # in a tuple, so as not to be submodules
+        self._routed = count
+
+    def hold_shared(self, count: int, parts: Mapping[int, Part]) -> None:
+        """Take the shared expert as `count` more experts. `parts` are its projections."""
+        self.count, self.top_k = self.count + count, self.top_k + count
+        self.siblings, self._shared_parts = (None, None, None), parts
 
     def plan(self, context: Context, name: str) -> None:
         self.group = context.groups.experts
@@ -111,6 +120,13 @@ class Experts(Layer):
             return part
         return replace(part, section=(projection, 2), interleaved=stacked.interleaved)
 
+    def _locate_shared(self, expert: int, projection: int, like: Part) -> Part:
+        """A shared expert that is wider than the others is cut into several."""
+        part, start = self._shared_parts[projection], (expert - self._routed) * self.width
+        if projection == _DOWN:
+            return replace(part, column_share=like.columns + start)
+        return replace(part, row_share=like.rows + start)
+
     def _plan_matrix(
         self, context: Context, name: str, projections: list[int], like: Part
     ) -> Matrix:
@@ -120,7 +136,10 @@ class Experts(Layer):
             expert = min(slot, self.count - 1)  # a slot past the last expert is all padding
             rows = like.row_share if slot < self.local.stop else Share(0, 0, like.outputs)
             own = replace(like, row_share=rows)
-            parts += [self.locate(name, expert, each, own) for each in projections]
+            if expert < self._routed:
+                parts += [self.locate(name, expert, each, own) for each in projections]
+            else:
+                parts += [self._locate_shared(expert, each, own) for each in projections]
         for part in parts if self.has_bias else ():
             part.expect_bias(context.checkpoint)
         matrix, *others = context.plan_matrices(parts, stack=self.local.width)
@@ -152,6 +171,8 @@ class Experts(Layer):
 
         unfused = partial(context.site, unless=self.fusion)
         mixture = ops.MixtureSpec(dtype, self.hidden, local, top_k)
+        if self._spec.partial:
+            self._localize = context.site(ops.local_experts, mixture)
         self._dispatch = unfused(ops.dispatch, mixture)
         self._combine = unfused(ops.combine, mixture)
         activation = ops.ActivationSpec(dtype, self.kind, inner, self.gated, self.swiglu)
@@ -168,7 +189,7 @@ class Experts(Layer):
 
         if self.weight_inputs:
             self._scale_input = scaling("identity")
-        if self._siblings[1]:
+        if self.siblings[1]:
             self._scale_shared = scaling("sigmoid")
 
     def nbytes(self, context: Context) -> int:
@@ -232,7 +253,7 @@ class Experts(Layer):
 
     def _run_shared(self, x: Tensor) -> tuple[Tensor | None, bool]:
         """Return the shared expert's output, and whether it is already summed over ranks."""
-        mlp, gate = self._siblings
+        mlp, gate, _ = self.siblings
         if mlp is None:
             return None, False
         if type(mlp).forward in (MLP.forward, GatedMLP.forward):
@@ -258,8 +279,8 @@ class Experts(Layer):
     ) -> Tensor:
         local = self.local
         if self._spec.partial:
-            here = (ids >= local.start) & (ids < local.stop)
-            ids, weights = (ids - local.start).masked_fill(~here, local.width), weights * here
+            localize = self._localize.run if self._localize.fused else ops.local_experts
+            ids, weights = localize(ids, weights, local.start, local.stop, local.width)
         if self.fusion.fused:
             inputs = (x, self.input_quantizer(x) if self.input_quantizer else None, *self.weights)
             return self.fusion.run(*inputs, ids, weights, shared, self.kind, **self._options)

@@ -1,15 +1,19 @@
 """The layers that weight a mixture's experts."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
+from msgspec import structs
 from torch import Tensor
 
 from core import ops
 from core.errors import StartupError
 from core.layers.layer import Context
 from core.layers.linear import Linear
+from core.weights import Packing, Part
 from core.weights.formats import Role
 
 Routing = tuple[Tensor, Tensor]
@@ -17,7 +21,7 @@ Routing = tuple[Tensor, Tensor]
 
 
 class Router(Linear):
-    """The projection that chooses each token's experts. It computes in fp32, and is never
+    """The projection that chooses each token's experts. Its result is fp32, and it is never
     quantised at load."""
 
     role: Role = "router"
@@ -32,6 +36,7 @@ class Router(Linear):
         """
         super().__init__(hidden, experts, bias=linear_bias)
         self.rule = spec = ops.RouteSpec("float32", experts, top_k, **rule)
+        self._shared_gate: Sequence[Part] = ()
         group_size, uneven = divmod(experts, spec.groups)
         limited = spec.top_groups < spec.groups
         if (
@@ -44,14 +49,32 @@ class Router(Linear):
     def dtype(self, context: Context) -> str:
         return "float32"
 
+    def choose_shared(self, count: int, gate: Sequence[Part]) -> None:
+        """Have every token also choose `count` shared experts, weighted by any `gate`'s sigmoid."""
+        self.rule = structs.replace(self.rule, shared=count, shared_gate=bool(gate))
+        self._shared_gate = gate
+
+    def locate(self, context: Context, name: str) -> list[Part]:
+        return [*super().locate(context, name), *self._shared_gate]
+
     def plan(self, context: Context, name: str) -> None:
         super().plan(context, name)
+        self._fusion, narrow = None, Packing(context.dtype)
+        stored = {packing for matrix in self.matrices for _, packing in matrix.parts}
+        if context.dtype != "float32" and stored == {narrow}:
+            shape = (self.matrices[0].outputs, self.inputs)
+            spec = ops.LinearSpec(context.dtype, *shape, narrow, self.has_bias)
+            self._fusion = context.site(ops.linear_fp32, spec)
         self.route = context.site(ops.route, self.rule)
         self.bias_name = f"{name}.e_score_correction_bias"
         if self.rule.bias:
             context.checkpoint.expect(self.bias_name, (self.rule.experts,))
 
     def load(self, context: Context) -> None:
+        self._widens = True
+        if self._fusion and self._fusion.fused:  # it multiplies the weight as it is stored
+            self.matrices = [replace(self.matrices[0], packing=Packing(context.dtype))]
+            self.sites, self._widens = [self._fusion], False
         super().load(context)
         self.bias = None
         if self.rule.bias:
@@ -61,7 +84,7 @@ class Router(Linear):
         return self.route.run(self._logits(x), self.bias, self.rule)
 
     def _logits(self, x: Tensor) -> Tensor:
-        return super().forward(x.float())
+        return super().forward(x.float() if self._widens else x)
 
 
 class HashRouter(Router):

@@ -17,6 +17,7 @@ from torch import nn
 from core.errors import CoreError, StartupError, UnsupportedModelError, summarize
 from core.ipc import heartbeat
 from core.layers import Context, Experts, Layer, Model, ModelConfig, Stack
+from core.layers.shared_experts import join_shared_experts
 from core.loading.checkpoints import open_checkpoint
 from core.loading.dummy import DummyFormat
 from core.loading.older_formats import OriginalPackings
@@ -118,6 +119,7 @@ class PlannedModel:
 
     def _plan_layers(self, source: ModelSource, registry: Registry, obstacles: Obstacles) -> bool:
         """Returns whether every layer could be planned."""
+        join_shared_experts(self.model, self.context)
         complete = True
         for name, layer in self._layers():
             try:

@@ -36,6 +36,11 @@ class RouteSpec(Spec, frozen=True):
     hashed: bool = False
     """Whether a token's id decides its experts, so that the scores give only their weights. The
     call then has the keywords `table` and `token_ids`."""
+    shared: int = 0
+    """How many shared experts every token chooses after its `top_k`, with a weight of 1. Their ids
+    follow those of the `experts`."""
+    shared_gate: bool = False
+    """Whether there is one more logit, whose sigmoid is the shared experts' weight."""
 
 
 class MixtureSpec(Spec, frozen=True):
@@ -77,7 +82,7 @@ class ExpertsSpec(Spec, frozen=True):
 def _try_route(route: Any, spec: RouteSpec, samples: Samples) -> Iterator[Any]:
     bias = samples.normal(spec.experts, std=0.3) if spec.bias else None
     for tokens in samples.token_counts(1, 37):
-        logits, lookup = samples.normal(tokens, spec.experts), {}
+        logits, lookup = samples.normal(tokens, spec.experts + spec.shared_gate), {}
         if spec.hashed:
             table = samples.integers(spec.experts, 99, spec.top_k)
             lookup = {"table": table, "token_ids": samples.integers(len(table), tokens)}
@@ -98,6 +103,7 @@ def route(
 
     With an int32 `table` [vocabulary, top_k], a token's experts are its row of that.
     """
+    logits, gate = logits[:, : spec.experts], logits[:, spec.experts :]
     if spec.scoring == "sqrtsoftplus":
         scores = torch.nn.functional.softplus(logits).sqrt()
     else:
@@ -113,7 +119,13 @@ def route(
     weights = scores.gather(-1, ids)
     if spec.norm:
         weights = weights / (weights.norm(spec.norm, dim=-1, keepdim=True) + 1e-20)
-    return ids.int(), weights * spec.scale
+    ids, weights = ids.int(), weights * spec.scale
+    if not spec.shared:
+        return ids, weights
+    shared = torch.arange(spec.shared, dtype=ids.dtype, device=ids.device).expand(len(ids), -1)
+    gains = gate.sigmoid() if spec.shared_gate else torch.ones_like(weights[:, :1])
+    ids = torch.cat([ids, shared + spec.experts], 1)
+    return ids, torch.cat([weights, gains.expand_as(shared)], 1)
 
 
 def _try_dispatch(dispatch: Any, spec: MixtureSpec, samples: Samples) -> Iterator[Any]:

@@ -36,6 +36,8 @@ INTERNAL = {
     "CallReader": "feed claim",
     "Checkpoint": "bytes_read close",
     "Context": "sites parts quantized_inputs",
+    "Experts": "hold_shared",
+    "Router": "choose_shared",
     "Part": "as_stored expect_bias read_bias",
     "LMHead": "is_tied",
     "LayerNorm": "op",

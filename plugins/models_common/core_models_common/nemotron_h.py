@@ -53,6 +53,7 @@ class MoE(nn.Module):
             activation=act,
             gated=False,
             shared=None if self.latent else self.shared_experts,
+            router=self.gate,
         )
         if self.latent:
             self.fc1_latent_proj = Linear(hidden, self.latent, bias=bias)

@@ -16,6 +16,7 @@ from core.layers import (
     Layer,
     Linear,
     ModelConfig,
+    NormPair,
     OutputLinear,
     QKVLinear,
     RMSNorm,
@@ -40,13 +41,14 @@ class GatedAttention(nn.Module):
         heads, bias = (c.num_attention_heads, c.num_key_value_heads), c.attention_bias
         self.qkv_proj = QKVLinear(c.hidden_size, *heads, c.head_dim, gated=True, bias=bias)
         self.q_norm, self.k_norm = rms_norm(c, c.head_dim), rms_norm(c, c.head_dim)
+        self.head_norms = NormPair(self.q_norm, self.k_norm)
         self.attn = Attention(*heads, c.head_dim, rotary=rotary)
         self.gate = Gate("sigmoid", c.head_dim, heads=heads)
         self.o_proj = OutputLinear(*heads, c.head_dim, c.hidden_size, bias=bias)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         q, k, v, gate = self.qkv_proj(x)
-        attended = self.attn(self.q_norm(q)[0], self.k_norm(k)[0], v, batch)
+        attended = self.attn(*self.head_norms(q, k), v, batch)
         return self.o_proj(self.gate(attended, gate))
 
 
@@ -68,6 +70,7 @@ class MoE(nn.Module):
             shared=self.shared_expert,
             shared_gate=self.shared_expert_gate,
             stacked=StackedLayout(),
+            router=self.gate,
         )
 
     def forward(self, x: Tensor) -> Tensor:

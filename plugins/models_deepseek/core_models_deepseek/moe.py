@@ -45,7 +45,7 @@ class MoE(nn.Module):
         self.shared_experts = GatedMLP(hidden, shared * width, act) if shared else None
         count, top_k = config.n_routed_experts, config.num_experts_per_tok
         self.experts = Experts(
-            hidden, width, count, top_k, activation=act, shared=self.shared_experts
+            hidden, width, count, top_k, activation=act, shared=self.shared_experts, router=gate
         )
 
     def forward(self, x: Tensor) -> Tensor:

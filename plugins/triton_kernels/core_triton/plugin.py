@@ -60,15 +60,15 @@ def _check_scaled_mm(spec: Any, platform: Any) -> str | None:
         return f"it cannot return {spec.dtype} here"
     if (packing.block, scheme.group) == ((1, 0), 0):
         whole = not (spec.outputs % 16 or spec.inputs % 16)
-        return needs_device(platform) if whole else "it takes widths in multiples of 16"
+        return _needs_device(spec, platform) if whole else "it takes widths in multiples of 16"
     if (packing.block, scheme.group, platform.target) != ((128, 128), 128, "sm_90"):
         return "it takes a scale for each row, or on sm_90 for each block of 128 by 128"
     if spec.outputs % 128 or spec.inputs % 512:  # or the scales would need a layout of their own
         return "with blocks, it takes outputs in multiples of 128 and inputs in multiples of 512"
-    return needs_device(platform)
+    return _needs_device(spec, platform)
 
 
-def needs_device(platform: Any) -> str | None:
+def _needs_device(spec: Any, platform: Any) -> str | None:
     """The check of a torch function that exists only on a real GPU."""
     return None if platform.device.type == "cuda" else "only a trial on the device can admit it"
 
@@ -152,7 +152,12 @@ def core_kernels() -> Iterable[Kernel]:
         supports=("gated", "bias", "swiglu", *relu2, *_packings("gate_up", "down")),
         trial_sizes=_trial_sizes_of_experts,
     )
-    yield _triton("route", "routing", supports=("scoring=sqrtsoftplus", "hashed"))
+    yield _triton(
+        "route", "routing", supports=("scoring=sqrtsoftplus", "shared", "shared_gate", "hashed")
+    )
+    yield _triton("local_experts", "routing")
+    yield _triton("linear_fp32", "linear", trial_sizes=_trial_sizes_of_linear)
+    yield _triton("rms_norm_pair", "norms", check=_check_group_size)
     yield _triton("rms_norm", "norms", supports=fp32_weight)
     yield _triton("layer_norm", "norms", supports=fp32_weight)
     yield _triton(
@@ -179,6 +184,11 @@ def core_kernels() -> Iterable[Kernel]:
     for op in ("linear", "head_linear", "embedding"):
         load = f"core_triton.vendor:{op}"
         yield Kernel(op, "torch", load, platforms=PLATFORMS, check=_check_unquantized)
+    yield Kernel(
+        *("linear_fp32", "torch", "core_triton.vendor:linear_fp32"),
+        platforms=PLATFORMS,
+        check=_needs_device,
+    )
     yield Kernel(
         *("linear", "scaled_mm", "core_triton.vendor:scaled_linear"),
         platforms=PLATFORMS,

@@ -45,7 +45,9 @@ class MoE(nn.Module):
         swiglu = Swiglu(float(config.swiglu_limit))
         self.shared_experts = shared = GatedMLP(hidden, width, "silu", swiglu=swiglu)
         parts = ("w1", "w3", "w2")
-        self.experts = Experts(hidden, width, *sizes, parts=parts, shared=shared, swiglu=swiglu)
+        self.experts = Experts(
+            hidden, width, *sizes, parts=parts, shared=shared, swiglu=swiglu, router=self.gate
+        )
 
     def forward(self, x: Tensor, token_ids: Tensor) -> Tensor:
         return self.experts(x, self.gate(x, token_ids) if self.hashed else self.gate(x))

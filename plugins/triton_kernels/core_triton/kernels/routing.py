@@ -8,7 +8,7 @@ from torch import Tensor
 
 from core.ops import RouteSpec
 from core_triton.kernels.launch import cdiv, ceil_pow2, kernel, launch
-from core_triton.kernels.numerics import softplus
+from core_triton.kernels.numerics import sigmoid, softplus
 
 
 @kernel
@@ -22,6 +22,8 @@ def select_experts(
     tokens: tl.int32,
     SCORING: tl.constexpr,
     TOP_K: tl.constexpr,
+    SHARED: tl.constexpr,
+    SHARED_GATE: tl.constexpr,
     GROUPS: tl.constexpr,
     SIZE: tl.constexpr,
     TOP_GROUPS: tl.constexpr,
@@ -37,7 +39,8 @@ def select_experts(
     lane = tl.arange(0, PADDED_GROUPS * PADDED_SIZE)[None, :]
     real = (lane // PADDED_SIZE < GROUPS) & (lane % PADDED_SIZE < SIZE)
     expert = lane // PADDED_SIZE * SIZE + lane % PADDED_SIZE
-    x = tl.load(logits + tl.minimum(token, tokens - 1) * (GROUPS * SIZE) + expert, real, -1e30)
+    own_logits = logits + tl.minimum(token, tokens - 1) * (GROUPS * SIZE + SHARED_GATE)
+    x = tl.load(own_logits + expert, real, -1e30)
     if SCORING == "sigmoid":
         scores = 1 / (1 + tl.exp(-x))
     elif SCORING == "sqrtsoftplus":
@@ -84,9 +87,10 @@ def select_experts(
             chosen_scores > 0, tl.exp2(tl.log2(tl.maximum(chosen_scores, 1e-30)) * NORM), 0.0
         )
         chosen_scores /= tl.exp2(tl.log2(tl.sum(powers, 1, keep_dims=True)) / NORM) + 1e-20
-    mask = (token < tokens) & (place < TOP_K)
-    tl.store(ids + token * TOP_K + place, chosen, mask)
-    tl.store(weights + token * TOP_K + place, chosen_scores * SCALE, mask)
+    shared_weight = sigmoid(tl.load(own_logits + GROUPS * SIZE)) if SHARED_GATE else 1.0
+    at, mask = token * (TOP_K + SHARED) + place, (token < tokens) & (place < TOP_K + SHARED)
+    tl.store(ids + at, tl.where(place < TOP_K, chosen, place + (GROUPS * SIZE - TOP_K)), mask)
+    tl.store(weights + at, tl.where(place < TOP_K, chosen_scores * SCALE, shared_weight), mask)
 
 
 def route(
@@ -97,9 +101,9 @@ def route(
     token_ids: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     tokens, groups = len(logits), spec.groups if spec.top_groups < spec.groups else 1
-    size = spec.experts // groups
-    ids = logits.new_empty(tokens, spec.top_k, dtype=torch.int32)
-    weights = logits.new_empty(tokens, spec.top_k)
+    size, choices = spec.experts // groups, spec.top_k + spec.shared
+    ids = logits.new_empty(tokens, choices, dtype=torch.int32)
+    weights = logits.new_empty(tokens, choices)
     rows = max(4, 256 // ceil_pow2(spec.experts))
     launch(
         select_experts,
@@ -107,6 +111,8 @@ def route(
         *(ids, weights, logits.contiguous(), bias, table, token_ids, tokens),
         SCORING=spec.scoring,
         TOP_K=spec.top_k,
+        SHARED=spec.shared,
+        SHARED_GATE=int(spec.shared_gate),
         GROUPS=groups,
         SIZE=size,
         TOP_GROUPS=spec.top_groups,
@@ -114,11 +120,39 @@ def route(
         NORM=float(spec.norm),
         SCALE=float(spec.scale),
         ROWS=rows,
-        PADDED_K=ceil_pow2(spec.top_k),
+        PADDED_K=ceil_pow2(choices),
         PADDED_GROUPS=ceil_pow2(groups),
         PADDED_SIZE=ceil_pow2(size),
     )
     return ids, weights
+
+
+@kernel
+def keep_local(
+    local_ids: tl.pi32_t,
+    local_weights: tl.tensor,
+    ids: tl.pi32_t,
+    weights: tl.pointer_type,
+    count: tl.int32,
+    start: tl.int32,
+    stop: tl.int32,
+    absent: tl.int32,
+    BLOCK: tl.constexpr,
+) -> None:
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    expert = tl.load(ids + at, at < count, -1)
+    here = (expert >= start) & (expert < stop)
+    tl.store(local_ids + at, tl.where(here, expert - start, absent), at < count)
+    tl.store(local_weights + at, tl.load(weights + at, here, 0.0), at < count)
+
+
+def local_experts(
+    ids: Tensor, weights: Tensor, start: int, stop: int, absent: int
+) -> tuple[Tensor, Tensor]:
+    out, count = (ids.new_empty(ids.shape), weights.new_empty(ids.shape)), ids.numel()
+    arguments = (ids.contiguous(), weights.contiguous(), count, start, stop, absent)
+    launch(keep_local, (cdiv(count, 512),), *out, *arguments, BLOCK=512)
+    return out
 
 
 @kernel
