@@ -11,6 +11,7 @@ from core.errors import StartupError
 from core.frontend.chat import ChatTemplate, read_template
 from core.frontend.params import SamplingParams
 from core.frontend.tokenizer import Tokenizer, has_tokenizer
+from core.loading.refusal import Obstacles
 from core.loading.repository import Repository
 from core.loading.source import ModelSource, describe_model, open_repository, with_weights
 from core.parsers import ReasoningSyntax, ToolSyntax
@@ -39,8 +40,11 @@ class Assets:
     def load(cls, settings: EngineSettings, registry: Registry) -> Self:
         started_at = time.monotonic()
         repository = open_repository(settings, registry)
-        source = describe_model(repository, settings, registry)
-        tokenizer = _load_tokenizer(repository, settings)
+        obstacles = Obstacles(repository.name)
+        tokenizer = obstacles.check(_load_tokenizer, repository, settings)
+        if settings.load_format != "dummy":
+            obstacles.check(repository.weights)
+        source = describe_model(repository, settings, registry, obstacles)
         template, reasoning_syntax, tool_syntax = None, None, None
         if tokenizer:
             override = _template_override(repository, settings, tokenizer)

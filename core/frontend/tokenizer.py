@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from core.errors import InvalidRequestError, StartupError, summarize
+from core.frontend import tiktoken_file
 from core.frontend.control_tokens import ChatPrompt, LiteralEncoder, find_control_tokens
 
-_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", tiktoken_file.FILE)
 _TAIL_TOKENS = 64
 _MAX_TURN_TOKENS = 1 << 16
 
@@ -33,7 +34,10 @@ class Tokenizer:
         from transformers import AutoTokenizer
 
         try:
-            self.pretrained: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            if (folder / tiktoken_file.FILE).exists() and not (folder / "tokenizer.json").exists():
+                self.pretrained: Any = tiktoken_file.load_tiktoken(folder, _byte_alphabet())
+            else:
+                self.pretrained = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             self._backend = self.pretrained.backend_tokenizer
         except Exception as error:
             raise StartupError(
