@@ -5,6 +5,7 @@ import itertools
 import torch
 
 from core import ops
+from core.engine.group_trials import try_on_all_ranks
 from core.engine.meta_model import MetaModel
 from core.engine.rendezvous import Rendezvous
 from core.errors import StartupError
@@ -37,13 +38,14 @@ def agree_on_kernels(
     """
     groups, platform = meta_model.planned.context.groups, meta_model.platform
     key = f"kernels {groups.stages.rank}"
+    group_verdicts = try_on_all_ranks(rendezvous, meta_model.sites, registry, platform)
     if groups.tensor.rank or groups.attention.rank:
         decided, tuning = rendezvous.get(key, tuple[dict[str, str], str])
         platform.use_tuning(tuning)
         return adopt_kernels(meta_model.sites, registry, platform, decided)
     tune_kernels(meta_model.sites, registry, platform)
     platform.use_tuning(tuning := platform.saved_tuning())
-    choices = choose_kernels(meta_model.sites, registry, platform)
+    choices = choose_kernels(meta_model.sites, registry, platform, group_verdicts)
     rendezvous.put(key, ({choice.site.name: choice.decision for choice in choices}, tuning))
     return choices
 

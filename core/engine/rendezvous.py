@@ -48,6 +48,14 @@ class Rendezvous:
         self.layout, self.rank = layout, rank
         self._store, self._address, self._secret = store, address, secret
 
+    @property
+    def endpoints(self) -> tuple[tuple[str, int], str]:
+        """The store's host and port, and the address at which this rank may listen."""
+        return (self._store.host, self._store.port), self._address
+
+    def has(self, key: str) -> bool:
+        return bool(self._store.check([key]))
+
     def put(self, key: str, value: object) -> None:
         if self._store:
             self._store.set(key, msgspec.msgpack.encode(value))
@@ -108,8 +116,9 @@ class Rendezvous:
     def _connect(self, platform: Platform, name: str, group: Group) -> Group:
         if group.size == 1:
             return group
-        backend = platform.connect(self._prefixed(name), group, self._address, _TIMEOUT)
-        return replace(group, backend=backend)
+        store = self._prefixed(name)
+        backend = platform.connect(store, group, self._address, _TIMEOUT)
+        return replace(group, backend=backend, store=store)
 
     def _prefixed(self, name: str) -> Any:
         return distributed.PrefixStore(name, self._store)  # type: ignore[attr-defined]

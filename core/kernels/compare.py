@@ -7,18 +7,27 @@ from typing import Any
 import torch
 
 from core.ops import Op, Samples, Spec
+from core.parallel import Group
 from core.platforms import Platform
 from core.plugins.paths import configured
 
 
 def mismatch(
-    op: Op, spec: Spec, load: str, repack: str | None, platform: Platform, sizes: Sequence[int] = ()
+    op: Op,
+    spec: Spec,
+    load: str,
+    repack: str | None,
+    platform: Platform,
+    sizes: Sequence[int] = (),
+    group: Group | None = None,
 ) -> str | None:
     """Return how the kernel at `load` differs from the reference in the op's trial, or None."""
 
     def results(implementation: Any, repack: Any) -> list[torch.Tensor]:
         subject = implementation(spec) if op.stateful else implementation
-        samples = Samples(spec, platform, repack, sizes)  # must outlive the copies to the host
+        samples = Samples(
+            spec, platform, repack, sizes, group
+        )  # must outlive the copies to the host
         cases = op.trial(subject, spec, samples)
         return [t.cpu() for case in cases for t in (case if isinstance(case, tuple) else (case,))]
 

@@ -41,6 +41,7 @@ _ORIGINAL_FIELDS = {
     "RopeSpec": "heads kv_heads head_dim rotary_dim interleaved",
     "RouteSpec": "experts top_k scoring bias groups top_groups group_best norm scale",
     # Introduced whole by API 2, so no older kernel can meet them.
+    "AllReduceNormSpec": "width ranks scheme fp32_weight",
     "BlockIndexSpec": "heads head_dim block_size top_blocks local_blocks cache",
     "CompressSpec": "width ratio overlap cache cache.per_request",
     "CompressedSpec": "heads head_dim rotary_dim scale cache entries entries.ratio top_k",

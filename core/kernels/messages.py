@@ -8,6 +8,19 @@ UNIMPORTABLE = "cannot be imported"
 """The start of the only fault after which the trial process can be used again."""
 
 
+class TrialGroup(Struct, frozen=True):
+    """How a trial process finds those of the other ranks, for a trial that takes them all."""
+
+    rank: int
+    devices: tuple[str, ...]
+    """Each rank's host and device."""
+    key: str
+    """The prefix of this trial's keys in the replica's store."""
+    store: tuple[str, int]
+    address: str
+    """Where this rank may listen."""
+
+
 class TrialSetup(Struct, tag=True):
     """The first message, which tells the process what platform to open."""
 
@@ -15,6 +28,7 @@ class TrialSetup(Struct, tag=True):
     settings: str
     """The engine's settings, as JSON."""
     place: Place
+    group: TrialGroup | None = None
 
 
 class SizeClass(Struct, frozen=True):

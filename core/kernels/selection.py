@@ -28,6 +28,9 @@ log = logging.getLogger(__name__)
 
 REFERENCE = "reference"
 
+GroupVerdicts = Mapping[tuple[Kernel, Site], Verdict]
+"""The results of the trials that all the ranks ran together."""
+
 
 @dataclass(frozen=True)
 class KernelChoice:
@@ -88,7 +91,10 @@ class KernelChoice:
 
 
 def choose_kernels(
-    sites: Sequence[Site], registry: Registry, platform: Platform
+    sites: Sequence[Site],
+    registry: Registry,
+    platform: Platform,
+    group_verdicts: GroupVerdicts | None = None,
 ) -> list[KernelChoice]:
     """Choose for every site that is needed. Fusions go first, since they replace other sites."""
     kernels = sorted(registry.kernels, key=lambda kernel: -kernel.priority)
@@ -109,7 +115,9 @@ def choose_kernels(
     with closing(TrialRunner(platform)) as trials:
         for site in sorted(sites, key=lambda site: not site.op.fusion):
             if site.needed:
-                choice = _choose(site, candidates[site.op.name], registry, platform, trials)
+                choice = _choose(
+                    site, candidates[site.op.name], registry, platform, trials, group_verdicts
+                )
                 _assign(site, choice.kernel)
                 if (
                     choice.kernel
@@ -122,13 +130,18 @@ def choose_kernels(
     return choices
 
 
+def fitting_kernels(site: Site, registry: Registry, platform: Platform) -> list[Kernel]:
+    """The kernels that may serve the site, if they pass their trials."""
+    forced = platform.settings.kernel.get(site.op.name)
+    allowed = (k for k in registry.kernels if k.op == site.op.name and forced in (None, k.provider))
+    return [kernel for kernel in allowed if not _misfit(kernel, site, platform)]
+
+
 def presume_kernels(sites: Sequence[Site], registry: Registry, platform: Platform) -> None:
     """Take each site's likeliest kernel, with no trial, in order to plan memory."""
-    kernels = sorted(registry.kernels, key=lambda kernel: -kernel.priority)
     for site in sites:
-        forced = platform.settings.kernel.get(site.op.name)
-        candidates = (k for k in kernels if k.op == site.op.name and forced in (None, k.provider))
-        _assign(site, next((k for k in candidates if not _misfit(k, site, platform)), None))
+        fitting = fitting_kernels(site, registry, platform)
+        _assign(site, max(fitting, key=lambda kernel: kernel.priority, default=None))
 
 
 def adopt_kernels(
@@ -183,6 +196,7 @@ def _choose(
     registry: Registry,
     platform: Platform,
     trials: TrialRunner,
+    group_verdicts: GroupVerdicts | None,
 ) -> KernelChoice:
     forced = platform.settings.kernel.get(site.op.name)
     rejected, fitting = {}, []
@@ -200,7 +214,10 @@ def _choose(
         if passed and not timed:
             rejected[kernel.provider] = f"lower priority than {next(iter(passed)).provider}"
             continue
-        verdict = Verdict() if platform.absent else trials.judge(kernel, site, timed)
+        if site.op.all_ranks:  # with no other ranks, as in `core kernels`, it is only presumed
+            verdict = (group_verdicts or {}).get((kernel, site), Verdict())
+        else:
+            verdict = Verdict() if platform.absent else trials.judge(kernel, site, timed)
         if verdict.fault:
             rejected[kernel.provider] = f"failed its trial: {verdict.fault}"
             log.warning(
@@ -271,7 +288,8 @@ def _report_fallbacks(
     heavy = set()
     for choice in choices:
         op = choice.site.op
-        if choice.kernel or op.name in platform.settings.kernel:
+        # Without an `all_ranks` fusion, the platform's collective and its norm serve.
+        if choice.kernel or op.all_ranks or op.name in platform.settings.kernel:
             continue
         if providers := _platform_providers(candidates[op.name], platform):
             reasons = "; ".join(f"{provider} {choice.rejected[provider]}" for provider in providers)

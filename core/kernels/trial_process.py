@@ -2,6 +2,7 @@
 
 import resource
 import sys
+from datetime import timedelta
 from functools import partial
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING
@@ -10,7 +11,8 @@ import msgspec
 
 from core.errors import summarize
 from core.ipc.process import connect_to_parent
-from core.kernels.messages import UNIMPORTABLE, TrialRequest, TrialSetup, Verdict
+from core.kernels.messages import UNIMPORTABLE, TrialGroup, TrialRequest, TrialSetup, Verdict
+from core.parallel import Group
 from core.plugins import Registry
 from core.plugins.faults import FAILURES
 from core.settings import EngineSettings
@@ -19,7 +21,21 @@ if TYPE_CHECKING:
     from core.platforms import Platform
 
 
-def run_trial(trial: TrialRequest, platform: "Platform") -> Verdict:
+def _join(group: TrialGroup, platform: "Platform") -> Group:
+    from torch import distributed
+
+    timeout = platform.trial_deadline
+    client = distributed.TCPStore(*group.store, timeout=timedelta(seconds=timeout))  # type: ignore[attr-defined]
+    store = distributed.PrefixStore(group.key, client)  # type: ignore[attr-defined]
+    rank, size = group.rank, len(group.devices)
+    return Group(
+        rank, size, platform.connect(store, Group(rank, size), group.address, timeout), store
+    )
+
+
+def run_trial(
+    trial: TrialRequest, platform: "Platform", group: TrialGroup | None = None
+) -> Verdict:
     from core.kernels.compare import mismatch
     from core.kernels.timer import KernelTimer
     from core.kernels.workloads import Size
@@ -36,7 +52,8 @@ def run_trial(trial: TrialRequest, platform: "Platform") -> Verdict:
         if trial.tuning_seconds:
             timer().tune(Size.of(*trial.timed), trial.tuning_seconds)
             return Verdict()
-        if fault := mismatch(op, spec, trial.load, trial.repack, platform, trial.sizes):
+        ranks = _join(group, platform) if group else None
+        if fault := mismatch(op, spec, trial.load, trial.repack, platform, trial.sizes, ranks):
             return Verdict(fault)
         if not trial.timed:
             return Verdict()
@@ -62,7 +79,7 @@ def main() -> None:
         return channel.send(Verdict(summarize(error)))
     channel.send(Verdict())
     while True:
-        verdict = run_trial(channel.receive(), platform)
+        verdict = run_trial(channel.receive(), platform, setup.group)
         channel.send(msgspec.structs.replace(verdict, packages=_imported_packages()))
 
 

@@ -10,7 +10,14 @@ from core.errors import StartupError
 from core.ipc import heartbeat
 from core.ipc.process import Child, describe_exit
 from core.kernels.compatibility import trial_sizes
-from core.kernels.messages import UNIMPORTABLE, SizeClass, TrialRequest, TrialSetup, Verdict
+from core.kernels.messages import (
+    UNIMPORTABLE,
+    SizeClass,
+    TrialGroup,
+    TrialRequest,
+    TrialSetup,
+    Verdict,
+)
 from core.kernels.size_classes import size_classes
 from core.kernels.verdicts import VerdictCache
 from core.ops import Site
@@ -36,20 +43,19 @@ class TrialRunner:
     """The client of the trial process. It starts the process for the first verdict that is not
     cached, and restarts it after any failure, which may have left it corrupt."""
 
-    def __init__(self, platform: Platform) -> None:
+    def __init__(self, platform: Platform, group: TrialGroup | None = None) -> None:
         self._platform = platform
         settings = platform.settings.model_dump_json(include=set(EngineSettings.model_fields))
         self._deadline = platform.trial_deadline
-        self._setup = TrialSetup(_class_path(platform), settings, platform.place)
+        self._setup = TrialSetup(_class_path(platform), settings, platform.place, group)
         tuning = platform.settings.plugin_settings or ""  # which kernels may read
-        self._cache = VerdictCache(platform.settings.cache_dir, f"{platform.fingerprint()}{tuning}")
+        fingerprint = f"{platform.fingerprint()}{tuning}{group.devices if group else ''}"
+        self._cache = VerdictCache(platform.settings.cache_dir, fingerprint)
         self._child: Child[Verdict] | None = None
 
     def judge(self, kernel: Kernel, site: Site, timed: bool) -> Verdict:
         """Return the kernel's verdict for the site, from the cache or from a new trial."""
-        sizes = trial_sizes(kernel, site.spec, self._platform)
-        classes = size_classes(site.op, self._platform) if timed else ()
-        trial = _request(kernel, site, sizes=sizes, timed=classes)
+        trial = self._trial_request(kernel, site, timed)
         with heartbeat.excused(), self._cache.lock(trial, START_DEADLINE + self._deadline):
             if verdict := self._cache.get(trial):
                 return verdict
@@ -72,11 +78,19 @@ class TrialRunner:
             self._child.stop()
             self._child = None
 
+    def _trial_request(self, kernel: Kernel, site: Site, timed: bool) -> TrialRequest:
+        sizes = trial_sizes(kernel, site.spec, self._platform)
+        classes = size_classes(site.op, self._platform) if timed else ()
+        return _request(kernel, site, sizes=sizes, timed=classes)
+
+    def _await_verdict(self, child: Child[Verdict]) -> Verdict:
+        return child.channel.receive(self._deadline)
+
     def _run(self, trial: TrialRequest) -> Verdict:
         child = self._child or self._start()
         try:
             child.channel.send(trial)
-            return child.channel.receive(self._deadline)
+            return self._await_verdict(child)
         except TimeoutError:
             return Verdict(f"did not finish in {self._deadline:g} s", cacheable=False)
         except EOFError:

@@ -24,6 +24,10 @@ class Block(nn.Module):
         self.add_module(mlp_name, mlp)
         self.mlp_name = mlp_name
 
+    @property
+    def sequence(self) -> tuple[str, ...]:
+        return "input_layernorm", "self_attn", "post_attention_layernorm", self.mlp_name
+
     def forward(self, x: Tensor, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
         x, residual = self.input_layernorm(x, residual)
         x, residual = self.post_attention_layernorm(self.self_attn(x, batch), residual)

@@ -133,6 +133,7 @@ class RowLinear(Linear):
         super().plan(context, name)
         width = sum(matrix.outputs for matrix in self.matrices)
         self._all_reduce = context.collective(ops.all_reduce, width) if self.sums else None
+        self._ends_in_sum = bool(self._all_reduce)
 
     def forward(self, x: Tensor | Quantized) -> Tensor:
         out = super().forward(x)

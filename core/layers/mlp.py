@@ -10,6 +10,8 @@ from core.ops import Swiglu
 class GatedMLP(nn.Module):
     """An MLP that computes down_proj(activation(gate_proj(x)) * up_proj(x))."""
 
+    ends_with = "down_proj"
+
     def __init__(
         self,
         hidden: int,
@@ -35,6 +37,8 @@ class GatedMLP(nn.Module):
 
 class MLP(nn.Module):
     """An MLP with no gate, which computes down_proj(activation(up_proj(x)))."""
+
+    ends_with = "down_proj"
 
     def __init__(self, hidden: int, width: int, activation: str, *, bias: bool = False) -> None:
         super().__init__()

@@ -96,6 +96,12 @@ class RMSNorm(_Norm):
         super().__init__(width, eps, **options)
         self.offset, self.weighted = offset, weighted
         self._consumer = [None if options else feeds]  # in a list, so that it is not a submodule
+        self._summands: list[Any] = []
+        self._with_sum: ops.Site | None = None
+
+    def _offer_sum(self, layer: nn.Module) -> None:
+        """Note a layer whose result, a sum over ranks, goes to this norm and nowhere else."""
+        self._summands = [] if self.has_bias or self.heads else [layer]
 
     def plan(self, context: Context, name: str) -> None:
         super().plan(context, name)
@@ -106,9 +112,29 @@ class RMSNorm(_Norm):
             if self.fp32_weight:
                 spec = ops.NormQuantizeSpec(*fields, fp32_weight=True)
             self.fusion = context.site(ops.rms_norm_quantize, spec)
+        if any(layer._ends_in_sum for layer in self._summands):
+            self._group, scheme = context.group, self._quantizer and self._quantizer.scheme
+            sizes = (context.dtype, self.width, context.group.size)
+            fused = ops.AllReduceNormSpec(*sizes, scheme, self.fp32_weight)
+            self._with_sum = context.site(ops.all_reduce_rms_norm, fused)
+
+    def load(self, context: Context) -> None:
+        super().load(context)
+        if self._with_sum and self._with_sum.fused:
+            self._summands[0]._all_reduce = None  # it now returns this rank's part of the sum
+        else:
+            self._with_sum = None
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        if not (quantizer := self._quantizer):
+        quantizer = self._quantizer
+        if self._with_sum:
+            quantization = (quantizer.scheme, quantizer.scale) if quantizer else (None, 1.0)
+            summed = (x, residual, self.weight, self.eps, self._group)
+            out, total, quantized = self._with_sum.run(*summed, *quantization)
+            if quantizer:
+                quantizer.remember(out, quantized)
+            return out, total
+        if not quantizer:
             return super().forward(x, residual)
         inputs = (x, residual, self.weight, self.eps, quantizer.scheme, quantizer.scale)
         out, total, quantized = self.fusion.run(*inputs)

@@ -12,6 +12,7 @@ from core.attention import Batch
 from core.errors import StartupError
 from core.ipc import heartbeat
 from core.layers.attention import SharedKVAttention
+from core.layers.fused_sums import pair_sums_with_norms
 from core.layers.layer import Context, Layer
 from core.parallel import Group
 
@@ -77,6 +78,11 @@ class Stack(nn.ModuleList, Layer):
     Unless those results are two tensors [tokens, width], its attribute `hands_on` describes them
     all: a `Handoff` for each, or None for a result that is None.
 
+    Under tensor parallelism, a norm's kernel can also do the all-reduce before it. For that, a
+    block names its parts in order in `sequence`, and its attention and MLP each name, in
+    `ends_with`, the submodule whose result they return unchanged. Both count only in the class that
+    defines `forward`.
+
     A block that is appended later, for drafting, belongs to the last stage and is not run here.
     """
 
@@ -133,6 +139,11 @@ class Stack(nn.ModuleList, Layer):
             allowed = [cut for cut in cuts[: len(cuts) - spare] if cut > bounds[-1]]
             bounds.append(min((abs(cut - even), cut) for cut in allowed)[1])
         return [*bounds, self.depth]
+
+    def plan(self, context: Context, name: str) -> None:
+        pair_sums_with_norms(self._local_blocks)
+        for drafting in list(self)[self.depth :]:
+            pair_sums_with_norms([drafting])
 
     def nbytes(self, context: Context) -> int:
         buffers = (_StageBuffer(each, context.dtype) for each in (self._received, self._sent))

@@ -4,6 +4,7 @@ An op's *spec* holds what is fixed for one layer, such as widths and dtypes. Ker
 spec, and a *site* holds the chosen kernel for the layers that share it.
 """
 
+from core.ops.all_reduce_norm import AllReduceNormSpec, all_reduce_rms_norm
 from core.ops.collectives import CollectiveSpec, all_gather, all_reduce
 from core.ops.experts import (
     ExpertsSpec,
@@ -53,6 +54,7 @@ from core.ops.streams import StreamsSpec, StreamWeights, mix_streams
 __all__ = [
     "ActivationQuantizeSpec",
     "ActivationSpec",
+    "AllReduceNormSpec",
     "CollectiveSpec",
     "EmbeddingSpec",
     "ExpertsSpec",
@@ -83,6 +85,7 @@ __all__ = [
     "activation_quantize",
     "all_gather",
     "all_reduce",
+    "all_reduce_rms_norm",
     "combine",
     "dispatch",
     "embedding",

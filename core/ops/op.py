@@ -52,6 +52,7 @@ class Samples:
         platform: Platform,
         repack: Repack | None = None,
         sizes: Sequence[int] = (),
+        group: Group | None = None,
     ) -> None:
         self.generator = torch.Generator().manual_seed(0)
         self.platform, self.device = platform, platform.device
@@ -59,7 +60,7 @@ class Samples:
         self._repack = repack
         self.sizes = tuple(sizes)
         """The `trial_sizes` of the kernel on trial."""
-        self._groups: list[Group] = []
+        self._all_ranks, self._groups = group, list[Group]()
 
     def token_counts(self, *usual: int) -> list[int]:
         """Return the op's `usual` token counts, followed by those that the kernel asks for."""
@@ -87,9 +88,12 @@ class Samples:
         return quantize_activations(x, packing.activations, 0.01) if packing.activations else x
 
     def group(self) -> Group:
-        """Return a group of this process alone, over the platform's collectives."""
+        """Return the ranks of the trial, over the platform's collectives. Unless the op is one of
+        `all_ranks`, that is this process alone."""
+        if self._all_ranks:
+            return self._all_ranks
         store = torch.distributed.HashStore()  # type: ignore[attr-defined]
-        group = Group(backend=self.platform.connect(store, Group(), "127.0.0.1", 60))
+        group = Group(backend=self.platform.connect(store, Group(), "127.0.0.1", 60), store=store)
         self._groups.append(group)  # a device may still be working after a collective returns
         return group
 
@@ -122,6 +126,8 @@ class Op:
     """Implementations are classes, built once for each spec and then called."""
     capturable: bool = True
     """False if the reference reads tensors on the host."""
+    all_ranks: bool = False
+    """Whether its trial runs on all the tensor-parallel ranks together, at start-up."""
 
     def __call__(self, *args: Any, **options: Any) -> Any:
         return self.reference(*args, **options)

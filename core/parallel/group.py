@@ -10,6 +10,8 @@ class Group:
     size: int = 1
     backend: Any = field(default=None, compare=False)
     """From `Platform.connect`. None for a rank alone, and in a model that is only planned."""
+    store: Any = field(default=None, compare=False)
+    """The ranks' torch.distributed store, for a kernel that has connections of its own to make."""
 
     @property
     def last(self) -> bool:

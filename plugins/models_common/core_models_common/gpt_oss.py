@@ -11,6 +11,8 @@ from core_models_common.mistral import Mistral
 class MoE(nn.Module):
     """A mixture of experts whose activation is (up + 1) · gate · sigmoid(alpha · gate), clamped."""
 
+    ends_with = "experts"
+
     def __init__(self, c: ModelConfig) -> None:
         super().__init__()
         experts, top_k = c.num_local_experts, c.num_experts_per_tok

@@ -29,6 +29,8 @@ def head_dim(config: ModelConfig) -> int:
 class SelfAttention(nn.Module):
     """Grouped-query attention with its projections. `options` are passed to `Attention`."""
 
+    ends_with = "o_proj"
+
     def __init__(
         self,
         config: ModelConfig,

@@ -31,6 +31,8 @@ def require_settings(config: ModelConfig, **implemented: object) -> None:
 class NormedAttention(SelfAttention):
     """Grouped-query attention whose queries and keys are each normalised over all their heads."""
 
+    ends_with = "o_proj"
+
     def __init__(self, c: ModelConfig, rotary: Rotary) -> None:
         super().__init__(c, rotary)
         heads = (c.num_attention_heads, c.num_key_value_heads)

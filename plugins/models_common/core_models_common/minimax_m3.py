@@ -60,6 +60,8 @@ class IndexLinear(Linear):
 class SparseAttention(SelfAttention):
     """Grouped-query attention in which each KV head reads the blocks that its index head picks."""
 
+    ends_with = "o_proj"
+
     def __init__(self, c: ModelConfig, rotary: Rotary) -> None:
         heads, width = c.index_n_heads, c.index_head_dim
         if heads != c.num_key_value_heads or width < rotary.width:
@@ -103,6 +105,8 @@ def dense_mlp(c: ModelConfig, width: int) -> GatedMLP:
 
 class MoE(nn.Module):
     """Routed experts, plus a shared expert that every token passes through."""
+
+    ends_with = "experts"
 
     def __init__(self, c: ModelConfig) -> None:
         super().__init__()

@@ -9,6 +9,8 @@ from core_models_common.mistral import Mistral
 class MoE(nn.Module):
     """A router, which checkpoints call `gate`, and its experts."""
 
+    ends_with = "experts"
+
     def __init__(self, gate: Router, experts: Experts) -> None:
         super().__init__()
         self.gate, self.experts = gate, experts

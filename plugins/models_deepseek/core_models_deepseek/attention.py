@@ -58,6 +58,8 @@ class Indexer(nn.Module):
 class SelfAttention(nn.Module):
     """Multi-head latent attention (MLA), with its low-rank projections and their norms."""
 
+    ends_with = "o_proj"
+
     def __init__(
         self, config: ModelConfig, rotary: Rotary, index_rotary: Rotary | None, sparse: bool = False
     ) -> None:

@@ -15,6 +15,7 @@ class SharingBlock(Block):
     """
 
     self_attn: SelfAttention
+    sequence = Block.sequence
 
     def __init__(
         self, hidden: int, eps: float, attention: SelfAttention, mlp: nn.Module, handed_on: int

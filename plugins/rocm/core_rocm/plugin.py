@@ -7,9 +7,15 @@ from core.plugins import Kernel, PlatformEntry, hookimpl, package_folder
 from core_rocm.aiter import mla_mode
 from core_rocm.discovery import count, diagnose
 from core_rocm.gpus import GPUS
+from core_rocm.limits import ALL_REDUCE_BYTES, ONE_STAGE_BYTES
 from core_triton.diagnosis import collectives_fit, probe_result
 from core_triton.gpu import targets
-from core_triton.plugin import powers_of_two, trial_sizes_of_attention
+from core_triton.plugin import (
+    check_sum_and_norm,
+    powers_of_two,
+    sizes_around,
+    trial_sizes_of_attention,
+)
 
 CORE_API = 2
 
@@ -97,6 +103,12 @@ def _trial_sizes_of_mla(spec: Any, platform: Any) -> tuple[int, ...]:
     return (units // 2, units // 2 + 1, 2 * units)
 
 
+def _check_all_reduce_norm(spec: Any, target: str) -> str | None:
+    if spec.width % 8 or not 512 <= spec.width <= 16384:
+        return f"it takes widths from 512 to 16,384 in multiples of 8, not {spec.width}"
+    return "its weight has 16 bits" if spec.fp32_weight else check_sum_and_norm(spec)
+
+
 def _aiter(
     op: str,
     load: str,
@@ -137,6 +149,11 @@ def core_kernels() -> Iterable[Kernel]:
     for op in ("all_reduce", "all_gather"):
         load = f"core_triton.vendor:{op}"
         yield Kernel(op, "rccl", load, platforms=("rocm",), check=collectives_fit)
+    yield _aiter(
+        *("all_reduce_rms_norm", "all_reduce:all_reduce_rms_norm", _check_all_reduce_norm),
+        # aiter's own quantising kernels change at 512 KiB.
+        trial_sizes=sizes_around(ONE_STAGE_BYTES, 512 << 10, ALL_REDUCE_BYTES),
+    )
     yield _aiter("linear", "linear:linear", _check_linear, trial_sizes=powers_of_two)
     yield _aiter(
         *("linear", "preshuffled:linear", _check_preshuffled, "aiter_preshuffled"),

@@ -1,6 +1,6 @@
 """Declares the kernels that the ROCm and CUDA platforms share, and the specs that each takes."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from core.plugins import Kernel, hookimpl, packing_features
@@ -106,6 +106,24 @@ def trial_sizes_of_attention(spec: Any, platform: Any) -> tuple[int, ...]:
     """The smallest batch whose keys are not split, and one that `find_request` takes in parts."""
     unsplit = -(-2 * platform.gpu.units // getattr(spec, "kv_heads", 1))
     return (unsplit, 257) if (platform.settings.max_num_seqs or 0) > 256 else (unsplit,)
+
+
+def check_sum_and_norm(spec: Any) -> str | None:
+    """What every kernel of `all_reduce_rms_norm` needs that reads its peers' memory."""
+    if spec.ranks not in (2, 4, 8):
+        return f"it sums over 2, 4 or 8 ranks, not {spec.ranks}"
+    return _check_group_size(spec, None) if spec.scheme else None
+
+
+def sizes_around(*limits: int) -> Callable[[Any, Any], list[int]]:
+    """Trial sizes on both sides of each limit on the bytes of a step's rows."""
+
+    def sizes(spec: Any, platform: Any) -> list[int]:
+        row_bytes = spec.width * (4 if spec.dtype == "float32" else 2)
+        around = (limit // row_bytes + more for limit in limits for more in (0, 1))
+        return [min(tokens, max_step_tokens(platform)) for tokens in around]
+
+    return sizes
 
 
 def _no_trial_sizes(spec: Any, platform: object) -> tuple[int, ...]:
