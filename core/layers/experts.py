@@ -35,6 +35,11 @@ class StackedLayout:
     """The two tensors' names within the layer. The biases of NAME are NAME_bias."""
 
 
+def _has_partial(mlp: GatedMLP | MLP) -> bool:
+    """A subclass with its own `forward` may compute anything after its last projection."""
+    return type(mlp).forward in (MLP.forward, GatedMLP.forward)
+
+
 class Experts(Layer):
     """A set of MLPs, of which each token goes through `top_k`.
 
@@ -102,7 +107,8 @@ class Experts(Layer):
         self._plan_sites(context, inner.width)
 
         self._all_reduce = context.collective(ops.all_reduce, self.hidden, self.group)
-        self._dp_group = context.groups.attention
+        self._dp_group, shared = context.groups.attention, self.siblings[0]
+        self._ends_in_sum = context.group.size > 1 and (shared is None or _has_partial(shared))
         gather = partial(context.collective, ops.all_gather, group=self._dp_group)
         self._gather_tokens = gather(self.hidden)
         self._gather_routing = gather(2 * self.top_k, dtype="int32")
@@ -256,9 +262,9 @@ class Experts(Layer):
         mlp, gate, _ = self.siblings
         if mlp is None:
             return None, False
-        if type(mlp).forward in (MLP.forward, GatedMLP.forward):
+        if _has_partial(mlp):
             out, complete = mlp.partial(x), False
-        else:  # it may compute anything after its last projection
+        else:
             out, complete = mlp(x), mlp.down_proj.sums
         return self._scale_shared.run(out, gate(x), "sigmoid") if gate else out, complete
 

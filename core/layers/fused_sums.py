@@ -15,6 +15,7 @@ from typing import Any
 
 from torch import nn
 
+from core.layers.experts import Experts
 from core.layers.linear import RowLinear
 from core.layers.rowwise import RMSNorm
 
@@ -27,7 +28,7 @@ def pair_sums_with_norms(blocks: Iterable[nn.Module]) -> None:
     for module, norm in pairwise(steps):
         while name := _declared(module, "ends_with"):
             module = getattr(module, name)
-        if _forward_class(norm) is RMSNorm and _forward_class(module) is RowLinear:
+        if _forward_class(norm) is RMSNorm and _forward_class(module) in (RowLinear, Experts):
             norm._offer_sum(module)  # type: ignore[operator]
 
 

@@ -5,7 +5,7 @@ spec, and a *site* holds the chosen kernel for the layers that share it.
 """
 
 from core.ops.all_reduce_norm import AllReduceNormSpec, all_reduce_rms_norm
-from core.ops.collectives import CollectiveSpec, all_gather, all_reduce
+from core.ops.collectives import CollectiveSpec, all_gather, all_reduce, all_to_all, reduce_scatter
 from core.ops.experts import (
     ExpertsSpec,
     MixtureSpec,
@@ -86,6 +86,7 @@ __all__ = [
     "all_gather",
     "all_reduce",
     "all_reduce_rms_norm",
+    "all_to_all",
     "combine",
     "dispatch",
     "embedding",
@@ -105,6 +106,7 @@ __all__ = [
     "penalize",
     "qk_norm",
     "quantize",
+    "reduce_scatter",
     "rms_norm",
     "rms_norm_pair",
     "rms_norm_quantize",

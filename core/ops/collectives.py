@@ -1,6 +1,6 @@
 """The collectives, which every rank of a group calls together."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -43,7 +43,32 @@ def all_reduce(x: Tensor, group: Group) -> Tensor:
 
     It sums in rank order, because a ring's order depends on a row's place in the batch.
     """
-    total, *others = all_gather(x, group).float()
+    return _sum_in_order(all_gather(x, group))
+
+
+def _try_all_to_all(exchange: Any, spec: CollectiveSpec, samples: Samples) -> Iterator[Tensor]:
+    return _try_collective(lambda x, group: exchange(x, group, [len(x)], [len(x)]), spec, samples)
+
+
+@op(CollectiveSpec, _try_all_to_all, capturable=False)
+def all_to_all(x: Tensor, group: Group, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+    """Send each rank r the next `sent[r]` rows of x. Returns those `received`, in rank order."""
+    out = x.new_empty(sum(received), *x.shape[1:])
+    heartbeat.tick()
+    if not x.is_meta:
+        group.backend.alltoall_base(out, x.contiguous(), received, sent).wait()
+    return out
+
+
+@op(CollectiveSpec, _try_collective, capturable=False)
+def reduce_scatter(x: Tensor, group: Group) -> Tensor:
+    """This rank's equal share of the rows of the sum of every rank's x, summed in rank order."""
+    counts = [len(x) // group.size] * group.size
+    return _sum_in_order(all_to_all(x, group, counts, counts).unflatten(0, (group.size, -1)))
+
+
+def _sum_in_order(parts: Tensor) -> Tensor:
+    total, *others = parts.float()
     for other in others:
         total += other
-    return total.to(x.dtype)
+    return total.to(parts.dtype)

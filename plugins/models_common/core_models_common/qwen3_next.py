@@ -36,6 +36,8 @@ def rms_norm(c: ModelConfig, width: int, feeds: nn.Module | None = None) -> RMSN
 class GatedAttention(nn.Module):
     """Full attention whose output is scaled by the sigmoid of a gate, which `q_proj` also makes."""
 
+    ends_with = "o_proj"
+
     def __init__(self, c: ModelConfig, rotary: Rotary) -> None:
         super().__init__()
         heads, bias = (c.num_attention_heads, c.num_key_value_heads), c.attention_bias
@@ -54,6 +56,8 @@ class GatedAttention(nn.Module):
 
 class MoE(nn.Module):
     """Routed experts, plus a shared expert that each token scales by a sigmoid gate."""
+
+    ends_with = "experts"
 
     def __init__(self, c: ModelConfig, *, renormalize: bool) -> None:
         super().__init__()
@@ -87,6 +91,10 @@ class HybridBlock(nn.Module):
         self.add_module(self.mixer_name, mixer)
         self.post_attention_layernorm = rms_norm(c, c.hidden_size, feeds=mlp)
         self.mlp = mlp
+
+    @property
+    def sequence(self) -> tuple[str, ...]:
+        return "input_layernorm", self.mixer_name, "post_attention_layernorm", "mlp"
 
     def forward(self, x: Tensor, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
         x, residual = self.input_layernorm(x, residual)

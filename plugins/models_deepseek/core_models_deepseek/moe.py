@@ -37,6 +37,8 @@ def router(config: ModelConfig, default_scoring: str, default_method: str) -> Ro
 class MoE(nn.Module):
     """Routed experts, plus shared experts that every token passes through."""
 
+    ends_with = "experts"
+
     def __init__(self, config: ModelConfig, gate: Router) -> None:
         super().__init__()
         hidden, width, act = config.hidden_size, config.moe_intermediate_size, config.hidden_act
