@@ -82,9 +82,10 @@ def _try_compressed(
         spread = 2 / spec.scale / spec.head_dim**0.5  # so that a wrong scale or mask shows
         q = samples.normal(tokens, spec.heads, spec.head_dim, std=spread)
         kv, new = (samples.normal(tokens, spec.head_dim) for _ in range(2))
-        if spec.entries and spec.top_k:  # the newest, among which are this step's own
+        if spec.entries and spec.top_k:  # the oldest, and the newest with this step's own
             seen = (batch.positions[:, None] + 1) // spec.entries.ratio
-            selected = torch.arange(spec.top_k).to(seen) + (seen - spec.top_k).clamp(min=0)
+            place = torch.arange(spec.top_k).to(seen)
+            selected = place + (seen - spec.top_k).clamp(min=0) * (place >= spec.top_k // 2)
             selected = selected.where(selected < seen, -1)
         compressed = (None, None) if pages is None else (pages, new)
         yield backend(batch, cache, q, kv, sinks, table, *compressed, selected)

@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 from core.attention import CacheSpec, CompressedSpec, CompressSpec
+from core.ops import Heads
 from tests.support import quantized as q
 
 # The real window and ratios, in a layer of each kind. Top-k is passed at the 100th token.
@@ -46,6 +47,12 @@ DISTRIBUTIONS = {
     "*.position_bias": (0, 1),
     "*scale": (1, 0.3),
 }
+ROTATED = (
+    Heads(5, 512),
+    Heads(1, 42, weighted=True),
+    Heads(1, 16, weighted=True, ratio=4),
+    Heads(3, 16, normed=False),
+)
 
 # From transformers' names in memory, in order.
 _PUBLISHED_NAMES = (
