@@ -26,4 +26,4 @@ CASES = [
 
 @pytest.mark.parametrize(("op", "spec"), CASES, ids=str)
 def test_a_kernel_matches_its_op(isa, op, spec):
-    check_kernel(op, spec, "cpu")
+    check_kernel(op, spec, "cpu", platform="reference")

@@ -121,7 +121,8 @@ def attend_compressed(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    token, split, splits = tl.program_id(0), tl.program_id(2), tl.num_programs(2)
+    BLOCKS: tl.constexpr = (S.heads + ROWS - 1) // ROWS  # adjacent, as they read the same keys
+    token, split, splits = tl.program_id(0) // BLOCKS, tl.program_id(2), tl.num_programs(2)
     request, _, count, offset = find_request(query_starts, requests, token, 1, 1, 0)
     row, position = tl.load(rows + request).to(tl.int64), tl.load(positions + token)
     length = tl.load(context_lens + request) - count + offset + 1
@@ -138,7 +139,7 @@ def attend_compressed(
         start, used = split * span, (total + span - 1) // span
         stop = tl.minimum(total, start + span)
 
-    head = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
+    head = tl.program_id(0) % BLOCKS * ROWS + tl.arange(0, ROWS)
     live, head = head < S.heads, tl.minimum(head, S.heads - 1)
     out_row, dim = token.to(tl.int64) * S.heads + head, tl.arange(0, S.padded_dim)[None, :]
     queries = tl.load(q + out_row[:, None] * S.dim + dim, dim < S.dim, 0.0)
@@ -169,8 +170,10 @@ def attend_compressed(
     DIM: tl.constexpr = S.dim
     ROTARY: tl.constexpr = S.rotary
     acc = rotate_last(state[0], table + position.to(tl.int64) * ROTARY, -1.0, DIM, ROTARY)
-    counter = counters + token * tl.num_programs(1) + tl.program_id(1)
-    state, buffers = (acc, state[1], state[2]), (out, partial, log_sums, counter)
+    state, buffers = (
+        (acc, state[1], state[2]),
+        (out, partial, log_sums, counters + tl.program_id(0)),
+    )
     flash.finish(state, buffers, (out_row, head, live), sinks, value_scale, merges, used, S, SPLIT)
 
 
@@ -200,9 +203,8 @@ class CompressedAttention(AttentionBackend):
         self._write(pages, (kv, new_entries), (batch.slots, own.slots), scale)
 
         decoding = tokens <= max(8 * len(batch.rows), 32)
-        tile = device.current.tiles.get(
-            "latent", int(not decoding and heads > 16), self._name, self._shrink
-        )
+        kind = ("latent", 0) if decoding or heads <= 16 else ("attention512", 1)
+        tile = device.current.tiles.get(*kind, self._name, self._shrink)
         rows = min(tile.rows, ceil_pow2(heads, 16))
         blocks, keys = cdiv(heads, rows), shape.window
         if spec.entries:
@@ -216,7 +218,7 @@ class CompressedAttention(AttentionBackend):
         amd = {"matrix_instr_nonkdim": 16} if device.current.gpu.amd else {}
         launch(
             attend_compressed,
-            (tokens, blocks, splits),
+            (tokens * blocks, 1, splits),
             *(out, partial, log_sums, device.current.counters, q.contiguous()),
             *(None if each is None else view_fp8(each, spec.cache.dtype) for each in pages),
             *(sinks, table, batch.rows if selected is None else selected.contiguous()),

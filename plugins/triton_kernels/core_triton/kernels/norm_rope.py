@@ -58,13 +58,17 @@ def _rotate_heads(
 def rotate_last(
     x: tl.tensor, angles: tl.tensor, direction: tl.tensor, WIDTH: tl.constexpr, ROTARY: tl.constexpr
 ) -> tl.tensor:
-    """Rotate the adjacent pairs that end at column WIDTH of x, by one row of the rope table."""
-    pair = tl.arange(0, x.shape[1] // 2)[None, :] - (WIDTH - ROTARY) // 2
-    rotating = (pair >= 0) & (pair < ROTARY // 2)
-    cos = tl.load(angles + pair, rotating, 1.0)
-    sin = tl.load(angles + ROTARY // 2 + pair, rotating, 0.0) * direction
-    a, b = tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
-    return tl.reshape(tl.join(a * cos - b * sin, b * cos + a * sin), x.shape)
+    """Rotate the adjacent pairs that end at column WIDTH of x, by one row of the rope table.
+
+    A value's partner is their sum less itself. `tl.split` would move x through shared memory.
+    """
+    column = tl.arange(0, x.shape[1])[None, :] - (WIDTH - ROTARY)
+    rotating = (column >= 0) & (column < ROTARY)
+    cos = tl.load(angles + column // 2, rotating, 1.0)
+    sin = tl.load(angles + ROTARY // 2 + column // 2, rotating, 0.0)
+    pairs = tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2))
+    partners = tl.reshape(tl.sum(pairs, 2, keep_dims=True) - pairs, x.shape)
+    return x * cos + partners * tl.where(column % 2 == 1, sin * direction, -sin * direction)
 
 
 @kernel
