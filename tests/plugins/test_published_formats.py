@@ -1,17 +1,19 @@
 """Each published layout of both format wheels, against transformers on the dequantised weights."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
 import torch
 from huggingface_hub import snapshot_download
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from core import LLM
 from core.cli import main
 from core.testing import check_format, check_model
 from core.weights import Weight
+from tests.configs import config_folder
 from tests.support import checkpoints
 from tests.support import quantized as q
 from tests.support.families import FAMILIES
@@ -90,6 +92,34 @@ def test_the_config_alone_gives_the_size_of_the_real_weights(dense, tmp_path, ca
     quantized, _ = q.convert(dense, tmp_path, *LAYOUTS[layout])
     real, dummy = (planned_bytes(capsys, quantized, "--load-format", f) for f in ("auto", "dummy"))
     assert real == dummy < planned_bytes(capsys, dense)
+
+
+NVFP4, FP8, INT4 = 4 + 8 / 16, 8, 4 + 20 / 128
+REAL = {  # bits a weight, for the parameters whose names match; the first pattern wins
+    "qwen3-235b-a22b-nvfp4": {"_proj": NVFP4},
+    "gemma-4-31b-nvfp4": {r"mlp\.\w+_proj": NVFP4},
+    "qwen3.6-35b-a3b-nvfp4": {r"mlp.*_proj|lm_head": NVFP4, r"_proj(?!_[ab]\.)": FP8},
+    "llama-3.1-8b-awq": {"_proj": INT4},
+    "llama-3.1-8b-gptq": {"_proj": INT4},
+}
+
+
+@pytest.mark.parametrize(
+    "model", [pytest.param(m, marks=[pytest.mark.full] * ("awq" not in m)) for m in REAL]
+)
+def test_a_real_config_plans_at_the_size_of_its_files(capsys, model):
+    """The size is that of transformers' parameters, at the bits that the format's tensors take."""
+    folder, size = config_folder(model), 0
+    config = AutoConfig.from_pretrained(folder).get_text_config()
+    with torch.device("meta"):
+        parameters = AutoModelForCausalLM.from_config(config).named_parameters()
+    for name, parameter in parameters:
+        bits = (bits for pattern, bits in REAL[model].items() if re.search(pattern, name))
+        size += parameter.numel() * next(bits, 16) / 8
+    flags = ("--platform=auto", "--gpu=mi355x", "--max-model-len=1024")
+    planned = planned_bytes(capsys, folder, *flags)
+    print(f"{model}: {planned / 1e9:.2f} GB planned, {size / 1e9:.2f} GB stored")
+    assert planned == pytest.approx(size, rel=0.01)
 
 
 def resident_bytes(llm):

@@ -10,6 +10,7 @@ from core.weights import Activations, Minifloat, Packing
 from core_quant_fp import modelopt
 from core_quant_fp.recipes import FP8, MXFP4
 from core_quant_fp.schemes import (
+    INTEGERS,
     MXFP8,
     MXFP8_INPUTS,
     NVFP4,
@@ -68,8 +69,10 @@ def _fbgemm(config: Config) -> Rules:
 def _compressed_tensors(config: Config) -> Rules:
     def scheme(group: Config) -> Scheme | None:
         weights, inputs = group.get("weights"), group.get("input_activations")
-        if not weights or weights.get("type", "int") == "int":  # core-llm-quant-int reads those
+        if not weights:
             return None
+        if weights.get("type", "int") == "int":
+            return INTEGERS
         strategy, size = weights.get("strategy"), weights.get("group_size")
         kind = f"{weights.get('type')}{weights.get('num_bits')}"
         symmetric = weights.get("symmetric", True)

@@ -13,7 +13,7 @@ from core.weights import Checkpoint, Packing, Part, Unquantized, Weight, WeightF
 from core_quant_fp import stacked
 from core_quant_fp.dialects import parse
 from core_quant_fp.recipes import MXFP4
-from core_quant_fp.schemes import Config, Scheme
+from core_quant_fp.schemes import INTEGERS, Config, Scheme
 
 _BYTES = (torch.uint8, torch.float8_e8m0fnu)
 _SCALE_DTYPES = {"e8m0": _BYTES, "e4m3fn": (torch.float8_e4m3fn, torch.uint8)}
@@ -27,7 +27,7 @@ def _holds(dtype: torch.dtype, packing: Packing) -> bool:
     """Whether codes of that packing may be stored in that dtype."""
     if packing.element == "e4m3fn":
         return dtype == torch.float8_e4m3fn
-    return dtype in (torch.uint8, torch.int8)
+    return dtype in (torch.uint8, torch.int8) and not packing.integer
 
 
 class QuantizedCheckpoint(WeightFormat):
@@ -47,10 +47,14 @@ class QuantizedCheckpoint(WeightFormat):
             stacked.expect(self.checkpoint, part)
             return MXFP4
         scheme = self._rules.scheme(self.checkpoint, part)
-        if self.checkpoint.synthetic:
-            return scheme.packing if scheme else self._plain.plan(part)
         codes = self._find(part, *_CODES)
         dtype = self.checkpoint.describe(codes)[0] if codes else None
+        if scheme is INTEGERS and (self.checkpoint.synthetic or dtype in (torch.int32, torch.int8)):
+            raise StartupError(
+                f"{part.module} is quantised to integers. Install the core-llm-quant-int wheel."
+            )
+        if self.checkpoint.synthetic:
+            return scheme.packing if scheme else self._plain.plan(part)
         if not codes or not dtype or (dtype.is_floating_point and dtype.itemsize > 1):
             return self._plain.plan(part)
 

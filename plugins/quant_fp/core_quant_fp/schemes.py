@@ -27,6 +27,9 @@ class Scheme:
 
 Rules = ModuleRules[Scheme]
 
+INTEGERS = Scheme(Packing("int8", "float32"))
+"""Any of compressed-tensors' integer schemes. If installed, core-llm-quant-int reads them."""
+
 
 def unsupported(where: str, found: object) -> NoReturn:
     raise StartupError(

@@ -142,6 +142,38 @@ def test_every_kernel_for_every_target(model, flags, target):
         assert matches(NATIVE_FP8[target], instructions(rows, "multiply"))
 
 
+@FULL
+@pytest.mark.parametrize("target", ["gfx942", "gfx950", "sm_90"])
+@pytest.mark.parametrize(
+    ("model", "flags"),
+    [("qwen3-235b-a22b-nvfp4", "-tp 2"), ("kimi-k2.5", "-tp 8"), ("llama-3.1-8b-gptq", "-tp 2")],
+)
+def test_a_published_4_bit_model(model, flags, target):
+    rows, _ = report(model, f"--target {target} --strict-kernels {flags}")
+    assert_sound(rows)
+    assert instructions(rows, "multiply")
+
+
+def build_packings(target, sizes, names, **variables):
+    module = "tests.plugins.triton_kernels.packing_builds"
+    command = [sys.executable, "-m", module, target, json.dumps(sizes), *names]
+    builds = json.loads(subprocess.check_output(command, env=compiling(**variables), cwd=ROOT))
+    assert {each["packing"] for each in builds} == set(names)
+    assert not [each for each in builds if each["fault"]]
+    return builds
+
+
+@FULL
+@pytest.mark.parametrize("target", TARGETS)
+def test_each_kind_of_packing_for_every_target(target):
+    names = ("nvfp4", "awq", "w8a8", "desc_act", "q5_k", "q6_k", "mxfp8")
+    builds = build_packings(target, [1, 2048], names)
+    assert not [each for each in builds if each["tokens"] == 1 and each["spills"]]
+    multiplies = [each for each in builds if each["kernel"] == "multiply"]
+    assert all(each["matrix"] and each["load_bits"] == 128 for each in multiplies)
+    assert matches("[is]8", [each["matrix"] for each in multiplies if each["packing"] == "w8a8"])
+
+
 @pytest.fixture(scope="module", params=["3.6.0", "3.7.1"])
 def older_triton(request, tmp_path_factory):
     site = tmp_path_factory.mktemp("triton")
@@ -172,6 +204,13 @@ def test_the_tritons_that_torch_brings(older_triton, model, flags, target):
 )
 def test_hybrid_families_on_the_tritons_that_torch_brings(older_triton, model, target):
     assert report(model, f"--target {target}", overrides={}, PYTHONPATH=older_triton)[0]
+
+
+@FULL
+@pytest.mark.parametrize("target", ["gfx942", "sm_90"])
+def test_packings_on_the_tritons_that_torch_brings(older_triton, target):
+    names = ("nvfp4", "awq", "w8a8", "desc_act", "q5_k")
+    build_packings(target, [1], names, PYTHONPATH=older_triton)
 
 
 @FULL

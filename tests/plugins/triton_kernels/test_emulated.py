@@ -10,12 +10,14 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from core import SamplingParams
 from core.plugins import Registry
 from core.testing import check_model, check_platform
-from tests.support import hub
+from tests.support import checkpoints, hub
+from tests.support import quantized as q
 from tests.support.checkpoints import random_tokens
-from tests.support.families import HYBRIDS
+from tests.support.families import FAMILIES, HYBRIDS
 from tests.support.gpus import emulating, providers, write_model
 from tests.support.mtp import MTP, QwenMTP
 from tests.support.oracle import errors, reference_model, tiny
+from tests.support.published import LAYOUTS
 
 FULL = pytest.mark.full
 SMALL = {"max_num_seqs": 2, "max_num_batched_tokens": 128}
@@ -143,3 +145,23 @@ def test_a_replayed_step_equals_an_eager_one(tiny_llama, kernel):
     assert outputs[0] == outputs[1]
     pieces = len(replaying._engine.model_runner.graph_runner._captures[3, 1].replay.calls)
     assert pieces == (5 if kernel else 1)
+
+
+@FULL
+@pytest.mark.parametrize(
+    ("layout", "target"),
+    [("modelopt-nvfp4", "gfx942"), ("gptq-desc-act", "sm_90"), ("awq", "gfx950")],
+)
+def test_a_published_format_with_experts(tmp_path, caplog, layout, target):
+    model_type, config = FAMILIES["qwen3-moe"]
+    shape = {
+        "hidden_size": 128,
+        "head_dim": 32,
+        "moe_intermediate_size": 96,
+        "num_hidden_layers": 1,
+    }
+    plain = checkpoints.write(tmp_path / "plain", model_type, **config | shape)
+    folder, dequantized = q.convert(plain, tmp_path, *LAYOUTS[layout])
+    llm = tiny(folder, dtype="float32", strict_kernels=True, **emulating(target) | TINY)
+    assert errors(llm, reference_model(dequantized), random_tokens(40), decode=2).max() < 2e-4
+    assert_all_on_triton(llm, caplog)
