@@ -1,11 +1,12 @@
 #!/usr/bin/env python3
 """Time what the host does around a step, with a model that costs nothing.
 
-    host.py [steps] [growth] [stream]
+    host.py [steps] [growth] [stream] [grammar]
 
 `steps` is the whole of `Engine.step`: planning, input preparation, sampling over 256 tokens, and
 commit. `growth` multiplies one dimension of a workload by ten at a time. `stream` is a real server,
 whose front end has one core to itself, while its engine and the clients share another.
+`grammar` alone runs a real model: SmolLM2 decodes 16 requests, of which one or none has a schema.
 """
 
 import argparse
@@ -194,8 +195,40 @@ def stream(folder: str) -> None:
     print(f"{tokens:,.0f} tokens a second in {events:,.0f} events, on {busy:.0%} of one core.")
 
 
+def grammar(_: str) -> None:
+    from core import LLM, SamplingParams, StructuredOutputsParams
+
+    fields = {"name": {"type": "string", "maxLength": 20}, "born": {"type": "integer"}}
+    person = {"properties": fields, "required": list(fields), "additionalProperties": False}
+    schema = {"type": "array", "items": {"type": "object"} | person, "minItems": 50}
+    free = SamplingParams(max_tokens=200, seed=0, ignore_eos=True)
+    guided = SamplingParams(
+        max_tokens=200, seed=0, structured_outputs=StructuredOutputsParams(json=schema)
+    )
+
+    def seconds_a_step(first: SamplingParams) -> float:
+        states = llm._input_processor.accept(["Famous people:"] * 16, [first, *[free] * 15], 0)
+        engine, batch = llm._engine, [state.requests[0] for state in states]
+        engine.add(batch)
+        while len({output.id for output in engine.step()}) < 16:
+            pass
+        began = time.perf_counter()
+        tokens = sum(len(output.tokens) for _ in range(24) for output in engine.step())
+        seconds = time.perf_counter() - began
+        engine.abort(request.id for request in batch)
+        while engine.busy:
+            engine.step()
+        return 16 * seconds / tokens
+
+    with LLM(MODEL, log_level="error") as llm:
+        _, *rounds = ([seconds_a_step(each) for each in (free, guided)] for _ in range(12))
+    without, with_one = (1e3 * statistics.median(each) for each in zip(*rounds, strict=True))
+    ratio = statistics.median(plain / other for plain, other in rounds)
+    print(f"A step takes {without:.1f} ms, and {with_one:.1f} with a schema: {ratio:.1%} as fast.")
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (steps, growth, stream)}
+    parts = {part.__name__: part for part in (steps, growth, stream, grammar)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", default=list(parts))
     with tempfile.TemporaryDirectory() as folder:

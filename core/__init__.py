@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from core.frontend.async_llm import AsyncLLM
     from core.frontend.llm import LLM
+    from core.frontend.logits_processors import ProcessorRequest
     from core.frontend.outputs import CompletionOutput, Logprob, RequestOutput
     from core.frontend.params import SamplingParams, StructuredOutputsParams
     from core.frontend.stats import Stats
@@ -16,6 +17,7 @@ __all__ = [
     "AsyncLLM",
     "CompletionOutput",
     "Logprob",
+    "ProcessorRequest",
     "RequestOutput",
     "SamplingParams",
     "Stats",
@@ -25,6 +27,7 @@ __all__ = [
 _MODULES = {
     "LLM": "llm",
     "AsyncLLM": "async_llm",
+    "ProcessorRequest": "logits_processors",
     "SamplingParams": "params",
     "Stats": "stats",
     "StructuredOutputsParams": "params",

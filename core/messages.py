@@ -1,10 +1,33 @@
 """The requests that the front end sends to an engine, and the outputs that come back."""
 
+import struct
+from collections.abc import Sequence
+from itertools import accumulate, chain
 from typing import Literal
 
 from msgspec import Struct
 
 FinishReason = Literal["stop", "length", "error"]
+
+ProcessorArguments = bytes | Sequence[int | float | Sequence[Sequence[int]]]
+"""A request's arguments to one logits processor."""
+
+
+def pack_arguments(arguments: ProcessorArguments) -> bytes:
+    """Lay arguments out as 32-bit words: an int as int32, a float as fp32, and bytes as they are.
+
+    A list of n lists becomes n, then n + 1 offsets from the first word, and then their items.
+    """
+    if isinstance(arguments, bytes):
+        return arguments + bytes(-len(arguments) % 4)
+    words: list[int | float] = []
+    for each in arguments:
+        if isinstance(each, Sequence):
+            offsets = accumulate(map(len, each), initial=len(words) + len(each) + 2)
+            words += [len(each), *offsets, *chain(*each)]
+        else:
+            words.append(each)
+    return struct.pack("".join("f" if isinstance(word, float) else "i" for word in words), *words)
 
 
 class Sampling(Struct, frozen=True):
@@ -20,11 +43,11 @@ class Sampling(Struct, frozen=True):
     repetition_penalty: float = 1
     frequency_penalty: float = 0
     presence_penalty: float = 0
-    logit_bias: dict[int, float] = {}
     stop_token_ids: frozenset[int] = frozenset()
-    min_tokens: int = 0
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    processors: dict[str, bytes] = {}
+    """The packed arguments of each logits processor that it uses, by the processor's name."""
 
     @property
     def penalizes(self) -> bool:

@@ -17,7 +17,14 @@ from core.attention.recurrent import (
     ssm_scan,
 )
 from core.step.batch import Batch, Prefill
-from core.step.inputs import AdvanceSpec, advance
+from core.step.inputs import (
+    AdvanceSpec,
+    PagedSlotsSpec,
+    StateSlotsSpec,
+    advance,
+    paged_slots,
+    state_slots,
+)
 
 __all__ = [
     "AdvanceSpec",
@@ -34,8 +41,10 @@ __all__ = [
     "GatedNormSpec",
     "IndexSpec",
     "LatentSpec",
+    "PagedSlotsSpec",
     "Prefill",
     "ScanSpec",
+    "StateSlotsSpec",
     "advance",
     "attention",
     "block_indexer",
@@ -46,5 +55,7 @@ __all__ = [
     "gated_rms_norm",
     "indexer",
     "mla",
+    "paged_slots",
     "ssm_scan",
+    "state_slots",
 ]

@@ -77,6 +77,15 @@ class AttentionBackend(ABC):
     """Backends that name the same layout read each other's cache and take the same inputs. They
     may then share a site, each serving the steps that it is fastest at."""
 
+    captures_prepare = False
+    """Whether a graph may capture `prepare` for a batch with no prefills. It must then only launch
+    work on the device, with no upload and no read."""
+
+    splits_itself = False
+    """Whether a step with prefills may capture `__call__`, which then reads only the batch's
+    `token_ids`, `positions` and `slots`, and does the rest through `Batch.outside_graph`. Otherwise
+    the whole call runs between the graphs, and its result is copied."""
+
     def __init__(self, spec: Any) -> None:
         self.spec = spec
 

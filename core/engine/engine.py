@@ -6,6 +6,7 @@ from core.engine.grammar_queue import GrammarQueue
 from core.engine.speculation_stats import SpeculationStats
 from core.messages import EngineOutput, EngineRequest
 from core.scheduler.scheduler import Scheduler
+from core.step.schedule import GrammarMasks
 
 
 class Engine:
@@ -48,16 +49,22 @@ class Engine:
         if self._grammar_queue:
             for request, matcher in self._grammar_queue.take_ready(idle=not self.scheduler.busy):
                 self.scheduler.add(request, matcher)
+        outputs: list[EngineOutput] = []
+
+        def grammar_masks(drafts: int) -> GrammarMasks:
+            """A mask depends on the last step's tokens. By now the device has the next forward
+            pass to run, so waiting for them costs it nothing. In a pipeline, the steps in flight
+            are those of other requests."""
+            while self._in_flight and self.model_runner.is_last_stage:
+                outputs.extend(self._commit())
+            return self.scheduler.grammar_masks(drafts)
+
         scheduled = self.scheduler.schedule()
-        pending_step = self._executor.launch(scheduled, self._has_requests)
+        pending_step = self._executor.launch(scheduled, self._has_requests, grammar_masks)
         if not pending_step:
             return self._commit() if self._in_flight else []
         self._in_flight.append(pending_step)
-        # A grammar's next mask needs this step's token, so the loop waits for it. A pipeline does
-        # not wait, since it has other requests' batches to run meanwhile.
-        must_wait = scheduled and scheduled.grammar_masks and self.model_runner.is_last_stage
-        outputs = []
-        while len(self._in_flight) > (0 if must_wait else self._steps_ahead):
+        while len(self._in_flight) > self._steps_ahead:
             outputs += self._commit()
         return outputs
 

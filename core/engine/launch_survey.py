@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -67,15 +68,17 @@ def trace_launches(meta_model: MetaModel, choices: list[KernelChoice]) -> Launch
         model = meta_model.planned.load(max_len)
         model_runner = meta_model.model_runner(meta_model.uniform_cache(max_len))
         limits = (meta_model.max_seqs, meta_model.max_tokens, max_len, meta_model.lookahead)
-        for step in dummy_runs.every_size(*limits):
+        steps = dummy_runs.every_size(*limits)
+        runs = [(partial(model_runner.run, step), step.scheduled.token_counts) for step in steps]
+        for run, counts in [*runs, (model_runner.warm_up_processors, [1])]:
             launches.clear()
-            model_runner.run(step)
+            run()
             for launch in launches:
                 variant = variants.setdefault(
                     launch.variant, Variant(owners[launch.variant], launch)
                 )
-                variant.tokens.add(sum(step.scheduled.token_counts))
-                variant.decodes |= max(step.scheduled.token_counts) == 1
+                variant.tokens.add(sum(counts))
+                variant.decodes |= max(counts) == 1
         layers = _count_by_layer(
             model, launches, counter, lambda: model_runner.run(dummy_runs.prompts([1], 1, 0))
         )

@@ -20,7 +20,8 @@ from core.plugins.choice import choose_platform
 from core.settings import EngineSettings
 from core.step.cache_group import CacheGroup
 from core.step.lookahead import decode_tokens
-from core.worker.graph_runner import GraphRunner, SyncCaptureFailure
+from core.worker.graph_runner import GraphRunner
+from core.worker.graph_set import SyncCaptureFailure
 from core.worker.model_runner import PROMPT_LOGPROBS_CHUNK, ModelRunner
 from core.worker.sites import StepSites
 from core.worker.speculation.drafter import Drafter
@@ -30,6 +31,7 @@ from core.worker.speculation.ngram import NgramDrafter
 log = logging.getLogger(__name__)
 
 _INT32_BYTES = _FP32_BYTES = 4
+_PIECEWISE_TOKENS = 512  # about the longest step with prefills that is captured
 _LIVE_COPIES = 4  # of the widest activation, and of the logits
 
 
@@ -64,7 +66,9 @@ class MetaModel:
         cls, source: ModelSource, platform: Platform, registry: Registry, groups: Groups
     ) -> Self:
         planned = PlannedModel.build(source, platform, registry, groups)
-        step_sites = StepSites.plan(planned.context, source.config["vocab_size"])
+        layers = (each for each in planned.model.modules() if isinstance(each, CachingLayer))
+        vocabulary, cache_groups = source.config["vocab_size"], map(cache_group, layers)
+        step_sites = StepSites.plan(planned.context, vocabulary, cache_groups, registry)
         drafter: Drafter | None = None
         if config := platform.settings.speculative_config:
             if planned.mtp:
@@ -114,9 +118,8 @@ class MetaModel:
             request_table * len(self.page_bytes()) // self.limits.page_size
         )  # its pages
         captured = self.platform.compiles and not self.platform.settings.enforce_eager
-        graphs = (
-            self._activation_bytes(self.max_seqs * decode_tokens(self.lookahead)) if captured else 0
-        )
+        graph_tokens = max(self.max_seqs * decode_tokens(self.lookahead), _PIECEWISE_TOKENS)
+        graphs = self._activation_bytes(graph_tokens) if captured else 0
         return MemoryBudget(
             total=memory.total,
             available=memory.available,
@@ -146,14 +149,16 @@ class MetaModel:
         for layer in self._caching_layers():
             layer.allocate(pages[cache_group(layer)] + 1, self.platform)  # and the null page
         max_decodes = min(cache.max_seqs, self.max_tokens)
+        limits = {"token_budget": self.max_tokens, "lookahead": self.lookahead}
         return ModelRunner(
             self.platform,
-            GraphRunner(self.planned.model, capturer, max_decodes, sync_failure),
+            GraphRunner(self.planned.model, capturer, max_decodes, sync_failure, **limits),
             self.step_sites,
             self.drafter,
             groups=list(pages),
             max_requests=cache.max_seqs,
             max_model_len=cache.max_len,
+            token_budget=self.max_tokens,
         )
 
     def _caching_layers(self) -> list[CachingLayer]:

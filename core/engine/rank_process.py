@@ -46,7 +46,7 @@ def serve(channel: Channel[ToEngine]) -> None:
     from core.engine.agreement import describe_device
     from core.engine.rendezvous import Rendezvous, open_store
     from core.engine.start import start_worker
-    from core.worker.messages import WorkerInput
+    from core.worker.messages import ToWorker
 
     start = channel.receive()
     assert isinstance(start, Start)
@@ -73,7 +73,7 @@ def serve(channel: Channel[ToEngine]) -> None:
     if groups.leads:
         loop = partial(_lead, channel, worker.make_engine())
     else:
-        leader = rendezvous.connect_to_leader(WorkerInput)
+        leader = rendezvous.connect_to_leader(ToWorker)
         reports = groups.stages.size > 1 and start.rank == layout.size - 1
         loop = partial(_follow, channel, leader, worker.model_runner, reports)
     gc.freeze()  # or every full collection walks all of torch, in the middle of a step
@@ -125,7 +125,7 @@ def _follow(
 
     _in_background(channel, finish)
     while True:
-        launched.put(model_runner.submit(leader.receive()))
+        launched.put(model_runner.submit(leader.receive(), leader.receive))
 
 
 def _send_heartbeat(channel: Channel[ToEngine]) -> None:

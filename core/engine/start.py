@@ -66,9 +66,7 @@ class Worker:
         model, layout, policy = self.meta_model, self.rendezvous.layout, None
         platform, settings, drafter = model.platform, model.platform.settings, model.drafter
         if drafter:
-            policy = DraftPolicy(
-                drafter, model.planned.model, platform.macs_per_byte, model.max_tokens
-            )
+            policy = DraftPolicy(drafter, model.planned.model, platform, model.max_tokens)
         dp_sync = DPSync(self.rendezvous.host_group(platform)) if layout.dp_ranks > 1 else None
         followers = self.rendezvous.accept_followers(WorkerOutput)
         cache_manager = KVCacheManager(
@@ -140,7 +138,7 @@ def start_worker(
 
     agreement = CaptureAgreement(rendezvous, settings.step_timeout / 2)
     model_runner = meta_model.model_runner(cache, capturer, agreement)
-    model_runner.warm_up(meta_model.max_tokens)
+    model_runner.warm_up()
     log.info("Warm-up: %.1f s", time.monotonic() - loaded)
     kernels = {choice.site.name: choice.provider for choice in choices}
     fallbacks = sum(choice.fell_back for choice in choices)
@@ -161,7 +159,7 @@ def _profile(meta_model: MetaModel, estimate: MemoryBudget, max_len: int) -> Mem
 
     def run() -> None:
         with closing(meta_model.model_runner(meta_model.uniform_cache(max_len))) as model_runner:
-            model_runner.profile_run(meta_model.max_tokens)
+            model_runner.profile_run()
 
     peak = meta_model.platform.peak_bytes(run)
     available = meta_model.platform.memory().available + estimate.weights

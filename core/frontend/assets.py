@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from core.errors import StartupError
 from core.frontend.chat import ChatTemplate, read_template
+from core.frontend.logits_processors import ProcessorChain
 from core.frontend.params import SamplingParams
 from core.frontend.tokenizer import Tokenizer, has_tokenizer
 from core.loading.refusal import Obstacles
@@ -35,6 +36,7 @@ class Assets:
     eos_ids: frozenset[int]
     reasoning_syntax: ReasoningSyntax | None
     tool_syntax: ToolSyntax | None
+    logits_processors: ProcessorChain
 
     @classmethod
     def load(cls, settings: EngineSettings, registry: Registry) -> Self:
@@ -67,7 +69,8 @@ class Assets:
         log.info("Config and tokenizer: %.1f s", time.monotonic() - started_at)
         if settings.load_format != "dummy":
             source = with_weights(source, repository)
-        return cls(source, tokenizer, template, defaults, eos_ids, reasoning_syntax, tool_syntax)
+        syntaxes, processors = (reasoning_syntax, tool_syntax), ProcessorChain(registry)
+        return cls(source, tokenizer, template, defaults, eos_ids, *syntaxes, processors)
 
 
 def _load_tokenizer(repository: Repository, settings: EngineSettings) -> Tokenizer | None:

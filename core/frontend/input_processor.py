@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-import operator
 import random
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,6 +14,7 @@ from msgspec.structs import replace
 from core.errors import InvalidRequestError
 from core.frontend.assets import Assets
 from core.frontend.chat import Message
+from core.frontend.logits_processors import ProcessorRequest, check_token_ids
 from core.frontend.params import SamplingParams
 from core.frontend.request_state import RequestState
 from core.frontend.structured_outputs import GrammarBuilder
@@ -45,8 +45,8 @@ Conversations = Sequence[Message] | Sequence[Sequence[Message]]
 class _Shared:
     """What the prompts of one call have in common. Each may be large, so it is made only once."""
 
-    samplings: dict[int, Sampling] = field(default_factory=dict)
-    """By the identity of their `SamplingParams`."""
+    samplings: dict[tuple[int, str], Sampling] = field(default_factory=dict)
+    """By the identity of their `SamplingParams`, and where the prompt leaves the reasoning."""
     grammars: dict[str, str] = field(default_factory=dict)
     salts: dict[str, bytes] = field(default_factory=lambda: {"": b""})
 
@@ -148,9 +148,10 @@ class InputProcessor:
             raise InvalidRequestError("priority should be an integer within 64 bits.", "priority")
 
         max_tokens = self._max_tokens(params, len(tokens))
-        if id(params) not in shared.samplings:
-            shared.samplings[id(params)] = self._sampling(params)
-        sampling = replace(shared.samplings[id(params)], max_tokens=max_tokens)
+        phase = self._reasoning_phase(params, tokens)
+        if (key := (id(params), phase)) not in shared.samplings:
+            shared.samplings[key] = self._sampling(params, phase)
+        sampling = replace(shared.samplings[key], max_tokens=max_tokens)
         grammar, vocabulary = self._grammar_builder.build(params, tokens)
         grammar = shared.grammars.setdefault(grammar, grammar)
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
@@ -186,7 +187,7 @@ class InputProcessor:
             raise InvalidRequestError(message, "min_tokens")
         return max_tokens
 
-    def _sampling(self, params: SamplingParams) -> Sampling:
+    def _sampling(self, params: SamplingParams, phase: str) -> Sampling:
         """The parameters that do not depend on the prompt or the choice."""
         resolved = partial(self._resolved, params)
         for name in ("logprobs", "prompt_logprobs"):
@@ -198,37 +199,40 @@ class InputProcessor:
 
         stops = frozenset(self._token_ids(params.stop_token_ids, "stop_token_ids"))
         stops |= frozenset() if params.ignore_eos else self._assets.eos_ids
-        if params.min_tokens and len(stops) == self._vocab_size:
-            raise InvalidRequestError("min_tokens cannot hold if every token stops.", "min_tokens")
-        self._token_ids(params.logit_bias or (), "logit_bias")
-        return Sampling(
+        values = {
+            "temperature": resolved("temperature")
+            if resolved("temperature") >= GREEDY_BELOW
+            else 0,
+            "top_k": resolved("top_k") if 0 < resolved("top_k") < self._vocab_size else 0,
+            **{name: resolved(name) for name in ("top_p", "min_p", "repetition_penalty")},
+        }
+        sampling = Sampling(
             max_tokens=0,
-            temperature=resolved("temperature") if resolved("temperature") >= GREEDY_BELOW else 0,
-            top_k=resolved("top_k") if 0 < resolved("top_k") < self._vocab_size else 0,
-            top_p=resolved("top_p"),
-            min_p=resolved("min_p"),
-            repetition_penalty=resolved("repetition_penalty"),
             frequency_penalty=params.frequency_penalty,
             presence_penalty=params.presence_penalty,
-            logit_bias=dict(params.logit_bias or {}),
             stop_token_ids=stops,
-            min_tokens=params.min_tokens,
             logprobs=params.logprobs,
+            **values,
+        )
+        filled, assets = (
+            params.model_copy(update=values | {"stop_token_ids": sorted(stops)}),
+            self._assets,
+        )
+        request = ProcessorRequest(
+            filled, self._vocab_size, assets.tokenizer, assets.reasoning_syntax, phase
+        )
+        return assets.logits_processors.add_arguments(sampling, request)
+
+    def _reasoning_phase(self, params: SamplingParams, prompt: list[int]) -> str:
+        """It is read from the prompt only for a request whose processors may need it."""
+        tokenizer, syntax = self._assets.tokenizer, self._assets.reasoning_syntax
+        needed = params.thinking_token_budget is not None or params.extra_args
+        return (
+            syntax.phase(tokenizer.tail(prompt)) if needed and tokenizer and syntax else "optional"
         )
 
     def _token_ids(self, values: Iterable[Any], param: str) -> list[int]:
-        try:
-            tokens = list(map(operator.index, values))
-        except TypeError:
-            raise InvalidRequestError(f"{param} should hold integer token ids.", param) from None
-        for token in (min(tokens, default=0), max(tokens, default=0)):
-            if not 0 <= token < self._vocab_size:
-                raise InvalidRequestError(
-                    f"{param} has the token id {token}, but this model's ids run from 0 to "
-                    f"{self._vocab_size - 1}.",
-                    param,
-                )
-        return tokens
+        return check_token_ids(values, self._vocab_size, param)
 
 
 def _per_prompt(value: T | Sequence[T], count: int, name: str) -> Sequence[T]:

@@ -53,9 +53,11 @@ _ORIGINAL_FIELDS = {
     "NormRopeSpec": "inputs rotary_dim eps",
     "NormPairSpec": "first second fp32_weight scheme",
     "QKNormSpec": "widths counts",
+    "PagedSlotsSpec": "page_size ratio",
     "ScanSpec": "groups heads state_dim head_dim cache cache.per_request",
     "SoftCapSpec": "width",
     "StreamsSpec": "streams width rounds eps norm_eps scheme",
+    "StateSlotsSpec": "page_size working",
     "Swiglu": "limit alpha offset",
 }
 

@@ -10,7 +10,7 @@ from core.ops.op import Samples, Spec, op
 
 
 class LogitsSpec(Spec, frozen=True):
-    """The spec of `penalize`, `sample` and `logprobs`."""
+    """The spec of `penalize`, `sample`, `logprobs` and the logits processors."""
 
     vocabulary: int
 
@@ -103,7 +103,17 @@ def sample(
     The filters apply in the order min_p, top_k, top_p, and each keeps ties with its last token.
     The draw inverts the cumulative distribution, taken in vocabulary order.
     """
-    peak, greedy = logits.max(dim=-1, keepdim=True)
+    cumulative = filtered_weights(logits, temperature, top_k, top_p, min_p).cumsum(-1)
+    target = uniform(keys, positions)[:, None] * cumulative[:, -1:]
+    drawn = (cumulative[:, :-1] <= target).sum(-1)
+    return drawn.where(temperature > 0, logits.argmax(-1)).int()
+
+
+def filtered_weights(
+    logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor
+) -> Tensor:
+    """Unnormalised fp64 probabilities, which are 0 for the tokens that the filters drop."""
+    peak = logits.amax(dim=-1, keepdim=True)
     weights = ((logits - peak) / temperature.where(temperature > 0, 1)[:, None]).exp().double()
     weights = weights.nan_to_num(0) * (weights >= min_p[:, None])
 
@@ -112,11 +122,7 @@ def sample(
     ordered = ordered * (ordered >= ordered.gather(1, kth[:, None]))
     mass = ordered.cumsum(-1)
     last = (mass < top_p[:, None] * mass[:, -1:]).sum(-1, keepdim=True)
-    cumulative = (weights * (weights >= ordered.gather(1, last))).cumsum(-1)
-
-    target = uniform(keys, positions)[:, None] * cumulative[:, -1:]
-    drawn = (cumulative[:, :-1] <= target).sum(-1)
-    return drawn.where(temperature > 0, greedy[:, 0]).int()
+    return weights * (weights >= ordered.gather(1, last))
 
 
 def _try_logprobs(logprobs: Any, spec: LogitsSpec, samples: Samples) -> Iterator[Any]:

@@ -21,6 +21,16 @@ class Capturer(ABC):
     captures_references: bool = True
     """False if reference ops should run between the captured pieces."""
 
+    whole_steps: bool = False
+    """Whether to capture input preparation, sampling and drafting too, and short steps with
+    prefills. This suits a device where launching costs much and padding little. It cannot be
+    `lazy`, and the platform's stream must copy a step's results before the next step runs."""
+
+    def token_sizes(self, most: int) -> list[int]:
+        """With `whole_steps`: the token counts, ascending, at which steps with prefills are
+        captured in pieces around attention. A step is padded to the next one."""
+        return []
+
     @abstractmethod
     def sizes(self, most: int) -> list[int]:
         """The request counts to capture, ascending. A step is padded to the next one."""

@@ -53,6 +53,8 @@ class Platform(ABC):
     """Defaults for the settings of the same names."""
     macs_per_byte: float
     """Roughly, the multiply-adds that it does in the time that it reads a byte of weights."""
+    launch_bytes = 0.0
+    """Roughly, the bytes of weights that it could read in the time that a launch adds to a step."""
     quantization = Capabilities()
     compiles = False
     """Whether a kernel is compiled on its first use at a size. Steps of every size are then run

@@ -28,5 +28,9 @@ class Stream(ABC):
     def upload(self, array: np.ndarray) -> torch.Tensor:
         """Within `work`, put on the device an array that the caller will not change again."""
 
+    def upload_into(self, tensor: torch.Tensor, array: np.ndarray) -> None:
+        """Within `work`, copy an array into a tensor. The caller may then change the array."""
+        tensor.copy_(self.upload(array.copy()))
+
     @abstractmethod
     def close(self) -> None: ...

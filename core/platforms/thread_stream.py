@@ -71,5 +71,8 @@ class ThreadStream(Stream):
     def upload(self, array: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(array)
 
+    def upload_into(self, tensor: torch.Tensor, array: np.ndarray) -> None:
+        tensor.numpy()[...] = array
+
     def close(self) -> None:
         self._stop()

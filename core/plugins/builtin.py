@@ -1,8 +1,8 @@
-"""The platform and commands that core itself provides, through the same hooks as any plugin."""
+"""The platform, logits processors and commands that core provides, through a plugin's hooks."""
 
 from collections.abc import Iterable
 
-from core.plugins import Command, PlatformEntry, hookimpl
+from core.plugins import Command, LogitsProcessorEntry, PlatformEntry, hookimpl
 
 CORE_API = 1
 
@@ -14,6 +14,26 @@ def core_platforms() -> Iterable[PlatformEntry]:
         "core.platforms.reference:ReferencePlatform",
         probe=lambda: "plain PyTorch on the CPU",
     )
+
+
+@hookimpl
+def core_logits_processors() -> Iterable[LogitsProcessorEntry]:
+    yield LogitsProcessorEntry("grammar", "core.ops:mask_logits", arguments=None, order=30)
+    for name, op, order in (
+        ("bias", "bias_logits", -20),
+        ("dry", "penalize_repeats", -10),
+        ("allowed_tokens", "mask_logits", 10),
+        ("bad_words", "ban_sequences", 20),
+        ("thinking_budget", "limit_thinking", 40),
+        ("xtc", "exclude_top_choices", 50),
+    ):
+        yield LogitsProcessorEntry(
+            name,
+            f"core.ops:{op}",
+            arguments=f"core.frontend.logits_arguments:{name}",
+            order=order,
+            applies_filters=name == "xtc",
+        )
 
 
 @hookimpl

@@ -180,6 +180,24 @@ class OutputParserEntry(Declaration):
 
 
 @dataclass(frozen=True)
+class LogitsProcessorEntry(Declaration):
+    """A change that requests may ask for to their logits, before they sample."""
+
+    name: str
+    load: str
+    """An op made by `core.ops.logits_processor`. Kernels implement it as they do any op."""
+    _: KW_ONLY
+    arguments: str | None
+    """A function from a `core.ProcessorRequest` to that request's arguments, or to None if it does
+    not use the processor. It runs in the front end, and may raise `InvalidRequestError`. Only the
+    grammar's processor has none: its masks come from the scheduler."""
+    order: int = 5
+    """They run in ascending order, with the penalties at 0."""
+    applies_filters: bool = False
+    """Whether it applies `min_p`, `top_k` and `top_p` itself, so that the sampler must not."""
+
+
+@dataclass(frozen=True)
 class Command(Declaration):
     """A subcommand of `core`."""
 

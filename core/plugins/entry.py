@@ -22,12 +22,20 @@ _PATH_FIELDS = (
     "repack",
     "reads",
     "makes",
+    "arguments",
     "settings",
     "write_config",
     "write_tokenizer",
     "prompt_format",
 )
-_TYPES = {"name": str, "priority": int, "platforms": tuple, "targets": tuple, "devices": tuple}
+_TYPES = {
+    "name": str,
+    "priority": int,
+    "order": int,
+    "platforms": tuple,
+    "targets": tuple,
+    "devices": tuple,
+}
 
 
 def read_declarations(point: EntryPoint) -> dict[str, tuple[Any, ...]]:

@@ -14,6 +14,7 @@ from core.plugins.declarations import (
     Command,
     ContainerEntry,
     Kernel,
+    LogitsProcessorEntry,
     ModelEntry,
     OutputParserEntry,
     PlatformEntry,
@@ -62,6 +63,11 @@ class Hooks(Protocol):
         """Syntaxes in which models write reasoning and tool calls."""
 
     @hookspec
+    def core_logits_processors(self) -> Iterable[LogitsProcessorEntry]:
+        """Ops that change a request's logits. Each must be a pure function of its arguments and of
+        the request's tokens, and then works under overlap, drafts, preemption and recovery."""
+
+    @hookspec
     def core_commands(self) -> Iterable[Command]:
         """Subcommands of `core`."""
 
@@ -82,6 +88,7 @@ DECLARES: dict[str, type] = {
     "containers": ContainerEntry,
     "models": ModelEntry,
     "output_parsers": OutputParserEntry,
+    "logits_processors": LogitsProcessorEntry,
     "commands": Command,
     "settings": SettingsEntry,
     "install_hints": InstallHint,

@@ -12,6 +12,7 @@ from core.plugins.declarations import (
     Command,
     ContainerEntry,
     Kernel,
+    LogitsProcessorEntry,
     ModelEntry,
     OutputParserEntry,
     PlatformEntry,
@@ -76,6 +77,10 @@ class Registry:
     @property
     def output_parsers(self) -> tuple[OutputParserEntry, ...]:
         return tuple(self._named("output_parsers").values())
+
+    @property
+    def logits_processors(self) -> tuple[LogitsProcessorEntry, ...]:
+        return tuple(self._named("logits_processors").values())
 
     @property
     def commands(self) -> Mapping[str, Command]:

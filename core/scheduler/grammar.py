@@ -5,6 +5,7 @@ from functools import cached_property, lru_cache
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from core.messages import GrammarVocabulary
+from core.step.pages import cdiv
 
 _CACHED_GRAMMARS = 32
 _LIMITS = LLParserLimits(verbose_errors=False)  # or an error would quote the whole grammar
@@ -14,7 +15,10 @@ class GrammarMatcher:
     """Follows one request's output through its grammar."""
 
     def __init__(self, compiled: LLMatcher, vocab_size: int) -> None:
-        self._compiled, self._mask_bytes = compiled, -(-vocab_size // 8)
+        self._compiled, self._mask_bytes = compiled, cdiv(vocab_size, 32) * 4
+        self.drafts: list[int] = []
+        """The request's drafts, as of its last step."""
+        self._ahead: list[tuple[int, LLMatcher]] = []  # a copy for each draft that has a mask
 
     @cached_property
     def _matcher(self) -> LLMatcher:
@@ -32,11 +36,30 @@ class GrammarMatcher:
         return " ".join(error.split())[:300]
 
     def advance(self, tokens: list[int]) -> None:
-        self._matcher.consume_tokens(tokens)
+        for token in tokens:
+            if self._ahead and self._ahead[0][0] == token:  # its copy has consumed it already
+                self._matcher = self._ahead.pop(0)[1]
+            else:
+                self._ahead.clear()
+                self._matcher.consume_token(token)
 
-    def mask(self) -> bytes:
-        """The allowed tokens, as one bit for each, with the lowest id first."""
-        return self._matcher.compute_bitmask()[: self._mask_bytes]
+    def masks(self, drafts: int) -> list[bytes]:
+        """The allowed tokens, as a bit for each with the lowest id first: for the next token, and
+        then after each of so many drafts, until one is not allowed.
+
+        Drafts are tried on copies. Not every grammar can be rolled back, and a rejected draft that
+        runs into a dead end must not fail the request.
+        """
+        matcher, self._ahead = self._matcher, []
+        masks = [matcher.compute_bitmask()[: self._mask_bytes]]
+        for draft in self.drafts[:drafts]:
+            if not masks[-1][draft // 8] >> draft % 8 & 1:
+                break
+            matcher = matcher.deep_copy()
+            matcher.consume_token(draft)
+            self._ahead.append((draft, matcher))
+            masks.append(matcher.compute_bitmask()[: self._mask_bytes])
+        return masks
 
 
 class GrammarCompiler:

@@ -73,12 +73,12 @@ class Request:
 
     def extend(self, tokens: list[int], computed: int) -> tuple[int, FinishReason | None]:
         """Commit tokens, up to the one that ends the request. Returns how many, and the reason."""
-        if self.grammar and tokens:
-            self.grammar.advance([t for t in tokens if t not in self.sampling.stop_token_ids])
-            if self.grammar.error:
-                return 0, "error"
         sequence, count = self.sequence, 0
         for token in tokens:
+            if self.grammar:
+                self.grammar.advance([] if token in self.sampling.stop_token_ids else [token])
+                if self.grammar.error:
+                    return count, "error"
             sequence.output.append(token)
             sequence.length += 1
             count += 1

@@ -15,7 +15,13 @@ from core.scheduler.sequence import SharedPrompt
 from core.scheduler.waiting_queue import WaitingQueue
 from core.step.lookahead import max_overrun
 from core.step.pages import cdiv
-from core.step.schedule import Admission, PromptLogprobsSpan, SchedulerOutput, StepResult
+from core.step.schedule import (
+    Admission,
+    GrammarMasks,
+    PromptLogprobsSpan,
+    SchedulerOutput,
+    StepResult,
+)
 
 if TYPE_CHECKING:
     from core.scheduler.grammar import GrammarMatcher
@@ -99,11 +105,25 @@ class Scheduler:
         self._in_flight.append(step)
         return step.output
 
+    def grammar_masks(self, drafts: int) -> GrammarMasks:
+        """The masks of the step that was scheduled last, which verifies so many drafts.
+
+        The earlier steps of its requests must have been committed.
+        """
+        step, masks = self._in_flight[-1], {}
+        for sample_index in step.output.guided:
+            request = step.requests[step.output.sampled[sample_index]][0]
+            if request.grammar and request.status is not Status.FINISHED:
+                masks[sample_index] = request.grammar.masks(drafts)
+        return GrammarMasks(masks)
+
     def commit(self, result: StepResult) -> list[EngineOutput]:
         """Apply the result of the oldest step in flight, and return what it added to requests."""
         outputs, page_size = [], self.cache.page_size
         finished = Status.FINISHED  # looked up once, since this loop is the host's hottest
-        detailed = result.logprobs or result.prompt_logprobs or result.drafted
+        detailed = (
+            result.logprobs or result.prompt_logprobs or result.drafted or result.guided_drafts
+        )
         for index, (request, computed, sampled) in enumerate(self._in_flight.popleft().requests):
             request.steps_in_flight -= 1
             request.pending_outputs -= sampled
@@ -118,6 +138,8 @@ class Scheduler:
                 output = EngineOutput(request.id, tokens, request.cached_tokens, request.queue_time)
                 if detailed:
                     result.add_details(output, index, kept)
+                    if request.grammar:
+                        request.grammar.drafts = result.guided_drafts.get(index, [])
                 if reason:
                     output.tokens, output.finish_reason = tokens[:kept], reason
                     output.grammar_error = request.grammar.error if request.grammar else None
@@ -140,9 +162,8 @@ class Scheduler:
             # Its newest token may be scheduled already, or be the last that it may generate.
             if request.scheduled_tokens >= length or length >= request.max_len:
                 continue
-            # A grammar's next mask depends on the token in flight, and a pipeline's first stage
-            # learns that token only once its step has returned.
-            if pending and (request.grammar or self._stages > 1):
+            # A pipeline's first stage learns the token in flight only once its step has returned.
+            if pending and self._stages > 1:
                 continue
             if (self._lookahead or length > sequence.capacity) and not self._grow_decode(
                 request, step
@@ -311,7 +332,7 @@ class Scheduler:
         if samples:
             request.pending_outputs += 1
             if request.grammar:
-                output.grammar_masks[len(output.sampled)] = request.grammar.mask()
+                output.guided.append(len(output.sampled))
             if (top := request.sampling.logprobs) is not None:
                 output.top_logprobs[len(output.sampled)] = top
             output.sampled.append(len(output.rows))

@@ -39,10 +39,10 @@ class Batch:
     A backend that is called with any prefills is never captured, so it may depend on them.
     """
 
-    def outside_graph(self, function: Callable[..., None], *arguments: Any) -> None:
-        """Call `function` with the step's batch and the arguments. It is for the part of a backend
-        that depends on the step's prefills."""
-        function(self, *arguments)
+    def outside_graph(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Return `function(batch, *args)`. If a step with prefills is being captured, the call
+        stays outside the graph, and each replay makes it with the batch of its own step."""
+        return function(self, *args)
 
     def split(self) -> "tuple[Batch | None, Batch | None]":
         """Return the decodes and the prefills as batches of their own, or None for a kind that is

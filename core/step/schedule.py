@@ -11,6 +11,9 @@ from core.messages import EngineOutput, Sampling, TokenLogprobs
 NULL_PAGE = 0
 """The page that is never handed out. The padding of a captured step writes here."""
 
+GRAMMAR = "grammar"
+"""The name of the logits processor that applies `GrammarMasks`."""
+
 
 class Admission(Struct, frozen=True):
     """A request that starts to run in this step, with all that its row needs."""
@@ -49,10 +52,18 @@ class SchedulerOutput(Struct):
     new_pages: list[tuple[int, int, int, int]] = []
     """Each is a cache group's number, a row, a column of its page table, and the page."""
     prompt_logprobs: list[PromptLogprobsSpan] = []
-    grammar_masks: dict[int, bytes] = {}
-    """For the requests with a grammar, by their index in `sampled`: a bit for each token."""
+    guided: list[int] = []
+    """The requests with a grammar, by their index in `sampled`. Their masks follow separately."""
     top_logprobs: dict[int, int] = {}
     """For the requests that want logprobs, by their index in `sampled`: how many alternatives."""
+
+
+class GrammarMasks(Struct, frozen=True, tag=True):
+    """The tokens that a step's grammars allow, as a bit for each token."""
+
+    masks: dict[int, list[bytes]]
+    """By a request's index in `sampled`: the mask after its newest token, and the one after each
+    of its drafts, as far as the grammar allows those."""
 
 
 class StepResult(Struct):
@@ -63,6 +74,8 @@ class StepResult(Struct):
     prompt_logprobs: dict[int, list[TokenLogprobs]] = {}
     drafted: dict[int, int] = {}
     """How many drafts were verified to get those tokens."""
+    guided_drafts: dict[int, list[int]] = {}
+    """For the requests with a grammar: the drafts that their next step may verify."""
 
     def add_details(self, output: EngineOutput, index: int, kept: int) -> None:
         """Copy a request's logprobs and draft counts to its output, which has `kept` tokens."""

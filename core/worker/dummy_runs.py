@@ -1,6 +1,6 @@
 """Made-up steps for profiling and warm-up. They have no pages, and so write to the null page."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
@@ -8,15 +8,27 @@ from core.messages import Sampling
 from core.step.lookahead import decode_tokens
 from core.step.schedule import Admission, PromptLogprobsSpan, SchedulerOutput
 from core.worker.input_builder import DecodeShape
-from core.worker.messages import WorkerInput
+from core.worker.messages import PaddedSize, WorkerInput
 
 _COSTLIEST = Sampling(1, temperature=1, presence_penalty=1, logprobs=1)
 
 
-def padding(null_row: int, shape: DecodeShape) -> WorkerInput:
-    """A decode step that is all padding."""
-    requests, tokens_each = shape
-    return WorkerInput(SchedulerOutput([null_row] * requests, [1] * requests), tokens_each - 1)
+def padding(
+    null_row: int, shape: DecodeShape | int, draft_counts: Sequence[int]
+) -> list[WorkerInput]:
+    """Steps of one shape that are all padding, which between them take each of its graphs.
+
+    Steps with prefills sample and draft with the graphs of decodes, so theirs have no variants.
+    """
+    if isinstance(shape, int):
+        return [WorkerInput(SchedulerOutput(), padded_size=PaddedSize(shape, False, 0))]
+    requests, width = shape
+    plain = SchedulerOutput([null_row] * requests, [1] * requests, list(range(requests)))
+    return [
+        WorkerInput(scheduled, width - 1, count)
+        for count in (draft_counts if width == 1 else draft_counts[:1])
+        for scheduled in (plain, replace(plain, top_logprobs={0: 0}))
+    ]
 
 
 def prompts(

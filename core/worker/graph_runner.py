@@ -1,37 +1,26 @@
-"""The model's forward pass: eager, or replayed from a captured graph when every request decodes."""
+"""The model's forward pass: eager, or replayed from graphs."""
 
 import bisect
-import logging
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
+from typing import Any
 
 from torch import Tensor
 
+from core.attention import AttentionBackend
 from core.layers import CachingLayer, Model, Stack
 from core.layers.caching import cache_group
-from core.platforms import CaptureError, Capturer
+from core.platforms import Capturer
 from core.step.batch import Batch
 from core.step.lookahead import decode_tokens
-from core.worker.input_builder import DecodeShape
-
-log = logging.getLogger(__name__)
-
-Outputs = tuple[Tensor, Tensor | None]
-"""The hidden states and, from a captured step, the logits of all of them."""
-
-SyncCaptureFailure = Callable[[str | None], str | None]
-"""Takes this rank's capture error or None, and returns the first error of its stage's ranks."""
-
-
-class _Graph(NamedTuple):
-    """A captured step, and the tensors that its replays write."""
-
-    outputs: Outputs
-    replay: Callable[[], None]
+from core.worker.graph_set import GraphSet, SyncCaptureFailure
+from core.worker.input_builder import DecodeShape, StepInputs
+from core.worker.piecewise import PiecewiseBatch, attention_outside
 
 
 class GraphRunner:
-    """Runs the model, and keeps a captured graph for each shape of decode step."""
+    """Runs the model. It keeps a graph for each shape of decode step and, if the platform asks for
+    them, piecewise graphs for short steps with prefills."""
 
     def __init__(
         self,
@@ -39,89 +28,130 @@ class GraphRunner:
         capturer: Capturer | None,
         max_requests: int,
         sync_failure: SyncCaptureFailure | None = None,
+        *,
+        token_budget: int = 0,
+        lookahead: int = 0,
     ) -> None:
         self.model = model
-        self._capturer, self._sync_failure = capturer, sync_failure
         most = max_requests if model.max_captured is None else min(max_requests, model.max_captured)
-        self._sizes = capturer.sizes(most) if capturer and most else []
-        self._captures: dict[DecodeShape, _Graph] = {}
-        self._capturing = bool(self._sizes)
-        layers = (layer for layer in model.modules() if isinstance(layer, CachingLayer))
-        self._backends = {layer.backend: cache_group(layer) for layer in layers}
+        self._capturer = capturer = capturer if most else None
+        self._sync_failure, self._token_budget = sync_failure, token_budget
+        self._widths = range(1, decode_tokens(lookahead) + 1)
+        self.whole_steps = bool(capturer and capturer.whole_steps)
+        """Whether input preparation, sampling and drafting are captured too."""
+        self._sizes = capturer.sizes(most) if capturer else []
+        self._token_sizes: list[int] = []
+        if capturer and self.whole_steps and model.max_captured is None:
+            self._token_sizes = capturer.token_sizes(token_budget)
+        self._sets: list[GraphSet] = []
+        self._captures = self.graph_set("the model")
+
+        layers = [layer for layer in model.modules() if isinstance(layer, CachingLayer)]
+        self._attention_sites = {layer.site for layer in layers}
+        self._backends = {
+            layer.backend: cache_group(layer)
+            for layer in layers
+            if type(layer.backend).prepare is not AttentionBackend.prepare
+        }
         stacks = (each for each in model.modules() if isinstance(each, Stack))
         self._stack = next((each for each in stacks if each.stages.size > 1), None)
         self.pipelined = self._stack is not None
         self.last_stage = self._stack is None or self._stack.stages.last
 
-    def shapes_to_warm(self, lookahead: int, token_budget: int) -> list[DecodeShape]:
-        """Every shape that a step can be padded to. The largest is first, so that the rest fit in
-        its memory. A lazy capturer warms only one, and captures the others on first use."""
+    def graph_set(self, name: str) -> GraphSet:
+        """Make a set for another part of the step. `name` is for its warnings."""
+        decodes = max(self._sizes, default=0) * self._widths[-1]
+        rows = max([decodes, *self._token_sizes]) if self.whole_steps else 0
+        self._sets.append(GraphSet(name, self._capturer, self._sync_failure, rows))
+        return self._sets[-1]
+
+    def shapes_to_warm(self) -> list[DecodeShape | int]:
+        """Every decode shape, and then every token count, that a step can be padded to.
+
+        The largest are first, so that the rest fit in their memory. A lazy capturer warms only one,
+        and captures the others on first use.
+        """
         if not self._capturer or self._capturer.lazy:
             return [(1, 1)]
         # A shape is kept if the smallest batch that is padded to it fits the token budget.
         fewest = [1, *(size + 1 for size in self._sizes)]
-        return [
+        decodes = [
             (size, width)
             for size, requests in zip(self._sizes, fewest, strict=False)
-            for width in range(1, decode_tokens(lookahead) + 1)
-            if requests * width <= token_budget
-        ][::-1]
+            for width in self._widths
+            if requests * width <= self._token_budget
+        ]
+        return [*decodes[::-1], *self._token_sizes[::-1]]
 
     def end_warm_up(self) -> None:
         """Stop capturing new shapes, unless the capturer is lazy."""
-        self._capturing &= bool(self._capturer and self._capturer.lazy)
+        for graphs in self._sets:
+            graphs.capturing &= bool(self._capturer and self._capturer.lazy)
 
     def padded_size(self, requests: int) -> int | None:
-        """What to pad a step of `requests` decodes to, or None if they run eagerly."""
-        index = bisect.bisect_left(self._sizes, requests)
-        return self._sizes[index] if index < len(self._sizes) else None
+        """What to pad `requests` decodes to, or None if they run eagerly."""
+        size = _round_up(requests, self._sizes)
+        return size if self._worth_padding((size, 1)) else None
+
+    def padded_tokens(self, tokens: int) -> int | None:
+        """What to pad a step with prefills to, or None if it runs eagerly."""
+        size = _round_up(tokens, self._token_sizes)
+        return size if self._worth_padding(size) else None
+
+    def _worth_padding(self, shape: object) -> bool:
+        """After a capture has failed, only a pipeline goes on padding: its other stages do."""
+        return shape in self._captures or self._captures.capturing or self.pipelined
 
     def will_capture(self, shape: DecodeShape) -> bool:
-        return self._capturing and shape not in self._captures
+        return self._captures.capturing and shape not in self._captures
 
-    def forward(self, batch: Batch, shape: DecodeShape | None) -> Outputs:
-        """Run the model: replay or capture a graph if a `shape` is given, or else run eagerly."""
-        if self._stack is not None:
-            self._stack.receive(len(batch.slots))
-        self.prepare(batch)
-        if shape and (graph := self._captures.get(shape)):
-            graph.replay()
-            outputs = graph.outputs
-        else:
-            captured = self.capture(batch, shape) if shape and self._capturing else None
-            outputs = captured or (self.model(batch), None)
-        if self._stack is not None:
-            self._stack.send(len(batch.slots))
-        return outputs
+    def forward(self, inputs: StepInputs) -> Tensor:
+        """Return the hidden states of this stage's blocks. Rows of padding may follow them."""
+        if self._stack is None:
+            return self.run_model(inputs)
+        self._stack.receive(len(inputs.batch.slots))
+        hidden = self.run_model(inputs)
+        self._stack.send(len(inputs.batch.slots))
+        return hidden
+
+    def run_model(self, inputs: StepInputs) -> Tensor:
+        """Fill in the batch and run the model, with no transfers between stages."""
+
+        def whole_pass(batch: Batch) -> Tensor:
+            inputs.fill()
+            self.prepare(batch)
+            return self.model(batch)
+
+        if inputs.fills_in_graph:
+            return self.run(self._captures, inputs, whole_pass)
+        inputs.fill()
+        self.prepare(inputs.batch)
+        return self.run(self._captures, inputs, self.model)
+
+    def run(
+        self, graphs: GraphSet, inputs: StepInputs, layers: Callable[[Batch], Tensor]
+    ) -> Tensor:
+        """Run some of the model's layers over a step's batch, as one of `graphs` if it has one."""
+        self._batch = inputs.batch
+        piecewise = partial(self._in_pieces, layers) if isinstance(inputs.shape, int) else None
+        return graphs.run(inputs.shape, partial(layers, inputs.batch), piecewise)
+
+    def _in_pieces(self, layers: Callable[[Batch], Tensor]) -> Tensor:
+        assert self._capturer
+        with attention_outside(self._attention_sites):
+            return layers(PiecewiseBatch(lambda: self._batch, self._capturer))
 
     def prepare(self, batch: Batch) -> None:
         """Let each backend compute what its layers share in this step."""
         for backend, group in self._backends.items():
-            backend.prepare(batch.groups.get(group, batch) if batch.groups else batch)
+            prepare = backend.prepare if backend.captures_prepare else self.outside(backend.prepare)
+            prepare(batch.groups.get(group, batch))
 
-    def capture(self, batch: Batch, shape: DecodeShape) -> Outputs | None:
-        """Capture the step of a prepared batch, which may run it twice.
+    def outside(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap a function that a graph must not capture. Each replay calls it from Python."""
+        return self._capturer.split(function) if self._capturer and self.whole_steps else function
 
-        Returns None if it cannot be captured. The step may then have run in part.
-        """
 
-        def step() -> Outputs:
-            hidden = self.model(batch)
-            return hidden, self.model.logits(hidden).float() if self.last_stage else None
-
-        assert self._capturer
-        graph, failure = None, None
-        try:
-            graph = _Graph(*self._capturer.capture(step))
-        except CaptureError as error:
-            failure = str(error)
-        if self._sync_failure:  # the ranks run the same collectives only if all of them fall back
-            failure = self._sync_failure(failure)
-        if graph and failure is None:
-            self._captures[shape] = graph
-            return graph.outputs
-        log.warning("Steps cannot be captured, and will run slower: the model %s.", failure)
-        self._capturing = False
-        if not self.pipelined:  # other stages may go on capturing, and expect padded steps
-            self._sizes = []
-        return None
+def _round_up(count: int, sizes: list[int]) -> int | None:
+    index = bisect.bisect_left(sizes, count)
+    return sizes[index] if index < len(sizes) else None

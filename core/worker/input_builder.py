@@ -1,150 +1,237 @@
 """Input preparation: from the rows and counts that the scheduler chose to the model's `Batch`."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from core.ops import Site
-from core.platforms import Stream
-from core.step.batch import Batch
+from core.platforms import Platform, Stream
+from core.step.batch import Batch, Prefill, find_prefills
 from core.step.cache_group import CacheGroup
 from core.step.lookahead import decode_tokens
-from core.worker.request_table import RequestTable, upload_ints
+from core.step.pages import cdiv
+from core.step.schedule import NULL_PAGE, SchedulerOutput
+from core.worker.request_table import RequestTable
+from core.worker.sites import StepSites
 
 DecodeShape = tuple[int, int]
 """The size of a decode step: its requests, and the tokens that each of them runs."""
 
+_PADDING_LEN = 64  # the most tokens in each of the empty requests that pad a step with prefills
+
+
+@dataclass(frozen=True)
+class StepInputs:
+    """A step whose rows and counts are on the device. Its batch is complete after `fill`."""
+
+    batch: Batch
+    fill: Callable[[], None]
+    """Derives the tokens, positions and slots, and advances the requests' computed lengths."""
+    decoding: bool
+    shape: DecodeShape | int | None
+    """Which graphs run it: a decode's, the piecewise ones for so many tokens, or none."""
+    fills_in_graph: bool = False
+
+
+@dataclass(frozen=True)
+class SampledRequests:
+    """The requests that sample in a step, padded with the null row."""
+
+    rows: Tensor
+    last_tokens: Tensor
+    """The index in the batch of each one's last token."""
+    last_accepted: Tensor
+    """The same, without the drafts that were rejected. Verification fills it in."""
+
+
+class _UploadBuffer:
+    """Arrays of int32 that are written on the host, and reach the device in one copy."""
+
+    def __init__(self, platform: Platform, stream: Stream, **sizes: int) -> None:
+        starts = [0, *accumulate(cdiv(size, 16) * 16 for size in sizes.values())]
+        self._host = np.zeros(starts[-1], np.int32)
+        self._device = platform.zeros(self._host.shape, torch.int32)
+        self._stream = stream
+        spans = {name: slice(at, at + sizes[name]) for name, at in zip(sizes, starts, strict=False)}
+        self.host = {name: self._host[span] for name, span in spans.items()}
+        self.device = {name: self._device[span] for name, span in spans.items()}
+
+    def write(
+        self, name: str, values: Sequence[int] | np.ndarray, padding: int | None = None
+    ) -> None:
+        self.host[name][: len(values)] = values
+        if padding is not None:
+            self.host[name][len(values) :] = padding
+
+    def upload(self) -> None:
+        self._stream.upload_into(self._device, self._host)
+
 
 class InputBuilder:
-    """Derives a step's tokens, positions and cache slots on the device, for every cache group."""
+    """Derives a step's tokens, positions and cache slots on the device, for every cache group.
+
+    Every step's tensors are the starts of the same buffers, so graphs can read them.
+    """
 
     def __init__(
-        self, advance: Site, table: RequestTable, stream: Stream, groups: Sequence[CacheGroup]
+        self,
+        sites: StepSites,
+        table: RequestTable,
+        platform: Platform,
+        stream: Stream,
+        groups: Sequence[CacheGroup],
+        token_budget: int,
     ) -> None:
-        """The batch that it returns describes the first of `groups`, and holds the others'."""
-        self._advance_site, self._table, self._stream = advance, table, stream
-        self._page_table, *others = table.page_tables.unbind()
-        self._other_tables = dict(zip(groups[1:], others, strict=True))
-        self._decode_batches: dict[DecodeShape, tuple[Batch, list[int]]] = {}  # with their rows
+        """The batches that it returns describe the first of `groups`, and hold the others'."""
+        self._sites, self._table, self._groups = sites, table, groups
+        self._padding_len = min(_PADDING_LEN, table.max_model_len)
+        tokens = max(token_budget, table.max_requests * decode_tokens(table.lookahead))
+        requests = table.max_requests + cdiv(tokens, self._padding_len)
+        self._max_pages = table.max_requests * len(groups)
+        self._uploads = _UploadBuffer(
+            platform,
+            stream,
+            rows=requests,
+            query_starts=requests + 1,
+            sampled_rows=table.max_requests,
+            last_tokens=table.max_requests,
+            page_places=self._max_pages,
+            pages=self._max_pages,
+        )
+        self._ramp = np.arange(requests + 1, dtype=np.int32)
 
-    def prefill(self, rows: list[int], counts: list[int]) -> Batch:
-        """Build a prefill or mixed batch from the next `counts` tokens of `rows`, and advance their
-        computed lengths."""
-        batch = self._empty_batch(rows, counts)
-        self._fill(batch, self._table.computed, verifying=False)
-        return batch
+        def zeros(count: int, size: int) -> list[Tensor]:
+            return [platform.zeros((size,), torch.int32) for _ in range(count)]
 
-    def decode(self, rows: list[int], shape: DecodeShape) -> Batch:
-        """As `prefill`, but always in the same tensors for one shape, as a captured step needs.
+        self._token_ids, self._positions, self._token_rows = zeros(3, tokens)
+        self._slots, self._context_lens = zeros(len(groups), tokens), zeros(len(groups), requests)
+        self._initial_slots, self._last_accepted, self._one_each = zeros(3, requests + 1)
+        stream.upload_into(self._one_each, self._ramp)
+        self._stream = stream
+        self._decode_batches: dict[DecodeShape, Batch] = {}
 
-        While the same requests decode, nothing is uploaded.
+    def decode(
+        self, scheduled: SchedulerOutput, shape: DecodeShape, graph: bool, whole_steps: bool
+    ) -> StepInputs:
+        """Upload a step in which every request runs `shape[1]` tokens, padded to `shape[0]`."""
+        (size, width), uploads = shape, self._uploads
+        uploads.write("rows", scheduled.rows, self._table.null_row)
+        uploads.write("query_starts", self._ramp[: size + 1] * width)
+        if in_graph := graph and whole_steps:
+            self._write_new_pages(scheduled.new_pages)
+        else:
+            self._table.add_pages(scheduled.new_pages)
+        self._upload(scheduled, width)
+        if not (batch := self._decode_batches.get(shape)):
+            batch = self._decode_batches[shape] = self._batch(size, size * width, ())
+
+        def fill() -> None:
+            if in_graph:
+                self._table.set_pages(uploads.device["page_places"], uploads.device["pages"])
+            self._fill(batch, self._table.computed, verifying=width > 1)
+
+        return StepInputs(batch, fill, True, shape if graph else None, in_graph)
+
+    def mixed(self, scheduled: SchedulerOutput, tokens: int, graph: bool) -> StepInputs:
+        """Upload a step with prefills, padded to `tokens` with requests of the null row."""
+        table, rows, counts = self._table, scheduled.rows, scheduled.token_counts
+        whole, rest = divmod(tokens - sum(counts), self._padding_len)
+        padding = [self._padding_len] * whole + [rest] * bool(rest)
+        lengths = [table.prefilled[row] for row in rows] + padding
+        rows, counts = rows + [table.null_row] * len(padding), counts + padding
+        self._uploads.write("rows", rows)
+        self._uploads.write("query_starts", [0, *accumulate(counts)])
+        table.add_pages(scheduled.new_pages)
+        self._upload(scheduled, 1)
+        if table.lookahead:
+            self._stream.upload_into(self._token_rows[:tokens], np.repeat(np.int32(rows), counts))
+        batch = self._batch(len(rows), tokens, find_prefills(counts, lengths))
+        fill = partial(self._fill, batch, table.computed)
+        return StepInputs(batch, fill, False, tokens if graph else None)
+
+    def sampled(self, size: int) -> SampledRequests:
+        """The requests that sample in the step that was uploaded last, padded to `size`."""
+        rows, last_tokens = (self._uploads.device[name] for name in ("sampled_rows", "last_tokens"))
+        return SampledRequests(rows[:size], last_tokens[:size], self._last_accepted[:size])
+
+    def next_tokens(self, rows: Tensor, computed: Tensor) -> Batch:
+        """For a drafter: a batch of the token after each row's `computed` ones, which then counts.
+
+        It takes the place of the step's own batch.
         """
-        if shape not in self._decode_batches:
-            self._decode_batches[shape] = self._empty_batch(rows, [shape[1]] * shape[0]), rows
-        batch, previous_rows = self._decode_batches[shape]
-        if previous_rows != rows:
-            batch.rows.copy_(upload_ints(self._stream, rows))
-            self._decode_batches[shape] = batch, rows
-        self._fill(batch, self._table.computed, verifying=shape[1] > 1)
+        batch = self._batch(len(rows), len(rows), (), rows, self._one_each)
+        self._fill(batch, computed)
         return batch
 
-    def single_tokens(self, host_rows: list[int], positions: Tensor) -> Batch:
-        """A batch of the token at `positions` of each row. Nothing counts as computed."""
-        batch = self._empty_batch(host_rows, [1] * len(host_rows))
-        computed = torch.zeros_like(self._table.computed)
-        computed[batch.rows] = positions.int()
-        self._fill(batch, computed, verifying=False)
-        return batch
+    def shift(self, batch: Batch, rows: Tensor | None) -> None:
+        """Replace each token by the one that follows it.
 
-    def shifted(self, batch: Batch) -> Batch:
-        """The batch with each token replaced by the one that follows it."""
-        return replace(batch, token_ids=self._table.tokens[_token_rows(batch), batch.positions + 1])
+        `rows` are those of a batch of decodes. A step with prefills has uploaded every token's row.
+        """
+        tokens = len(batch.slots)
+        if rows is None:
+            rows = self._token_rows[:tokens]
+        elif tokens > len(rows):
+            rows = rows.repeat_interleave(tokens // len(rows))
+        batch.token_ids.copy_(self._table.tokens[rows, batch.positions + 1])
 
-    def _empty_batch(self, rows: list[int], counts: list[int]) -> Batch:
-        starts = [0, *accumulate(counts)]
-        uploaded = upload_ints(self._stream, rows + starts)  # as one copy
-        row_ids, query_starts = uploaded.split_with_sizes([len(rows), len(starts)])
-        ids, positions, slots = (uploaded.new_empty(starts[-1]) for _ in range(3))
-        lengths = torch.empty_like(row_ids)
-        batch = Batch(ids, positions, slots, query_starts, lengths, row_ids, self._page_table)
-        if not self._other_tables:
-            return batch
-        groups = {
-            group: replace(
-                batch,
-                slots=torch.empty_like(slots),
-                context_lens=torch.empty_like(lengths) if group.kind == "compressed" else lengths,
-                page_table=page_table,
-                initial_slots=torch.empty_like(lengths) if group.kind == "state" else None,
-            )
-            for group, page_table in self._other_tables.items()
-        }
-        return replace(batch, groups=groups)
+    def _write_new_pages(self, new_pages: list[tuple[int, int, int, int]]) -> None:
+        """Let the graph enter the new pages. Its spare entries write the null row's null page."""
+        table, most = self._table, self._max_pages
+        places, pages = table.locate_pages(new_pages[:most])
+        self._uploads.write("page_places", places, table.null_row * table.page_tables.stride(1))
+        self._uploads.write("pages", pages, NULL_PAGE)
+        table.add_pages(new_pages[most:])
 
-    def _fill(self, batch: Batch, computed: Tensor, verifying: bool) -> None:
-        for group, own in batch.groups.items():
-            if group.kind == "window":  # its pages are addressed as a full group's are
-                self._advance(own, computed.clone())
-        self._advance(batch, computed)
-        for group, own in batch.groups.items():
+    def _upload(self, scheduled: SchedulerOutput, width: int) -> None:
+        """Add which requests sample, and upload everything. Padding samples the first tokens."""
+        uploads, count = self._uploads, len(scheduled.sampled)
+        # Usually they are the first requests, and a slice will do.
+        leading = not count or scheduled.sampled[-1] == count - 1
+        sampled = slice(count) if leading else scheduled.sampled
+        uploads.write("sampled_rows", uploads.host["rows"][sampled], self._table.null_row)
+        uploads.write("last_tokens", uploads.host["query_starts"][1:][sampled] - 1, width - 1)
+        uploads.upload()
+
+    def _batch(
+        self,
+        requests: int,
+        tokens: int,
+        prefills: tuple[Prefill, ...],
+        rows: Tensor | None = None,
+        query_starts: Tensor | None = None,
+    ) -> Batch:
+        """Cut a batch from the buffers. By default it has the uploaded rows and query starts."""
+        uploaded, tables = self._uploads.device, self._table.page_tables
+        first = Batch(
+            token_ids=self._token_ids[:tokens],
+            positions=self._positions[:tokens],
+            slots=self._slots[0][:tokens],
+            query_starts=(uploaded["query_starts"] if query_starts is None else query_starts)[
+                : requests + 1
+            ],
+            context_lens=self._context_lens[0][:requests],
+            rows=uploaded["rows"][:requests] if rows is None else rows,
+            page_table=tables[0],
+            prefills=prefills,
+        )
+        groups = {}
+        for number, group in enumerate(self._groups[1:], 1):
+            own = replace(first, slots=self._slots[number][:tokens], page_table=tables[number])
             if group.kind == "state":
-                self._fill_state_slots(own, verifying)
-            elif group.kind == "compressed":
-                self._fill_compressed_slots(own, batch, group)
+                groups[group] = replace(own, initial_slots=self._initial_slots[:requests])
+            else:
+                groups[group] = replace(own, context_lens=self._context_lens[number][:requests])
+        return replace(first, groups=groups) if groups else first
 
-    def _advance(self, batch: Batch, computed: Tensor) -> None:
-        site, table = self._advance_site, self._table
+    def _fill(self, batch: Batch, computed: Tensor, verifying: bool = False) -> None:
+        site, table = self._sites.advance, self._table
         site.run(batch, table.tokens, computed, table.max_model_len - 1, site.spec)
-
-    def _fill_state_slots(self, batch: Batch, verifying: bool) -> None:
-        """Choose the slot that each request starts from, and those that its tokens store to.
-
-        The state after n tokens is in the checkpoint slot for that length, if the scheduler gave
-        it one, and otherwise in working slot n mod (1 + lookahead). When drafts are verified, every
-        token stores its state. Rejecting a draft then only shortens the request, as it does for KV.
-        """
-        assert batch.initial_slots is not None
-        page_size, working = self._table.page_size, decode_tokens(self._table.lookahead)
-
-        def slots_at(rows: Tensor, lengths: Tensor, needed: Tensor | bool) -> Tensor:
-            """The slot for the state after `lengths` tokens: its checkpoint slot, or else a working
-            slot if it is `needed`, or else 0, which stores nothing."""
-            at_boundary = lengths % page_size == 0
-            checkpoint = batch.page_table[rows, working - 1 + lengths // page_size] * at_boundary
-            own = batch.page_table[rows, lengths % working] * needed
-            return checkpoint.where(checkpoint > 0, own)
-
-        before = batch.context_lens - batch.query_starts.diff()
-        batch.initial_slots.copy_(slots_at(batch.rows, before, True) * (before > 0))
-        if len(batch.slots) == len(batch.rows):
-            batch.slots.copy_(slots_at(batch.rows, batch.context_lens, True))
-            return
-        lengths = _token_lengths(batch)
-        needed = verifying or lengths == _per_token(batch, batch.context_lens)
-        batch.slots.copy_(slots_at(_token_rows(batch), lengths, needed))
-
-    def _fill_compressed_slots(self, batch: Batch, whole: Batch, group: CacheGroup) -> None:
-        """Give a slot to each token that completes an entry. Lengths are counted in entries."""
-        per_page = group.tokens_per_page(self._table.page_size) // group.ratio
-        lengths = _token_lengths(whole)
-        entries = (lengths - 1) // group.ratio
-        pages = batch.page_table[_token_rows(whole), entries // per_page]
-        batch.slots.copy_((pages * per_page + entries % per_page) * (lengths % group.ratio == 0))
-        batch.context_lens.copy_(whole.context_lens // group.ratio)
-
-
-def _per_token(batch: Batch, values: Tensor) -> Tensor:
-    return values.repeat_interleave(batch.query_starts.diff(), output_size=len(batch.slots))
-
-
-def _token_rows(batch: Batch) -> Tensor:
-    return _per_token(batch, batch.rows)
-
-
-def _token_lengths(batch: Batch) -> Tensor:
-    """Each token's position plus one. `batch.positions` will not do: it is clamped for drafts."""
-    counts = torch.arange(1, len(batch.slots) + 1, dtype=torch.int32, device=batch.slots.device)
-    return counts + _per_token(batch, batch.context_lens - batch.query_starts[1:])
+        for group, own in batch.groups.items():
+            if site := self._sites.slots.get(group):  # another stage may have the only layers
+                options = (verifying,) if group.kind == "state" else ()
+                site.run(own, batch.context_lens, *options, site.spec)

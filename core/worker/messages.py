@@ -8,7 +8,7 @@ from torch import Tensor
 
 from core.messages import TokenLogprobs
 from core.platforms.stream import Tensors
-from core.step.schedule import SchedulerOutput, StepResult
+from core.step.schedule import GrammarMasks, SchedulerOutput, StepResult
 
 _LOGPROB_FIELDS = TokenLogprobs.__struct_fields__
 
@@ -25,7 +25,7 @@ class PaddedSize(Struct, frozen=True):
     sampled: int
 
 
-class WorkerInput(Struct, frozen=True):
+class WorkerInput(Struct, frozen=True, tag=True):
     """The scheduler's output, with what the executor decided about the step."""
 
     scheduled: SchedulerOutput
@@ -43,6 +43,10 @@ class WorkerInput(Struct, frozen=True):
         return self.drafts_to_verify + 1
 
 
+ToWorker = WorkerInput | GrammarMasks
+"""A step in which any request has a grammar is followed by its masks."""
+
+
 def name_logprobs(prefix: str, scores: Sequence[Tensor]) -> Tensors:
     """Name the results of the `logprobs` op, for `read_result` to find."""
     names = (f"{prefix} {field}" for field in _LOGPROB_FIELDS)
@@ -52,13 +56,18 @@ def name_logprobs(prefix: str, scores: Sequence[Tensor]) -> Tensors:
 def read_result(step: WorkerInput, output: WorkerOutput) -> StepResult:
     """Sort a step's output by request, as the scheduler takes it."""
     scheduled, per_request = step.scheduled, step.samples_per_request
-    tokens = output["tokens"] if scheduled.sampled else []
-    result = StepResult(dict(zip(scheduled.sampled, tokens, strict=True)))
-    if step.drafts_to_verify and scheduled.sampled:
-        counts = zip(scheduled.sampled, output["matched"], output["proposed"], strict=True)
-        for index, matched, proposed in counts:
-            del result.tokens[index][matched + 1 :]  # these were sampled after a wrong draft
-            result.drafted[index] = min(proposed, step.drafts_to_verify)
+    samples = output.get("samples", [])
+    result = StepResult(dict(zip(scheduled.sampled, samples, strict=True)))
+    if samples and len(samples[0]) > per_request:  # see `Sampler.sample_step`
+        for index, tokens in result.tokens.items():
+            matched, proposed = tokens[per_request:]
+            del tokens[min(matched + 1, per_request) :]  # the others came after a wrong draft
+            if step.drafts_to_verify:
+                result.drafted[index] = min(proposed, step.drafts_to_verify)
+    for sample_index, drafts in zip(
+        scheduled.guided, output.get("guided drafts", ()), strict=False
+    ):
+        result.guided_drafts[scheduled.sampled[sample_index]] = drafts
     if wanted := scheduled.top_logprobs:
         top_counts = [top for top in wanted.values() for _ in range(per_request)]
         scores = _read_logprobs("sampled", output, top_counts)

@@ -4,7 +4,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from core.messages import Sampling
 from core.platforms import Platform, Stream
 from core.step.lookahead import decode_tokens, max_overrun
 from core.step.schedule import NULL_PAGE, SchedulerOutput
@@ -43,26 +42,53 @@ class RequestTable:
         self.tokens = platform.zeros((rows, length), torch.int32)
         self.computed = platform.zeros((rows,), torch.int32)
         self.draft_counts = platform.zeros((rows,), torch.int32)
+        self.seeds = platform.zeros((rows,), torch.int64)
+        self.sampling_args = platform.zeros((4, rows), torch.float32)
+        """The temperature, top_k, top_p and min_p."""
         # A state group has a column for each working slot, and then one for each page boundary.
         shape = (cache_groups, rows, decode_tokens(lookahead) + length // self.page_size)
         self.page_tables = platform.zeros(shape, torch.int32)
-        self.sampling = [Sampling(0)] * rows
-        self.prompt_lens = [0] * rows
+        self.prefilled = [0] * rows
+        """On the host: a prefilling request's length, including the chunk in the current step."""
 
     def update(self, scheduled: SchedulerOutput) -> None:
-        """Enter a step's new requests and new pages."""
-        for new in scheduled.admissions:
-            row = new.row
-            self.sampling[row], self.prompt_lens[row] = new.sampling, new.prompt_len
-            self.tokens[row, : len(new.tokens)] = upload_ints(self._stream, new.tokens)
-            self.page_tables[:, row].fill_(NULL_PAGE)
-            for group, pages in enumerate(new.pages):
-                self.page_tables[group, row, : len(pages)] = upload_ints(self._stream, pages)
-            self.computed[row].fill_(new.computed)
-            self.draft_counts[row].zero_()
-        if scheduled.new_pages:
-            groups, rows, columns, page_ids = upload_ints(self._stream, scheduled.new_pages).T
-            self.page_tables[groups, rows, columns] = page_ids
+        """Enter a step's new requests, and count its prefill chunks."""
+        if scheduled.admissions:
+            self._admit(scheduled)
+        if len(scheduled.sampled) < sum(scheduled.token_counts):
+            for row, count in zip(scheduled.rows, scheduled.token_counts, strict=True):
+                self.prefilled[row] += count
+
+    def _admit(self, scheduled: SchedulerOutput) -> None:
+        stream, admissions = self._stream, scheduled.admissions
+        page_tables = np.full((len(admissions), *self.page_tables[:, 0].shape), NULL_PAGE, np.int32)
+        for new, tables in zip(admissions, page_tables, strict=True):
+            stream.upload_into(self.tokens[new.row, : len(new.tokens)], np.int32(new.tokens))
+            for own, pages in zip(tables, new.pages, strict=False):
+                own[: len(pages)] = pages
+            self.prefilled[new.row] = new.computed
+        sampling = [new.sampling for new in admissions]
+        numbers = [(new.row, new.computed, new.sampling.seed) for new in admissions]
+        rows, computed, seeds = stream.upload(np.array(numbers, np.int64)).T
+        floats = [(each.temperature, each.top_k, each.top_p, each.min_p) for each in sampling]
+        self.page_tables[:, rows] = stream.upload(page_tables).transpose(0, 1)
+        self.computed[rows], self.seeds[rows] = computed.int(), seeds
+        self.sampling_args[:, rows] = stream.upload(np.array(floats, np.float32)).T
+        self.draft_counts.index_fill_(0, rows, 0)
+
+    def locate_pages(self, new_pages: list[tuple[int, int, int, int]]) -> np.ndarray:
+        """Return the new pages' places in the flattened page tables, and the pages: [2, pages]."""
+        groups, rows, columns, pages = np.array(new_pages, np.int32).reshape(-1, 4).T
+        return np.stack(
+            [np.ravel_multi_index((groups, rows, columns), self.page_tables.shape), pages]
+        )
+
+    def set_pages(self, places: Tensor, pages: Tensor) -> None:
+        self.page_tables.view(-1)[places] = pages
+
+    def add_pages(self, new_pages: list[tuple[int, int, int, int]]) -> None:
+        if new_pages:
+            self.set_pages(*upload_ints(self._stream, self.locate_pages(new_pages)))
 
     def write_drafts(self, rows: Tensor, after: Tensor, drafts: Tensor, counts: Tensor) -> None:
         """Write drafts [rows, n] behind the positions `after`. Each row then has `counts`."""
@@ -70,10 +96,11 @@ class RequestTable:
         self.tokens[rows[:, None], after[:, None] + ahead] = drafts
         self.draft_counts[rows] = counts
 
-    def export_rows(self, rows: Tensor) -> Tensor:
+    def export_rows(self, host_rows: list[int]) -> Tensor:
         """For each row: its number, its computed length, and its newest token with its drafts."""
+        rows = upload_ints(self._stream, host_rows)[:, None]
         ahead = torch.arange(self.lookahead + 1, dtype=torch.int32, device=rows.device)
-        rows, computed = rows[:, None], self.computed[rows][:, None]
+        computed = self.computed[rows]
         return torch.cat([rows, computed, self.tokens[rows, computed + ahead]], dim=1)
 
     def import_rows(self, exported: list[list[int]]) -> None:

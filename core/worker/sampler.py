@@ -1,121 +1,105 @@
-from collections.abc import Mapping
-from dataclasses import dataclass
-
-import numpy as np
 import torch
 from torch import Tensor
 
-from core.platforms import Platform, Stream
+from core.platforms import Stream
+from core.platforms.stream import Tensors
+from core.step.schedule import GrammarMasks, SchedulerOutput
+from core.worker.graph_runner import GraphRunner
+from core.worker.input_builder import SampledRequests
+from core.worker.logits_processors import LogitsProcessors
+from core.worker.messages import name_logprobs
 from core.worker.request_table import RequestTable, upload_ints
 from core.worker.sites import StepSites
 
-_FOREVER = 2**31 - 1
-
-
-@dataclass(frozen=True)
-class _SamplingMetadata:
-    """The sampling parameters of a batch's rows, as tensors. It is kept while the rows stay."""
-
-    rows: list[int]
-    sampling_args: tuple[Tensor, ...]
-    """Temperature, top_k, top_p, min_p and the seed."""
-    penalties: tuple[Tensor, ...]
-    """The prompt lengths and the three penalties. Empty if no row has any."""
-    biases: tuple[Tensor, ...]
-    """For each bias: its place in the batch, token, amount and end position. Empty if none."""
-
 
 class Sampler:
-    """Samples a batch in which every request has its own parameters. None can affect another."""
+    """Samples a batch in which every request has its own parameters. None can affect another.
+
+    It reads everything from the request table, so one graph serves any requests. A step that needs
+    logits processors or logprobs takes another graph, which is split to call them from Python.
+    """
 
     def __init__(
-        self, sites: StepSites, platform: Platform, stream: Stream, table: RequestTable
+        self, sites: StepSites, graph_runner: GraphRunner, stream: Stream, table: RequestTable
     ) -> None:
         self._sites, self._stream, self._table = sites, stream, table
-        rows = table.max_requests + 1
-        self._sampling_args = platform.zeros((4, rows), torch.float32)
-        self._penalties = platform.zeros((3, rows), torch.float32)
-        self._penalties[0].fill_(1)  # for the null row, which is never admitted
-        self._prompt_lens = platform.zeros((rows,), torch.int32)
-        self._seeds = platform.zeros((rows,), torch.int64)
-        self._bits = platform.zeros((8,), torch.uint8)
-        self._bits.copy_(torch.tensor([1 << bit for bit in range(8)]))
-        self._metadata: _SamplingMetadata | None = None
+        self._model = graph_runner.model
+        self.processors = LogitsProcessors(sites, stream, table)
+        self._process = graph_runner.outside(self._process_logits)
+        self._top_logprobs: dict[int, int] = {}
+        self._unprocessed: list[Tensor] = []  # the samples that want logprobs, and their logits
+        self.plain = True
+        """Whether the current step has neither processors nor logprobs."""
 
-    def upload_row(self, row: int) -> None:
-        """Copy the parameters of a row's new request to the device."""
-        self._metadata = None  # it may describe the row's last request
-        p = self._table.sampling[row]
-        self._sampling_args[:, row] = self._floats([p.temperature, p.top_k, p.top_p, p.min_p])
-        self._penalties[:, row] = self._floats(
-            [p.repetition_penalty, p.frequency_penalty, p.presence_penalty]
-        )
-        self._prompt_lens[row].fill_(self._table.prompt_lens[row])
-        self._seeds[row].fill_(p.seed)
+    def begin_step(self, scheduled: SchedulerOutput, masks: GrammarMasks) -> None:
+        self._top_logprobs = scheduled.top_logprobs
+        self.plain = not (self.processors.begin_step(scheduled, masks) or self._top_logprobs)
+
+    def sample_step(self, hidden: Tensor, requests: SampledRequests, per_request: int) -> Tensor:
+        """Sample after each request's newest token and each of its drafts, and update the table.
+
+        Returns the tokens [requests, per_request]. With speculation, two more columns follow: how
+        many of them equalled the request's drafts, and how many drafts it had.
+        """
+        table, rows, indices = self._table, requests.rows, requests.last_tokens
+        positions = table.computed.index_select(0, rows)
+        if per_request > 1:
+            back = torch.arange(1 - per_request, 1, dtype=torch.int32, device=rows.device)
+            rows, indices = rows.repeat_interleave(per_request), (indices[:, None] + back).flatten()
+            positions = (positions[:, None] + back).flatten().clamp(min=0)  # the null row has none
+        logits = self._model.logits(hidden.index_select(0, indices)).float()
+        tokens = self.sample(logits, rows, positions, per_request, False)
+        result = tokens.view(-1, per_request)
+        if table.lookahead:
+            equal = result == table.tokens[rows, positions].view_as(result)
+            result = torch.column_stack([result, *self._verify(requests, equal)])
+        table.tokens[rows, positions] = tokens
+        return result
+
+    def _verify(self, requests: SampledRequests, equal: Tensor) -> tuple[Tensor, Tensor]:
+        """Accept each request's drafts while they equal its samples, and roll back past the rest.
+
+        The last sample is compared with a draft too, though that draft did not run. It tells the
+        policy whether more drafts would have paid.
+        """
+        table, rows, verified = self._table, requests.rows, equal.shape[1] - 1
+        proposed = table.draft_counts[rows]
+        # The length of each request's leading run of matches, up to the drafts that it had.
+        matched = equal.cumprod(1).sum(1).int().minimum(proposed)
+        rejected = (verified - matched).clamp(min=0)
+        table.computed[rows] = (table.computed[rows] - rejected).clamp(min=0)
+        requests.last_accepted.copy_(requests.last_tokens - rejected)
+        return matched, proposed
 
     def sample(
         self,
         logits: Tensor,
-        host_rows: list[int],
         rows: Tensor,
         positions: Tensor,
-        max_seq_len: int,
-        grammar_masks: Mapping[int, bytes] = {},
+        per_request: int = 1,
+        drafting: bool = True,
     ) -> Tensor:
-        """Sample the token at `positions` of each row. `logits` is left as it is."""
-        if not (metadata := self._metadata) or metadata.rows != host_rows:
-            self._metadata = metadata = self._gather_metadata(host_rows, rows)
-        if metadata.biases or metadata.penalties or grammar_masks:
-            logits = logits.clone(memory_format=torch.contiguous_format)
-        if metadata.biases:
-            index, tokens, amounts, ends = metadata.biases
-            amounts = amounts.where(positions[index] < ends, 0)
-            logits.view(-1).index_add_(0, index.long() * logits.shape[1] + tokens, amounts)
-        if metadata.penalties:
-            prompt_lens, *strengths = metadata.penalties
-            history = self._table.tokens[:, :max_seq_len]
-            self._sites.penalize.run(logits, history, rows, prompt_lens, positions, *strengths)
-        if grammar_masks:
-            self._apply_masks(logits, grammar_masks)
-        return self._sites.sample.run(logits, *metadata.sampling_args, positions)
+        """Sample the token at `positions` of each row. This may change `logits`."""
+        if not self.plain:
+            logits = logits.contiguous()
+            self._process(logits, rows, positions, per_request, drafting)
+        controls = self._table.sampling_args.index_select(1, rows).unbind()
+        seeds = self._table.seeds.index_select(0, rows)
+        return self._sites.sample.run(logits, *controls, seeds, positions)
 
-    def _gather_metadata(self, host_rows: list[int], rows: Tensor) -> _SamplingMetadata:
-        sampling = self._table.sampling
-        sampling_args = (*self._sampling_args.index_select(1, rows), self._seeds[rows])
-        penalties: tuple[Tensor, ...] = ()
-        biases: tuple[Tensor, ...] = ()
-        if any(sampling[row].penalizes for row in host_rows):
-            penalties = (self._prompt_lens[rows], *self._penalties.index_select(1, rows))
-        biased = [
-            self._biases(index, row)
-            for index, row in enumerate(host_rows)
-            if sampling[row].logit_bias or sampling[row].min_tokens
-        ]
-        if biased and len(table := np.concatenate(biased)):
-            index, tokens, ends = upload_ints(self._stream, table[:, :3].T.copy())
-            biases = (index, tokens, self._floats(table[:, 3]), ends)
-        return _SamplingMetadata(host_rows, sampling_args, penalties, biases)
+    def _process_logits(
+        self, logits: Tensor, rows: Tensor, positions: Tensor, per_request: int, drafting: bool
+    ) -> None:
+        if self._top_logprobs and not drafting:
+            wanted = [n * per_request + i for n in self._top_logprobs for i in range(per_request)]
+            index = upload_ints(self._stream, wanted)
+            self._unprocessed = [index, logits.index_select(0, index)]
+        self.processors.apply(logits, rows, positions, per_request, drafting)
 
-    def _biases(self, index: int, row: int) -> np.ndarray:
-        """A line for each of a request's biases: `index`, the token, where it ends, the amount.
-
-        `min_tokens` is a bias of minus infinity on the stop tokens.
-        """
-        p = self._table.sampling[row]
-        end = self._table.prompt_lens[row] + p.min_tokens
-        stops = p.stop_token_ids if p.min_tokens else ()
-        given = len(p.logit_bias)
-        lines = np.full((given + len(stops), 4), (index, 0, end, -np.inf))
-        lines[:, 1] = [*p.logit_bias, *stops]
-        lines[:given, 2], lines[:given, 3] = _FOREVER, [*p.logit_bias.values()]
-        return lines
-
-    def _apply_masks(self, logits: Tensor, masks: Mapping[int, bytes]) -> None:
-        packed = np.stack([np.frombuffer(mask, np.uint8) for mask in masks.values()])
-        bits = self._stream.upload(packed)[:, :, None] & self._bits
-        forbidden = bits.flatten(1)[:, : logits.shape[1]] == 0
-        index = upload_ints(self._stream, list(masks))
-        logits[index] = logits[index].masked_fill(forbidden, -torch.inf)
-
-    def _floats(self, values: list[float] | np.ndarray) -> Tensor:
-        return self._stream.upload(np.asarray(values, dtype=np.float32))
+    def logprobs(self, tokens: Tensor) -> Tensors:
+        """Score the step's tokens [requests, per_request] by the model's own logits."""
+        (index, logits), self._unprocessed = self._unprocessed, []
+        top = max(self._top_logprobs.values())
+        return name_logprobs(
+            "sampled", self._sites.logprobs.run(logits, tokens.flatten()[index], top)
+        )

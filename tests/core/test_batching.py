@@ -8,6 +8,12 @@ from core import SamplingParams
 from tests.support.checkpoints import random_tokens
 from tests.support.oracle import assert_no_leak, tiny
 
+PROCESSORS = [
+    *({}, {}, {}),
+    {"allowed_token_ids": [2, *range(7, 12)], "dry_multiplier": 0.8, "dry_allowed_length": 1},
+    {"xtc_probability": 0.5, "xtc_threshold": 0.01},
+]
+
 
 def random_request(rng):
     prompt = random_tokens(300, seed=rng.randrange(2))[: rng.choice([1, 16, 40, 270])]
@@ -25,6 +31,7 @@ def random_request(rng):
         logprobs=rng.choice([0, 3]),
         prompt_logprobs=rng.choice([None, None, 2]),
     )
+    params = params.model_copy(update=PROCESSORS[params.seed % len(PROCESSORS)])
     return prompt, params
 
 

@@ -4,6 +4,7 @@ import asyncio
 import json
 import random
 from itertools import pairwise
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -13,12 +14,13 @@ from core.cli import main
 from core.messages import Sampling
 from core.ops import Site
 from core.platforms.reference import ReferencePlatform
+from core.plugins import Registry
 from core.settings import EngineSettings
 from core.step.cache_group import CacheGroup
-from core.step.inputs import AdvanceSpec, advance
 from core.step.schedule import Admission, SchedulerOutput
 from core.worker.input_builder import InputBuilder
 from core.worker.request_table import RequestTable
+from core.worker.sites import StepSites
 from core_cpu.capture import CallListCapturer
 from tests.configs import model_argument
 from tests.core.strict_device import Device, Row
@@ -159,6 +161,12 @@ def test_a_capture_that_runs_twice_leaves_the_state_alone(monkeypatch):
     ] == expected
 
 
+def reference_site(op, spec):
+    site = Site(op, spec)
+    site.run = op
+    return site
+
+
 @pytest.mark.parametrize(
     ("start", "count", "verifying"), [(0, 70, False), (31, 1, False), (29, 4, True)]
 )
@@ -172,15 +180,21 @@ def test_each_group_gets_the_slots_that_the_scheduler_expects(start, count, veri
         [2, 7, 1, 8, 3],
         [6, 4],
     ]
-    platform = ReferencePlatform(EngineSettings())
+    platform = ReferencePlatform(EngineSettings(speculative_config=NGRAM))
     limits = {"max_requests": 2, "max_model_len": 80, "lookahead": 3, "cache_groups": len(groups)}
     table = RequestTable(platform, stream := platform.stream(), **limits)
     admission = Admission(1, [1] * 70, 70, start, pages, Sampling(1))
     table.update(SchedulerOutput(admissions=[admission]))
-    site = Site(advance, AdvanceSpec("int32", 16))
-    site.run = advance
-    builder, rows = InputBuilder(site, table, stream, groups), [1, table.null_row]
-    batch = builder.decode(rows, (2, count)) if verifying else builder.prefill(rows, [count, count])
+    context = SimpleNamespace(platform=platform, site=reference_site)
+    sites = StepSites.plan(context, 9, groups, Registry(()))
+    builder = InputBuilder(sites, table, platform, stream, groups, 140)
+    step = SchedulerOutput([1], [1 if verifying else count])
+    if verifying:
+        inputs = builder.decode(step, (2, count), graph=False, whole_steps=False)
+    else:
+        inputs = builder.mixed(step, count + min(count, 64), graph=False)
+    inputs.fill()
+    batch = inputs.batch
 
     device, row = Device(groups, 16, 3), Row(admission)
     for number, group in enumerate(groups):

@@ -3,7 +3,6 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,6 +16,7 @@ from core.layers import Model, ModelConfig
 from core.parallel.layout import ParallelLayout
 from core.platforms import CaptureError, Capturer
 from core.worker.graph_runner import GraphRunner
+from core.worker.input_builder import StepInputs
 from core_cpu.capture import CallListCapturer
 from tests.support.oracle import tiny
 
@@ -30,9 +30,7 @@ def test_warm_up_captures_every_shape_that_drafts_can_be_padded_to(tiny_llama, m
     llm = tiny(tiny_llama, speculative_config=drafts, max_num_batched_tokens=20, max_num_seqs=8)
     runner, shapes = llm._engine.model_runner.graph_runner, set()
     warmed, forward = set(runner._captures), runner.forward
-    monkeypatch.setattr(
-        runner, "forward", lambda batch, shape: (shapes.add(shape), forward(batch, shape))[1]
-    )
+    monkeypatch.setattr(runner, "forward", lambda step: (shapes.add(step.shape), forward(step))[1])
     llm.generate([[7, 8, 7]] * 5, SamplingParams(max_tokens=20, ignore_eos=True))
     assert (8, 4) in shapes
     assert shapes - {None} <= warmed == set(runner._captures)
@@ -86,7 +84,7 @@ def run_two_ranks(failures, timeout):
         runner = GraphRunner(model, Replays(), 1, agreement)
         try:
             for _ in range(2):
-                runner.forward(SimpleNamespace(groups={}), (1, 1))
+                runner.forward(StepInputs(None, lambda: None, True, (1, 1)))
         except Exception as error:
             barrier.abort()  # as the supervisor kills the other ranks
             return error

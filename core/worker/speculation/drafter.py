@@ -1,35 +1,24 @@
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from core.step.batch import Batch
 from core.worker.graph_runner import GraphRunner
-from core.worker.input_builder import InputBuilder
+from core.worker.input_builder import InputBuilder, SampledRequests
 from core.worker.request_table import RequestTable
 from core.worker.sampler import Sampler
-
-
-@dataclass(frozen=True)
-class NewTokens:
-    """The requests that sampled in a step, each with its newest token."""
-
-    host_rows: list[int]
-    rows: Tensor
-    positions: Tensor
-    hidden_indices: Tensor
-    """Which of the batch's tokens each was predicted from."""
 
 
 @dataclass(frozen=True)
 class DrafterInput:
     """A step whose tokens are sampled and in the request table, with the means to run more."""
 
-    batch: Batch
+    requests: SampledRequests
     hidden: Tensor
-    max_seq_len: int
-    """No request of this step reaches beyond so many tokens."""
-    new_tokens: NewTokens | None
+    """The states of the step's batch, from the drafter's own `layer` if it has one."""
+    history: Tensor
+    """The table's tokens, perhaps without columns that no request of this step reaches."""
     table: RequestTable
     inputs: InputBuilder
     graph_runner: GraphRunner
@@ -45,14 +34,23 @@ class Drafter(ABC):
     extra_hashed_tokens = 0
     """How many tokens beyond its own a position's cache entry depends on."""
 
+    layer: nn.Module | None = None
+    """A layer with a cache, which runs over every step's batch, prompts too. It is called with
+    the tokens that follow the batch's, and the model's hidden states."""
+
     def __init__(self, max_drafts: int) -> None:
         self.max_drafts = max_drafts
         self.modules: list[nn.Module] = []
         """What runs once for each draft. With nothing here, drafting counts as free."""
 
+    @property
+    def counts(self) -> Sequence[int]:
+        """The numbers of drafts that it may be asked for. Free drafts are always all made."""
+        return range(1, self.max_drafts + 1) if self.modules else [self.max_drafts]
+
     @abstractmethod
     def propose(self, step: DrafterInput, count: int) -> None:
         """Write up to `count` drafts for each request, through `RequestTable.write_drafts`.
 
-        It is called after every step, on the device's stream.
+        It is captured as a graph, so it may not upload anything or read a tensor's value.
         """

@@ -15,7 +15,7 @@ class NgramDrafter(Drafter):
         self._site = context.site(ops.lookup, spec)
 
     def propose(self, step: DrafterInput, count: int) -> None:
-        if new := step.new_tokens:
-            history = step.table.tokens[:, : step.max_seq_len]
-            drafts, counts = self._site.run(history, new.rows, new.positions, self._site.spec)
-            step.table.write_drafts(new.rows, new.positions, drafts, counts)
+        rows = step.requests.rows
+        newest = step.table.computed[rows]
+        drafts, counts = self._site.run(step.history, rows, newest, self._site.spec)
+        step.table.write_drafts(rows, newest, drafts, counts)

@@ -7,11 +7,13 @@ from functools import cache
 from torch import nn
 
 from core.layers import Layer
+from core.platforms import Platform
 from core.step.schedule import SchedulerOutput
 from core.worker.speculation.drafter import Drafter
 
 _DECAY = 0.7  # how much of a request's acceptance counts is kept at each step
 _MARGIN = 1.1  # drafts must gain this much, since the estimate leaves out costs such as attention
+_SAMPLING_LAUNCHES = 12  # about as many as prepare a pass's inputs, sample, and write the tokens
 
 
 def _layers(modules: Iterable[nn.Module]) -> set[Layer]:
@@ -19,16 +21,20 @@ def _layers(modules: Iterable[nn.Module]) -> set[Layer]:
 
 
 class DraftPolicy:
-    """Chooses the number of drafts that gives the most expected tokens for their roofline cost.
+    """Chooses the number of drafts that gives the most expected tokens for their cost.
+
+    The cost of a pass is its roofline time and the time of its launches. Launches favour verifying
+    more drafts, which adds none, and count against proposing more, which adds a pass for each.
 
     A step that verifies no drafts still compares its sample with the first of them, so a request
     that turns predictable is noticed at no cost.
     """
 
     def __init__(
-        self, drafter: Drafter, model: nn.Module, macs_per_byte: float, token_budget: int
+        self, drafter: Drafter, model: nn.Module, platform: Platform, token_budget: int
     ) -> None:
-        self._drafter, self._macs_per_byte = drafter, macs_per_byte
+        self._drafter, self._macs_per_byte = drafter, platform.macs_per_byte
+        self._launch_bytes = platform.launch_bytes
         self._token_budget = token_budget
         self._draft_layers = _layers(drafter.modules) & _layers([model])  # those on this stage
         self._target_layers = _layers([model]) - _layers(drafter.modules[:1])
@@ -69,6 +75,9 @@ class DraftPolicy:
         return self._time(self._target_layers, requests * (drafts + 1)) + drafting
 
     def _time(self, layers: set[Layer], tokens: int) -> float:
+        """In the bytes that could be read in that time. A layer is about one launch."""
+        launches = len(layers) + _SAMPLING_LAUNCHES * bool(layers)
         work = [layer.work(tokens) for layer in layers]
         reading, computing = sum(w[0] for w in work), sum(w[1] for w in work) / self._macs_per_byte
-        return math.hypot(reading, computing)  # they overlap, but not perfectly
+        roofline = math.hypot(reading, computing)  # they overlap, but not perfectly
+        return roofline + launches * self._launch_bytes

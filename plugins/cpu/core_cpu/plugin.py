@@ -16,6 +16,11 @@ _OPS_BY_MODULE = {
         *("rms_norm", "layer_norm", "gated_rms_norm", "square_sums", "qk_norm", "rope"),
         *("activation", "gated_mul", "soft_cap"),
     ),
+    "slots": ("paged_slots", "state_slots"),
+    "logits": (
+        *("bias_logits", "mask_logits", "ban_sequences"),
+        *("penalize_repeats", "limit_thinking", "exclude_top_choices"),
+    ),
     "sampling": ("lookup", "penalize", "sample", "logprobs"),
 }
 

@@ -129,6 +129,15 @@ void advance(int32_t* token_ids, int32_t* positions, int32_t* slots, const int32
              int32_t* context_lens, int64_t requests, int64_t page_size, const int32_t* tokens,
              int64_t tokens_stride, int32_t* computed, int64_t null_row, int64_t last_position);
 
+void paged_slots(int32_t* slots, const int32_t* page_table, int64_t table_stride, const int32_t* rows,
+                 const int32_t* query_starts, int32_t* context_lens, int64_t requests,
+                 const int32_t* lengths, int64_t page_size, int64_t ratio);
+
+void state_slots(int32_t* slots, int32_t* initial_slots, const int32_t* page_table,
+                 int64_t table_stride, const int32_t* rows, const int32_t* query_starts,
+                 int64_t requests, const int32_t* lengths, bool verifying, int64_t page_size,
+                 int64_t working);
+
 void route(int32_t* ids, float* weights, const float* logits, const float* bias,
            const int32_t* table, const int32_t* token_ids, int64_t tokens, int64_t experts,
            int64_t top_k, Scoring scoring, int64_t groups, int64_t top_groups, int64_t group_best,
@@ -147,6 +156,16 @@ void lookup(int32_t* drafts, int32_t* offered, const int32_t* history, int64_t h
 void penalize(float* logits, const int32_t* history, int64_t history_stride, const int32_t* rows,
               const int32_t* prompt_lens, const int32_t* positions, const float* repetition,
               const float* frequency, const float* presence, int64_t count, int64_t vocabulary);
+
+enum class Processor {
+  bias_logits, mask_logits, ban_sequences, penalize_repeats, limit_thinking, exclude_top_choices
+};
+
+void process_logits(Processor processor, float* logits, int64_t vocabulary, int64_t samples,
+                    const int32_t* indices, const int32_t* rows, const int32_t* prompt_lens,
+                    const int32_t* starts, const int32_t* ends, const int32_t* arguments,
+                    const int32_t* positions, const int32_t* history, int64_t history_stride,
+                    const int64_t* seeds);
 
 void sample(int32_t* out, const float* logits, const float* temperature, const float* top_k,
             const float* top_p, const float* min_p, const int64_t* keys, const int32_t* positions,
@@ -168,4 +187,5 @@ void logprobs(float* chosen, int32_t* ranks, int32_t* top_ids, float* top_values
   each(logprobs) each(causal_conv) each(gated_delta_rule) each(ssm_scan)            \
   each(gated_rms_norm) each(swiglu) each(gated_mul) each(soft_cap)                  \
   each(select_blocks) each(sum_squares) each(norm_by_sums)                          \
+  each(paged_slots) each(state_slots) each(process_logits)                          \
   each(add_or_multiply) each(gather)

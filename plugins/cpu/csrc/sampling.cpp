@@ -1,8 +1,9 @@
-// Drafting, penalties, sampling and logprobs, none of which sorts the vocabulary.
+// Drafting, penalties, sampling, XTC and logprobs, none of which sorts the vocabulary.
 #include <functional>
 #include <utility>
 
 #include "kernels.h"
+#include "logits.h"
 #include "threads.h"
 
 namespace core {
@@ -68,6 +69,14 @@ struct Probabilities {
     for (float weight : members)
       if ((target -= measure(weight)) <= 0) return weight;
     return members.empty() ? floor : members.back();
+  }
+
+  // The least weight that the filters keep.
+  float filter(float top_k, float top_p, float min_p) const {
+    float floor = std::max(min_p, 0x1p-126f);
+    if (top_k > 0) floor = cutoff(floor, top_k, [](float) { return 1.0; });
+    if (top_p < 1) floor = cutoff(floor, top_p * sum(floor), [](float weight) { return weight; });
+    return floor;
   }
 
   // Inverts the CDF of the weights that are at least `floor`, at `quantile`.
@@ -151,11 +160,26 @@ void sample(int32_t* out, const float* logits, const float* temperature, const f
       return;
     }
     Probabilities weights = unnormalised_softmax(row, vocabulary, max_logit, temperature[i]);
-    float floor = std::max(min_p[i], 0x1p-126f);
-    if (top_k[i] > 0) floor = weights.cutoff(floor, top_k[i], [](float) { return 1.0; });
-    if (top_p[i] < 1)
-      floor = weights.cutoff(floor, top_p[i] * weights.sum(floor), [](float w) { return w; });
+    float floor = weights.filter(top_k[i], top_p[i], min_p[i]);
     out[i] = weights.pick(floor, uniform(keys[i], positions[i]));
+  });
+}
+
+void exclude_top_choices(const LogitsBatch& batch) {
+  batch.for_each([](const LogitsRow& row) {
+    float threshold = row.real(0), chance = row.real(1), temperature = row.real(2);
+    float top_k = row.real(3), top_p = row.real(4), min_p = row.real(5);
+    bool filters = top_k > 0 || top_p < 1 || min_p > 0;
+    bool excludes = uniform(row.seed, row.length + (int64_t{1} << 32)) < chance;
+    if (!filters && !excludes) return;
+    float max_logit = largest(row.logits, row.vocabulary), least = INFINITY;
+    Probabilities weights = unnormalised_softmax(row.logits, row.vocabulary, max_logit, temperature);
+    float floor = weights.filter(top_k, top_p, min_p);
+    float likely = std::max<float>(floor, threshold * weights.sum(floor));
+    for (int64_t id = 0; excludes && id < row.vocabulary; id++)
+      if (weights.values[id] >= likely) least = std::min(least, row.logits[id]);
+    for (int64_t id = 0; id < row.vocabulary; id++)
+      if (row.logits[id] > least || (filters && weights.values[id] < floor)) row.logits[id] = -INFINITY;
   });
 }
 

@@ -9,6 +9,17 @@ CORE_API = 2
 
 PLATFORMS = ("rocm", "cuda")
 
+_STEP_OPS = {
+    "inputs": ("advance", "paged_slots", "state_slots"),
+    "history": ("penalize", "lookup"),
+    "sampling": ("sample", "logprobs"),
+    "logits": (
+        *("bias_logits", "mask_logits", "ban_sequences"),
+        *("penalize_repeats", "limit_thinking", "exclude_top_choices"),
+    ),
+}
+"""The ops that a step runs outside the model, by their module."""
+
 
 def _is_power_of_two(n: int) -> bool:
     return not n & (n - 1)
@@ -197,8 +208,8 @@ def core_kernels() -> Iterable[Kernel]:
     yield _triton("rope", "rotary")
     yield _triton("norm_rope", "norm_rope")
     yield _triton("mix_streams", "streams", check=_check_group_size)
-    yield _triton("advance", "inputs")
-    yield _triton("sample", "sampling")
+    for module, ops in _STEP_OPS.items():
+        yield from (_triton(op, module) for op in ops)
     for op in ("linear", "head_linear", "embedding"):
         load = f"core_triton.vendor:{op}"
         yield Kernel(op, "torch", load, platforms=PLATFORMS, check=_check_unquantized)

@@ -24,6 +24,8 @@ KERNELS = (
     "experts",
     "rowwise",
     "sampling",
+    "logits",
+    "slots",
 )
 BUILDS = ("emulated_neon", "emulated_avx512")
 CROSS, QEMU = "aarch64-linux-gnu-g++", "qemu-aarch64"

@@ -37,6 +37,7 @@ from tests.plugins.cpu.specs import (
     latent_spec,
     scan_spec,
 )
+from tests.support import step_ops
 from tests.support.processes import is_idle, wait_for
 
 ELEMENTS = [F32, "float16", "bfloat16"]
@@ -65,6 +66,7 @@ CASES = [
     (ops.route, ops.RouteSpec(F32, 16, 4, norm=2)),
     *((op, ops.MixtureSpec(F32, 71, 9, 3)) for op in (ops.dispatch, ops.combine)),
     (advance, AdvanceSpec("int32", 48)),
+    *step_ops.CASES,
     (ops.lookup, ops.LookupSpec("int32", 2, 5, 7)),
     (mla, latent_spec(18, 144, 10, "float16")),
     (mla, latent_spec(2, 24, 16, "float8_e4m3fn", sparse=True)),

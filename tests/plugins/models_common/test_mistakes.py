@@ -13,6 +13,7 @@ from transformers import AutoConfig
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssRotaryEmbedding
 
 from core import SamplingParams
+from core.attention import StateSlotsSpec
 from core.layers import Rotary, StackedLayout
 from core_models_common import gemma3, gemma4, gpt_oss, llama, nemotron_h, qwen3_next
 from tests.configs import SHAPES, config_folder
@@ -225,7 +226,8 @@ def test_the_comparison_catches_a_state_that_keeps_rejected_drafts(monkeypatch, 
 
     assert error() < LIMIT
     # With one working slot, the state after the last draft replaces those before it.
-    monkeypatch.setattr("core.worker.input_builder.decode_tokens", lambda lookahead: 1)
+    (site,) = (each for each in llm._engine.model_runner._inputs._sites.slots.values())
+    monkeypatch.setattr(site, "spec", StateSlotsSpec("int32", site.spec.page_size, working=1))
     print(f"{family}, rejected drafts kept: {(wrong := error()):.2f}")
     assert wrong > 0.02
 

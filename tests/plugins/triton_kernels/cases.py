@@ -26,6 +26,7 @@ from core.attention import (
 )
 from core.weights import Activations, Packing
 from tests.plugins.triton_kernels.packing_cases import NEWER_PACKINGS
+from tests.support import step_ops
 
 BF16, F16, F32 = "bfloat16", "float16", "float32"
 FN, FNUZ = "e4m3fn", "e4m3fnuz"
@@ -205,6 +206,10 @@ CASES = [
     ),
     *(("sm_90", ops.rope, ops.RopeSpec(BF16, 5, 2, 48, 36, each)) for each in (False, True)),
     ("sm_90", advance, AdvanceSpec("int32", 5)),
+    *(("gfx942", *case) for case in step_ops.CASES),
+    ("sm_90", ops.lookup, ops.LookupSpec("int32", 2, 5, 7)),
+    ("sm_90", ops.penalize, ops.LogitsSpec(F32, 301)),
+    *(("sm_90", ops.logprobs, ops.LogitsSpec(F32, size)) for size in (301, 20011)),
     *(("gfx942", ops.sample, ops.LogitsSpec(F32, size)) for size in (301, 20011)),
     ("gfx942", attention, grouped(BF16, 3, 1, 64, f"float8_{FNUZ}", rotary_dim=64)),
     ("sm_86", attention, grouped(F16, 2, 2, 24, f"float8_{FN}", rotary_dim=16, interleaved=True)),

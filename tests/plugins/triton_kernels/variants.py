@@ -15,7 +15,7 @@ from core.engine.meta_model import MetaModel
 from core.kernels.compatibility import trial_sizes
 from core.kernels.selection import choose_kernels
 from core.loading.source import describe_without_download
-from core.messages import Sampling
+from core.messages import Sampling, pack_arguments
 from core.ops import Samples
 from core.parallel import Group
 from core.parallel.layout import Groups
@@ -25,6 +25,8 @@ from core.plugins.choice import choose_platform
 from core.settings import EngineSettings
 from core.step.schedule import Admission, PromptLogprobsSpan, SchedulerOutput
 from core.worker.messages import WorkerInput
+
+PROCESSORS = {"bias": pack_arguments([1, 0, 3, 1.0]), "bad_words": pack_arguments([[[3, 4]]])}
 
 
 def random_step(generator, meta_model, max_len):
@@ -37,7 +39,7 @@ def random_step(generator, meta_model, max_len):
     else:
         drafts = generator.randint(0, meta_model.lookahead)
     rows = generator.sample(range(meta_model.max_seqs), requests)
-    sampling = Sampling(9, 0, 1, presence_penalty=generator.choice([0, 1]), logit_bias={3: 1.0})
+    sampling = Sampling(9, 0, 1, presence_penalty=generator.choice([0, 1]), processors=PROCESSORS)
     pages = [[1]] * len(meta_model.page_bytes())
     new = [Admission(row, [0] * 3, 3, 0, pages, sampling) for row in rows[:2]]
     sampled = [i for i in range(requests) if drafts or generator.random() < 0.8]
@@ -74,7 +76,7 @@ def main(target, ranks, settings):
         tried = keys()
         meta_model.planned.load(max_len)
         runner = meta_model.model_runner(meta_model.uniform_cache(max_len))
-        runner.profile_run(meta_model.max_tokens)
+        runner.profile_run()
         warmed = keys()
 
         runner = meta_model.model_runner(meta_model.uniform_cache(max_len, 40000))

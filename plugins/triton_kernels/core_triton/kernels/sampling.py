@@ -1,4 +1,4 @@
-"""Sampling. Each program takes one row of logits, and rereads it for each active filter."""
+"""Sampling and logprobs. Each program takes a row of logits, and rereads it for each filter."""
 
 import torch
 import triton
@@ -10,7 +10,7 @@ from core_triton.kernels.search import cutoff
 
 
 @triton.jit
-def _uniform(key: tl.tensor, position: tl.tensor) -> tl.tensor:
+def uniform(key: tl.tensor, position: tl.tensor) -> tl.tensor:
     """As `core.ops.sampling.uniform`."""
     z = key.to(tl.uint64, bitcast=True) + position.to(tl.uint64) * 0x9E3779B97F4A7C15
     z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9
@@ -33,13 +33,33 @@ def _weights(
 
 
 @triton.jit
-def _mass(
+def mass(
     logits: tl.tensor, distribution: tl.tuple, COUNT: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tensor:
     sums = tl.full((BLOCK,), 0, tl.float32)
     for start in range(0, COUNT, BLOCK):
         sums += _weights(logits, start, distribution, COUNT, BLOCK)
     return tl.sum(sums, 0)
+
+
+@triton.jit
+def lowest_kept(
+    logits: tl.tensor,
+    max_logit: tl.tensor,
+    controls: tl.tuple,
+    COUNT: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """The lowest logit that the filters keep."""
+    temperature, top_k, top_p, min_p = controls
+    inverse_temperature = 1 / temperature
+    low = max_logit + temperature * tl.log(tl.maximum(min_p, 1e-30))
+    if top_k > 0:
+        low = cutoff(logits, COUNT, low, max_logit, top_k, 0.0, BLOCK)
+    if top_p < 1:
+        goal = top_p * mass(logits, (low, max_logit, inverse_temperature), COUNT, BLOCK)
+        low = cutoff(logits, COUNT, low, max_logit, goal, inverse_temperature, BLOCK)
+    return low
 
 
 @kernel
@@ -66,26 +86,19 @@ def sample_tokens(
     temperature, top_k = tl.load(controls + 4 * row), tl.load(controls + 4 * row + 1)
     top_p, min_p = tl.load(controls + 4 * row + 2), tl.load(controls + 4 * row + 3)
     if temperature > 0:
-        inverse_temperature = 1 / temperature
-        low = max_logit + temperature * tl.log(tl.maximum(min_p, 1e-30))
-        if top_k > 0:
-            low = cutoff(logits, COUNT, low, max_logit, top_k, 0.0, BLOCK)
-        if top_p < 1:
-            goal = top_p * _mass(logits, (low, max_logit, inverse_temperature), COUNT, BLOCK)
-            low = cutoff(logits, COUNT, low, max_logit, goal, inverse_temperature, BLOCK)
-
-        distribution = (low, max_logit, inverse_temperature)
-        share = _uniform(tl.load(keys + row), tl.load(positions + row))
-        left = share * _mass(logits, distribution, COUNT, BLOCK).to(tl.float64)
+        low = lowest_kept(logits, max_logit, (temperature, top_k, top_p, min_p), COUNT, BLOCK)
+        distribution = (low, max_logit, 1 / temperature)
+        share = uniform(tl.load(keys + row), tl.load(positions + row))
+        left = share * mass(logits, distribution, COUNT, BLOCK).to(tl.float64)
         first = 0
         while (first < COUNT) & (left >= 0):  # if rounding leaves mass over, keep the argmax
             weights = _weights(logits, first, distribution, COUNT, BLOCK)
-            mass = tl.sum(weights, 0).to(tl.float64)
-            if left < mass:
+            block_mass = tl.sum(weights, 0).to(tl.float64)
+            if left < block_mass:
                 passed = (tl.cumsum(weights, 0) > left.to(tl.float32)) & (weights > 0)
                 last = tl.max(tl.where(weights > 0, lane, 0), 0)
                 token = first + tl.min(tl.where(passed, lane, last), 0)
-            left -= mass
+            left -= block_mass
             first += BLOCK
     tl.store(out + row, token)
 
@@ -112,3 +125,51 @@ def sample(
         num_warps=8,
     )
     return out
+
+
+@kernel
+def score_tokens(
+    chosen: tl.tensor,
+    ranks: tl.pi32_t,
+    top_values: tl.pointer_type,
+    top: tl.int32,
+    logits: tl.tensor,
+    tokens: tl.pi32_t,
+    stride: tl.int64,
+    COUNT: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One pass finds the normaliser and the rank. `top_values` are turned into logprobs."""
+    row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    logits += row * stride
+    own = tl.load(logits + tl.load(tokens + row))
+    peaks, sums = tl.full((BLOCK,), -3e38, tl.float32), tl.full((BLOCK,), 0, tl.float32)
+    above = tl.full((BLOCK,), 0, tl.int32)
+    for start in range(0, COUNT, BLOCK):
+        x = tl.load(logits + start + lane, start + lane < COUNT, float("-inf"))
+        higher = tl.maximum(peaks, x)
+        peaks, sums = higher, sums * tl.exp(peaks - higher) + tl.exp(x - higher)
+        above += (x > own).to(tl.int32)
+    peak = tl.max(peaks, 0)
+    log_total = tl.log(tl.sum(sums * tl.exp(peaks - peak), 0))
+    tl.store(chosen + row, own - peak - log_total)
+    tl.store(ranks + row, tl.sum(above, 0) + 1)
+    for start in range(0, top, BLOCK):
+        values, live = top_values + row * top + start + lane, start + lane < top
+        tl.store(values, tl.load(values, live, 0.0) - peak - log_total, live)
+
+
+def logprobs(logits: Tensor, tokens: Tensor, top: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """torch selects the likeliest tokens, since a request may ask for the whole vocabulary."""
+    logits, (rows, count) = unit_stride(logits), logits.shape
+    chosen, ranks = logits.new_empty(rows), logits.new_empty(rows, dtype=torch.int32)
+    top_values, top_ids = logits.topk(top)
+    launch(
+        score_tokens,
+        (rows,),
+        *(chosen, ranks, top_values, top, logits, tokens.contiguous(), logits.stride(0)),
+        COUNT=count,
+        BLOCK=min(ceil_pow2(count), 4096),
+        num_warps=8,
+    )
+    return chosen, ranks, top_ids.int(), top_values

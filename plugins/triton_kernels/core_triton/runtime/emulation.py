@@ -48,6 +48,7 @@ class _EmulatedGraph(Tracer):
     def __init__(self, emulator: "Emulator") -> None:
         self.calls: list[Callable[[], None]] = []
         self._emulator, self._stack = emulator, ExitStack()
+        self._pool: list[Tensor] = []  # what it allocates stays valid for as long as it does
 
     def capture_begin(self, **_: object) -> None:
         self._emulator.capturing = self
@@ -63,7 +64,8 @@ class _EmulatedGraph(Tracer):
 
     def operation(self, function: Any, args: Any, kwargs: Any) -> Any:
         if "empty" in function.name():  # zeros, since an index may be read before it is written
-            return function(*args, **kwargs).zero_()
+            self._pool.append(function(*args, **kwargs).zero_())
+            return self._pool[-1]
         inputs = tensors((args, kwargs)) if function._schema.is_mutable else []
         before = [tensor.clone() for tensor in inputs]
         result = function(*args, **kwargs)
@@ -81,8 +83,8 @@ class Emulator:
 
     def __init__(self) -> None:
         self.capturing: _EmulatedGraph | None = None
-        queue = SimpleNamespace(wait_stream=_no_op, record=_no_op, synchronize=_no_op)
-        self.Stream = self.Event = self.current_stream = lambda *_: queue
+        queue = SimpleNamespace(record=_no_op, synchronize=_no_op)
+        self.Stream = self.Event = lambda *_: queue
         self.CUDAGraph = partial(_EmulatedGraph, self)
 
     def launch(self, kernel: Any, grid: tuple[int, ...], arguments: Any, constants: Any) -> None:

@@ -7,10 +7,11 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from core.errors import summarize
-from core.platforms import CaptureError, Capturer, Tracer, repeater
+from core.platforms import CaptureError, Capturer, Tracer, repeater, tensors
 
 T = TypeVar("T")
 
@@ -36,6 +37,7 @@ class _PiecewiseGraph:
         self.calls: list[Callable[[], None]] = []
         self._runtime, self._pool, self._drain = runtime, pool, drain
         self._graph: Any = None
+        self._unwritten: list[tuple[Tensor, Tensor]] = []  # to copy once this graph has ended
 
     def __call__(self) -> None:
         for call in self.calls:
@@ -53,6 +55,8 @@ class _PiecewiseGraph:
         graph, self._graph = self._graph, None
         with warnings.catch_warnings(action="ignore"):  # torch warns of an empty graph
             graph.capture_end()
+        while self._unwritten:
+            Tensor.copy_(*self._unwritten.pop())
         graph.replay()
         self.calls.append(graph.replay)
 
@@ -62,18 +66,50 @@ class _PiecewiseGraph:
                 self._graph.capture_end()
 
     def run_eagerly(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Call a function between two graphs, now and in every replay.
+
+        Its inputs and results all lie in the graphs' pool, and the replay only borrows them. If it
+        owned them, every layer of every size would keep its own, which comes to gigabytes.
+        """
         self.end()
         result = function(*args, **kwargs)
-        self.calls.append(repeater(function, args, kwargs, result))
+        inputs = {_address(each) for each in tensors((args, kwargs))}
         self.begin()
+
+        def move_to_pool(tensor: Tensor) -> Tensor:
+            if _address(tensor) in inputs:
+                return tensor
+            self._unwritten.append((torch.empty_like(tensor), tensor))
+            return self._unwritten[-1][0]
+
+        result = tree_map_only(Tensor, move_to_pool, result)
+        with _disable_current_modes():
+            borrowed = tree_map_only(Tensor, _borrow, (args, kwargs, result))
+            self.calls.append(repeater(function, *borrowed))
         return result
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _borrow(tensor: Tensor) -> Tensor:
+    """An alias that does not keep the memory allocated."""
+    size = tensor.untyped_storage().nbytes()
+    storage = torch._C._construct_storage_from_data_pointer(_address(tensor), tensor.device, size)
+    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 class GraphCapturer(Capturer):
     """Captures steps into graphs that share one memory pool and one set of output buffers."""
 
+    whole_steps = True
+
     def __init__(self, runtime: Any, device: torch.device, drain: Callable[[], None]) -> None:
         """`drain` waits until no other thread is polling for a collective."""
+        # Beyond 512 tokens a step keeps a GPU busy for longer than Python takes to launch it. The
+        # interpreter takes seconds for each size, so an emulator has only the first few.
+        self.max_tokens = 32 if device.type == "cpu" else 512
         self._runtime, self._device, self._drain = runtime, device, drain
         self._stream = runtime.Stream(device)  # the default stream cannot be captured
         self._pool = runtime.graph_pool_handle()
@@ -84,6 +120,10 @@ class GraphCapturer(Capturer):
         """The gaps can be wide, since padding is nearly free in a memory-bound step."""
         sizes = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 1024, 64)]
         return [*(size for size in sizes if size < most), min(most, 1024)]
+
+    def token_sizes(self, most: int) -> list[int]:
+        sizes, most = [16, 32, 48, 64, 96, *range(128, 512, 64)], min(most, self.max_tokens)
+        return [*(size for size in sizes if size < most), most]
 
     def capture(self, step: Callable[[], T]) -> tuple[T, Callable[[], None]]:
         runtime, recording = self._runtime, _PiecewiseGraph(self._runtime, self._pool, self._drain)
@@ -114,12 +154,13 @@ class GraphCapturer(Capturer):
 
     def split(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
-            current = self._current
-            return (
-                current.run_eagerly(function, args, kwargs)
-                if current
-                else function(*args, **kwargs)
-            )
+            if not (current := self._current):
+                return function(*args, **kwargs)
+            self._current = None  # whatever it calls is outside the capture already
+            try:
+                return current.run_eagerly(function, args, kwargs)
+            finally:
+                self._current = current
 
         return call
 

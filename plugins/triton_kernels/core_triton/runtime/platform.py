@@ -32,6 +32,7 @@ log = logging.getLogger("core.triton")
 _RUNTIME_BYTES = 3 << 29  # about what a context, its libraries and its collectives take
 # With few compute units, a small emulated batch fills the device, and so takes a large one's paths.
 _EMULATED_UNITS = 4
+_REPLAYED_LAUNCH, _EAGER_LAUNCH = 3e-6, 25e-6  # seconds: estimates, for the speculation policy
 
 
 def _launch(kernel: Any, grid: tuple[int, ...], arguments: Any, constants: Any) -> None:
@@ -82,6 +83,8 @@ class GpuPlatform(Platform):
         self.target = gpu.target
         self.quantization = Capabilities(gpu.fp8, gpu.elements | {"int8"})
         self.macs_per_byte = gpu.teraflops[0] / 2 / gpu.terabytes_per_second
+        launch_seconds = _EAGER_LAUNCH if settings.enforce_eager else _REPLAYED_LAUNCH
+        self.launch_bytes = launch_seconds * gpu.terabytes_per_second * 1e12
         name = f"{gpu.target}{'-emulated' if settings.emulate else ''}.json"
         self.tiles = Tiles(gpu.target, settings.cache_dir / "tiles" / name)
         self._kernels = device.Device(gpu, self.tiles, launch, self.device)
