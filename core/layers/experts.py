@@ -71,8 +71,8 @@ class Experts(Layer):
         `stacked`, the checkpoint's stacked tensors are read if it has them.
 
         `shared` is a sibling module that every token goes through. This layer runs it, scales it
-        by the sigmoid of `shared_gate` if there is one, and adds it to the result. If `router` is the
-        sibling whose result it is always called with, `shared` may run as one more routed expert.
+        by the sigmoid of `shared_gate` if there is one, and adds it to the result. If `router` is
+        the sibling whose result it is always given, `shared` may run as one more routed expert.
 
         Experts that are not `gated` have no gate projection. `swiglu` replaces the activation.
         With `weight_inputs`, a routing weight scales the expert's input and not its output.

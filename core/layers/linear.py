@@ -118,6 +118,13 @@ class ColumnLinear(Linear):
     def rows(self, context: Context, index: int, outputs: int) -> list[Share]:
         return [context.split(outputs)]
 
+    def locate(self, context: Context, name: str) -> list[Part]:
+        """A checkpoint may also store gate and up as the halves of one tensor, under this name."""
+        parts, fused = super().locate(context, name), f"{name}.weight"
+        if len(parts) != 2 or isinstance(self.outputs, int) or fused not in context.checkpoint:
+            return parts
+        return [replace(p, slab=(fused, 0, 1), section=(i, 2)) for i, p in enumerate(parts)]
+
 
 class RowLinear(Linear):
     """The last projection of an MLP. Each rank has some of its inputs, and their results are

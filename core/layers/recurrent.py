@@ -157,6 +157,8 @@ class GatedDeltaNet(_Recurrence):
     `in_proj_qkvz` and `in_proj_ba` instead, whose rows are ordered by key head.
     """
 
+    ends_with = "out_proj"
+
     def __init__(
         self,
         hidden: int,
@@ -219,6 +221,8 @@ class GatedDeltaNet(_Recurrence):
 
 class Mamba2(_Recurrence):
     """A Mamba-2 mixer, with its projections, convolution and norm. Step sizes are not clamped."""
+
+    ends_with = "out_proj"
 
     _head_parameters = ("A_log", "dt_bias", "D")
 

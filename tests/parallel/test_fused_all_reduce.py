@@ -2,6 +2,7 @@
 
 import re
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from core.parallel.layout import ParallelLayout
 from core.plugins import Registry
 from core.weights import Activations
 from tests.parallel import peer_doubles
+from tests.parallel.test_equivalence import PARAMS, PROMPTS, assert_same, ranks
 from tests.support import checkpoints, hub
 from tests.support import quantized as q
 from tests.support.families import DEEPSEEK
@@ -35,7 +37,6 @@ def library(tmp_path, monkeypatch, install_plugin):
     """Installs the double that a target's kernel needs, and returns the settings that choose it."""
 
     def install(target, *change):
-        monkeypatch.setenv("CORE_CACHE_DIR", str(tmp_path / "cache")) if change else None
         if target.startswith("sm"):
             install_plugin("symmetric", peer_doubles.SYMMETRIC_MEMORY)
             return {"kernel": {FUSED: "symm_mem"}}
@@ -121,16 +122,35 @@ def test_what_a_library_lacks_is_never_offered_to_it(library, target, fields):
     )
 
 
+PLAIN = """
+from core.plugins import Kernel, hookimpl
+
+@hookimpl
+def core_kernels():
+    load = "core.ops:all_reduce_rms_norm"
+    yield Kernel("all_reduce_rms_norm", "plain", load, platforms=("cpu",), capturable=False)
+"""
+
+
 @pytest.mark.parametrize(
-    ("target", "model_type", "flags"),
+    ("family", "flags"),
     [
-        ("sm_90", "deepseek_v3", {}),
-        pytest.param("sm_90", "deepseek_v3", {"enable_expert_parallel": True}, marks=full),
-        pytest.param("gfx942", "llama", {"enforce_eager": True}, marks=full),
-        pytest.param("gfx942", "deepseek_v3", {}, marks=full),
+        ("glm-5.2", "tp2 ep"),
+        pytest.param("qwen3.5-moe", "tp2 pp2", marks=full),
+        pytest.param("minimax-m3", "tp2", marks=full),
     ],
 )
-def test_two_ranks_match_one(library, tmp_path, target, model_type, flags):
+def test_norms_that_take_over_the_sums_match_one_rank(install_plugin, family, flags):
+    install_plugin("plain", PLAIN)
+    start = partial(tiny, hub.saved(family), dtype="float32", max_num_seqs=4)
+    expected = start().generate(PROMPTS, PARAMS)
+    with start(kernel={FUSED: "plain"}, **ranks(flags)) as llm:
+        assert_same(llm.generate(PROMPTS, PARAMS), expected)
+
+
+@full
+@pytest.mark.parametrize(("target", "model_type"), [("sm_90", "deepseek_v3"), ("gfx942", "llama")])
+def test_two_emulated_ranks_match_one(library, tmp_path, target, model_type):
     """In fp32 on torch's library. aiter has only 16 bits, and there it also quantises."""
     exact, config = target.startswith("sm"), DEEPSEEK if model_type == "deepseek_v3" else {}
     folder = hub.saved("deepseek-v3")
@@ -143,7 +163,7 @@ def test_two_ranks_match_one(library, tmp_path, target, model_type, flags):
     prompt = checkpoints.random_tokens(12)
     forced = {"max_tokens": 3, "logit_bias": {5: 100}, "logprobs": 0, "prompt_logprobs": 0}
     (expected,) = tiny(folder, **settings).generate(prompt, SamplingParams(**forced))
-    with tiny(folder, tensor_parallel_size=2, **settings | flags | library(target)) as llm:
+    with tiny(folder, tensor_parallel_size=2, **settings | library(target)) as llm:
         (found,) = llm.generate(prompt, SamplingParams(**forced))
     error = (scored(found) - scored(expected)).abs()
     print(f"largest {error.max():.1e}, mean {error.mean():.1e}")

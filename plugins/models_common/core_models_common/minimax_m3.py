@@ -4,8 +4,6 @@ Attributes have the names of the published checkpoint. transformers saves a text
 others, and with gate and up projections fused, and that is read too.
 """
 
-from dataclasses import replace
-
 from torch import Tensor, nn
 
 from core.errors import UnsupportedModelError
@@ -13,7 +11,6 @@ from core.layers import (
     Batch,
     Block,
     BlockIndex,
-    ColumnLinear,
     Context,
     Experts,
     GatedMLP,
@@ -26,7 +23,6 @@ from core.layers import (
 )
 from core.ops import Swiglu
 from core.parallel import Share
-from core.weights import Part
 from core_models_common.llama import Llama, SelfAttention, head_dim
 from core_models_common.minimax_m2 import OTHER_NAMES, require_settings
 
@@ -87,20 +83,8 @@ class SparseAttention(SelfAttention):
         return self.o_proj(self.attn(*self.head_norms(q, k), v, batch, selected))
 
 
-class GateUpLinear(ColumnLinear):
-    """The gate and up projections, from two tensors or from the halves of one."""
-
-    def locate(self, context: Context, name: str) -> list[Part]:
-        parts, fused = super().locate(context, name), f"{name}.weight"
-        if fused not in context.checkpoint:
-            return parts
-        return [replace(p, slab=(fused, 0, 1), section=(i, 2)) for i, p in enumerate(parts)]
-
-
 def dense_mlp(c: ModelConfig, width: int) -> GatedMLP:
-    mlp = GatedMLP(c.hidden_size, width, "silu", swiglu=swiglu(c))
-    mlp.gate_up_proj = GateUpLinear(c.hidden_size, mlp.gate_up_proj.outputs)
-    return mlp
+    return GatedMLP(c.hidden_size, width, "silu", swiglu=swiglu(c))
 
 
 class MoE(nn.Module):
@@ -127,6 +111,7 @@ class MoE(nn.Module):
             shared=self.shared_experts,
             swiglu=swiglu(c),
             stacked=StackedLayout(),
+            router=self.gate,
         )
 
     def forward(self, x: Tensor) -> Tensor:

@@ -1,1 +1,1 @@
-"""DeepSeek V2, V2-Lite, V3, R1 and V3.2."""
+"""DeepSeek V2 to V4, and its kin GLM-5 and Kimi K2."""
