@@ -16,7 +16,7 @@ from pathlib import Path
 from core.errors import StartupError, printable
 from core.loading.repository import Repository
 from core.plugins import ContainerEntry, Registry
-from core.settings import ModelSettings
+from core.settings import EngineSettings
 from core.settings.text import expand
 
 log = logging.getLogger(__name__)
@@ -26,25 +26,44 @@ _MOST_LISTED = 40
 
 
 class ContainerRepository(Repository):
-    """A model in a container. Its files are downloaded at once, since they hold its config."""
+    """A model in a container. Its config is read from its files, so they are downloaded at once.
+
+    If the weights are not `needed`, copies that have only the files' headers stand in for them.
+    """
 
     def __init__(
-        self, name: str, place: Repository, file: str, entry: ContainerEntry, registry: Registry
+        self,
+        name: str,
+        place: Repository,
+        file: str,
+        entry: ContainerEntry,
+        registry: Registry,
+        needed: bool,
     ) -> None:
         self.name, self.snapshot, self.container = name, place.snapshot, entry.name
         self._paths = [place.folder / part for part in _parts(file)]
         self._entry, self._registry = entry, registry
-        if self.snapshot:
-            self.snapshot.fetch(self._paths)
+        self.folder = Path(tempfile.mkdtemp(prefix="core-model-"))
+        atexit.register(shutil.rmtree, self.folder, ignore_errors=True)
+        if (hub := self.snapshot) and not all(path.exists() for path in self._paths):
+            whole = self._paths
+            if length := entry.header_bytes:  # so that an unsupported model costs no download
+                self._paths = [
+                    p if p.exists() else hub.preview(p, length, self.folder / p.name) for p in whole
+                ]
+                self._write(entry.write_config)
+            if needed or not length:
+                hub.fetch(whole)
+                for copy in set(self._paths) - set(whole):
+                    copy.unlink()
+                self._paths = whole
         for path in self._paths:
             if not path.is_file():
                 raise StartupError(f"{path}, a part of {name}, is missing. Download or copy it.")
-        self.folder = Path(tempfile.mkdtemp(prefix="core-model-"))
-        atexit.register(shutil.rmtree, self.folder, ignore_errors=True)
-        self._write(entry.write_config, self.folder)
+        self._write(entry.write_config)
 
     def tokenizer_folder(self) -> Path:
-        self._write(self._entry.write_tokenizer, self.folder)
+        self._write(self._entry.write_tokenizer)
         return self.folder
 
     def shards(self) -> list[Path]:
@@ -53,17 +72,17 @@ class ContainerRepository(Repository):
     def _require(self, pattern: str) -> None:
         """The container has all of the model's files."""
 
-    def _write(self, function: str, folder: Path) -> None:
+    def _write(self, function: str) -> None:
         try:
-            self._registry.load(function)(self._paths, folder)
+            self._registry.load(function)(self._paths, self.folder)
         except OSError as error:
             raise StartupError(
-                f"Cannot unpack {self.name} into {folder}: {error.strerror}. Set TMPDIR to a "
+                f"Cannot unpack {self.name} into {self.folder}: {error.strerror}. Set TMPDIR to a "
                 "folder that has room."
             ) from None
 
 
-def open_model(name: str, settings: ModelSettings, registry: Registry) -> Repository:
+def open_model(name: str, settings: EngineSettings, registry: Registry) -> Repository:
     """Open what --model names: a folder, a hub repository, or a container in either."""
     location, wanted = _split_name(name, registry)
     place = Repository(
@@ -89,7 +108,8 @@ def open_model(name: str, settings: ModelSettings, registry: Registry) -> Reposi
         if expand(name).is_file():
             raise StartupError(f"{name} is a file. Name the folder that holds config.json.")
     file = _choose(place, wanted, sorted(models))
-    return ContainerRepository(name, place, file, models[file], registry)
+    needed = settings.load_format != "dummy"
+    return ContainerRepository(name, place, file, models[file], registry, needed)
 
 
 def _split_name(name: str, registry: Registry) -> tuple[str, str]:

@@ -16,8 +16,17 @@ from queue import Empty, SimpleQueue
 from threading import Thread
 from typing import Any
 
-from huggingface_hub import HfApi, constants, errors, hf_hub_download, snapshot_download
+from huggingface_hub import (
+    HfApi,
+    constants,
+    errors,
+    get_session,
+    hf_hub_download,
+    hf_hub_url,
+    snapshot_download,
+)
 from huggingface_hub.file_download import REGEX_COMMIT_HASH, repo_folder_name
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 from huggingface_hub.utils.tqdm import tqdm
 
 from core.errors import StartupError, summarize
@@ -101,6 +110,29 @@ class Snapshot:
             self._download(missing, self._timeout, quiet=False)
         except Exception as error:
             raise StartupError(f"Cannot get {self.name}: {self._explain(error)}") from None
+
+    def preview(self, path: Path, length: int, copy: Path) -> Path:
+        """Write a sparse `copy` of a file of `folder`, which has only its first `length` bytes."""
+        file = str(path.relative_to(self.folder))
+        if self.unreachable:
+            raise self.not_cached(file)
+        url = hf_hub_url(self.name, file, revision=self.commit)
+        headers = build_hf_headers() | {"Accept-Encoding": "identity"}
+        options: dict[str, Any] = {"timeout": self._timeout, "follow_redirects": True}
+        try:
+            with (
+                get_session().stream("GET", url, headers=headers, **options) as response,
+                copy.open("wb") as out,
+            ):
+                hf_raise_for_status(response)
+                for chunk in response.iter_bytes():
+                    out.write(chunk)
+                    if out.tell() >= length:
+                        out.truncate(int(response.headers["Content-Length"]))
+                        break
+        except Exception as error:
+            raise StartupError(f"Cannot get {self.name}: {self._explain(error)}") from None
+        return copy
 
     def require(self, pattern: str) -> None:
         """Refuse to go on without a small file that the repository has and the cache lacks."""
@@ -220,6 +252,8 @@ class Snapshot:
                 f"it is gated. Accept its terms at https://huggingface.co/{self.name}, then run "
                 "`hf auth login` or set HF_TOKEN."
             )
+        if isinstance(error, errors.RemoteEntryNotFoundError):
+            return "it lacks one of the model's files. Its upload may be unfinished."
         if isinstance(error, errors.RevisionNotFoundError):
             return f"it has no revision {revision!r}. Check --revision."
         if status == 404 and revision:

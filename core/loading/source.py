@@ -163,7 +163,7 @@ def with_formats(source: ModelSource, settings: EngineSettings, registry: Regist
 
 def describe_without_download(settings: EngineSettings, registry: Registry) -> ModelSource:
     """Describe the model with its real shards if they are all on disk, else with dummy weights."""
-    repository = open_repository(settings, registry)
+    repository = open_repository(settings.model_copy(update={"load_format": "dummy"}), registry)
     source, shards = describe_model(repository, settings, registry), repository.shards()
     if settings.load_format != "dummy" and shards and all(path.exists() for path in shards):
         return structs.replace(source, shards=[str(path) for path in shards])

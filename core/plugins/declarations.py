@@ -157,6 +157,9 @@ class ContainerEntry(Declaration):
     """The same for the tokenizer's files. It is called only if they are needed."""
     ignores: tuple[str, ...] = ()
     """Globs for the names of files that have the suffix but hold no model."""
+    header_bytes: int = 0
+    """If set, a model can be checked and planned from that many bytes at the start of each file,
+    and zeros for the rest. Core does that before it downloads them."""
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,9 @@ ARCHITECTURES = {
     "deepseek_v32": "deepseek32",
     "gemma3_text": "gemma3",
     "gemma4_text": "gemma4",
+    "glm_moe_dsa": "glm-dsa",
     "gpt_oss": "gpt-oss",
+    "minimax_m2": "minimax-m2",
     "nemotron_h": "nemotron_h_moe",
     "qwen3_moe": "qwen3moe",
     "qwen3_next": "qwen3next",
@@ -66,7 +68,7 @@ _KEYS = {
     "final_logit_softcapping": "final_logit_softcapping",
     "moe_latent_size": "moe_latent_size",
     "rope.freq_base": "rope_theta",
-    "rope.dimension_count": "qk_rope_head_dim",
+    "rope.dimension_count": "qk_rope_head_dim rotary_dim",
     "rope.scaling.original_context_length": "original_max_position_embeddings",
     "rope.scaling.yarn_truncate": "truncate",
     "ssm.conv_kernel": "linear_conv_kernel_dim conv_kernel",
@@ -165,7 +167,9 @@ def _metadata(c):
         m["attention.key_length"] = c["kv_lora_rank"] + c["qk_rope_head_dim"]
         m["attention.value_length"] = c["kv_lora_rank"]
         m["attention.key_length_mla"] = c["qk_nope_head_dim"] + c["qk_rope_head_dim"]
-        m["rope.scaling.yarn_log_multiplier"] = 0.1 * c["mscale_all_dim"]
+        m["rope.scaling.yarn_log_multiplier"] = 0.1 * c.get("mscale_all_dim", 0)
+    if "indexer_types" in c:
+        m["attention.indexer.types"] = [each == "full" for each in c["indexer_types"]]
     if "linear_value_head_dim" in c:
         m["attention.recurrent_layers"] = [each == "linear_attention" for each in types]
         m["ssm.inner_size"] = c["linear_value_head_dim"] * c["linear_num_value_heads"]

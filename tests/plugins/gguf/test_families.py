@@ -18,7 +18,7 @@ OTHERS = (
     *("llama-tied-biased", "yarn", "linear-rope", "gpt2", "cohere-qk-norm", "dbrx", "qwen2"),
     *("qwen3", "qwen3-moe", "deepseek-v2", "deepseek-v2-lite", "deepseek-v3.2", "gpt-oss"),
     *("qwen3-next", "qwen3.5-tied", "gemma3", "gemma4-moe", "gemma4-shared-kv", "nemotron3"),
-    "nemotron3-latent",
+    *("nemotron3-latent", "glm-5.2", "minimax-m2"),
 )
 # GGUF has no key for these, so the checkpoints have the values that llama.cpp assumes.
 EXPRESSIBLE = {

@@ -4,6 +4,7 @@ import json
 import random
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from core.errors import StartupError
 from core.frontend.assets import Assets
 from core.inspection import inspect_model
 from core.plugins.configuration import configure
+from core_quant_int.gguf import entries
 from tests.support import checkpoints
 from tests.support.fake_hub import fake_hub
 from tests.support.gguf_files import convert, write_gguf
@@ -83,7 +85,7 @@ def test_a_variant_from_the_hub_and_then_offline(repository, tiny_llama, tmp_pat
         hub.push("some/Tiny-GGUF", repository)
         llm = tiny("some/Tiny-GGUF:F32", dtype="float32")
         assert errors(llm, reference_model(tiny_llama), PROMPT).max() < 2e-4
-        fetched = [path for method, path in hub.requests if method == "GET" and ".gguf" in path]
+        fetched = {path for _, path in hub.requests if ".gguf" in path}
         assert len(fetched) == 3
         assert assets("some/Tiny-GGUF/A-Q8_0.gguf").source.shards[0].endswith("A-Q8_0.gguf")
 
@@ -91,6 +93,21 @@ def test_a_variant_from_the_hub_and_then_offline(repository, tiny_llama, tmp_pat
         assert len(assets("some/Tiny-GGUF:F32").source.shards) == 3
         with pytest.raises(StartupError, match=r"'Q4_K_M' .* not in the cache, and HF_HUB_OFFLINE"):
             assets("some/Tiny-GGUF:Q4_K_M")
+
+
+def test_a_hub_file_is_planned_or_refused_from_its_header(model, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(entries, "CONTAINER", replace(entries.CONTAINER, header_bytes=4096))
+    (folder := tmp_path / "repository").mkdir()
+    path = write_gguf(folder / "a-Q8_0.gguf", *model, lambda _: Type.Q8_0)
+    write_gguf(folder / "a-F32.gguf", model[0] | {"general.architecture": "rwkv7"}, model[1])
+    with fake_hub(tmp_path / "cache") as hub:
+        hub.push("some/model", folder)
+        assert main(["plan", "some/model:Q8_0", "--json", "--max-model-len=16"]) == 0
+        planned = json.loads(capsys.readouterr().out)["weight_bytes_per_device"]
+        assert planned == pytest.approx(path.stat().st_size, rel=0.03)
+        with pytest.raises(StartupError, match="is a rwkv7 model"):
+            assets("some/model:F32")
+    assert not list(tmp_path.glob("cache/**/*.gguf"))
 
 
 def without(mapping, key):
@@ -181,8 +198,9 @@ def test_without_the_wheel_its_name_is_given(repository):
         assets(repository / "A-Q8_0.gguf", disable_plugin=["quant_int"])
 
 
-def test_plan_counts_the_packed_size(repository, capsys):
-    path, sizes = repository / "A-Q8_0.gguf", []
+def test_plan_counts_the_packed_size(tmp_path, capsys):
+    model = convert(checkpoints.write(tmp_path, "llama", intermediate_size=512))
+    path, sizes = write_gguf(tmp_path / "model.gguf", *model, lambda _: Type.Q8_0), []
     for flags in ([], ["--load-format=dummy"]):
         assert main(["plan", str(path), "--json", "--max-model-len=16", *flags]) == 0
         sizes.append(json.loads(capsys.readouterr().out)["weight_bytes_per_device"])

@@ -4,7 +4,7 @@ import io
 
 import pytest
 import sentencepiece
-from tokenizers import Regex, pre_tokenizers
+from tokenizers import Regex, Tokenizer, pre_tokenizers
 from transformers import AutoTokenizer
 
 from core.errors import StartupError
@@ -34,12 +34,13 @@ def assets(tiny_llama, tmp_path):
 def test_byte_level_with_its_chat_template(assets):
     folder = Repository(SMOL, None, None).folder
     original = AutoTokenizer.from_pretrained(folder)
+    published = Tokenizer.from_file(str(folder / "tokenizer.json"))
     loaded = assets(byte_level_vocabulary(folder, "smollm") | {"general.sampling.temp": 0.6})
     prompt = original.apply_chat_template(CHAT, tokenize=False)
     assert loaded.tokenizer.pretrained.apply_chat_template(CHAT, tokenize=False) == prompt
     for text in (*TEXTS, prompt):
         ids = loaded.tokenizer.encode(text)
-        assert ids == original.encode(text)
+        assert ids == published.encode(text).ids
         assert loaded.tokenizer.decode(ids) == text
     assert loaded.eos_ids == {0, 2}  # <|endoftext|> and <|im_end|>
     assert loaded.defaults["temperature"] == 0.6

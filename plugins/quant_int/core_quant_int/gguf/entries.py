@@ -12,4 +12,5 @@ CONTAINER = ContainerEntry(
     write_tokenizer="core_quant_int.gguf.tokenizer:write_tokenizer",
     # Vision towers, draft layers and calibration data, which publishers put beside their models.
     ignores=("*mmproj*", "mtp-*", "imatrix*", "*[._-]imatrix.gguf"),
+    header_bytes=48 << 20,  # three times the largest known, which is Gemma 4's
 )

@@ -14,8 +14,8 @@ from itertools import accumulate
 import numpy as np
 
 from core.errors import StartupError, printable
-from core_quant_int.gguf.config import depth
 from core_quant_int.gguf.file import GgufFile, StoredTensor, damaged
+from core_quant_int.gguf.hyperparameters import depth
 from core_quant_int.gguf.names import DEFAULT, FAMILIES, Names
 from core_quant_int.gguf.views import LatentExpansion, View
 
@@ -28,7 +28,7 @@ _VECTORS = ("ssm_a", "ssm_d", "ssm_norm.weight")
 """These may be stored with two dimensions."""
 _ADJACENT_ROPE_PAIRS = ("llama", "mistral3")
 _DELTA_NETS = ("qwen3next", "qwen35", "qwen35moe")
-_NORMS_PLUS_ONE = ("gemma3", *_DELTA_NETS)
+_NORMS_PLUS_ONE = ("gemma3", "minimax-m3", *_DELTA_NETS)
 
 
 def find_tensors(file: GgufFile) -> dict[str, View]:
@@ -127,7 +127,7 @@ def _restore_rope_halves(file: GgufFile, block: Block) -> None:
     """llama.cpp rotates adjacent rows of a head. transformers pairs its two halves."""
     head_dim = len(block["attn_q.weight"].rows) // file.setting("attention.head_count")
     for name, view in block.items():
-        if name.startswith(("attn_q.", "attn_k.")):
+        if re.fullmatch(r"attn_[qk]\.(weight|bias)", name):
             rows = np.arange(len(view.rows)).reshape(-1, head_dim // 2, 2)
             block[name] = view.select(rows.swapaxes(1, 2).reshape(-1))
 

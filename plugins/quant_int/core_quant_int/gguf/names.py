@@ -69,6 +69,16 @@ _LLAMA = DEFAULT.extended(
     | _mlp("block_sparse_moe.experts.{expert}", "_exps", "w1 w3 w2")
 )
 
+_MINIMAX = _LLAMA.extended(
+    {
+        **_mlp("block_sparse_moe.shared_experts", "_shexp"),
+        **{
+            f"indexer.{name}": f"{{layer}}.self_attn.index_{name}"
+            for name in ("q_proj", "k_proj", "q_norm", "k_norm")
+        },
+    }
+)
+
 _GPT_OSS = DEFAULT.extended(
     _router("mlp.router") | {"attn_sinks.weight": "{layer}.self_attn.sinks"}
 )
@@ -170,7 +180,8 @@ FAMILIES = {
     **dict.fromkeys(("llama", "mistral3"), _LLAMA),
     **dict.fromkeys(("gemma3", "gemma4"), _GEMMA),
     **dict.fromkeys(("qwen3next", "qwen35", "qwen35moe"), _QWEN3_5),
-    **dict.fromkeys(("deepseek2", "deepseek32"), _DEEPSEEK),
+    **dict.fromkeys(("deepseek2", "deepseek32", "glm-dsa"), _DEEPSEEK),
+    **dict.fromkeys(("minimax-m2", "minimax-m3"), _MINIMAX),
     **dict.fromkeys(("nemotron_h", "nemotron_h_moe"), _NEMOTRON_H),
 }
 """By llama.cpp's name for the architecture. The others have the `DEFAULT` names."""

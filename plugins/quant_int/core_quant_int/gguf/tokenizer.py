@@ -23,6 +23,7 @@ _ADDED = (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
 _ENDS_OF_TURN = {
     *("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|eot|>"),
     *("<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>", "[EOS]"),
+    "[e~[",
 }
 """A file has one or two end tokens, where generation_config.json had more. Here are the rest."""
 
