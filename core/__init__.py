@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from core.frontend.logits_processors import ProcessorRequest
     from core.frontend.outputs import CompletionOutput, Logprob, RequestOutput
     from core.frontend.params import SamplingParams, StructuredOutputsParams
+    from core.frontend.prompts import TextPrompt, TokensPrompt
     from core.frontend.stats import Stats
 
 __version__ = "0.1.0"
@@ -22,6 +23,8 @@ __all__ = [
     "SamplingParams",
     "Stats",
     "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
 ]
 
 _MODULES = {
@@ -31,6 +34,8 @@ _MODULES = {
     "SamplingParams": "params",
     "Stats": "stats",
     "StructuredOutputsParams": "params",
+    "TextPrompt": "prompts",
+    "TokensPrompt": "prompts",
 }
 
 

@@ -8,7 +8,9 @@ import pytest
 from core import SamplingParams
 from core.settings import EngineSettings
 from core.settings.base import flag
+from core_api.migration import ATOM, VLLM
 from core_api.settings import ServeSettings
+from tests.support.migration_page import verdict_tables
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -27,6 +29,8 @@ def regenerated(text):
     engine = EngineSettings.model_fields
     tables = {
         "sampling": table(SamplingParams.model_fields, str),
+        "vllm": verdict_tables(VLLM),
+        "atom": verdict_tables(ATOM),
         "engine": table(engine, flag),
         "serve": table(
             {k: v for k, v in ServeSettings.model_fields.items() if k not in engine}, flag

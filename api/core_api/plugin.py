@@ -1,11 +1,12 @@
-"""The plugin's entry module, which declares its commands."""
+"""The plugin's entry module, which declares its commands and other engines' flags."""
 
 from collections.abc import Iterable
 
-from core.plugins import Command, hookimpl
+from core.plugins import Command, ForeignFlag, hookimpl
 from core_api.clients import COMMANDS
+from core_api.migration import foreign_flags
 
-CORE_API = 1
+CORE_API = 2
 
 
 @hookimpl
@@ -25,3 +26,8 @@ def core_commands() -> Iterable[Command]:
         spans_ranks=True,
     )
     yield from COMMANDS
+
+
+@hookimpl
+def core_foreign_flags() -> Iterable[ForeignFlag]:
+    return foreign_flags()

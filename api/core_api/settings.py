@@ -29,6 +29,16 @@ StringList = Annotated[list[str], BeforeValidator(_json_list)]
 class ServiceSettings(EngineSettings):
     """The settings that the server and batches share: model names, and limits on a request."""
 
+    help_groups: ClassVar[dict[str, tuple[str, ...]]] = {
+        "common options": ("served_model_name",),
+        "prompts and answers": ("enable_auto_tool_choice",),
+        "limits on requests": (
+            *("max_body_bytes", "max_json_depth", "max_json_values", "max_json_objects"),
+            *("max_choices", "max_stops", "max_stop_length", "max_schema_bytes"),
+            "max_tokenize_chars",
+        ),
+    }
+
     served_model_name: Annotated[list[str], Listed] = []
     """The names that requests may give as their model. Unset, the model's own."""
 
@@ -65,6 +75,17 @@ class ServiceSettings(EngineSettings):
 
 class ServeSettings(ServiceSettings):
     """The settings of `core serve`."""
+
+    help_groups: ClassVar[dict[str, tuple[str, ...]]] = {
+        "common options": ("host", "port", "api_key"),
+        "limits on requests": ("max_queue_length", "max_queued_tokens", "request_read_timeout"),
+        "failures": ("shutdown_timeout",),
+        "logs": ("disable_log_stats", "access_log", "otlp_traces_endpoint"),
+        "CORS and TLS": (
+            *("allowed_origins", "allowed_methods", "allowed_headers", "allow_credentials"),
+            *("ssl_certfile", "ssl_keyfile", "ssl_ca_certs", "ssl_cert_reqs"),
+        ),
+    }
 
     host: str = "127.0.0.1"
     """The address to listen on. 0.0.0.0 is every interface."""

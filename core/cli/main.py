@@ -78,7 +78,8 @@ def _run(argv: Sequence[str], stack: ExitStack) -> int:
 
 def _find_command(argv: Sequence[str], registry: "Registry") -> tuple[str, list[str]] | None:
     """The command's name and options. If there is no command, print the help instead."""
-    from core.cli.flags import add_flags, hyphenate
+    from core.cli.flags import add_flags
+    from core.cli.words import hyphenate
     from core.settings.base import flag
     from core.settings.plugins import PluginSelection
 

@@ -12,10 +12,14 @@ from core.engine.cache_size import common_cache_size
 from core.engine.memory_fit import build_stages, check_fit
 from core.engine.meta_model import MetaModel, open_platform
 from core.errors import StartupError, printable
+from core.frontend.assets import Assets
+from core.frontend.chat import read_template
 from core.layers import Layer
 from core.loading.source import ModelSource, describe_without_download
 from core.log import size
 from core.parallel.layout import Groups, ParallelLayout, Place
+from core.parallel.shared_experts import shared_instead
+from core.parsers import choose_syntaxes
 from core.platforms import Platform
 from core.platforms.reference import ReferencePlatform
 from core.plugins import Registry
@@ -72,19 +76,33 @@ class Report:
     stages: list[Device]
     cache_bytes_per_request_per_device: int
     cache_groups: list[CacheGroupReport]
+    dp_attention: bool
 
 
 def run(settings: PlanSettings, registry: Registry) -> int:
     log.configure("debug" if settings.log_level == "debug" else "error")
     entry = choose_platform(registry, settings.platform, settings.gpu or settings.emulate)
     source = describe_without_download(settings, registry)
+    _check_prompt_settings(source, settings, registry)
     if settings.gpu:
         platform = registry.load(entry.load).stand_in(settings, settings.gpu)
     else:
         platform = open_platform(settings, registry, Place(0, ParallelLayout.of(settings).world))
     report = _report(source, platform, registry, settings.context)
+    if shared := shared_instead(settings, report.problem or ""):
+        platform.settings = shared
+        report = _report(source, platform, registry, settings.context)
     print(json.dumps(asdict(report), indent=2) if settings.as_json else _as_text(report))
     return int(not report.fits)
+
+
+def _check_prompt_settings(source: ModelSource, settings: PlanSettings, registry: Registry) -> None:
+    """Refuse the tokenizer, template, parsers and sampling defaults that a server would."""
+    Assets.load(settings.model_copy(update={"load_format": "dummy"}), registry)
+    # A config alone can be planned, and then has no tokenizer to check these against.
+    template = read_template(settings.chat_template) if settings.chat_template else ""
+    parsers = (settings.reasoning_parser, settings.tool_call_parser)
+    choose_syntaxes(registry, *parsers, template, source.config)
 
 
 def _report(source: ModelSource, platform: Platform, registry: Registry, context: int) -> Report:
@@ -142,6 +160,7 @@ def _report(source: ModelSource, platform: Platform, registry: Registry, context
             )
             for group, count in pages.items()
         ],
+        dp_attention=layout.dp_ranks > 1,
     )
 
 
@@ -155,6 +174,8 @@ def _parameters(source: ModelSource, registry: Registry) -> int:
 
 def _as_text(r: Report) -> str:
     lines = [f"{printable(r.model)}: {r.parameters:,} parameters, on {r.devices} x {r.device}"]
+    if r.dp_attention:
+        lines.append("The devices share the experts, and each has its own requests: DP attention.")
     for index, stage in enumerate(r.stages):
         parts = dict(zip("#=+g.", asdict(stage).items(), strict=True))
         scale = _BAR / max(r.memory_bytes_per_device, sum(max(n, 0) for _, n in parts.values()))

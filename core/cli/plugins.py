@@ -41,6 +41,8 @@ def _describe(plugin: Plugin, registry: Registry) -> Iterator[str]:
         names = [record.name for record in plugin.records(kind)]
         if kind == "settings":
             names = [flag(name) for each in plugin.settings() for name in each.model_fields]
+        if kind == "foreign_flags":
+            names = [f"{len(names)} of other engines' flags"]
         if names and kind not in ("platforms", "install_hints"):
             yield f"  {kind.replace('_', ' ')}: {', '.join(names)}"
     for name, other in registry.overrides(plugin):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from copy import copy
+from functools import partial
 from typing import Any
 
 from core.engine.cache_size import CacheSize, size_cache
@@ -11,6 +12,7 @@ from core.errors import StartupError
 from core.kernels.selection import presume_kernels
 from core.loading.source import ModelSource, with_formats
 from core.parallel.layout import ParallelLayout
+from core.parallel.shared_experts import FITS_IF_SHARED, could_share
 from core.platforms import Memory, Platform
 from core.plugins import Registry
 
@@ -38,6 +40,11 @@ def check_fit(meta_model: MetaModel, registry: Registry, memory: Memory) -> Cach
     except StartupError as error:
         if budget.model_fits:
             raise
+        shared = {"enable_dp_attention": True}
+        if could_share(meta_model.platform.settings) and _fits(
+            meta_model, registry, memory, shared
+        ):
+            raise StartupError(f"{error} {FITS_IF_SHARED}") from None
         advice = "; or ".join(remedies(meta_model, registry, memory))
         fallback = "Free some memory, lower --max-num-batched-tokens, or choose a smaller model."
         raise StartupError(f"{error} {f'It fits with {advice}.' if advice else fallback}") from None
@@ -46,16 +53,7 @@ def check_fit(meta_model: MetaModel, registry: Registry, memory: Memory) -> Cach
 def remedies(meta_model: MetaModel, registry: Registry, memory: Memory) -> list[str]:
     """The flags for the fewest devices that would fit, and for the most precise weight format that
     would fit the present ones."""
-
-    def fits(changes: dict[str, Any]) -> bool:
-        platform = copy(meta_model.platform)
-        platform.settings = platform.settings.model_copy(update=changes)
-        with suppress(StartupError):
-            source = with_formats(meta_model.source, platform.settings, registry)
-            stages = build_stages(source, platform, registry)
-            return all(size_cache(platform.settings, s.budget(memory), s.limits) for s in stages)
-        return False
-
+    fits = partial(_fits, meta_model, registry, memory)
     platform, settings = meta_model.platform, meta_model.platform.settings
     weights = meta_model.budget(memory).weights
     ranked = [each for each in registry.quant_formats.values() if each.fit_priority is not None]
@@ -68,6 +66,18 @@ def remedies(meta_model: MetaModel, registry: Registry, memory: Memory) -> list[
     )
     found = (next((c for c in candidates if fits(c)), None) for candidates in searches)
     return [" ".join(f"{_FLAGS[k]} {v}" for k, v in each.items()) for each in found if each]
+
+
+def _fits(
+    meta_model: MetaModel, registry: Registry, memory: Memory, changes: dict[str, Any]
+) -> bool:
+    platform = copy(meta_model.platform)
+    platform.settings = platform.settings.model_copy(update=changes)
+    with suppress(StartupError):
+        source = with_formats(meta_model.source, platform.settings, registry)
+        stages = build_stages(source, platform, registry)
+        return all(size_cache(platform.settings, s.budget(memory), s.limits) for s in stages)
+    return False
 
 
 def _more_ranks(platform: Platform, weights: int, memory: Memory) -> Iterator[dict[str, int]]:

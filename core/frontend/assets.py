@@ -58,9 +58,8 @@ class Assets:
             )
             reasoning_syntax, tool_syntax = template.reasoning_syntax, template.tool_syntax
         generation_config = repository.read_json("generation_config.json") or {}
-        defaults = _sampling_defaults(
-            generation_config if settings.generation_config == "auto" else {}
-        )
+        stated = generation_config if settings.generation_config == "auto" else {}
+        defaults = _sampling_defaults(stated, settings.override_generation_config)
         eos_ids = _eos_ids(generation_config, source.config, tokenizer)
         if tokenizer and tool_syntax:
             added = tokenizer.added_tokens
@@ -76,9 +75,9 @@ class Assets:
 def _load_tokenizer(repository: Repository, settings: EngineSettings) -> Tokenizer | None:
     if settings.skip_tokenizer_init:
         return None
-    if settings.tokenizer and settings.tokenizer != settings.model:
-        place = (settings.download_dir, settings.download_timeout)
-        repository = Repository(settings.tokenizer, None, *place)
+    if settings.tokenizer not in (None, settings.model) or settings.tokenizer_revision:
+        place = (settings.tokenizer_revision, settings.download_dir, settings.download_timeout)
+        repository = Repository(settings.tokenizer or repository.name, *place)
     if has_tokenizer(folder := repository.tokenizer_folder()):
         return Tokenizer(folder)
     if settings.load_format == "dummy" and not settings.tokenizer:
@@ -118,14 +117,21 @@ def _eos_ids(
     return frozenset(token for token in ids if 0 <= token < config["vocab_size"])
 
 
-def _sampling_defaults(generation_config: dict[str, Any]) -> dict[str, Any]:
+def _sampling_defaults(stated: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    known = (*_NEUTRAL_SAMPLING, "max_new_tokens")
+    if unknown := [name for name in overrides if name not in known]:
+        raise StartupError(
+            f"--override-generation-config takes {', '.join(known)}, and not {unknown[0]!r}."
+        )
+    generation_config = stated | overrides
+    origin = "generation_config.json" + " and --override-generation-config" * bool(overrides)
     given: dict[str, Any] = {name: generation_config.get(name) for name in _NEUTRAL_SAMPLING}
     try:
         params = SamplingParams(**given, max_tokens=generation_config.get("max_new_tokens"))
     except ValidationError as failure:
         error = failure.errors()[0]
-        raise StartupError(f"generation_config.json: {error['loc'][0]} {explain(error)}.") from None
+        raise StartupError(f"{origin}: {error['loc'][0]} {explain(error)}.") from None
     chosen = params.model_dump(include={*_NEUTRAL_SAMPLING, "max_tokens"}, exclude_none=True)
     if chosen:
-        log.info("Sampling defaults from generation_config.json: %s", chosen)
+        log.info("Sampling defaults from %s: %s", origin, chosen)
     return _NEUTRAL_SAMPLING | chosen

@@ -5,13 +5,12 @@ import weakref
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import Any, NoReturn, Self
 
-from core.frontend.assets import Assets
 from core.frontend.async_client import AsyncEngineClient
 from core.frontend.input_processor import Conversations, InputProcessor, Params, Prompts
 from core.frontend.outputs import RequestOutput
+from core.frontend.startup import start_ranks
 from core.frontend.stats import Stats
 from core.frontend.tools import Tool
-from core.plugins.choice import platform_of_ranks
 from core.plugins.configuration import configure
 
 Stream = AsyncGenerator[RequestOutput, None]
@@ -25,16 +24,11 @@ class AsyncLLM:
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
         engine_settings, registry = configure(**settings, **({"model": model} if model else {}))
-        platform = platform_of_ranks(registry, engine_settings)  # fails before any download
-        self._client = AsyncEngineClient(engine_settings, registry, platform)
+        self._client, assets, self.max_model_len = start_ranks(
+            AsyncEngineClient, engine_settings, registry
+        )
         self._pool = self._client.pool
         self._close_pool = weakref.finalize(self, self._pool.close)
-        try:
-            assets = Assets.load(engine_settings, registry)
-            self.max_model_len = self._pool.start(assets.source)
-        except BaseException:
-            self._close_pool()
-            raise
         self.model_name = assets.source.name
         self.tokenizer = assets.tokenizer
         self.chat_template = assets.chat_template.text if assets.chat_template else ""

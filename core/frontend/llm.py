@@ -9,23 +9,41 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
+from msgspec.structs import replace
 from rich.console import Console
 from rich.progress import Progress
 
 from core.engine.engine import Engine
 from core.engine.rendezvous import Rendezvous
 from core.engine.start import start_worker
-from core.errors import EngineDeadError
+from core.errors import EngineDeadError, InvalidRequestError
 from core.frontend.assets import Assets
 from core.frontend.input_processor import Conversations, InputProcessor, Params, Prompts
 from core.frontend.output_processor import OutputProcessor
 from core.frontend.outputs import RequestOutput
+from core.frontend.params import SamplingParams
 from core.frontend.request_state import RequestState
+from core.frontend.startup import start_ranks
 from core.frontend.sync_client import SyncEngineClient
 from core.frontend.tools import Tool
 from core.parallel.layout import ALONE, ParallelLayout
 from core.plugins.choice import platform_of_ranks
 from core.plugins.configuration import configure
+
+_UNSUPPORTED_OPTIONS = {
+    "lora_request": "LoRA is not supported. Merge the adapter into the model.",
+    "mm_processor_kwargs": "Images, audio and video are not supported.",
+    "tokenization_kwargs": "Tokenise with get_tokenizer(), and pass the token ids.",
+    "chat_template_content_format": "A template gets each message's text as one string.",
+}
+
+
+def _refuse_unsupported(options: Mapping[str, Any]) -> None:
+    for name, value in options.items():
+        if name not in _UNSUPPORTED_OPTIONS:
+            raise TypeError(f"got an unexpected keyword argument {name!r}")
+        if value and value not in ("auto", "string"):
+            raise InvalidRequestError(f"{name}: {_UNSUPPORTED_OPTIONS[name]}", name)
 
 
 class LLM:
@@ -37,10 +55,10 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
         engine_settings, registry = configure(**settings, **({"model": model} if model else {}))
-        platform = platform_of_ranks(registry, engine_settings)  # fails before any download
         self._engine: Engine | SyncEngineClient | None
         layout = ParallelLayout.of(engine_settings)
         if layout.world == 1 and not engine_settings.distributed_executor_backend:
+            platform_of_ranks(registry, engine_settings)  # fails before any download
             assets = Assets.load(engine_settings, registry)
             worker = start_worker(
                 engine_settings, assets.source, registry, Rendezvous(layout), ALONE
@@ -48,15 +66,14 @@ class LLM:
             self._engine = worker.make_engine()
             self.max_model_len = self._engine.max_model_len
         else:
-            self._engine = client = SyncEngineClient(engine_settings, registry, platform)
-            close = weakref.finalize(self, client.close)
-            try:
-                assets = Assets.load(engine_settings, registry)
-                self.max_model_len = client.pool.start(assets.source)
-            except BaseException:
-                close()
-                raise
-        self._tokenizer = assets.tokenizer
+            self._engine, assets, self.max_model_len = start_ranks(
+                SyncEngineClient, engine_settings, registry
+            )
+            weakref.finalize(self, self._engine.close)
+        self._settings, self._registry = engine_settings, registry
+        self._tokenizer, self._defaults = assets.tokenizer, assets.defaults
+        self._other_template: tuple[str, InputProcessor] | None = None
+        self._cache_resets = 0
         self._input_processor = InputProcessor(assets, engine_settings, self.max_model_len)
         self._output_processor = OutputProcessor()
         # Ctrl-C is raised in the main thread, so on this one it cannot interrupt a step halfway.
@@ -67,14 +84,22 @@ class LLM:
         prompts: Prompts,
         sampling_params: Params = None,
         *,
-        priority: int | Sequence[int] = 0,
+        priority: int | Sequence[int] | None = 0,
         use_tqdm: bool = True,
+        **vllm_options: Any,
     ) -> list[RequestOutput]:
         """Continue each prompt, as one batch. Outputs come in the order of the prompts.
 
-        A lower `priority` runs sooner. `use_tqdm` shows progress on a terminal.
+        A lower `priority` runs sooner. `use_tqdm` shows progress on a terminal. vLLM's other
+        options, such as `lora_request`, are accepted only as None.
         """
-        states = self._input_processor.accept(prompts, sampling_params, priority)
+        _refuse_unsupported(vllm_options)
+        states = self._input_processor.accept(
+            prompts, sampling_params, 0 if priority is None else priority
+        )
+        for state in states if self._cache_resets else ():
+            salt = state.requests[0].salt + b"reset %d" % self._cache_resets
+            state.requests = [replace(request, salt=salt) for request in state.requests]
         cancelled, show_progress = threading.Event(), use_tqdm and sys.stderr.isatty()
         try:
             self._thread.submit(self._run, states, cancelled, show_progress).result()
@@ -91,15 +116,29 @@ class LLM:
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tools: Sequence[Tool] | None = None,
-        priority: int | Sequence[int] = 0,
+        priority: int | Sequence[int] | None = 0,
         use_tqdm: bool = True,
+        chat_template: str | None = None,
+        **vllm_options: Any,
     ) -> list[RequestOutput]:
-        """Answer one conversation, or each of a list of them."""
+        """Answer one conversation, or each of a list of them.
+
+        `chat_template` replaces the model's for this call.
+        """
+        _refuse_unsupported(vllm_options)
+        processor = self._with_template(chat_template) if chat_template else self._input_processor
         options = (add_generation_prompt, continue_final_message, chat_template_kwargs, tools)
-        prompts = self._input_processor.chat_prompts(
-            self._input_processor.render(messages, *options)
-        )
+        prompts = processor.chat_prompts(processor.render(messages, *options))
         return self.generate(prompts, sampling_params, priority=priority, use_tqdm=use_tqdm)
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """Return parameters that hold the model's defaults, for the caller to change."""
+        return SamplingParams(**self._defaults)
+
+    def reset_prefix_cache(self) -> bool:
+        """Keep later prompts from reusing anything that is cached now. It always succeeds."""
+        self._cache_resets += 1  # which joins their salt, so the old pages are evicted unused
+        return True
 
     def get_tokenizer(self) -> Any:
         """Return the transformers tokenizer, or None if there is none."""
@@ -117,6 +156,15 @@ class LLM:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _with_template(self, template: str) -> InputProcessor:
+        """A processor that only renders. It has its own tokenizer, which learns from a template."""
+        if not self._other_template or self._other_template[0] != template:
+            changes = {"chat_template": template, "load_format": "dummy"}
+            settings = self._settings.model_copy(update=changes)
+            assets = Assets.load(settings, self._registry)
+            self._other_template = template, InputProcessor(assets, settings, self.max_model_len)
+        return self._other_template[1]
 
     def _run(
         self, states: list[RequestState], cancelled: threading.Event, show_progress: bool

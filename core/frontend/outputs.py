@@ -34,6 +34,9 @@ class CompletionOutput:
     the finish reason is "error", it says why the grammar failed, or is None if the request crashed
     the engine."""
 
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
 
 @dataclass(slots=True)
 class RequestOutput:

@@ -1,8 +1,8 @@
 """The per-request parameters of the Python API. The names follow vLLM's."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic.dataclasses import dataclass
 
 MAX_WORDS = 4096
@@ -172,3 +172,19 @@ class SamplingParams(BaseModel):
 
     prompt_logprobs: int | None = Field(default=None, ge=0)
     """The same for the prompt's tokens."""
+
+    detokenize: bool = True
+    """If False, the output has token ids and no text."""
+
+    spaces_between_special_tokens: bool = True
+    """Accepted for compatibility. Text is always as the tokenizer decodes it."""
+
+    def clone(self) -> Self:
+        """A copy that shares nothing with this one."""
+        return self.model_copy(deep=True)
+
+    @model_validator(mode="after")
+    def _check_stops_have_text(self) -> Self:
+        if self.stop and not self.detokenize:
+            raise ValueError("stop strings need detokenize=True; use stop_token_ids")
+        return self

@@ -51,7 +51,8 @@ class _ChoiceState:
         tokenizer: Tokenizer | None,
     ) -> None:
         self._index, self._params, self._tokenizer = index, params, tokenizer
-        self._detokenizer = tokenizer and Detokenizer(tokenizer, prompt, params.skip_special_tokens)
+        decoder = tokenizer if params.detokenize else None
+        self._detokenizer = decoder and Detokenizer(decoder, prompt, params.skip_special_tokens)
         self._scanner = scanner
         self._num_generated = 0
         self._cumulative_logprob = 0.0

@@ -15,6 +15,7 @@ from core.plugins.declarations import (
 )
 from core.plugins.environment import TorchBuild, package_folder, torch_build
 from core.plugins.features import packing_features
+from core.plugins.foreign import ForeignFlag
 from core.plugins.hints import InstallHint
 from core.plugins.hooks import hookimpl
 from core.plugins.registry import Registry
@@ -23,6 +24,7 @@ __all__ = [
     "Command",
     "ContainerEntry",
     "Finding",
+    "ForeignFlag",
     "InstallHint",
     "Kernel",
     "LogitsProcessorEntry",

@@ -9,9 +9,10 @@ from typing import Any
 from core import log
 from core.errors import StartupError, suggest
 from core.plugins.faults import FAILURES, PluginError
+from core.plugins.foreign import Translation, translate
 from core.plugins.plugin import ROOT_WHEEL
 from core.plugins.registry import ESSENTIAL, Registry
-from core.settings import EngineSettings, ModelSettings, PluginSettings, Settings
+from core.settings import EngineSettings, ModelSettings, PluginSettings, Settings, flag
 from core.settings.api1 import MOVED_TO_PLUGINS
 from core.settings.base import resolve
 from core.settings.files import file_source
@@ -23,8 +24,20 @@ logger = logging.getLogger(__name__)
 def configure(**keywords: Any) -> tuple[EngineSettings, Registry]:
     """The settings and plugins for the keywords of `LLM` and `AsyncLLM`."""
     registry = select(keywords)
-    settings = create(EngineSettings, keywords, registry)
+    fields = EngineSettings.model_fields
+    # To vLLM, None means the default for any keyword.
+    given = {
+        name: value
+        for name, value in keywords.items()
+        if value is not None or name not in fields or fields[name].default is None
+    }
+    own = {*fields, *plugin_fields(registry)}
+    translation = translate(given, registry.foreign_flags, own, flag)
+    if translation.refusals:
+        raise StartupError(" ".join(translation.refusals))
+    settings = create(EngineSettings, translation.values, registry)
     assert isinstance(settings, EngineSettings)
+    log_notes(translation, settings)
     announce(settings, registry)
     return settings, registry
 
@@ -112,6 +125,13 @@ def _plugin_settings(
 
 def _for_fields(kind: type[Settings], values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if name in kind.model_fields}
+
+
+def log_notes(translation: Translation, settings: ModelSettings) -> None:
+    """Say what became of each flag of another engine."""
+    log.configure(settings.log_level, settings.log_format)
+    for note in translation.notes:
+        logger.info("%s", note)
 
 
 def announce(settings: ModelSettings, registry: Registry) -> None:

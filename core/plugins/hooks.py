@@ -21,6 +21,7 @@ from core.plugins.declarations import (
     QuantFormatEntry,
     SettingsEntry,
 )
+from core.plugins.foreign import ForeignFlag
 from core.plugins.hints import InstallHint
 
 API_VERSION = 2
@@ -76,6 +77,10 @@ class Hooks(Protocol):
         """Settings of the plugin's own, which every command that takes a model accepts."""
 
     @hookspec
+    def core_foreign_flags(self) -> Iterable[ForeignFlag]:
+        """What other engines' flags mean here, for every command that runs a model."""
+
+    @hookspec
     def core_install_hints(self) -> Iterable[InstallHint]:
         """Wheels to recommend for models, formats and parsers that are not installed."""
 
@@ -91,6 +96,7 @@ DECLARES: dict[str, type] = {
     "logits_processors": LogitsProcessorEntry,
     "commands": Command,
     "settings": SettingsEntry,
+    "foreign_flags": ForeignFlag,
     "install_hints": InstallHint,
 }
 """The record type that each hook returns, by the hook's name without `core_`."""

@@ -20,6 +20,7 @@ from core.plugins.declarations import (
 )
 from core.plugins.entry import paths_in
 from core.plugins.faults import FAILURES, PluginError
+from core.plugins.foreign import ForeignFlag
 from core.plugins.hints import InstallHint
 from core.plugins.paths import configured
 from core.plugins.plugin import KERNELS, ROOT_WHEEL, Plugin
@@ -85,6 +86,10 @@ class Registry:
     @property
     def commands(self) -> Mapping[str, Command]:
         return self._named("commands")
+
+    @property
+    def foreign_flags(self) -> Mapping[str, ForeignFlag]:
+        return self._named("foreign_flags")
 
     def wheel_for(self, kind: str, name: str) -> str | None:
         """The wheel that an `InstallHint` recommends for a name, if there is a hint for it."""

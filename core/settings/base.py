@@ -1,19 +1,27 @@
 """The base of every settings class, and the order in which its sources apply."""
 
 import os
+import re
 from collections.abc import Mapping
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
 
 from pydantic import ValidationError
-from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
+from pydantic_settings import (
+    BaseSettings,
+    EnvSettingsSource,
+    PydanticBaseSettingsSource,
+    SettingsConfigDict,
+)
 
 from core.errors import StartupError, suggest
 from core.settings.files import file_source
 
 _config_file: ContextVar[Path | None] = ContextVar("config_file", default=None)
 """Carries the file from `resolve` to `settings_customise_sources`, whose signature is fixed."""
+_SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://\S+:\d+")
+"""Kubernetes sets CORE_PORT to such an address in every pod, if there is a Service named `core`."""
 
 
 def flag(field: str) -> str:
@@ -53,6 +61,9 @@ class Settings(BaseSettings):
 
     short_flags: ClassVar[dict[str, str]] = {}
 
+    help_groups: ClassVar[dict[str, tuple[str, ...]]] = {}
+    """Titles for `--help`, each with its fields. A subclass's groups add to its bases'."""
+
     _other_keywords: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
@@ -73,6 +84,12 @@ class Settings(BaseSettings):
         file_secret_settings: PydanticBaseSettingsSource,
     ) -> tuple[PydanticBaseSettingsSource, ...]:
         """A flag or keyword outranks a variable, which outranks the `--config` file."""
+        if isinstance(env_settings, EnvSettingsSource):
+            env_settings.env_vars = {
+                name: value
+                for name, value in env_settings.env_vars.items()
+                if not (name.endswith("_port") and _SERVICE_LINK.fullmatch(value or ""))
+            }
         path = _config_file.get()
         file = [file_source(settings_cls, path)] if path else []
         return init_settings, env_settings, *file, dotenv_settings, file_secret_settings

@@ -45,9 +45,39 @@ class EngineSettings(PluginSelection, ModelSettings):
         "pipeline_parallel_size": "-pp",
         "data_parallel_size": "-dp",
     }
+    help_groups: ClassVar[dict[str, tuple[str, ...]]] = {
+        "common options": (
+            *("tensor_parallel_size", "max_model_len", "gpu_memory_utilization", "max_num_seqs"),
+            *("dtype", "kv_cache_dtype"),
+        ),
+        "the model and its files": ("load_format", "model_impl"),
+        "prompts and answers": (
+            *("tokenizer", "tokenizer_revision", "skip_tokenizer_init", "chat_template"),
+            *("default_chat_template_kwargs", "allow_control_tokens", "reasoning_parser"),
+            *("tool_call_parser", "generation_config", "override_generation_config", "seed"),
+            "max_logprobs",
+        ),
+        "several devices": (
+            *("pipeline_parallel_size", "data_parallel_size", "enable_expert_parallel"),
+            *("enable_dp_attention", "distributed_executor_backend"),
+        ),
+        "scheduling and the cache": (
+            *("max_num_batched_tokens", "async_scheduling", "speculative_config"),
+            *("enable_prefix_caching", "kv_cache_memory_bytes", "num_gpu_blocks_override"),
+            "block_size",
+        ),
+        "platforms and kernels": (
+            *("platform", "emulate", "kernel", "strict_kernels", "enforce_eager", "cache_dir"),
+            "tuning_seconds",
+        ),
+        "failures": ("step_timeout", "load_timeout", "max_restarts"),
+    }
 
     tokenizer: NameOrPath | None = None
     """A name or folder to take the tokenizer from, in place of the model's."""
+
+    tokenizer_revision: str | None = None
+    """The branch, tag or commit of the tokenizer. Default: that of the model, if it is its own."""
 
     skip_tokenizer_init: bool = False
     """Load no tokenizer: prompts and outputs are token ids only."""
@@ -170,6 +200,9 @@ class EngineSettings(PluginSelection, ModelSettings):
 
     generation_config: Literal["auto", "none", "vllm"] = "auto"
     """`auto` takes sampling defaults from the model. `none`, or vLLM's `vllm`, does not."""
+
+    override_generation_config: JsonObject = {}
+    """Sampling defaults that replace the model's, as JSON, such as {"temperature": 0.6}."""
 
     seed: int | None = None
     """Makes requests without a seed of their own repeatable, given the same order of arrival."""

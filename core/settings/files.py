@@ -22,6 +22,17 @@ def file_source(kind: type[BaseSettings], path: Path) -> PydanticBaseSettingsSou
     return _TomlSource(kind, path) if _is_toml(path) else _YamlSource(kind, path)
 
 
+def read_values(path: Path, names: Collection[str]) -> dict[str, Any]:
+    """The file's values for those names. A key may be spelled as its flag is. Null means unset."""
+    values = {}
+    for key, stated in _parse(path).items():
+        name, value = _field_value(key, stated, names)
+        if name in values:
+            raise StartupError(f"{path} sets {key!r} twice. Keep one.")
+        values[name] = value
+    return {name: value for name, value in values.items() if name in names and value is not None}
+
+
 def check_keys(
     path: Path, known: Collection[str], may_be_unknown: Callable[[str], bool], advice: str
 ) -> None:
@@ -35,20 +46,14 @@ def check_keys(
 
 
 class _FlagStyleKeys:
-    """A mixin for file sources, which lets a key be spelled as its flag is. Null means unset."""
+    """A mixin for file sources, which lets a key be spelled as its flag is."""
 
     def __init__(self, kind: type[BaseSettings], path: Path) -> None:
         self._fields = kind.model_fields
         super().__init__(kind, path)  # type: ignore[call-arg]
 
     def _read_file(self, file_path: Any) -> dict[str, Any]:
-        values = {}
-        for key, stated in _parse(file_path).items():
-            name, value = _field_value(key, stated, self._fields)
-            if name in values:
-                raise StartupError(f"{file_path} sets {key!r} twice. Keep one.")
-            values[name] = value
-        return {k: v for k, v in values.items() if k in self._fields and v is not None}
+        return read_values(file_path, self._fields)
 
 
 class _YamlSource(_FlagStyleKeys, YamlConfigSettingsSource):

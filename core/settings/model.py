@@ -17,6 +17,15 @@ class ModelSettings(Settings):
 
     positional: ClassVar[str | None] = "model"
     short_flags: ClassVar[dict[str, str]] = {"quantization": "-q"}
+    help_groups: ClassVar[dict[str, tuple[str, ...]]] = {
+        "common options": ("model", "quantization"),
+        "the model and its files": (
+            *("revision", "download_dir", "download_timeout", "hf_overrides", "quantize_head"),
+            *("language_model_only", "trust_remote_code"),
+        ),
+        "logs": ("log_level", "log_format"),
+        "plugins' settings": ("plugin_settings",),
+    }
 
     model: NameOrPath | None = None
     """A Hugging Face name, a folder, a model file, or NAME:VARIANT for one of the model files that

@@ -177,7 +177,7 @@ def test_a_plugins_settings_are_shown_and_checked(acme, capsys):
 
 
 def test_a_bad_variable_is_named(monkeypatch):
-    monkeypatch.setenv("CORE_PORT", "tcp://somewhere")
+    monkeypatch.setenv("CORE_PORT", "eighty")
     with pytest.raises(StartupError, match="CORE_PORT should be a valid integer"):
         parse()
 

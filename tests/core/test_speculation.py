@@ -99,9 +99,9 @@ def test_a_real_model_repeats_a_passage_in_few_steps(caplog):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ('{"method": "eagle", "num_speculative_tokens": 1}', "method should be 'mtp' or 'ngram'"),
+        ('{"method": "eagle", "num_speculative_tokens": 1}', "Draft models are not supported"),
         ('{"method": "ngram"}', "num_speculative_tokens is required"),
-        (NGRAM | {"model": "other"}, "model is not an option"),
+        (NGRAM | {"model": "other"}, "Draft models are not supported"),
         (NGRAM | {"prompt_lookup_min": 4, "prompt_lookup_max": 2}, "above its"),
     ],
 )
