@@ -35,6 +35,8 @@ log = logging.getLogger(__name__)
 
 CACHED_TIMEOUT = 5.0
 """Seconds for which a start waits on a silent hub when it has a cached copy to use instead."""
+UNCACHED_TIMEOUT = 60.0
+"""The same when it has none."""
 
 _SMALL_SUFFIXES = (".json", ".jinja", ".txt", ".model", ".tiktoken")
 _SMALL_FOLDERS = ("", "additional_chat_templates")
@@ -82,12 +84,13 @@ class Snapshot:
         """Find the commit that --revision names and fetch its small files, or use the cache."""
         self._revision = revision
         cached = self._cached_commit()
-        timeout = min(self._timeout, CACHED_TIMEOUT) if cached else self._timeout
+        timeout = min(self._timeout, CACHED_TIMEOUT if cached else UNCACHED_TIMEOUT)
         try:
             info = HfApi().model_info(self.name, revision=revision, timeout=timeout)
             self.commit = str(info.sha)
             self.listing = [file.rfilename for file in info.siblings or ()]
-            self._download(filter(_is_small, self.listing), timeout, quiet=True)
+            small = filter(_is_small, self.listing)
+            self._download(small, timeout if cached else self._timeout, quiet=True)
         except Exception as error:  # the HTTP library's own errors, whichever library it is
             self.unreachable = self._explain(error)
             if not cached or isinstance(error, errors.RevisionNotFoundError):

@@ -11,7 +11,6 @@ _ROPE_KEYS = ("rope_parameters", "rope_scaling", "rope_theta")
 _UNSCALED_KEYS = ("rope_theta", "partial_rotary_factor")
 """These describe the trained rope. An override of the scaling keeps them unless it names them."""
 _LENGTH_KEYS = (
-    "model_max_length",  # Command-R's is its context, and its max_position_embeddings is not
     "max_position_embeddings",
     "n_positions",
     "max_seq_len",
@@ -48,6 +47,9 @@ def max_positions(name: str, config: dict[str, Any], fallback: bool = False) -> 
     stated = (config.get(key) for key in _LENGTH_KEYS)
     trained = next((each for each in stated if isinstance(each, int) and each > 0), 0)
     rope, lengths = config.get("rope_parameters") or {}, [trained]
+    # Command-R states its context so. Tokenizers use the same key, with 1e30 for no limit.
+    if rope and isinstance(context := config.get("model_max_length"), int) and context < 1 << 31:
+        lengths.append(context)
     if rope.get("rope_type") in ("linear", *(() if fallback else ["dynamic"])):
         if not isinstance(rope.get("factor"), int | float):
             raise StartupError(f"The rope scaling of {name} should hold numbers, not {rope}.")

@@ -9,7 +9,7 @@ from core.settings.base import Settings
 from core.settings.types import ExpandedPath, JsonObject, Lowercase, NameOrPath
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DOWNLOAD_TIMEOUT = 120.0
+DOWNLOAD_TIMEOUT = 300.0
 
 
 class ModelSettings(Settings):

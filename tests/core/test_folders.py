@@ -117,6 +117,7 @@ def test_only_tokenizer_model(folder):
     ("overrides", "length"),
     [
         ({"model_max_length": 4096}, 4096),
+        ({"model_max_length": 10**30}, 512),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 4.0}}, 2048),
         ({"rope_scaling": {"type": "linear", "factor": 2.0}}, 1024),
     ],

@@ -42,7 +42,8 @@ INTERNAL = {
     "LMHead": "is_tied",
     "LayerNorm": "op",
     "RMSNorm": "op",
-    "Registry": "plugins discover owner blame overrides inventory explain wheel_for",
+    "Registry": "plugins discover owner blame overrides inventory explain wheel_for "
+    "containers foreign_flags",
     "Rotary": "site",
     "Settings": "model_config settings_customise_sources",
     "Site": "__init__ implementation repack",

@@ -78,6 +78,27 @@ def test_projections_that_the_converter_fused(tmp_path, family, fusions):
     assert errors(llm, reference_model(folder), PROMPT).max() < LIMIT
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("family", ["qwen3.5", "deepseek-v3"])
+def test_the_last_block_drafts_if_it_is_an_mtp_layer(tmp_path, family, always_draft, caplog):
+    metadata, tensors = convert(write(tmp_path, family))
+    last, hidden = metadata["block_count"], metadata["embedding_length"]
+    own = {name[6:]: values for name, values in tensors.items() if name.startswith("blk.1.")}
+    for name in ("enorm", "hnorm", "shared_head_norm"):
+        own[f"nextn.{name}.weight"] = np.ones(hidden, np.float32)
+    own["nextn.eh_proj.weight"] = np.eye(hidden, 2 * hidden, dtype=np.float32)
+    tensors |= {f"blk.{last}.{name}": values for name, values in own.items()}
+    metadata |= {"block_count": last + 1, "nextn_predict_layers": 1}
+    path = write_gguf(tmp_path / "model.gguf", metadata, tensors)
+
+    params = SamplingParams(temperature=0, ignore_eos=True)
+    (plain,) = tiny(path).generate(PROMPT, params)
+    (drafted,) = tiny(path, speculative_config={"method": "mtp"}).generate(PROMPT, params)
+    assert drafted.outputs == plain.outputs
+    assert drafted.num_drafted_tokens
+    assert "no use for" not in caplog.text
+
+
 def mixture(name):
     """As in Q4_K_M, the parts of one fused projection differ."""
     wider = {"attn_v": Type.Q6_K, "ffn_down": Type.Q5_0, "attn_k.": Type.Q8_0, "embd": Type.Q3_K}

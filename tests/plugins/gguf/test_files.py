@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 
+from core import SamplingParams
 from core.cli import main
 from core.errors import StartupError
 from core.frontend.assets import Assets
@@ -19,7 +20,7 @@ from core_quant_int.gguf import entries
 from tests.support import checkpoints
 from tests.support.fake_hub import fake_hub
 from tests.support.gguf_files import convert, write_gguf
-from tests.support.oracle import errors, reference_model, tiny
+from tests.support.oracle import errors, reference_model, scored, tiny
 
 PROMPT = checkpoints.random_tokens(20)
 
@@ -191,6 +192,15 @@ def test_the_parts_of_a_split_file_must_belong_together(model, tmp_path):
         check(second.rename(tmp_path / "renamed.gguf"))
     with pytest.raises(StartupError, match=r"00002-of-00002\.gguf, a part of .* is missing"):
         check(first)
+
+
+def test_quantising_a_full_precision_file(repository, tiny_llama, tmp_path):
+    """At load and into a folder, it gives what the checkpoint that it was made from gives."""
+    params, name = SamplingParams(max_tokens=0, prompt_logprobs=0), f"{repository}:F32"
+    assert main(["quantize", name, "-q", "fp8", "--output", str(tmp_path / "fp8")]) == 0
+    expected = scored(tiny(tiny_llama, quantization="fp8").generate(PROMPT, params)[0])
+    for llm in (tiny(name, quantization="fp8"), tiny(tmp_path / "fp8")):
+        assert (scored(llm.generate(PROMPT, params)[0]) - expected).abs().max() < 1e-4
 
 
 def test_without_the_wheel_its_name_is_given(repository):
