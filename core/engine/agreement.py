@@ -51,13 +51,13 @@ def agree_on_kernels(
 
 
 def check_all_reduce(meta_model: MetaModel) -> None:
-    """Check all-reduce across the real ranks, which a single-process trial cannot do."""
+    """Check the sums across the real ranks, which a single-process trial cannot do."""
     group = meta_model.planned.context.groups.experts
     for site in meta_model.sites:
-        if site.op is ops.all_reduce:
+        if site.op in (ops.all_reduce, ops.reduce_scatter):
             dtype, device = getattr(torch, site.spec.dtype), meta_model.platform.device
             own = (torch.arange(1024, device=device) % group.size == group.rank).to(dtype)
-            if not (site.run(own[None], group) == 1).all():
+            if not (site.run(own.repeat(group.size, 1), group) == 1).all():
                 raise StartupError(
                     "A sum over the ranks came out wrong, so the links between the devices corrupt "
                     "data. Check the IOMMU and PCIe ACS settings, and `core doctor`."

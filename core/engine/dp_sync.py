@@ -13,7 +13,8 @@ class DPSync:
     """Keeps the ranks of DP attention in step.
 
     Each schedules its own requests, but every MoE layer is a collective over all of them. So they
-    take every step together and at one size, and an idle rank runs padding.
+    take every step together, and an idle rank runs padding. If all decode, they are padded to one
+    size, which has a graph. Otherwise each runs only its own tokens.
     """
 
     def __init__(self, host_group: Group) -> None:
@@ -28,7 +29,7 @@ class DPSync:
         self.active = True
 
     def sync_step_size(self, step: WorkerInput | None, has_requests: bool) -> WorkerInput | None:
-        """This rank's step at the common size, or None if no rank has one."""
+        """This rank's step with its padding, or None if no rank has one."""
         step = step or WorkerInput(SchedulerOutput(), drafts_to_verify=_ANY_DRAFTS)
         counts, sampled = step.scheduled.token_counts, step.scheduled.sampled
         own = [has_requests, self._wakes, sum(counts), len(counts), len(sampled)]
@@ -40,7 +41,8 @@ class DPSync:
         self.active = any(working) or min(wakes) < max(wakes)
         if not any(tokens):
             return None
-        size = PaddedSize(max(tokens), decoding=tokens == requests, sampled=max(samples))
+        decoding = tokens == requests
+        size = PaddedSize(max(tokens) if decoding else max(1, sum(counts)), decoding, max(samples))
         drafts = min(to_verify) if size.decoding else 0
         return replace(
             step, drafts_to_verify=drafts, drafts_to_propose=max(to_propose), padded_size=size

@@ -149,10 +149,16 @@ class MetaModel:
         for layer in self._caching_layers():
             layer.allocate(pages[cache_group(layer)] + 1, self.platform)  # and the null page
         max_decodes = min(cache.max_seqs, self.max_tokens)
-        limits = {"token_budget": self.max_tokens, "lookahead": self.lookahead}
+        context = self.planned.context
+        graph_runner = GraphRunner(
+            *(self.planned.model, capturer, max_decodes, sync_failure),
+            token_budget=self.max_tokens,
+            lookahead=self.lookahead,
+            dp_step=context.dp_step if context.groups.attention.size > 1 else None,
+        )
         return ModelRunner(
             self.platform,
-            GraphRunner(self.planned.model, capturer, max_decodes, sync_failure, **limits),
+            graph_runner,
             self.step_sites,
             self.drafter,
             groups=list(pages),

@@ -14,6 +14,7 @@ from core.layers.layer import Context, Layer
 from core.layers.mlp import MLP, GatedMLP
 from core.layers.router import Router, Routing, SharedExpertGate
 from core.layers.rowwise import activation_kind
+from core.layers.token_exchange import TokenExchange
 from core.ops.experts import experts_options
 from core.parallel.shares import Share, split, whole
 from core.weights import Part, Weight
@@ -106,12 +107,12 @@ class Experts(Layer):
         self.input_quantizer = self._quantizers[0]
         self._plan_sites(context, inner.width)
 
-        self._all_reduce = context.collective(ops.all_reduce, self.hidden, self.group)
-        self._dp_group, shared = context.groups.attention, self.siblings[0]
-        self._ends_in_sum = context.group.size > 1 and (shared is None or _has_partial(shared))
-        gather = partial(context.collective, ops.all_gather, group=self._dp_group)
-        self._gather_tokens = gather(self.hidden)
-        self._gather_routing = gather(2 * self.top_k, dtype="int32")
+        self._all_reduce, shared = context.collective(ops.all_reduce, self.hidden), self.siblings[0]
+        self._ends_in_sum = bool(self._all_reduce) and (shared is None or _has_partial(shared))
+        self._exchange = None
+        if context.groups.attention.size > 1:
+            per_rank = self.local.width if self._spec.partial else 0
+            self._exchange = TokenExchange(context, self.hidden, self.top_k, per_rank)
 
     def locate(self, name: str, expert: int, projection: int, like: Part) -> Part:
         """Return where the checkpoint has an expert's gate (0), up (1) or down (2) projection."""
@@ -240,17 +241,10 @@ class Experts(Layer):
 
     def forward(self, x: Tensor, routing: Routing) -> Tensor:
         shared, complete = self._run_shared(x)
-        if not self._all_reduce:
+        if self._exchange:
+            out = self._exchange(x, *routing, partial(self._mix, shared=None))
+        elif not self._all_reduce:
             return self._mix(x, *routing, shared)
-        if self._gather_tokens and self._gather_routing:
-            # With data-parallel attention, every rank's tokens visit every rank's experts. The
-            # weights are viewed as int32, so that one collective moves them with the ids.
-            packed = torch.cat([routing[0], routing[1].view(torch.int32)], dim=1)
-            gathered = self._gather_routing(packed).flatten(0, 1)
-            ids, weights = (each.contiguous() for each in gathered.chunk(2, dim=1))
-            tokens = self._gather_tokens(x).flatten(0, 1)
-            out = self._all_reduce(self._mix(tokens, ids, weights.view(torch.float32), None))
-            out = out.chunk(self._dp_group.size)[self._dp_group.rank]
         elif complete:
             out = self._all_reduce(self._mix(x, *routing, None))
         else:  # one all-reduce serves the routed and the shared experts

@@ -10,6 +10,7 @@ from torch import nn
 from core.layers.quantized_inputs import QuantizedInputs
 from core.ops import CollectiveSpec, Op, Site, Spec, all_gather
 from core.parallel import Group, Share, shares
+from core.parallel.dp_step import DPStep
 from core.parallel.layout import Groups
 from core.platforms import Platform, Precision
 from core.step.lookahead import decode_tokens
@@ -32,6 +33,7 @@ class Context:
     sites: dict[tuple[str, Spec], Site] = field(default_factory=dict)
     parts: dict[Part, Packing] = field(default_factory=dict)
     quantized_inputs: QuantizedInputs = field(default_factory=QuantizedInputs)
+    dp_step: DPStep = field(default_factory=DPStep)
 
     @property
     def dtype(self) -> str:

@@ -10,6 +10,7 @@ from torch import Tensor
 from core.attention import AttentionBackend
 from core.layers import CachingLayer, Model, Stack
 from core.layers.caching import cache_group
+from core.parallel.dp_step import DPStep
 from core.platforms import Capturer
 from core.step.batch import Batch
 from core.step.lookahead import decode_tokens
@@ -31,8 +32,10 @@ class GraphRunner:
         *,
         token_budget: int = 0,
         lookahead: int = 0,
+        dp_step: DPStep | None = None,
     ) -> None:
-        self.model = model
+        """Under DP attention, which has a `dp_step`, a step with a prefill is never captured."""
+        self.model, self._dp_step = model, dp_step
         most = max_requests if model.max_captured is None else min(max_requests, model.max_captured)
         self._capturer = capturer = capturer if most else None
         self._sync_failure, self._token_budget = sync_failure, token_budget
@@ -41,7 +44,7 @@ class GraphRunner:
         """Whether input preparation, sampling and drafting are captured too."""
         self._sizes = capturer.sizes(most) if capturer else []
         self._token_sizes: list[int] = []
-        if capturer and self.whole_steps and model.max_captured is None:
+        if capturer and self.whole_steps and model.max_captured is None and not dp_step:
             self._token_sizes = capturer.token_sizes(token_budget)
         self._sets: list[GraphSet] = []
         self._captures = self.graph_set("the model")
@@ -55,7 +58,7 @@ class GraphRunner:
         }
         stacks = (each for each in model.modules() if isinstance(each, Stack))
         self._stack = next((each for each in stacks if each.stages.size > 1), None)
-        self.pipelined = self._stack is not None
+        self.pipelined, self.dp_attention = self._stack is not None, dp_step is not None
         self.last_stage = self._stack is None or self._stack.stages.last
 
     def graph_set(self, name: str) -> GraphSet:
@@ -101,6 +104,11 @@ class GraphRunner:
     def _worth_padding(self, shape: object) -> bool:
         """After a capture has failed, only a pipeline goes on padding: its other stages do."""
         return shape in self._captures or self._captures.capturing or self.pipelined
+
+    def set_ragged(self, ragged: bool) -> None:
+        """Say whether the DP ranks' next passes may have different numbers of tokens."""
+        if self._dp_step:
+            self._dp_step.ragged = ragged
 
     def will_capture(self, shape: DecodeShape) -> bool:
         return self._captures.capturing and shape not in self._captures

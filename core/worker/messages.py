@@ -17,9 +17,10 @@ WorkerOutput = dict[str, list[Any]]
 
 
 class PaddedSize(Struct, frozen=True):
-    """The size of a step with its padding. Under DP attention, all ranks agree on it."""
+    """The size of a step with its padding, which the ranks of DP attention agree on."""
 
     tokens: int
+    """The same on every rank if `decoding`, and otherwise this rank's own."""
     decoding: bool
     """Whether every request on every rank has one token."""
     sampled: int

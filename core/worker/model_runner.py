@@ -29,8 +29,9 @@ _NO_MASKS = GrammarMasks({})
 class ModelRunner:
     """Runs steps on one device: prepares the inputs, runs the model, samples, and drafts.
 
-    All of it is queued on the platform's stream, and never waits for a tensor's value. On a GPU, a
-    decode step is one upload, a graph for each of those parts, and one download.
+    All of it is queued on the platform's stream, and waits for no tensor's value except in a
+    prefill under DP attention. On a GPU, a decode step is one upload, a graph for each of those
+    parts, and one download.
     """
 
     def __init__(
@@ -111,6 +112,10 @@ class ModelRunner:
         limits = (table.max_requests, self._token_budget, table.max_model_len, table.lookahead)
         for step in dummy_runs.every_size(*limits):
             self.run(step)
+        if self.graph_runner.dp_attention:  # those sent every token everywhere, the worst case
+            self.run(
+                WorkerInput(SchedulerOutput(), padded_size=PaddedSize(self._token_budget, False, 0))
+            )
         self.warm_up_processors()
 
     def warm_up_processors(self) -> None:
@@ -141,6 +146,7 @@ class ModelRunner:
             self._table.import_rows(step.last_stage_tokens)
         self._table.update(step.scheduled)
         inputs = self._prepare_inputs(step)
+        self.graph_runner.set_ragged(step.padded_size is not None and not inputs.decoding)
         return inputs, self.graph_runner.forward(inputs)
 
     @torch.no_grad()
@@ -227,6 +233,7 @@ class ModelRunner:
             drafter.propose(drafter_input, step.drafts_to_propose)
 
         if size:
+            runner.set_ragged(False)  # further drafts have one token for each of `size` requests
             shape = (size, step.drafts_to_propose, self._sampler.plain or not layer)
             self._drafting_graphs.run(shape if graphs else None, propose)
 

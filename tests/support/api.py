@@ -35,7 +35,7 @@ INTERNAL = {
     "CachingLayer": "page_bytes",
     "CallReader": "feed claim",
     "Checkpoint": "bytes_read close",
-    "Context": "sites parts quantized_inputs",
+    "Context": "sites parts quantized_inputs dp_step",
     "Experts": "hold_shared",
     "Router": "choose_shared",
     "Part": "as_stored expect_bias read_bias",

@@ -9,7 +9,12 @@ from core_cuda.gpus import GPUS
 from core_cuda.limits import ALL_REDUCE_BYTES, ONE_SHOT_BYTES
 from core_triton.diagnosis import collectives_fit, probe_result
 from core_triton.gpu import targets
-from core_triton.plugin import check_sum_and_norm, sizes_around, trial_sizes_of_attention
+from core_triton.plugin import (
+    COLLECTIVES,
+    check_sum_and_norm,
+    sizes_around,
+    trial_sizes_of_attention,
+)
 
 CORE_API = 2
 
@@ -50,8 +55,7 @@ def core_platforms() -> Iterable[PlatformEntry]:
 
 @hookimpl
 def core_kernels() -> Iterable[Kernel]:
-    for op in ("all_reduce", "all_gather"):
-        load = f"core_triton.vendor:{op}"
+    for op, load in COLLECTIVES.items():
         yield Kernel(op, "nccl", load, platforms=("cuda",), check=collectives_fit)
     yield Kernel(
         *("all_reduce_rms_norm", "symm_mem", "core_cuda.symmetric_memory:all_reduce_rms_norm"),

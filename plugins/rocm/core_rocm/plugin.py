@@ -11,6 +11,7 @@ from core_rocm.limits import ALL_REDUCE_BYTES, ONE_STAGE_BYTES
 from core_triton.diagnosis import collectives_fit, probe_result
 from core_triton.gpu import targets
 from core_triton.plugin import (
+    COLLECTIVES,
     check_sum_and_norm,
     powers_of_two,
     sizes_around,
@@ -146,8 +147,7 @@ def core_platforms() -> Iterable[PlatformEntry]:
 
 @hookimpl
 def core_kernels() -> Iterable[Kernel]:
-    for op in ("all_reduce", "all_gather"):
-        load = f"core_triton.vendor:{op}"
+    for op, load in COLLECTIVES.items():
         yield Kernel(op, "rccl", load, platforms=("rocm",), check=collectives_fit)
     yield _aiter(
         *("all_reduce_rms_norm", "all_reduce:all_reduce_rms_norm", _check_all_reduce_norm),

@@ -8,6 +8,11 @@ from core.plugins import Kernel, hookimpl, packing_features
 CORE_API = 2
 
 PLATFORMS = ("rocm", "cuda")
+COLLECTIVES = {
+    **{op: f"core_triton.vendor:{op}" for op in ("all_reduce", "all_gather", "reduce_scatter")},
+    "all_to_all": "core.ops:all_to_all",  # whose reference is already one call of the library
+}
+"""The collectives on NCCL or RCCL, which each platform declares under its library's name."""
 
 _STEP_OPS = {
     "inputs": ("advance", "paged_slots", "state_slots"),

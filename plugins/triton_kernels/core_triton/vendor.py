@@ -61,3 +61,10 @@ def all_gather(x: Tensor, group: Group) -> Tensor:
     if not x.is_meta:
         group.backend._allgather_base(out.flatten(0, 1), x.contiguous()).wait()
     return out
+
+
+def reduce_scatter(x: Tensor, group: Group) -> Tensor:
+    out = x.new_empty(len(x) // group.size, *x.shape[1:])
+    if not x.is_meta:
+        group.backend._reduce_scatter_base(out, x.contiguous()).wait()
+    return out
