@@ -66,7 +66,7 @@ class Packing(Struct, frozen=True):
         text = f"{self.element}*{self.scale}/{self.block[0]}x{self.block[1] or 'row'}"
         if self.outer:
             text += f"*{self.outer}/{self.outer_group or 'row'}"
-        inputs = self.activations and f"{self.activations.element}-inputs"
+        inputs = f"{self.activations.element}-inputs" if self.activations else ""
         return ",".join(filter(None, (text, self.offset, self.permuted * "permuted", inputs)))
 
     @property

@@ -55,6 +55,12 @@ class QuantizedCheckpoint(WeightFormat):
             )
         if self.checkpoint.synthetic:
             return scheme.packing if scheme else self._plain.plan(part)
+        stack = not codes and part.tensor in self.checkpoint
+        if stack and self.checkpoint.describe(part.tensor)[0].itemsize == 1:
+            raise StartupError(
+                f"{part.tensor} holds all of a layer's quantised experts, which Core reads only in "
+                "gpt-oss's MXFP4 layout. Use a checkpoint with a tensor for each expert."
+            )
         if not codes or not dtype or (dtype.is_floating_point and dtype.itemsize > 1):
             return self._plain.plan(part)
 

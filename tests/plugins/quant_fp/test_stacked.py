@@ -17,6 +17,7 @@ from core.weights.matrix import plan_matrices
 from core_quant_fp.reader import QuantizedCheckpoint
 from tests.support import checkpoints
 from tests.support.oracle import errors, reference_model, scored, scoring, tiny
+from tests.support.quantized import rewrite
 
 EXPERTS, HIDDEN, WIDTH = 3, 64, 160
 NAME = "model.layers.0.mlp.experts"
@@ -137,3 +138,13 @@ def test_bad_scales_are_reported(folders, tmp_path, change, message):
     (tmp_path / "config.json").write_bytes((folders[1] / "config.json").read_bytes())
     with pytest.raises(StartupError, match=message):
         tiny(tmp_path, **EXACT)
+
+
+def test_another_quantised_stack_is_refused_by_name(folders, tmp_path):
+    tensors = {
+        name: each.to(torch.float8_e4m3fn) if name.endswith("_proj") else each
+        for name, each in load_file(folders[0] / "model.safetensors").items()
+    }
+    config = {"quant_method": "modelopt", "quant_algo": "FP8"}
+    with pytest.raises(StartupError, match="gate_up_proj holds all of a layer's quantised experts"):
+        tiny(rewrite(folders[0], tmp_path, tensors, quantization_config=config), **EXACT)
