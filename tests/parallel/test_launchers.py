@@ -89,7 +89,7 @@ def test_a_ray_cluster_of_two_nodes_serves_and_recovers(tiny_llama, tmp_path):
 
 
 @FULL
-@pytest.mark.parametrize("launcher", ["ray", "torchrun"])
+@pytest.mark.parametrize("launcher", ["ray", "ray-node-dies", "torchrun"])
 def test_across_two_hosts_a_cut_link_is_named_and_under_ray_survived(
     tiny_llama, tmp_path, launcher
 ):
@@ -101,14 +101,13 @@ def test_across_two_hosts_a_cut_link_is_named_and_under_ray_survived(
     )
     assert done.returncode == 0, done.stderr
     seen = json.loads(done.stdout.splitlines()[-1])
-    print(seen)
     params = SamplingParams(
         temperature=0, max_tokens=6, ignore_eos=True, logprobs=0, prompt_logprobs=0
     )
     expected = scored(tiny(tiny_llama, dtype="float32").generate(PROMPT, params)[0])
     torch.testing.assert_close(torch.tensor(seen["logprobs"]), expected, atol=4e-5, rtol=0)
     assert re.search(r"rank \d on 10.77.0.2 has not answered within --step-timeout", seen["log"])
-    if launcher == "ray":
+    if launcher != "torchrun":
         assert seen["resumed"] == seen["logprobs"]
     else:
         assert seen["statuses"] == [1, 1]

@@ -1,4 +1,4 @@
-"""`python -m tests.parallel.two_hosts LAUNCHER FOLDER MODEL` serves a model across two network
+"""`python -m tests.parallel.two_hosts SCENE FOLDER MODEL` serves a model across two network
 namespaces, cuts the link between them, and prints what it saw as JSON.
 
 It must itself be run in a new namespace, which is the first host. Neither has a route out.
@@ -12,6 +12,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -28,6 +29,22 @@ FLAGS = [
     "--step-timeout=8",
 ]
 LOST = "has not answered"
+# `ray start` joins no cluster under the settings that keep Ray from probing outside addresses.
+RAY_NODE = f"""
+import os, sys, time
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+
+head = sys.argv[1] == "{FIRST}"
+role = dict(gcs_server_port=6390) if head else dict(gcs_address=os.environ["RAY_ADDRESS"])
+options = dict(num_cpus=1, num_gpus=0, object_store_memory=100 << 20, include_dashboard=False)
+node = Node(RayParams(node_ip_address=sys.argv[1], node_manager_port=0, **options, **role), head)
+print("node started")
+while node.all_processes["raylet"][0].process.poll() is None:
+    time.sleep(0.5)
+node.kill_all_processes(check_alive=False)  # Ray gave it up, so do what a service manager would
+os.execv(sys.executable, sys.orig_argv)
+"""
 
 
 def ip(arguments, on=()):
@@ -57,29 +74,23 @@ def cut(server, there):
     return round(time.monotonic() - began, 1)
 
 
-def under_ray(folder, model, there):
+def under_ray(folder, model, there, until_dead=False):
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
     os.environ |= QUIET | {"HOME": str(folder), "RAY_AUTH_TOKEN": secrets.token_hex(16)}
     del os.environ["GLOO_SOCKET_IFNAME"]
-    start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--num-cpus=1"]
-    start += ["--disable-usage-stats", "--object-store-memory=100000000"]
-    head = ["--head", "--port=6390", "--include-dashboard=false", f"--node-ip-address={FIRST}"]
-    nodes = [
-        [*start, *head],
-        [*there, *start, f"--address={FIRST}:6390", f"--node-ip-address={SECOND}"],
-    ]
-    for index, command in enumerate(nodes):
-        with (log := folder / f"ray-{index}.log").open("w") as sink:
-            subprocess.Popen(
-                command, stdout=sink, stderr=sink, env=os.environ | {"PYTHONUNBUFFERED": "1"}
-            )
-        wait_for(lambda: "runtime started" in log.read_text(), 120)
     os.environ["RAY_ADDRESS"] = f"{FIRST}:6390"
+    for address, on in ((FIRST, ()), (SECOND, there)):
+        with (log := folder / f"ray-{address}.log").open("w") as sink:
+            subprocess.Popen(
+                [*on, sys.executable, "-u", "-c", RAY_NODE, address], stdout=sink, stderr=sink
+            )
+        wait_for(lambda: "node started" in log.read_text(), 120)
     with serve(folder, model, *FLAGS, "--distributed-executor-backend=ray") as server:
         seen = {"logprobs": ask(server), "seconds": cut(server, there)}
         with ThreadPoolExecutor(1) as thread:
             waiting = thread.submit(ask, server)
-            time.sleep(float(os.environ.get("TESTS_OUTAGE_SECONDS", 2)))
+            if until_dead:
+                wait_for(lambda: "Ray cannot start a rank" in server.log.read_text())
             ip("link set second up", there)
             seen["resumed"] = waiting.result()
     return seen | {"log": server.log.read_text()}
@@ -102,9 +113,10 @@ def under_torchrun(folder, model, there):
     return seen | {"log": server.log.read_text()}
 
 
-def main(launcher, folder, model):
+def main(name, folder, model):
     try:
-        scene = {"ray": under_ray, "torchrun": under_torchrun}[launcher]
+        scenes = {"ray": under_ray, "torchrun": under_torchrun}
+        scene = (scenes | {"ray-node-dies": partial(under_ray, until_dead=True)})[name]
         print(json.dumps(scene(Path(folder), model, second_host())))
     finally:
         for child in psutil.Process().children(recursive=True):

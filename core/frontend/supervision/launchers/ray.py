@@ -143,7 +143,8 @@ class RayLauncher(Launcher):
             if isinstance(error, self._ray.exceptions.RayError):
                 cause = str(error).strip().splitlines()[-1]
                 raise StartupError(
-                    f"Ray cannot start a rank: {cause} Install Core alike on every node."
+                    f"Ray cannot start a rank: {cause} Check with `ray status` that its node is "
+                    "up, and that Core is installed alike on every node."
                 ) from None
             raise
 
