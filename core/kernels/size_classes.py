@@ -76,14 +76,13 @@ class BackendBySize(AttentionBackend):
         return self._first.page_shapes()
 
     def prepare(self, batch: Batch) -> None:
-        self._backend_for(batch).prepare(batch)
-
-    def __call__(self, batch: Batch, cache: Cache, *inputs: Any) -> Tensor:
-        return self._backend_for(batch)(batch, cache, *inputs)
-
-    def _backend_for(self, batch: Batch) -> AttentionBackend:
-        """It depends only on what every replay of a captured step shares."""
+        """The choice depends only on what every replay of a captured step shares."""
         tokens, requests = len(batch.slots), len(batch.rows)
         decoding = tokens == requests if batch.prefills is None else not batch.prefills
-        backend: AttentionBackend = self._table.find(requests if decoding else tokens, decoding)
-        return backend
+        self._chosen: AttentionBackend = self._table.find(
+            requests if decoding else tokens, decoding
+        )
+        self._chosen.prepare(batch)
+
+    def __call__(self, batch: Batch, cache: Cache, *inputs: Any) -> Tensor:
+        return self._chosen(batch, cache, *inputs)

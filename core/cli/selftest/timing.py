@@ -22,7 +22,7 @@ from core.testing.checkpoints import random_tokens
 
 _CONTEXT, _PROMPT = 1024, 2048
 _REQUESTS = (1, 32, 256)
-_FEW_STEPS, _MANY_STEPS = 4, 36
+_STEPS = (4, 36)
 _HEADROOM = 4 << 30  # for activations, graphs and some cache
 _PATIENCE = 10.0  # the most seconds that the roofline may predict for the prompts of one size
 
@@ -110,24 +110,26 @@ def time_model(session: Session, case: Case) -> Outcome:
         rows.append(_row("prefill", _PROMPT, seconds, roofline.seconds(1, _PROMPT, 0)))
         for count in _REQUESTS:
             affordable = roofline.seconds(count, _CONTEXT, 0) <= _PATIENCE
-            if affordable and (step := _decode_step(llm, count)):
+            if affordable and (step := decode_step(llm, count)):
                 rows.append(_row("decode", count, step, roofline.seconds(count, 1, _CONTEXT)))
     heading = f"milliseconds a step on dummy weights, decoding at a context of {_CONTEXT}"
     return Outcome("\n".join([heading, *map(_line, rows)]), figures={"timings": rows})
 
 
-def _decode_step(llm: LLM, count: int) -> float | None:
+def decode_step(
+    llm: LLM, count: int, context: int = _CONTEXT, steps: tuple[int, int] = _STEPS
+) -> float | None:
     """The difference between a long run and a short one, both from the prefix cache. None if the
     cache cannot hold this many requests."""
-    prompts = [random_tokens(_CONTEXT, 1000 * count + index) for index in range(count)]
+    prompts = [random_tokens(context, 1000 * count + index) for index in range(count)]
     _generate(llm, prompts, 1)
     times = []
-    for steps in (_FEW_STEPS, _MANY_STEPS):
-        runs = [_generate(llm, prompts, steps) for _ in range(2)]
+    for tokens in steps:
+        runs = [_generate(llm, prompts, tokens) for _ in range(2)]
         if not all(cached for _, cached in runs):
             return None
         times.append(min(seconds for seconds, _ in runs))
-    step = (times[1] - times[0]) / (_MANY_STEPS - _FEW_STEPS)
+    step = (times[1] - times[0]) / (steps[1] - steps[0])
     return step if step > 0 else None
 
 
@@ -137,7 +139,7 @@ def _generate(llm: LLM, prompts: list[list[int]], tokens: int) -> tuple[float, b
     began = time.perf_counter()
     outputs = llm.generate(prompts, params, use_tqdm=False)
     seconds = time.perf_counter() - began
-    return seconds, all(output.num_cached_tokens > 0.9 * _CONTEXT for output in outputs)
+    return seconds, all(output.num_cached_tokens > 0.9 * len(prompts[0]) for output in outputs)
 
 
 def _row(phase: str, tokens: int, seconds: float, floor: float) -> dict[str, Any]:

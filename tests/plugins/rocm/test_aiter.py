@@ -9,11 +9,12 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from core import ops
+from core import SamplingParams, ops
 from core.attention import attention, mla
 from core.errors import StartupError
 from core.kernels.compatibility import trial_sizes, unsupported_reason
-from core.kernels.selection import choose_kernels
+from core.kernels.messages import Verdict
+from core.kernels.selection import adopt_kernels, choose_kernels
 from core.plugins import Registry
 from core.testing import check_kernel
 from core.weights import Packing
@@ -100,6 +101,43 @@ def test_a_missing_name_costs_only_its_own_kernel(aiter, r1, caplog, monkeypatch
     assert "cannot import name 'fused_moe'" in caplog.text
     assert {("experts", "core_triton"), ("linear", "core_rocm")} <= providers(llm)
     assert_serves(llm, r1, monkeypatch)
+
+
+@pytest.mark.full
+def test_replayed_steps_on_its_mla_and_its_flash_attention_equal_eager_ones_on_triton(
+    aiter, tmp_path, monkeypatch, always_draft
+):
+    """An fp8 cache with drafts, mixed steps and an expanded prefill, on two backends at one site."""
+    aiter()
+    shape = dict.fromkeys(("num_attention_heads", "num_key_value_heads"), 16)
+    shape |= {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "num_hidden_layers": 1}
+    folder = checkpoints.write(tmp_path / "r1", "deepseek_v3", torch.bfloat16, **DEEPSEEK | shape)
+    settings = SETTINGS | {"max_num_batched_tokens": 72, "kv_cache_dtype": "fp8"}
+    prompts = [checkpoints.random_tokens(66), checkpoints.random_tokens(11, seed=1)]
+    params = SamplingParams(temperature=0, max_tokens=5, logprobs=0, ignore_eos=True)
+
+    def answers(llm):
+        return [output.outputs[0] for output in llm.generate(prompts, params)]
+
+    expected = answers(tiny(folder, kernel={"mla": "triton"}, enforce_eager=True, **settings))
+
+    def both_for_mla(sites, registry, platform):
+        decided = {c.site.name: c.decision for c in choose_kernels(sites, registry, platform)}
+        decided |= {site.name: "aiter aiter_flash" for site in sites if site.op is mla}
+        return adopt_kernels(sites, registry, platform, decided)
+
+    monkeypatch.setattr("core.kernels.trials.TrialRunner.judge", lambda *_: Verdict())
+    monkeypatch.setattr("core.engine.agreement.choose_kernels", both_for_mla)
+    drafts = {"method": "ngram", "num_speculative_tokens": 1}
+    llm = tiny(folder, speculative_config=drafts, **settings)
+    assert {(2, 2), 16} <= set(llm._engine.model_runner.graph_runner.shapes_to_warm())
+    decodes = calls_of(monkeypatch, "mla", "mla_decode_fwd")
+    prefills = calls_of(monkeypatch, "flash", "flash_attn_varlen_func")
+    for ours, theirs in zip(answers(llm), expected, strict=True):
+        assert ours.token_ids == theirs.token_ids
+        assert ours.cumulative_logprob == pytest.approx(theirs.cumulative_logprob, abs=0.1)
+    assert prefills
+    assert not decodes  # which were all replayed
 
 
 WRONG_SCALE = ("sm_scale = sm_scale or ", "sm_scale = ")

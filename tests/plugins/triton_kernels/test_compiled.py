@@ -41,7 +41,7 @@ def report(model, flags, status=0, overrides=SHALLOW, **variables):
 
 def assert_sound(rows):
     assert not [row for row in rows if row["phase"] == "decode" and row["spills"] != "0"]
-    kernels = ("attend", "multiply", "score", "prepare_chunks", "scan_chunks")
+    kernels = ("attend", "attend_expanded", "multiply", "score", "prepare_chunks", "scan_chunks")
     heavy = [row for row in rows if row["kernel"] in kernels]
     assert heavy
     assert all(row["matrix"] != "-" and row["loads"] == "128" for row in heavy), heavy
@@ -49,6 +49,10 @@ def assert_sound(rows):
 
 def instructions(rows, kernel):
     return {row["matrix"] for row in rows if row["kernel"] == kernel}
+
+
+def quantized(rows):
+    return [row for row in rows if row["op"] != "linear_fp32"]
 
 
 def matches(pattern, texts):
@@ -70,7 +74,7 @@ def matches(pattern, texts):
 def test_the_set_ups_that_failed_elsewhere(model, flags, instruction):
     rows, output = report(model, flags)
     assert_sound(rows)
-    assert not instruction or matches(instruction, instructions(rows, "multiply"))
+    assert not instruction or matches(instruction, instructions(quantized(rows), "multiply"))
     assert "Launches per layer" in output
 
 
@@ -79,7 +83,7 @@ def test_the_set_ups_that_failed_elsewhere(model, flags, instruction):
 def test_r1(target, units):
     rows, _ = report("deepseek-r1", f"--target {target} -tp 8 --max-model-len 32768")
     assert_sound(rows)
-    assert matches(NATIVE_FP8[target], instructions(rows, "multiply"))
+    assert matches(NATIVE_FP8[target], instructions(quantized(rows), "multiply"))
     (decode,) = (row for row in rows if (row["kernel"], row["phase"]) == ("attend", "decode"))
     programs = int(decode["grid"].partition("=")[2])
     assert decode["tokens"].startswith("1-")
@@ -139,7 +143,7 @@ def test_every_kernel_for_every_target(model, flags, target):
     rows, _ = report(model, f"--target {target} {flags}")
     assert_sound(rows)
     if model == "deepseek-v3.2" and target in NATIVE_FP8:
-        assert matches(NATIVE_FP8[target], instructions(rows, "multiply"))
+        assert matches(NATIVE_FP8[target], instructions(quantized(rows), "multiply"))
 
 
 @FULL
@@ -233,6 +237,7 @@ NGRAM = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}}
     [
         ("sm_90", 1, "llama-3.1-8b", NGRAM | {"quantization": "fp8", "quantize_head": True}),
         pytest.param("gfx942", 8, "deepseek-v3.2", MTP | {"kv_cache_dtype": "fp8"}, marks=FULL),
+        pytest.param("gfx942", 8, "deepseek-r1", MTP | {"kv_cache_dtype": "fp8"}, marks=FULL),
         pytest.param("sm_89", 8, "deepseek-v2-lite", {}, marks=FULL),
         pytest.param("sm_90", 8, "qwen3.5-397b-a17b", MTP, marks=FULL),
         pytest.param("gfx950", 1, "gpt-oss-20b", NGRAM, marks=FULL),
