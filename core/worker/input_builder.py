@@ -1,9 +1,10 @@
 """Input preparation: from the rows and counts that the scheduler chose to the model's `Batch`."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,15 +18,16 @@ from core.step.pages import cdiv
 from core.step.schedule import NULL_PAGE, SchedulerOutput
 from core.worker.request_table import RequestTable
 from core.worker.sites import StepSites
+from core.worker.upload_buffer import UploadBuffer
 
 DecodeShape = tuple[int, int]
 """The size of a decode step: its requests, and the tokens that each of them runs."""
 
 _PADDING_LEN = 64  # the most tokens in each of the empty requests that pad a step with prefills
+_CONTROLS = ("temperature", "top_k", "top_p", "min_p")
 
 
-@dataclass(frozen=True)
-class StepInputs:
+class StepInputs(NamedTuple):
     """A step whose rows and counts are on the device. Its batch is complete after `fill`."""
 
     batch: Batch
@@ -37,8 +39,7 @@ class StepInputs:
     fills_in_graph: bool = False
 
 
-@dataclass(frozen=True)
-class SampledRequests:
+class SampledRequests(NamedTuple):
     """The requests that sample in a step, padded with the null row."""
 
     rows: Tensor
@@ -46,29 +47,8 @@ class SampledRequests:
     """The index in the batch of each one's last token."""
     last_accepted: Tensor
     """The same, without the drafts that were rejected. Verification fills it in."""
-
-
-class _UploadBuffer:
-    """Arrays of int32 that are written on the host, and reach the device in one copy."""
-
-    def __init__(self, platform: Platform, stream: Stream, **sizes: int) -> None:
-        starts = [0, *accumulate(cdiv(size, 16) * 16 for size in sizes.values())]
-        self._host = np.zeros(starts[-1], np.int32)
-        self._device = platform.zeros(self._host.shape, torch.int32)
-        self._stream = stream
-        spans = {name: slice(at, at + sizes[name]) for name, at in zip(sizes, starts, strict=False)}
-        self.host = {name: self._host[span] for name, span in spans.items()}
-        self.device = {name: self._device[span] for name, span in spans.items()}
-
-    def write(
-        self, name: str, values: Sequence[int] | np.ndarray, padding: int | None = None
-    ) -> None:
-        self.host[name][: len(values)] = values
-        if padding is not None:
-            self.host[name][len(values) :] = padding
-
-    def upload(self) -> None:
-        self._stream.upload_into(self._device, self._host)
+    parameters: tuple[Tensor, ...]
+    """Their temperatures, top_k, top_p, min_p and seeds, as the `sample` op takes them."""
 
 
 class InputBuilder:
@@ -92,13 +72,15 @@ class InputBuilder:
         tokens = max(token_budget, table.max_requests * decode_tokens(table.lookahead))
         requests = table.max_requests + cdiv(tokens, self._padding_len)
         self._max_pages = table.max_requests * len(groups)
-        self._uploads = _UploadBuffer(
+        self._uploads = UploadBuffer(
             platform,
             stream,
             rows=requests,
             query_starts=requests + 1,
             sampled_rows=table.max_requests,
             last_tokens=table.max_requests,
+            seeds=2 * table.max_requests,
+            **dict.fromkeys(_CONTROLS, table.max_requests),
             page_places=self._max_pages,
             pages=self._max_pages,
         )
@@ -113,19 +95,26 @@ class InputBuilder:
         stream.upload_into(self._one_each, self._ramp)
         self._stream = stream
         self._decode_batches: dict[DecodeShape, Batch] = {}
+        self._sampled: dict[int, SampledRequests] = {}
+        self._uploaded: object = None  # what the last upload was made of, if that was a decode
 
     def decode(
         self, scheduled: SchedulerOutput, shape: DecodeShape, graph: bool, whole_steps: bool
     ) -> StepInputs:
         """Upload a step in which every request runs `shape[1]` tokens, padded to `shape[0]`."""
         (size, width), uploads = shape, self._uploads
-        uploads.write("rows", scheduled.rows, self._table.null_row)
-        uploads.write("query_starts", self._ramp[: size + 1] * width)
-        if in_graph := graph and whole_steps:
-            self._write_new_pages(scheduled.new_pages)
-        else:
-            self._table.add_pages(scheduled.new_pages)
-        self._upload(scheduled, width)
+        in_graph = graph and whole_steps
+        pages = scheduled.new_pages[: self._max_pages] if in_graph else []
+        self._table.add_pages(scheduled.new_pages[len(pages) :])
+        # While the same requests decode within their pages, there is nothing to upload.
+        contents = (shape, scheduled.rows, scheduled.sampled, pages, in_graph)
+        if scheduled.admissions or contents != self._uploaded:
+            uploads.write("rows", scheduled.rows, self._table.null_row)
+            uploads.write("query_starts", self._ramp[: size + 1] * width)
+            if in_graph:
+                self._write_new_pages(pages)
+            self._upload(scheduled, width)
+            self._uploaded = contents
         if not (batch := self._decode_batches.get(shape)):
             batch = self._decode_batches[shape] = self._batch(size, size * width, ())
 
@@ -147,6 +136,7 @@ class InputBuilder:
         self._uploads.write("query_starts", [0, *accumulate(counts)])
         table.add_pages(scheduled.new_pages)
         self._upload(scheduled, 1)
+        self._uploaded = None
         if table.lookahead:
             self._stream.upload_into(self._token_rows[:tokens], np.repeat(np.int32(rows), counts))
         batch = self._batch(len(rows), tokens, find_prefills(counts, lengths))
@@ -155,8 +145,16 @@ class InputBuilder:
 
     def sampled(self, size: int) -> SampledRequests:
         """The requests that sample in the step that was uploaded last, padded to `size`."""
-        rows, last_tokens = (self._uploads.device[name] for name in ("sampled_rows", "last_tokens"))
-        return SampledRequests(rows[:size], last_tokens[:size], self._last_accepted[:size])
+        if size not in self._sampled:
+            uploaded = self._uploads.device
+            controls = (uploaded[name].view(torch.float32)[:size] for name in _CONTROLS)
+            self._sampled[size] = SampledRequests(
+                uploaded["sampled_rows"][:size],
+                uploaded["last_tokens"][:size],
+                self._last_accepted[:size],
+                (*controls, uploaded["seeds"].view(torch.int64)[:size]),
+            )
+        return self._sampled[size]
 
     def next_tokens(self, rows: Tensor, computed: Tensor) -> Batch:
         """For a drafter: a batch of the token after each row's `computed` ones, which then counts.
@@ -181,20 +179,23 @@ class InputBuilder:
 
     def _write_new_pages(self, new_pages: list[tuple[int, int, int, int]]) -> None:
         """Let the graph enter the new pages. Its spare entries write the null row's null page."""
-        table, most = self._table, self._max_pages
-        places, pages = table.locate_pages(new_pages[:most])
+        table = self._table
+        places, pages = table.locate_pages(new_pages)
         self._uploads.write("page_places", places, table.null_row * table.page_tables.stride(1))
         self._uploads.write("pages", pages, NULL_PAGE)
-        table.add_pages(new_pages[most:])
 
     def _upload(self, scheduled: SchedulerOutput, width: int) -> None:
-        """Add which requests sample, and upload everything. Padding samples the first tokens."""
+        """Add the requests that sample, with their parameters, and upload everything."""
         uploads, count = self._uploads, len(scheduled.sampled)
         # Usually they are the first requests, and a slice will do.
         leading = not count or scheduled.sampled[-1] == count - 1
         sampled = slice(count) if leading else scheduled.sampled
         uploads.write("sampled_rows", uploads.host["rows"][sampled], self._table.null_row)
         uploads.write("last_tokens", uploads.host["query_starts"][1:][sampled] - 1, width - 1)
+        rows = uploads.host["sampled_rows"]
+        uploads.write("seeds", self._table.host_seeds[rows].view(np.int32))
+        for name, values in zip(_CONTROLS, self._table.controls[:, rows], strict=True):
+            uploads.write(name, values.view(np.int32))
         uploads.upload()
 
     def _batch(

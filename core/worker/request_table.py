@@ -43,11 +43,11 @@ class RequestTable:
         self.computed = platform.zeros((rows,), torch.int32)
         self.draft_counts = platform.zeros((rows,), torch.int32)
         self.seeds = platform.zeros((rows,), torch.int64)
-        self.sampling_args = platform.zeros((4, rows), torch.float32)
-        """The temperature, top_k, top_p and min_p."""
         # A state group has a column for each working slot, and then one for each page boundary.
         shape = (cache_groups, rows, decode_tokens(lookahead) + length // self.page_size)
         self.page_tables = platform.zeros(shape, torch.int32)
+        self.host_seeds, self.controls = np.zeros(rows, np.int64), np.zeros((4, rows), np.float32)
+        """On the host: the seeds, and the temperature, top_k, top_p and min_p."""
         self.prefilled = [0] * rows
         """On the host: a prefilling request's length, including the chunk in the current step."""
 
@@ -66,14 +66,13 @@ class RequestTable:
             stream.upload_into(self.tokens[new.row, : len(new.tokens)], np.int32(new.tokens))
             for own, pages in zip(tables, new.pages, strict=False):
                 own[: len(pages)] = pages
-            self.prefilled[new.row] = new.computed
-        sampling = [new.sampling for new in admissions]
+            p = new.sampling
+            self.controls[:, new.row] = p.temperature, p.top_k, p.top_p, p.min_p
+            self.prefilled[new.row], self.host_seeds[new.row] = new.computed, p.seed
         numbers = [(new.row, new.computed, new.sampling.seed) for new in admissions]
         rows, computed, seeds = stream.upload(np.array(numbers, np.int64)).T
-        floats = [(each.temperature, each.top_k, each.top_p, each.min_p) for each in sampling]
         self.page_tables[:, rows] = stream.upload(page_tables).transpose(0, 1)
         self.computed[rows], self.seeds[rows] = computed.int(), seeds
-        self.sampling_args[:, rows] = stream.upload(np.array(floats, np.float32)).T
         self.draft_counts.index_fill_(0, rows, 0)
 
     def locate_pages(self, new_pages: list[tuple[int, int, int, int]]) -> np.ndarray:

@@ -15,7 +15,7 @@ from core.worker.sites import StepSites
 class Sampler:
     """Samples a batch in which every request has its own parameters. None can affect another.
 
-    It reads everything from the request table, so one graph serves any requests. A step that needs
+    It reads everything from fixed buffers, so one graph serves any requests. A step that needs
     logits processors or logprobs takes another graph, which is split to call them from Python.
     """
 
@@ -41,14 +41,15 @@ class Sampler:
         Returns the tokens [requests, per_request]. With speculation, two more columns follow: how
         many of them equalled the request's drafts, and how many drafts it had.
         """
-        table, rows, indices = self._table, requests.rows, requests.last_tokens
+        table, (rows, indices, _, parameters) = self._table, requests
         positions = table.computed.index_select(0, rows)
         if per_request > 1:
             back = torch.arange(1 - per_request, 1, dtype=torch.int32, device=rows.device)
-            rows, indices = rows.repeat_interleave(per_request), (indices[:, None] + back).flatten()
+            rows, *repeated = (each.repeat_interleave(per_request) for each in (rows, *parameters))
+            parameters, indices = tuple(repeated), (indices[:, None] + back).flatten()
             positions = (positions[:, None] + back).flatten().clamp(min=0)  # the null row has none
         logits = self._model.logits(hidden.index_select(0, indices)).float()
-        tokens = self.sample(logits, rows, positions, per_request, False)
+        tokens = self.sample(logits, rows, positions, parameters, per_request, drafting=False)
         result = tokens.view(-1, per_request)
         if table.lookahead:
             equal = result == table.tokens[rows, positions].view_as(result)
@@ -76,6 +77,7 @@ class Sampler:
         logits: Tensor,
         rows: Tensor,
         positions: Tensor,
+        parameters: tuple[Tensor, ...],
         per_request: int = 1,
         drafting: bool = True,
     ) -> Tensor:
@@ -83,9 +85,7 @@ class Sampler:
         if not self.plain:
             logits = logits.contiguous()
             self._process(logits, rows, positions, per_request, drafting)
-        controls = self._table.sampling_args.index_select(1, rows).unbind()
-        seeds = self._table.seeds.index_select(0, rows)
-        return self._sites.sample.run(logits, *controls, seeds, positions)
+        return self._sites.sample.run(logits, *parameters, positions)
 
     def _process_logits(
         self, logits: Tensor, rows: Tensor, positions: Tensor, per_request: int, drafting: bool

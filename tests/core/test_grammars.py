@@ -4,11 +4,18 @@ import json
 import os
 import re
 import signal
+from pathlib import Path
 
 import jsonschema
 import pytest
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
 
 from core import LLM, AsyncLLM, SamplingParams, StructuredOutputsParams
+from core.messages import GrammarVocabulary
+from core.platforms.thread_stream import ThreadStream
+from core.scheduler.grammar import GrammarCompiler, GrammarMatcher
+from core.scheduler.scheduler import Scheduler
 from tests.support import checkpoints
 from tests.support.oracle import assert_no_leak
 from tests.support.processes import children
@@ -63,8 +70,51 @@ def test_batching_preemption_and_speculation_change_nothing(model, expected):
         outputs = llm.generate(PROMPTS, PARAMS)
         assert [output.outputs[0] for output in outputs] == expected
         assert llm._engine.scheduler.preemptions > 0
-        assert outputs[2].num_accepted_tokens > 0
+        assert all(output.num_accepted_tokens > 0 for output in outputs[:3])
         assert_no_leak(llm)
+
+
+def test_masks_are_computed_while_the_forward_pass_is_queued(model, monkeypatch):
+    """And each forward pass is queued before the step before it is waited for."""
+    events = []
+
+    def note(owner, name):
+        function = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args: (events.append(name), function(*args))[1])
+
+    with LLM(model, **SMALL) as llm:
+        for owner, name in (
+            (ThreadStream, "submit"),
+            (Scheduler, "commit"),
+            (GrammarMatcher, "masks"),
+        ):
+            note(owner, name)
+        (output,) = llm.generate(PROMPTS[1], PARAMS[1].model_copy(update={"max_tokens": 9}))
+    assert len(output.outputs[0].token_ids) == 9
+    assert events == [
+        "submit",
+        "masks",
+        "submit",
+        *["submit", "commit", "masks", "submit"] * 8,
+        "commit",
+    ]
+
+
+def test_only_an_accepted_draft_can_lead_a_grammar_into_a_dead_end():
+    text = Path(hf_hub_download(checkpoints.SMOL, "tokenizer.json")).read_text()
+    compiler = GrammarCompiler(GrammarVocabulary(text, 49152, 49152, [2]))
+    a, b, x = (Tokenizer.from_str(text).token_to_id(letter) for letter in "abx")
+
+    def after(sampled, drafts):
+        matcher = compiler.matcher('start: "a" endless | "b"\nendless: endless "x"', [])
+        matcher.drafts = drafts
+        count = len(matcher.masks(3))
+        matcher.advance([sampled])
+        return count, matcher.error
+
+    assert after(b, [x, a]) == (1, None)  # a draft that is not allowed ends the masks
+    assert after(b, [a, x]) == (2, None)
+    assert after(a, [a, x]) == (2, "no text can satisfy it")
 
 
 @pytest.mark.full

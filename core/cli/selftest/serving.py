@@ -17,6 +17,7 @@ _SAMPLERS: list[dict[str, Any]] = [
     {"top_p": 0.9, "top_k": 40, "seed": 1},
     {"min_p": 0.05, "logprobs": 5, "prompt_logprobs": 2},
     {"presence_penalty": 1, "frequency_penalty": 0.5, "repetition_penalty": 1.2},
+    {"allowed_token_ids": [3, 5, 8], "dry_multiplier": 1, "xtc_probability": 0.5},
     {"logit_bias": {5: 1}, "min_tokens": 2},
     {"structured_outputs": StructuredOutputsParams(regex="[a-z]{40}")},
 ]

@@ -33,7 +33,8 @@ class MTPDrafter(Drafter):
                 hidden = self.layer(batch, hidden)
             # The request's own noise and processors make a draft likeliest to equal its sample.
             logits = step.graph_runner.model.logits(hidden).float()
-            draft = step.sampler.sample(logits, rows, following := position + 1)
+            following = position + 1
+            draft = step.sampler.sample(logits, rows, following, step.requests.parameters)
             step.table.write_drafts(
                 rows, position, draft[:, None], torch.full_like(draft, done + 1)
             )

@@ -86,7 +86,8 @@ def test_a_decode_step_with_sampling_and_three_mtp_drafts_is_six_calls(
         (output,) = llm.generate(random_tokens(7), params)  # a decode brings its second page
     assert output.num_drafted_tokens >= 3
     assert len(steps) > 1
-    assert all(step == {"replay": 4, "aten::copy_": 2} for step in steps[1:])
+    assert steps[1] == {"replay": 4, "aten::copy_": 2}  # an upload and a download
+    assert all(step <= steps[1] for step in steps[2:])
 
 
 @pytest.mark.parametrize("tokens", [16, pytest.param(512, marks=FULL)])
