@@ -47,11 +47,24 @@ def _index(shape: torch.Size, x: Tensor, indices: list[Any]) -> Tensor | None:
     return _gather(shape, x, 0, indices[0]) if x.dim() == 1 else None
 
 
+def _concatenate(shape: torch.Size, parts: list[Tensor], dim: int = 0) -> Tensor | None:
+    """Joins the results of a fused projection whose parts have different packings."""
+    plain = all(x.dtype == torch.float32 and x.dim() == 2 and x.is_contiguous() for x in parts)
+    if not plain or dim % 2 == 0:
+        return None
+    out, one = empty(shape), torch.ones(1)
+    for x, to in zip(parts, out.split([x.shape[1] for x in parts], dim=1), strict=True):
+        for row, to_row in zip(x, to, strict=True):  # a copy, as a multiplication by 1
+            launch("add_or_multiply", to_row, row, 0, 0, 1, one, 0, 0, 0, True, 1, 1, len(row))
+    return out
+
+
 _NATIVE: dict[Any, Callable[..., Tensor | None]] = {
     aten.add.Tensor: partial(_arithmetic, False),
     aten.mul.Tensor: partial(_arithmetic, True),
     aten.index_select.default: _gather,
     aten.index.Tensor: _index,
+    aten.cat.default: _concatenate,
 }
 
 

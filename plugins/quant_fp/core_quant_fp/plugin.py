@@ -21,7 +21,7 @@ def core_quant_formats() -> Iterable[QuantFormatEntry]:
     vllm_names = ("modelopt_fp4", "modelopt_mxfp8", "modelopt_mixed")
     yield QuantFormatEntry("modelopt", reads=_READER, aliases=vllm_names)
     yield QuantFormatEntry("core_packed", reads="core_quant_fp.packed:PackedCheckpoint")
-    for name in (*(f"fp{bits}" for bits in range(2, 8)), "deepspeedfp"):
+    for name in ("int8", "int4", "nvfp4", *(f"fp{bits}" for bits in range(2, 8)), "deepspeedfp"):
         yield QuantFormatEntry(name, makes=_MAKER)
 
 

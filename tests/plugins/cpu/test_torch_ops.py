@@ -15,6 +15,7 @@ NATIVE = [
     "x[:, :70].unflatten(1, (7, 10)) + y[0, :7, None]",
     "x[0][ids] * y[0][ids]",
     "x[:, 1:].index_select(1, order)",
+    "torch.cat([x, y[:, :9] * 2], dim=-1)",
 ]
 THROUGH_TORCH = [
     "x.add(y, alpha=3)",
@@ -26,6 +27,7 @@ THROUGH_TORCH = [
     "x.index_select(0, order[-3:])",
     "x[0][ids[:, 0]]",
     "x[:, order]",
+    "torch.cat([x, y])",
 ]
 
 
@@ -33,7 +35,7 @@ THROUGH_TORCH = [
 def test_a_replay_has_the_bits_of_torch(expression):
     torch.manual_seed(0)
     x, y, ids = torch.randn(5, 71), torch.randn(5, 71), torch.randint(71, (5, 4)).int()
-    names = {"x": x, "y": y, "ids": ids, "order": torch.arange(70).flip(0)}
+    names = {"torch": torch, "x": x, "y": y, "ids": ids, "order": torch.arange(70).flip(0)}
     result, replay = CallListCapturer().capture(lambda: eval(expression, names))
     x.normal_(), y.normal_(), ids.random_(-71, 71)
     replay()

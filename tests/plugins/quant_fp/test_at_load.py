@@ -18,6 +18,7 @@ from core.settings import EngineSettings, ModelSettings
 from core.testing import check_format, check_model
 from core.weights import quantize
 from core_quant_fp.recipes import recipe
+from core_quant_fp.rounding import column_importance, is_searched, round_matrix
 from tests.support import checkpoints
 from tests.support import quantized as q
 from tests.support.oracle import PROSE, errors, expected_logprobs, reference_model, tiny
@@ -41,10 +42,15 @@ def settings_of(name):
 
 
 def dequantized(model, settings, head=False):
-    packing = recipe(ModelSettings(**settings))
+    chosen = recipe(ModelSettings(**settings))
     for name, module in model.named_modules():
         if isinstance(module, torch.nn.Linear) and (head or name != "lm_head"):
-            weight = quantize(module.weight.data, packing)
+            values = module.weight.data
+            packing = chosen.head if name == "lm_head" else chosen.general
+            if is_searched(packing):  # the head of mxfp4
+                weight = round_matrix(values, packing, column_importance(values))
+            else:
+                weight = quantize(values, packing)
             module.weight.data.copy_(weight.dequantize(slice(None), torch.float32))
     return model
 
@@ -72,9 +78,11 @@ def test_smollm2_in_each_format(name):
     implied = packed + 2 * model.lm_head.weight.numel()
 
     # Two bits wreck the model, which then magnifies the rounding of an fp16 cache to 0.03.
-    cache = {"kv_cache_dtype": "float32"} if name == "fp2" else {}
+    exact = {"kv_cache_dtype": "float32"} if name == "fp2" else {}
+    if bits == 4:  # which would otherwise round their inputs
+        exact = {"dtype": "float32"}
     before = anonymous_memory()
-    with LLM(checkpoints.SMOL, skip_tokenizer_init=True, **settings_of(name), **cache) as llm:
+    with LLM(checkpoints.SMOL, skip_tokenizer_init=True, **settings_of(name), **exact) as llm:
         # Beyond the weights, only the first huge page of each cache tensor and of a few tables.
         assert anonymous_memory() - before < implied + (170 << 20)
         tokens = AutoTokenizer.from_pretrained(checkpoints.SMOL)(PROSE)["input_ids"][:300]
@@ -96,7 +104,9 @@ def test_each_format_with_ragged_rows_and_a_tied_head(tmp_path, name):
     "name", [pytest.param(each, marks=[pytest.mark.full] * (each != "fp8")) for each in FORMATS]
 )
 def test_each_format_loses_what_its_mantissa_implies_on_one_rank_and_on_several(llama, name):
-    half_a_step = 2.0 ** -(recipe(ModelSettings(**settings_of(name))).minifloat.mantissa + 1)
+    half_a_step = 2.0 ** -(
+        recipe(ModelSettings(**settings_of(name))).general.minifloat.mantissa + 1
+    )
     # Two bits hold only zero and a row's peak, so most values are lost outright.
     tolerance = 0.9 if name == "fp2" else half_a_step
     assert check_format(llama, tolerance=tolerance, **settings_of(name)) > half_a_step / 4
@@ -110,7 +120,7 @@ def test_fp8_and_mxfp4_round_as_other_tools_do(llama, tmp_path):
     assert errors(llm, reference_model(expected), PROMPT).max() < 2e-4
 
     values = torch.randn(500, 64, generator=torch.manual_seed(0))
-    ours = quantize(values, recipe(ModelSettings(quantization="mxfp4"))).scales
+    ours = quantize(values, recipe(ModelSettings(quantization="mxfp4")).general).scales
     assert torch.equal(ours.float(), generate_mx_scales(values.view(500, 2, 32).abs().amax(-1)))
 
 
