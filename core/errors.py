@@ -25,6 +25,18 @@ class InvalidRequestError(CoreError, ValueError):
         self.param = param
 
 
+class ContextLengthError(InvalidRequestError):
+    """The prompt, with any output that it must leave room for, is longer than the context.
+
+    Agents match the start of its message, and then shorten their history.
+    """
+
+    def __init__(self, problem: str, param: str, tokens: int, limit: int) -> None:
+        """`tokens` is how many the request needs, or a lower bound if the prompt is huge."""
+        super().__init__(f"This model's maximum context length is {limit} tokens. {problem}", param)
+        self.tokens, self.limit = tokens, limit
+
+
 class EngineDeadError(CoreError):
     """The engine has stopped, and serves nothing more."""
 

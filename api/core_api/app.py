@@ -1,7 +1,6 @@
 """The FastAPI app and its routes."""
 
 import sys
-import time
 from typing import TYPE_CHECKING, Any
 
 from fastapi import FastAPI, Request, Response
@@ -13,12 +12,12 @@ from starlette.middleware.cors import CORSMiddleware
 import core
 from core.errors import CoreError
 from core_api.access_log import ID_HEADERS, AccessLogMiddleware
-from core_api.errors import Json, as_api_error, retry_later
+from core_api.errors import as_api_error, retry_later
 from core_api.http_response import GenerationResponse, json_response
 from core_api.metrics import Metrics
 from core_api.middleware import AccessMiddleware
-from core_api.protocols import GENERATION_ROUTES, Route, tokens
-from core_api.protocols.messages import CountRequest, count_tokens
+from core_api.protocols import GENERATION_ROUTES, Route
+from core_api.protocols.routes import add_model_routes, add_store_routes, add_token_routes
 from core_api.service import Service
 from core_api.settings import ServeSettings
 
@@ -56,7 +55,9 @@ def create_app(
         app.add_exception_handler(kind, _error_response)
     for path, route in GENERATION_ROUTES.items():
         _add_generation_route(app, service, path, route)
-    _add_model_routes(app, service)
+    add_model_routes(app, service)
+    add_token_routes(app, service)
+    add_store_routes(app, service)
     _add_operations_routes(app, service, metrics)
     return app
 
@@ -71,35 +72,6 @@ def _add_generation_route(app: FastAPI, service: Service, path: str, route: Rout
 
     generate.__annotations__["request"] = route.request
     app.post(path, name=route.handler.__name__)(generate)
-
-
-def _add_model_routes(app: FastAPI, service: Service) -> None:
-    common = {"created": int(time.time()), "owned_by": "core"}
-
-    def model_card(name: str) -> Json:
-        return {"id": name, "object": "model", **common, "max_model_len": service.llm.max_model_len}
-
-    @app.get("/v1/models")
-    async def list_models() -> Response:
-        return json_response(
-            {"object": "list", "data": [model_card(name) for name in service.names]}
-        )
-
-    @app.get("/v1/models/{model:path}")
-    async def get_model(model: str) -> Response:
-        return json_response(model_card(service.resolve_model(model)))
-
-    @app.post("/v1/messages/count_tokens")
-    async def count(request: CountRequest) -> Response:
-        return json_response(await count_tokens(service, request))
-
-    @app.post("/tokenize")
-    async def tokenize(request: tokens.TokenizeRequest) -> Response:
-        return json_response(await tokens.tokenize(service, request))
-
-    @app.post("/detokenize")
-    async def detokenize(request: tokens.DetokenizeRequest) -> Response:
-        return json_response(await tokens.detokenize(service, request))
 
 
 def _add_operations_routes(app: FastAPI, service: Service, metrics: Metrics) -> None:

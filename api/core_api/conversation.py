@@ -15,10 +15,11 @@ from core.parsers import (
     Reasoning,
     ToolSyntax,
 )
+from core_api.custom_input import CustomInput
 from core_api.errors import Json
 from core_api.generation import OutputStream
-from core_api.service import RequestOptions, Service
-from core_api.tools import ToolConfig
+from core_api.service import RequestOptions, Service, offload_if_large
+from core_api.tools import Tool, ToolConfig
 
 _WORK_PER_MESSAGE = 100
 _LARGE = 1 << 20
@@ -46,29 +47,35 @@ class Conversation:
         return sum(_WORK_PER_MESSAGE + len(t) if isinstance(t, str) else _LARGE for t in plain)
 
     def render(self, llm: AsyncLLM) -> str:
-        tools = self.tool_config.tools if self.tool_config.active else []
         effort = {"reasoning_effort": self.effort} if self.effort else {}
         (text,) = llm.render_chat(
             self.messages,
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
             chat_template_kwargs=effort | self.template_kwargs,
-            tools=[tool.for_template() for tool in tools] or None,
+            tools=[tool.for_template() for tool in self.tool_config.listed] or None,
         )
         return text
+
+    async def count_tokens(self, service: Service) -> int:
+        return await offload_if_large(
+            lambda: len(service.tokenize(self.render(service.llm), False)), self.size
+        )
 
 
 class TurnParser:
     """Splits one choice's output into reasoning, content and tool calls.
 
-    It adds two things to `OutputParser`: it counts reasoning tokens, and it drops every call after
-    the first if parallel calls are off.
+    It adds three things to `OutputParser`: it counts reasoning tokens, it drops every call after
+    the first if parallel calls are off, and it gives a custom tool's arguments as plain text.
     """
 
     def __init__(
         self, llm: AsyncLLM, tool_config: ToolConfig, syntax: ToolSyntax | None, tail: str
     ) -> None:
         self._llm, self._syntax, self._parallel = llm, syntax, tool_config.parallel
+        self._tools = {tool.name: tool for tool in tool_config.tools}
+        self._custom_input: CustomInput | None = None
         self._parser = None
         if llm.reasoning_syntax or syntax:
             schemas = {tool.name: tool.schema for tool in tool_config.tools}
@@ -87,13 +94,32 @@ class TurnParser:
         assert self._syntax
         return self._syntax.call_id()
 
+    def tool(self, name: str) -> Tool:
+        """Return the tool that the model calls by this name, even if the request has none."""
+        return self._tools.get(name) or Tool(name, None, None, False)
+
     def parse(self, output: CompletionOutput) -> list[Event]:
         if not self._parser:
             return [Content(output.text)] if output.text else []
         self._count_reasoning_tokens(output.token_ids)
         events = self._parser.push(output.text)
         events += self._parser.finish() if output.finish_reason else ()
-        return [event for event in events if self._should_emit(event)]
+        events = [
+            new for event in events if self._should_emit(event) for new in self._unwrap(event)
+        ]
+        return events + self._end_custom_input() if output.finish_reason else events
+
+    def _unwrap(self, event: Event) -> list[Event]:
+        if self._custom_input and isinstance(event, CallArguments):
+            return [CallArguments(text)] if (text := self._custom_input.push(event.text)) else []
+        ending = self._end_custom_input()
+        if isinstance(event, CallStart) and self.tool(event.name).kind == "custom":
+            self._custom_input = CustomInput()
+        return [*ending, event]
+
+    def _end_custom_input(self) -> list[Event]:
+        ended, self._custom_input = self._custom_input, None
+        return [CallArguments(text)] if ended and (text := ended.finish()) else []
 
     def _should_emit(self, event: Event) -> bool:
         self._saw_reasoning |= isinstance(event, Reasoning)
@@ -128,12 +154,16 @@ async def start_chat(
             options, params=options.params.model_copy(update={"structured_outputs": constraint})
         )
 
+    if not llm.reasoning_syntax and options.params.thinking_token_budget is not None:
+        within_any_budget = options.params.model_copy(update={"thinking_token_budget": None})
+        options = replace(options, params=within_any_budget)
+
     def prompts() -> list[dict[str, Any]]:
         nonlocal tail
         assert llm.tokenizer
         # The template writes whatever special tokens the model expects, BOS included.
         text = conversation.render(llm)
-        tokens = llm.encode(text, add_special_tokens=False)
+        tokens = service.encode(text, False, options)
         tail = llm.tokenizer.tail(tokens)
         return [{"prompt": text, "prompt_token_ids": tokens}]
 

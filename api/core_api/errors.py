@@ -10,7 +10,14 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
-from core.errors import CoreError, EngineDeadError, InvalidRequestError, printable, summarize
+from core.errors import (
+    ContextLengthError,
+    CoreError,
+    EngineDeadError,
+    InvalidRequestError,
+    printable,
+    summarize,
+)
 from core.settings import explain
 from core_api.request_record import current_request
 
@@ -61,6 +68,18 @@ class ApiError(CoreError):
         return Response(json.dumps(self.body(path)), self.status, self.headers, "application/json")
 
 
+class _PromptTooLongError(ApiError):
+    """A `ContextLengthError`, with the code and the words that each protocol's clients look for."""
+
+    def __init__(self, cause: ContextLengthError) -> None:
+        super().__init__(400, str(cause), cause.param, "context_length_exceeded")
+        self._message = f"prompt is too long: {cause.tokens} tokens > {cause.limit} maximum"
+
+    def anthropic(self) -> Json:
+        error = {"type": "invalid_request_error", "message": self._message}
+        return {"type": "error", "error": error}
+
+
 def retry_later(status: int, message: str, seconds: int) -> ApiError:
     return ApiError(status, message, headers={"Retry-After": str(seconds)})
 
@@ -85,6 +104,8 @@ def _convert(error: Exception) -> ApiError:
             return _validation_error(first, first["loc"])
         case HTTPException():
             return ApiError(error.status_code, error.detail, headers=error.headers)
+        case ContextLengthError():
+            return _PromptTooLongError(error)
         case InvalidRequestError():
             return ApiError(400, str(error), error.param)
         case EngineDeadError():

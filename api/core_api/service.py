@@ -5,19 +5,21 @@ import json
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from core import AsyncLLM, RequestOutput, SamplingParams
-from core.errors import InvalidRequestError
+from core.errors import ContextLengthError, InvalidRequestError
 from core_api.errors import ApiError, retry_later
 from core_api.generation import OutputStream
 from core_api.request_queue import RequestQueue
 from core_api.request_record import current_request
-from core_api.settings import ServiceSettings
+from core_api.response_store import ResponseStore
+from core_api.settings import ServeSettings, ServiceSettings
 
 T = TypeVar("T")
 _MAX_INLINE_WORK = 2000  # work is measured in characters of prompt
 _WORK_PER_CHOICE = 200
+_WORK_PER_WORD = 50
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,11 @@ class RequestOptions:
     max_tokens_field: str | None = None
     """The request field that set max_tokens. If this is given and the context cannot hold that many
     tokens, the request is refused. Otherwise its output just ends with the context."""
+    truncate_to: int | None = None
+    """The most tokens of a prompt to keep. -1 is as many as leave room for the output."""
+    truncation_side: Literal["left", "right"] = "left"
+    returns_prompt: bool = False
+    """Whether each choice of the response repeats its prompt."""
 
 
 class Service:
@@ -46,6 +53,9 @@ class Service:
         self._queue = RequestQueue(max_queue, max_queued_tokens, lambda: llm.stats.running)
         self.names = settings.served_model_name or [llm.model_name]
         self.draining = False
+        # A batch stores nothing, since none of its lines can know another's id.
+        stored = settings.max_stored_response_bytes if isinstance(settings, ServeSettings) else 0
+        self.responses = ResponseStore(stored)
         # A new grammar blocks its thread while it compiles. With many threads, requests whose
         # grammars are already cached do not wait behind those.
         self._grammar_threads = ThreadPoolExecutor(128, "core-api-grammars")
@@ -80,6 +90,10 @@ class Service:
             for prompt in salted:
                 lengths.append(len(prompt["prompt_token_ids"]))
                 self._check_context(options, lengths[-1])
+            if options.returns_prompt:
+                copies = (params.n - 1) * (1 + (params.prompt_logprobs or 0))
+                what = "prompt tokens and alternatives to repeat in further choices"
+                self._check("n", copies * sum(lengths), what, "max_repeated_tokens")
             return self.llm.generate(salted, params, priority=options.priority)  # type: ignore[arg-type]
 
         try:
@@ -87,6 +101,8 @@ class Service:
                 outputs = await asyncio.wrap_future(self._grammar_threads.submit(accept))
             else:
                 size += len(params.logit_bias or ()) + len(params.stop_token_ids)
+                size += len(params.allowed_token_ids or ()) + len(params.dry_sequence_breaker_ids)
+                size += _WORK_PER_WORD * (len(params.bad_words) + len(params.dry_sequence_breakers))
                 outputs = await offload_if_large(accept, size + _WORK_PER_CHOICE * choices)
             self._queue.add_tokens(sum(lengths))
         except BaseException:
@@ -96,6 +112,19 @@ class Service:
         if record := current_request.get():
             record.params, record.generation = params, generation
         return generation
+
+    def encode(self, text: str, add_special_tokens: bool, options: RequestOptions) -> list[int]:
+        """Tokenise a prompt, and truncate it if the request asks for that."""
+        if options.truncate_to is None:
+            return self.llm.encode(text, add_special_tokens=add_special_tokens)
+        return self.truncate(self.tokenize(text, add_special_tokens), options)
+
+    def truncate(self, tokens: list[int], options: RequestOptions) -> list[int]:
+        if (keep := options.truncate_to) is None:
+            return tokens
+        if keep == -1:
+            keep = max(self.llm.max_model_len - (options.params.max_tokens or 1), 1)
+        return tokens[-keep:] if options.truncation_side == "left" else tokens[:keep]
 
     def tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
         """Tokenise any text, even one that is too long to be a prompt."""
@@ -134,11 +163,12 @@ class Service:
     def _check_context(self, options: RequestOptions, prompt_len: int) -> None:
         wanted, context = options.params.max_tokens, self.llm.max_model_len
         if options.max_tokens_field and wanted and prompt_len < context < prompt_len + wanted:
-            raise InvalidRequestError(
-                f"The maximum context length is {context} tokens, but the prompt has {prompt_len} "
-                f"and {options.max_tokens_field} is {wanted}. Shorten the prompt, or ask for at "
-                f"most {context - prompt_len}.",
-                options.max_tokens_field,
+            problem = (
+                f"The prompt has {prompt_len} and {options.max_tokens_field} is {wanted}. Shorten "
+                f"the prompt, or ask for at most {context - prompt_len}."
+            )
+            raise ContextLengthError(
+                problem, options.max_tokens_field, prompt_len + wanted, context
             )
 
 

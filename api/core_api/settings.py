@@ -4,7 +4,7 @@ import json
 import os
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, model_validator
 
 from core.settings import Count, EngineSettings, ExpandedPath, Listed
 
@@ -15,6 +15,10 @@ def _json_list(value: Any) -> Any:
     if len(items) == 1 and isinstance(items[0], str) and items[0].startswith("["):
         return json.loads(items[0])
     return items
+
+
+def _zero_or_count(value: Any) -> int:
+    return 0 if str(value) == "0" else TypeAdapter(Count).validate_python(value)
 
 
 def _usable_keys(keys: list[str]) -> list[str]:
@@ -35,7 +39,7 @@ class ServiceSettings(EngineSettings):
         "limits on requests": (
             *("max_body_bytes", "max_json_depth", "max_json_values", "max_json_objects"),
             *("max_choices", "max_stops", "max_stop_length", "max_schema_bytes"),
-            "max_tokenize_chars",
+            *("max_repeated_tokens", "max_tokenize_chars"),
         ),
     }
 
@@ -69,6 +73,9 @@ class ServiceSettings(EngineSettings):
     max_schema_bytes: Count = 512 << 10
     """The largest JSON schema, regular expression or grammar, or set of enforced tools."""
 
+    max_repeated_tokens: Count = 4_000_000
+    """The most prompt tokens and logprobs that a response repeats for choices beyond the first."""
+
     max_tokenize_chars: Count = 4_000_000
     """The longest text that may be tokenised or counted, whatever the context length."""
 
@@ -79,6 +86,7 @@ class ServeSettings(ServiceSettings):
     help_groups: ClassVar[dict[str, tuple[str, ...]]] = {
         "common options": ("host", "port", "api_key"),
         "limits on requests": ("max_queue_length", "max_queued_tokens", "request_read_timeout"),
+        "prompts and answers": ("max_stored_response_bytes",),
         "failures": ("shutdown_timeout",),
         "logs": ("disable_log_stats", "access_log", "otlp_traces_endpoint"),
         "CORS and TLS": (
@@ -130,6 +138,11 @@ class ServeSettings(ServiceSettings):
 
     request_read_timeout: float = Field(default=30, gt=0)
     """The seconds that a client gets to send its headers, and then each MiB of its body."""
+
+    max_stored_response_bytes: Annotated[int, BeforeValidator(_zero_or_count), Field(ge=0)] = (
+        256 << 20
+    )
+    """The memory for responses that `previous_response_id` can continue. 0 stores none."""
 
     shutdown_timeout: float = Field(default=25, ge=0)
     """The seconds that open requests get to finish, after SIGTERM or Ctrl-C."""

@@ -11,7 +11,7 @@ from typing import Any, NotRequired, TypedDict, TypeVar
 
 from msgspec.structs import replace
 
-from core.errors import InvalidRequestError
+from core.errors import ContextLengthError, InvalidRequestError
 from core.frontend.assets import Assets
 from core.frontend.chat import Message
 from core.frontend.logits_processors import ProcessorRequest, check_token_ids
@@ -116,17 +116,15 @@ class InputProcessor:
             raise InvalidRequestError(message, "prompt")
         size = _CHARACTERS_PER_TOKEN * (self._max_model_len + 1024)
         while 2 * size < len(text):
-            if len(tokenizer.encode(text[:size], False)) > self._max_model_len + 1024:
-                raise self._too_long(f"{len(text)} characters")
+            if (count := len(tokenizer.encode(text[:size], False))) > self._max_model_len + 1024:
+                raise self._too_long(f"{len(text)} characters", count)
             size *= 2
         return tokenizer.encode(text, add_special_tokens)
 
-    def _too_long(self, length: str) -> InvalidRequestError:
-        return InvalidRequestError(
-            f"The prompt has {length}, but the maximum context length is "
-            f"{self._max_model_len} tokens, output included. Shorten it.",
-            "prompt",
-        )
+    def _too_long(self, length: str, tokens: int) -> ContextLengthError:
+        problem = f"The prompt has {length}, and the output needs room too. Shorten it."
+        limit = self._max_model_len
+        return ContextLengthError(problem, "prompt", max(tokens, limit + 1), limit)
 
     def _accept_prompt(
         self, shared: _Shared, index: int, prompt: Any, params: Any, priority: Any
@@ -178,7 +176,7 @@ class InputProcessor:
     def _max_tokens(self, params: SamplingParams, prompt_len: int) -> int:
         room, wanted = self._max_model_len - prompt_len, self._resolved(params, "max_tokens")
         if room < (0 if wanted == 0 else 1):
-            raise self._too_long(f"{prompt_len} tokens")
+            raise self._too_long(f"{prompt_len} tokens", prompt_len)
         max_tokens = room if wanted is None else min(wanted, room)
         if params.min_tokens > max_tokens:
             message = (

@@ -30,8 +30,8 @@ _Words = Annotated[
 
 @dataclass(frozen=True, kw_only=True, config=ConfigDict(extra="forbid"))
 class StructuredOutputsParams:
-    """A constraint on the output. Set exactly one of `json`, `json_object`, `regex`, `choice` and
-    `grammar`."""
+    """A constraint on the output. Set exactly one of `json`, `json_object`, `regex`, `choice`,
+    `grammar` and `structural_tag`."""
 
     json: dict[str, Any] | str | None = None
     """JSON that is valid under this schema."""
@@ -45,11 +45,14 @@ class StructuredOutputsParams:
     """Compact JSON."""
     whitespace_pattern: str | None = None
     """A regular expression for the gaps in JSON. Unset, up to 20 spaces, tabs and newlines."""
+    structural_tag: str | None = None
+    """Free text with constrained parts, as the JSON of one of vLLM's structural tags."""
 
     def __post_init__(self) -> None:
         kinds = (self.json, self.json_object or None, self.regex, self.choice, self.grammar)
-        if sum(kind is not None for kind in kinds) != 1:
-            raise ValueError("needs exactly one of json, json_object, regex, choice and grammar")
+        if sum(kind is not None for kind in (*kinds, self.structural_tag)) != 1:
+            names = "json, json_object, regex, choice, grammar and structural_tag"
+            raise ValueError(f"needs exactly one of {names}")
 
 
 class SamplingParams(BaseModel):

@@ -8,9 +8,11 @@ from core.errors import InvalidRequestError, summarize
 from core.frontend.assets import Assets
 from core.frontend.grammar_validator import GrammarValidator, Validation
 from core.frontend.params import SamplingParams, StructuredOutputsParams
+from core.frontend.structural_tags import structural_tag_grammar
 from core.frontend.tokenizer import Tokenizer
 from core.messages import GrammarVocabulary
 from core.parsers import ReasoningSyntax, spell, text_until
+from core.parsers.enforceable import enforceable
 
 _PARAM = "structured_outputs"
 _WHITESPACE = r"[\x20\x0A\x09]{1,20}"  # bounded, or a small model may write nothing else
@@ -40,7 +42,7 @@ class GrammarBuilder:
 
         vocabulary, validator = self._start(tokenizer)
         try:
-            result = validator.validate(answer := _answer_grammar(constraint))
+            result = validator.validate(answer := _answer_grammar(constraint, tokenizer))
         except (ValueError, TypeError, RecursionError) as error:
             result = Validation(summarize(error)[:300])
         if not (problem := result.error):
@@ -50,6 +52,7 @@ class GrammarBuilder:
                 parts.insert(0, {"lark_grammar": rules})
             return json.dumps({"grammars": parts}), vocabulary
         kind = "JSON schema" if constraint.json is not None else "grammar"
+        kind = kind if constraint.structural_tag is None else "structural_tag"
         raise InvalidRequestError(f"The {kind} cannot be enforced: {problem.rstrip('.')}.", _PARAM)
 
     def close(self) -> None:
@@ -66,7 +69,7 @@ class GrammarBuilder:
             return self._started
 
 
-def _answer_grammar(constraint: StructuredOutputsParams) -> dict[str, Any]:
+def _answer_grammar(constraint: StructuredOutputsParams, tokenizer: Tokenizer) -> dict[str, Any]:
     from llguidance import regex_to_lark
 
     if constraint.regex is not None:
@@ -78,6 +81,8 @@ def _answer_grammar(constraint: StructuredOutputsParams) -> dict[str, Any]:
         return {
             "lark_grammar": "start: CHOICE\nCHOICE: " + " | ".join(map(_quote, constraint.choice))
         }
+    if (tag := constraint.structural_tag) is not None:
+        return {"lark_grammar": structural_tag_grammar(tag, tokenizer.added_tokens)}
     if constraint.grammar is not None:
         return {"lark_grammar": constraint.grammar}  # or GBNF, which the validator translates
     schema = {"type": "object"} if constraint.json is None else constraint.json
@@ -87,7 +92,7 @@ def _answer_grammar(constraint: StructuredOutputsParams) -> dict[str, Any]:
     spacing: dict[str, Any] = {"whitespace_pattern": constraint.whitespace_pattern or _WHITESPACE}
     if constraint.disable_any_whitespace or constraint.whitespace_pattern == "":
         spacing = {"whitespace_flexible": False}
-    return {"json_schema": {"x-guidance": spacing} | schema}
+    return {"json_schema": {"x-guidance": spacing} | enforceable(schema)}
 
 
 def _quote(text: str) -> str:

@@ -42,3 +42,9 @@ def describe_result(content: str) -> str:
 
 def describe_documents(documents: Sequence[Mapping[str, Any]]) -> str:
     return "You can draw on these documents:\n" + "\n".join(map(dumps, documents))
+
+
+def fold_into_text(document: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the document with its title, and any other field but its id, as lines of its text."""
+    lines = [f"{key}: {value}" for key, value in document.items() if key not in ("doc_id", "text")]
+    return {**document, "text": "\n".join([*lines, str(document.get("text", ""))])}

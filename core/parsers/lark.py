@@ -5,6 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from core.parsers.enforceable import enforceable
+
 # Allow at most one space: given unlimited whitespace, a small model may write nothing else.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
@@ -22,7 +24,7 @@ def spell(text: str, added_tokens: Mapping[str, int]) -> str:
 
 def json_rule(schema: Mapping[str, Any]) -> str:
     """Return an expression for JSON that is valid under the schema."""
-    return "%json " + json.dumps({**schema, "x-guidance": _SPACING})
+    return "%json " + json.dumps({**enforceable(schema), "x-guidance": _SPACING})
 
 
 def text_until(name: str, end: str, added_tokens: Mapping[str, int]) -> str:

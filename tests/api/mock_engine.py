@@ -15,7 +15,7 @@ from transformers import PreTrainedTokenizerFast
 from core import AsyncLLM
 from core.frontend.assets import Assets
 from core.frontend.input_processor import InputProcessor
-from core.messages import EngineOutput
+from core.messages import EngineOutput, TokenLogprobs
 from core.plugins import Registry
 from core_api.app import create_app
 from core_api.service import Service
@@ -89,7 +89,10 @@ class MockLLM(AsyncLLM):
                 for start in range(0, len(tokens), self.step):
                     reason = last if start + self.step >= len(tokens) else None
                     chunk = tokens[start : start + self.step]
-                    done = state.apply(EngineOutput(request.id, chunk, finish_reason=reason))
+                    output = EngineOutput(request.id, chunk, finish_reason=reason)
+                    if request.sampling.logprobs is not None:
+                        output.logprobs = [TokenLogprobs(0, 1, [t], [0]) for t in chunk]
+                    done = state.apply(output)
                     yield state.take()
                     if done:
                         break

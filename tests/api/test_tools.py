@@ -210,8 +210,11 @@ def test_responses_options(gpt):
     assert isinstance(gpt.responses.parse(input=ASK, text_format=Place, **ACT).output_parsed, Place)
     cut = gpt.responses.create(input=ASK, max_output_tokens=2, **ACT)
     assert (cut.status, cut.incomplete_details.reason) == ("incomplete", "max_output_tokens")
-    with pytest.raises(openai.BadRequestError, match="stores no responses"):
-        gpt.responses.create(input=ASK, previous_response_id=cut.id, **ACT)
+    asked = gpt.responses.create(input=ASK, tools=[{"type": "function", **WEATHER}], **ACT)
+    result = {"type": "function_call_output", "call_id": asked.output[-1].call_id, "output": "22"}
+    final = gpt.responses.create(input=[result], previous_response_id=asked.id, **ACT)
+    whole = gpt.responses.input_tokens.count(input=[*ASK, *asked.output, result])
+    assert (final.output_text, final.usage.input_tokens) == (FORECAST, whole.input_tokens)
 
 
 @pytest.mark.parametrize(
@@ -220,7 +223,7 @@ def test_responses_options(gpt):
         ("chat/completions", {"tool_choice": "required"}, "tools is empty"),
         ("chat/completions", {"tools": TOOLS, "tool_choice": CLOCK}, "not among the tools"),
         ("chat/completions", {"tools": TOOLS * 2}, "same name"),
-        ("chat/completions", {"tools": [{"type": "custom"}]}, "tools.0.type"),
+        ("chat/completions", {"tools": [{"type": "custom"}]}, "tools.0.custom is required"),
         ("chat/completions", {"tools": TOOLS, "guided_regex": "a"}, "only be held to JSON"),
         ("chat/completions", {"typical_p": 0.5}, "typical_p is not supported"),
         ("chat/completions", {"messages": [{"role": "assistant", "tool_calls": [1]}]}, "function"),
@@ -231,7 +234,7 @@ def test_responses_options(gpt):
         ("chat/completions", {"guided_grammar": "root ::= root"}, "cannot be enforced"),
         ("responses", {"temperature": -1}, "temperature"),
         ("messages", {"tool_choice": {"type": "tool", "name": "a"}}, "not among the tools"),
-        ("messages", {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools.0.type"),
+        ("messages", {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "bash_20250124"),
     ],
 )
 def test_what_cannot_be_done_is_refused(http, route, change, message):
@@ -240,3 +243,19 @@ def test_what_cannot_be_done_is_refused(http, route, change, message):
     reply = http.post(f"/v1/{route}", json=body)
     assert reply.status_code == 400
     assert message in reply.json()["error"]["message"]
+
+
+def test_vllms_fields_reach_the_engine(gpt, http):
+    def answer(**extra):
+        options = {"max_tokens": 8, "logprobs": True, "extra_body": extra}
+        return gpt.chat.completions.create(messages=ASK, **options | ACT).choices[0]
+
+    assert answer(thinking_token_budget=1).message.reasoning == "I should"
+    assert "should" not in str(answer(bad_words=["<think>"]).message)
+    only = ord("a") - 33
+    choice = answer(allowed_token_ids=[only], return_tokens_as_token_ids=True)
+    assert choice.message.content == "a" * 8
+    assert {each.token for each in choice.logprobs.content} == {f"token_id:{only}"}
+    body = {"prompt": "a", "logprobs": 0, "max_tokens": 1, "return_tokens_as_token_ids": True}
+    reply = http.post("/v1/completions", json=body | {"allowed_token_ids": [only]}).json()
+    assert reply["choices"][0]["logprobs"]["tokens"] == [f"token_id:{only}"]

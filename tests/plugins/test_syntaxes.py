@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import jsonschema
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from core.frontend.tools import write_calls
@@ -324,6 +324,8 @@ def schema_of(value):
 @given(arguments=st.dictionaries(KEYS, VALUES, max_size=3))
 def test_any_arguments_come_back_equal(form, arguments):
     syntax, write, _ = FORMS[form]
+    # In M3's XML an empty array, object and string look alike, so an array cannot mix them.
+    assume(form != "minimax_m3" or not re.search(r"\[\]|\{\}", dumps(arguments)[1:]))
     schemas = {"f": schema_of(arguments) if form in UNTYPED else {}}
     layout = syntax.layout({})
     own = write_calls([{"name": "f", "arguments": arguments, "text": dumps(arguments)}], layout)

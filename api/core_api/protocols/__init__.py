@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel
 
 from core_api.http_response import ResponseBuilder
-from core_api.protocols.chat import ChatRequest, answer_chat
+from core_api.protocols.chat import answer_chat
+from core_api.protocols.chat_request import ChatRequest
 from core_api.protocols.completions import CompletionRequest, answer_completion
 from core_api.protocols.messages import MessagesRequest, answer_messages
 from core_api.protocols.responses import ResponsesRequest, answer_responses

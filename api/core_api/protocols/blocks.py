@@ -13,6 +13,7 @@ from core_api.conversation import TurnParser
 from core_api.errors import Json
 from core_api.generation import OutputStream
 from core_api.http_response import ResponseBuilder
+from core_api.tools import Tool
 
 
 @dataclass
@@ -21,20 +22,28 @@ class Block:
 
     index: int
     kind: Literal["reasoning", "text", "call"]
-    name: str = ""
+    tool: Tool | None = None
     call_id: str = ""
     chunks: list[str] = field(default_factory=list)
 
     @property
     def text(self) -> str:
-        """For a call, this is its arguments."""
+        """For a call, this is its arguments, or a custom tool's input."""
         return "".join(self.chunks)
+
+    @property
+    def arguments(self) -> Json:
+        """A call's arguments as an object, which is empty if they are incomplete."""
+        try:
+            return msgspec.json.decode(self.text, type=dict)
+        except (msgspec.MsgspecError, RecursionError):
+            return {}
 
 
 def _new_block(blocks: list[Block], parser: TurnParser, event: Event) -> Block | None:
     """Return the block that this event starts, or None if it continues the last one."""
     if isinstance(event, CallStart):
-        return Block(len(blocks), "call", event.name, parser.call_id())
+        return Block(len(blocks), "call", parser.tool(event.name), parser.call_id())
     if isinstance(event, CallArguments):
         return None
     block = Block(len(blocks), "reasoning" if isinstance(event, Reasoning) else "text")

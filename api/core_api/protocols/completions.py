@@ -21,9 +21,9 @@ class CompletionRequest(GenerationRequest):
     """The body of a completion request."""
 
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = GenerationRequest.unsupported | {
-        "reasoning_effort": (),
-        "tool_choice": ("none", "auto"),
-        "tools": ([],),
+        **dict.fromkeys(("reasoning", "reasoning_effort", "thinking"), ()),
+        **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
+        **dict.fromkeys(("tools", "functions", "documents"), ([],)),
     }
 
     prompt: Annotated[
@@ -36,6 +36,10 @@ class CompletionRequest(GenerationRequest):
     echo: bool = False
     add_special_tokens: bool = True
 
+    @property
+    def returns_prompt(self) -> bool:
+        return self.echo or super().returns_prompt
+
 
 async def answer_completion(service: Service, request: CompletionRequest) -> ChoicesBuilder:
     llm, model = service.llm, service.resolve_model(request.model)
@@ -45,9 +49,9 @@ async def answer_completion(service: Service, request: CompletionRequest) -> Cho
 
     def prepare(prompt: Any) -> Json:
         if not isinstance(prompt, str):
-            return {"prompt_token_ids": prompt}
-        ids = llm.encode(prompt, add_special_tokens=request.add_special_tokens)
-        return {"prompt": prompt, "prompt_token_ids": ids}
+            return {"prompt_token_ids": service.truncate(prompt, options)}
+        ids = service.encode(prompt, request.add_special_tokens, options)
+        return {"prompt_token_ids": ids} | ({} if options.truncate_to else {"prompt": prompt})
 
     counts = [request.prompt_logprobs, request.logprobs if request.echo else None]
     options = request.options(
@@ -113,7 +117,8 @@ class _CompletionBuilder(ChoicesBuilder):
         tokenizer, top = self._tokenizer, self._request.logprobs or 0
 
         def name(token: int) -> str:
-            return tokenizer.token_text(token) if tokenizer else f"token_id:{token}"
+            as_text = not self._request.return_tokens_as_token_ids
+            return tokenizer.token_text(token) if tokenizer and as_text else f"token_id:{token}"
 
         for token, position in zip(tokens, positions, strict=True):
             table["tokens"].append(name(token))
@@ -133,7 +138,7 @@ class _CompletionBuilder(ChoicesBuilder):
             in_text = token not in tokenizer.special_ids or (
                 not self._request.skip_special_tokens
                 if echo is None
-                else echo.startswith(name(token), text_offset.offset)
+                else echo.startswith(tokenizer.token_text(token), text_offset.offset)
             )
             if in_text:
                 text_offset.advance(tokenizer.token_bytes(token))

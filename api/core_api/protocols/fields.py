@@ -1,5 +1,6 @@
 """The base model and field types that every protocol's requests use."""
 
+import json
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import (
@@ -26,7 +27,9 @@ CHAT_ONLY_FIELDS: dict[str, tuple[Any, ...]] = {
     "stop": ([],),
     "logit_bias": ({},),
     "repetition_penalty": (1,),
-    "min_p": (0,),
+    **dict.fromkeys(("min_p", "dry_multiplier", "xtc_probability"), (0,)),
+    **dict.fromkeys(("bad_words", "documents"), ([],)),
+    **dict.fromkeys(("allowed_token_ids", "truncate_prompt_tokens"), ()),
     "n": (1,),
 }
 """Chat completion fields that the other protocols refuse. See `RequestModel.unsupported`."""
@@ -47,6 +50,14 @@ def either(forms: str) -> WrapValidator:
 def text_as_part(kind: str) -> BeforeValidator:
     """Let a list of content parts be given as a plain string, which becomes its only part."""
     return BeforeValidator(lambda v: [{"type": kind, "text": v}] if isinstance(v, str) else v)
+
+
+def media_note(kind: str) -> str:
+    """What the model reads in place of an image or a file that a tool returned.
+
+    A refusal would end an agent's session, since every later request repeats that result.
+    """
+    return f"[The result has a part of the type {kind}, which this model cannot read.]"
 
 
 class RequestModel(BaseModel):
@@ -84,10 +95,14 @@ class Schema(RequestModel):
 class Format(Schema):
     """A response format. Chat nests its schema under `json_schema`; the other protocols do not."""
 
-    type: Literal["text", "json_object", "json_schema"] = "text"
+    model_config = ConfigDict(extra="allow")  # a structural tag has fields of its own
+
+    type: Literal["text", "json_object", "json_schema", "structural_tag"] = "text"
     json_schema: Schema | None = None
 
     def constraint(self, param: str) -> StructuredOutputsParams | None:
+        if self.type == "structural_tag":
+            return StructuredOutputsParams(structural_tag=json.dumps(self.model_extra))
         if self.type != "json_schema":
             return StructuredOutputsParams(json_object=True) if self.type != "text" else None
         if (schema := (self.json_schema or self).definition) is None:

@@ -1,8 +1,8 @@
 """The request fields that completions and chat completions share."""
 
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import ConfigDict, Field, field_validator
+from pydantic import AfterValidator, ConfigDict, Field, field_validator
 
 from core import SamplingParams, StructuredOutputsParams
 from core.errors import InvalidRequestError
@@ -12,23 +12,22 @@ from core_api.service import RequestOptions
 # Samplers of Aphrodite and llama.cpp, each with the value that turns it off.
 _UNSUPPORTED_SAMPLERS = {
     **dict.fromkeys(("tfs", "tfs_z", "typical_p", "length_penalty"), 1),
-    **dict.fromkeys(("dry_multiplier", "xtc_probability", "mirostat", "mirostat_mode"), 0),
+    **dict.fromkeys(("mirostat", "mirostat_mode"), 0),
     **dict.fromkeys(("top_a", "eta_cutoff", "epsilon_cutoff", "nsigma", "skew"), 0),
     **dict.fromkeys(("smoothing_factor", "dynatemp_max", "no_repeat_ngram_size"), 0),
 }
-_UNSUPPORTED_LISTS = (
-    "bad_words",
-    "custom_token_bans",
-    "documents",
-    "functions",
-    "logits_processors",
-)
+_UNSUPPORTED_LISTS = ("custom_token_bans", "logits_processors")
 _UNSUPPORTED_OTHERS = (
-    *("allowed_token_ids", "audio", "chat_template", "grammar", "moderation", "prompt_embeds"),
-    *("repetition_detection", "structural_tag", "thinking_token_budget", "truncate_prompt_tokens"),
-    *("web_search_options", "guided_whitespace_pattern", "regex", "json_schema", "reasoning"),
-    "thinking",
+    *("audio", "chat_template", "grammar", "moderation", "prompt_embeds", "repetition_detection"),
+    *("web_search_options", "guided_whitespace_pattern", "regex", "json_schema"),
 )
+_DRY_BREAKERS = ["\n", ":", '"', "*"]  # Aphrodite's default over HTTP
+
+
+def _not_zero(count: int) -> int:
+    if count == 0:
+        raise ValueError("should be at least 1, or -1 for as many as fit")
+    return count
 
 
 class StreamOptions(RequestModel):
@@ -49,12 +48,9 @@ class GenerationRequest(RequestModel, SamplingParams):
         **dict.fromkeys(_UNSUPPORTED_LISTS, ([],)),
         **dict.fromkeys(_UNSUPPORTED_OTHERS, ()),
         "best_of": (1,),
-        "function_call": ("none", "auto"),
         "modalities": (["text"],),
-        "return_tokens_as_token_ids": (False,),
         "suffix": ("",),
         "use_beam_search": (False,),
-        "verbosity": ("medium",),
     }
 
     model: str | None = None
@@ -64,12 +60,18 @@ class GenerationRequest(RequestModel, SamplingParams):
     priority: int = 0
     cache_salt: str = ""
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    truncate_prompt_tokens: Annotated[int, Field(ge=-1), AfterValidator(_not_zero)] | None = None
+    truncation_side: Literal["left", "right"] = "left"
+    dry_penalty_last_n: int | None = Field(default=None, ge=0)  # Aphrodite's name for dry_range
+    vllm_xargs: dict[str, Any] | None = None  # vLLM's name for extra_args
     response_format: Format = Format()
     # vLLM's older names for structured_outputs:
     guided_json: dict[str, Any] | str | None = None
     guided_regex: str | None = None
     guided_choice: Items[str] | None = Field(default=None, min_length=1)
     guided_grammar: str | None = None
+    structural_tag: str | None = None
 
     @field_validator("structured_outputs", mode="before")
     @classmethod
@@ -84,9 +86,26 @@ class GenerationRequest(RequestModel, SamplingParams):
         if self.max_completion_tokens is not None:
             values["max_tokens"] = self.max_completion_tokens
         values["structured_outputs"] = self._constraint()
+        aliases = {"dry_range": self.dry_penalty_last_n, "extra_args": self.vllm_xargs}
+        values |= {name: value for name, value in aliases.items() if value is not None}
+        breakers = self.model_fields_set & {"dry_sequence_breakers", "dry_sequence_breaker_ids"}
+        if self.dry_multiplier and not breakers:
+            values["dry_sequence_breakers"] = _DRY_BREAKERS
         named = self.model_fields_set & {"max_tokens", "max_completion_tokens"}
         params = SamplingParams.model_construct(**values | changes)
-        return RequestOptions(params, self.priority, self.cache_salt, min(named, default=None))
+        return RequestOptions(
+            params,
+            self.priority,
+            self.cache_salt,
+            min(named, default=None),
+            self.truncate_prompt_tokens,
+            self.truncation_side,
+            self.returns_prompt,
+        )
+
+    @property
+    def returns_prompt(self) -> bool:
+        return self.return_token_ids or self.prompt_logprobs is not None
 
     def _constraint(self) -> StructuredOutputsParams | None:
         constraints = {
@@ -96,6 +115,8 @@ class GenerationRequest(RequestModel, SamplingParams):
         for kind in ("json", "regex", "choice", "grammar"):
             if (value := getattr(self, f"guided_{kind}")) is not None:
                 constraints[f"guided_{kind}"] = StructuredOutputsParams(**{kind: value})
+        if (tag := self.structural_tag) is not None:
+            constraints["structural_tag"] = StructuredOutputsParams(structural_tag=tag)
         given = [name for name, constraint in constraints.items() if constraint]
         if len(given) > 1:
             raise InvalidRequestError(f"{' and '.join(given)} conflict. Keep one.", given[-1])

@@ -1,10 +1,10 @@
 """Requests to Anthropic's /v1/messages, and their conversion to the common chat form."""
 
 import json
-from dataclasses import replace
+import re
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Discriminator, Field, Tag
 
 from core import SamplingParams
 from core.errors import InvalidRequestError
@@ -17,78 +17,15 @@ from core_api.protocols.fields import (
     Items,
     Name,
     RequestModel,
-    text_as_part,
 )
+from core_api.protocols.messages_blocks import Message, Texts
 from core_api.protocols.messages_builder import MessagesBuilder
-from core_api.service import RequestOptions, Service, offload_if_large
-from core_api.tools import Tool, ToolConfig
+from core_api.service import RequestOptions, Service
+from core_api.tools import Tool, ToolConfig, pass_over_hosted_tools
 
-
-class Text(RequestModel):
-    """A text content block."""
-
-    type: Literal["text"]
-    text: str
-
-
-Texts = Annotated[Items[Text], text_as_part("text")]
-
-
-class Thinking(RequestModel):
-    """A block that holds the reasoning of an earlier turn."""
-
-    type: Literal["thinking", "redacted_thinking"]
-    thinking: str = ""
-
-
-class ToolUse(RequestModel):
-    """A block that holds a tool call of an earlier turn."""
-
-    type: Literal["tool_use"]
-    id: str
-    name: str
-    input: Json
-
-
-class ToolResult(RequestModel):
-    """A block that holds the result of a tool call."""
-
-    type: Literal["tool_result"]
-    tool_use_id: str
-    content: Texts = []
-    is_error: bool = False
-
-
-Part = Annotated[Text | Thinking | ToolUse | ToolResult, Field(discriminator="type")]
-
-
-def _join_text(parts: list[Any]) -> str:
-    return "\n".join(part.text for part in parts if isinstance(part, Text))
-
-
-class Message(RequestModel):
-    """One turn of the conversation, as a list of content blocks."""
-
-    role: Literal["user", "assistant", "system"]
-    content: Annotated[Items[Part], text_as_part("text")]
-
-    def to_chat(self) -> list[Json]:
-        """Convert to OpenAI's chat format, in which each tool result is a separate message."""
-        results, calls, reasoning = [], [], ""
-        for part in self.content:
-            if isinstance(part, ToolResult):
-                text = "Error: " * part.is_error + _join_text(part.content)
-                results.append({"role": "tool", "tool_call_id": part.tool_use_id, "content": text})
-            elif isinstance(part, ToolUse):
-                arguments = json.dumps(part.input, ensure_ascii=False)
-                function = {"name": part.name, "arguments": arguments}
-                calls.append({"id": part.id, "type": "function", "function": function})
-            elif isinstance(part, Thinking):
-                reasoning += part.thinking
-        message: Json = {"role": self.role, "content": _join_text(self.content)}
-        message |= {"tool_calls": calls} if calls else {}
-        message |= {"reasoning": reasoning, "reasoning_content": reasoning} if reasoning else {}
-        return results if results and len(results) == len(self.content) else [*results, message]
+# Claude Code sends this line first, with a new nonce each time that would spoil the cached prefix.
+_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
+_HOSTED_TOOLS = ("web_search_", "web_fetch_", "code_execution_", "tool_search_tool_", "advisor_")
 
 
 class ClientTool(RequestModel):
@@ -98,7 +35,33 @@ class ClientTool(RequestModel):
     name: Name
     description: str | None = None
     input_schema: Json
+    input_examples: Items[Json] = []
     strict: bool = False
+    defer_loading: bool = False
+    allowed_callers: Items[str] = ["direct"]
+
+    def tool(self, may_defer: bool) -> Tool:
+        examples = (f"Example: {json.dumps(e, ensure_ascii=False)}" for e in self.input_examples)
+        description = "\n".join(filter(None, [self.description, *examples]))
+        deferred = self.defer_loading and may_defer
+        return Tool(self.name, description, self.input_schema, self.strict, deferred=deferred)
+
+
+class HostedTool(RequestModel):
+    """A tool that Anthropic's servers would run."""
+
+    type: str
+
+
+def _who_runs(tool: Any) -> str:
+    kind = tool.get("type") if isinstance(tool, dict) else getattr(tool, "type", None)
+    return "hosted" if str(kind).startswith(_HOSTED_TOOLS) else "client"
+
+
+AnyTool = Annotated[
+    Annotated[ClientTool, Tag("client")] | Annotated[HostedTool, Tag("hosted")],
+    Discriminator(_who_runs),
+]
 
 
 class ToolChoice(RequestModel):
@@ -112,9 +75,9 @@ class ToolChoice(RequestModel):
 class ThinkingConfig(RequestModel):
     """Whether the model reasons before it answers."""
 
-    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {"display": ("summarized",)}
-
-    type: Literal["enabled", "disabled", "adaptive"]
+    type: Literal["enabled", "disabled", "adaptive", "between_tools"]
+    budget_tokens: int | None = Field(default=None, ge=0)
+    display: str = "summarized"
 
 
 class OutputConfig(RequestModel):
@@ -129,46 +92,55 @@ class CountRequest(RequestModel):
 
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {
         **CHAT_ONLY_FIELDS,
-        "container": (),
+        **dict.fromkeys(("container", "compaction", "thread"), ()),
+        "resumption": ({"type": "disabled"},),
         "mcp_servers": ([],),
     }
 
     model: str | None = None
     messages: Items[Message] = Field(min_length=1)
     system: Texts = []
-    tools: Items[ClientTool] = []
+    tools: Items[AnyTool] = []
     tool_choice: ToolChoice = ToolChoice()
     thinking: ThinkingConfig | None = None
     output_config: OutputConfig = OutputConfig()
     chat_template_kwargs: Json = {}
 
-    def conversation(self, service: Service) -> Conversation:
-        messages = [{"role": "system", "content": _join_text(self.system)}] if self.system else []
-        messages += [each for message in self.messages for each in message.to_chat()]
-        tools = [Tool(t.name, t.description, t.input_schema, t.strict) for t in self.tools]
-        kind, parallel = self.tool_choice.type, not self.tool_choice.disable_parallel_tool_use
-        if kind == "auto" or kind == "none":
-            tool_config = ToolConfig(tools, kind, None, parallel)
-        else:
-            named = self.tool_choice.name if kind == "tool" else None
-            tool_config = ToolConfig(tools, "required", named, parallel)
-        conversation = Conversation(messages, tool_config, self._effort(service))
+    def conversation(self) -> Conversation:
+        tool_config = self._tool_config()
+        tools = {tool.name: tool for tool in tool_config.tools}
+        system = "\n".join(filter(None, (_BILLING_HEADER.sub("", p.text) for p in self.system)))
+        messages = [{"role": "system", "content": system}] if system else []
+        messages += [each for message in self.messages for each in message.to_chat(tools)]
         last = messages[-1]
-        prefilled = last["role"] == "assistant" and "tool_calls" not in last
-        return replace(
-            conversation,
-            template_kwargs=self.chat_template_kwargs,
-            continue_final_message=prefilled,
+        return Conversation(
+            messages,
+            tool_config,
+            self._effort(),
+            self.chat_template_kwargs,
+            continue_final_message=last["role"] == "assistant" and "tool_calls" not in last,
         )
 
-    def _effort(self, service: Service) -> str | None:
+    def _tool_config(self) -> ToolConfig:
+        hosted = {i: t.type for i, t in enumerate(self.tools) if isinstance(t, HostedTool)}
+        # Nothing would load a deferred tool if the search for it is a hosted one.
+        may_defer = not any(kind.startswith("tool_search") for kind in hosted.values())
+        own = (t for t in self.tools if isinstance(t, ClientTool) and "direct" in t.allowed_callers)
+        tools = [each.tool(may_defer) for each in own]
+        kind, parallel = self.tool_choice.type, not self.tool_choice.disable_parallel_tool_use
+        pass_over_hosted_tools(hosted, has_others=bool(tools) or kind == "none")
+        if kind == "auto" or kind == "none":
+            return ToolConfig(tools, kind, None, parallel)
+        named = self.tool_choice.name if kind == "tool" else None
+        return ToolConfig(tools, "required", named, parallel)
+
+    def _effort(self) -> str | None:
         mode, level = self.thinking and self.thinking.type, self.output_config.effort
         if mode == "disabled":
             return "none"
-        if level not in (None, "high"):  # "high" is Anthropic's default
-            return level
-        thinks = mode == "enabled" or (mode == "adaptive" and service.llm.reasoning_syntax)
-        return "medium" if thinks else None
+        if mode:
+            return level or "medium"
+        return None if level == "high" else level  # "high" is Anthropic's default
 
 
 class MessagesRequest(CountRequest):
@@ -192,19 +164,19 @@ async def answer_messages(service: Service, request: MessagesRequest) -> Message
     params = SamplingParams(
         **request.model_dump(include={"max_tokens", "temperature", "top_p", "top_k"}),
         stop=request.stop_sequences,
+        thinking_token_budget=request.thinking.budget_tokens if request.thinking else None,
         structured_outputs=(request.output_format or request.output_config.format).constraint(
             "format"
         ),
     )
     options = RequestOptions(params, cache_salt=request.cache_salt)
-    generation, new_parser = await start_chat(service, request.conversation(service), options)
-    return MessagesBuilder(generation, request.stream, new_parser(), model, request.max_tokens)
+    generation, new_parser = await start_chat(service, request.conversation(), options)
+    shown = not request.thinking or request.thinking.display != "omitted"
+    return MessagesBuilder(
+        generation, request.stream, new_parser(), model, request.max_tokens, shown
+    )
 
 
 async def count_tokens(service: Service, request: CountRequest) -> Json:
     service.resolve_model(request.model)
-    chat = request.conversation(service)
-    tokens = await offload_if_large(
-        lambda: service.tokenize(chat.render(service.llm), False), chat.size
-    )
-    return {"input_tokens": len(tokens)}
+    return {"input_tokens": await request.conversation().count_tokens(service)}

@@ -6,7 +6,7 @@ from pydantic import StrictInt
 
 from core.errors import InvalidRequestError
 from core_api.errors import Json
-from core_api.protocols.chat import Chat, Message
+from core_api.protocols.chat_request import Chat, Message
 from core_api.protocols.fields import Items, RequestModel
 from core_api.service import Service, offload_if_large
 

@@ -32,7 +32,10 @@ class Traits:
     """Whether a conversation may begin with anything but a user's turn."""
     names: bool = False
     """Whether it shows a user's name."""
-    documents: bool = False
+    system_without_last_user: bool = True
+    """Some templates show the system message inside the last turn, and only if it is a user's."""
+    documents: Literal["whole", "text_only", "none"] = "none"
+    """What it shows of each of `documents`."""
 
     tools: Literal["variable", "system_field", "text"] = "text"
     """Where the tools go: in `tools`, in the system message's `tools`, or in its content."""
@@ -79,17 +82,20 @@ class HistoryFitter:
         body = self._merge([*map(self._fit_role, turns[len(head) :])])
         body = self._merge(list(self._fit_calls(body)))
         head = self._fit_instructions([*map(self._fit_developer, head)], tools, documents)
-        if head and not traits.system:
-            instructions = head.pop() | {"role": "user"}
+        ends_with_user = bool(body) and body[-1]["role"] == "user"
+        if head and not (traits.system and (ends_with_user or traits.system_without_last_user)):
+            instructions, head = _joined(*head) | {"role": "user"}, []
             if body and body[0]["role"] == "user":
                 instructions = _joined(instructions, body.pop(0))
             body.insert(0, instructions)
         if not traits.assistant_first and not (body and body[0]["role"] == "user"):
             body.insert(0, {"role": "user", "content": ""})
+        if traits.documents == "text_only":
+            documents = [*map(as_text.fold_into_text, documents)]
         return Fitted(
             [*map(self._to_message, head + body)],
             list(tools) if tools and traits.tools == "variable" else None,
-            list(documents) if documents and traits.documents else None,
+            list(documents) if documents and traits.documents != "none" else None,
         )
 
     def _fit_developer(self, turn: Turn) -> Turn:
@@ -110,7 +116,7 @@ class HistoryFitter:
         traits, notes = self.traits, []
         while len(head) > 1 and not traits.several_systems:
             head[:2] = [_joined(*head[:2])]
-        if documents and not traits.documents:
+        if documents and traits.documents == "none":
             notes.append(as_text.describe_documents(documents))
         if tools and traits.tools == "text":
             notes.append(as_text.describe_tools(tools, self._layout))

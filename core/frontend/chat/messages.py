@@ -47,7 +47,11 @@ def _text(content: Any) -> str:
     parts = content if isinstance(content, list) else [content]
     texts = [p.get("text", p.get("refusal")) if isinstance(p, Mapping) else None for p in parts]
     if not all(isinstance(text, str) for text in texts):
-        problem = 'Only text is supported: content is a string, or parts of type "text".'
+        part = parts[[isinstance(text, str) for text in texts].index(False)]
+        kind = str(part.get("type") if isinstance(part, Mapping) else type(part).__name__)[:50]
+        problem = (
+            f'Only text is supported: content is a string or parts of type "text", not {kind!r}.'
+        )
         raise InvalidRequestError(problem, "messages")
     return "\n".join(map(str, texts))
 

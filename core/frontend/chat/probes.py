@@ -27,7 +27,7 @@ TOOL: Tool = {
         },
     },
 }
-_DOCUMENTS = [{"doc_id": 1, "title": "Notes", "text": "Probe99x"}]
+_DOCUMENTS = [{"doc_id": 1, "title": "Probe97x", "text": "Probe98x", "author": "Probe99x"}]
 _TEXT = re.compile(r"Probe\d+x")
 _MANGLED_ARGUMENTS = re.compile(r"""\{'city'|\\"city\\"|\{\{"city""")
 _ROLES = {"s": "system", "d": "developer", "u": "user", "a": "assistant", "t": "tool"}
@@ -90,8 +90,11 @@ class Prober:
             later = ["s u a s u", "u s a u", "u a u d", "u a s a u"]
             relax(later, {"later_system": True}, check=_in_order)
         relax(["un"], {"names": True})
-        relax(["u", "s u"], {"documents": True}, documents=_DOCUMENTS)
+        shown = ({"documents": "whole"}, {"documents": "text_only"})
+        relax(["u", "s u"], *shown, documents=_DOCUMENTS)
         self._learn_calls()
+        either = ({"system_without_last_user": each} for each in (True, False))
+        relax(["s u a0c t", "s u a"], *either)
         relax(["s", "a u", "s a u", "s a0c t"], {"assistant_first": True})
         return self._fitter(self._traits)
 
@@ -172,5 +175,6 @@ def _in_order(prompt: str, _: str) -> bool:
 _AS_SENT = Traits(
     **{name: True for name, value in vars(Traits()).items() if value is False}  # type: ignore[arg-type]
     | {"empty": "", "tools": "variable", "arguments": "dict", "text_with_calls": "together"}
+    | {"documents": "whole"}
     | {"developer": False, "forgets_syntax": False, "null_content": False, "short_ids": False}
 )

@@ -1,0 +1,176 @@
+"""The content blocks of Anthropic's requests, and their conversion to the common chat form."""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Discriminator, Field, Tag
+
+from core.errors import InvalidRequestError
+from core_api.errors import Json
+from core_api.protocols.fields import Items, RequestModel, media_note, text_as_part
+from core_api.protocols.messages_builder import read_signature
+from core_api.tools import Tool
+
+
+class Text(RequestModel):
+    """A text content block."""
+
+    type: Literal["text"]
+    text: str
+
+
+Texts = Annotated[Items[Text], text_as_part("text")]
+
+
+def _titled(fields: Mapping[str, str], text: str) -> str:
+    return "\n".join([*(f"{name}: {value}" for name, value in fields.items() if value), text])
+
+
+class TextSource(RequestModel):
+    """A document's text, as one string or as blocks."""
+
+    type: Literal["text", "content"]
+    data: str = ""
+    content: Texts = []
+
+
+class Document(RequestModel):
+    """A block that holds a document of plain text."""
+
+    type: Literal["document"]
+    source: TextSource
+    title: str = ""
+    context: str = ""
+
+    @property
+    def text(self) -> str:
+        text = self.source.data or "\n".join(part.text for part in self.source.content)
+        return _titled({"Document": self.title, "Context": self.context}, text)
+
+
+class Media(RequestModel):
+    """An image or a PDF in a tool's result."""
+
+    type: Literal["image", "document"]
+
+    @property
+    def text(self) -> str:
+        return media_note(self.type)
+
+
+class SearchResult(RequestModel):
+    """A block that holds one result of the client's own search."""
+
+    type: Literal["search_result"]
+    source: str
+    title: str
+    content: Texts
+
+    @property
+    def text(self) -> str:
+        text = "\n".join(part.text for part in self.content)
+        return _titled({"Search result": self.title, "Source": self.source}, text)
+
+
+class ToolReference(RequestModel):
+    """A block in a tool's result that loads a deferred tool."""
+
+    type: Literal["tool_reference"]
+    tool_name: str
+
+
+class Thinking(RequestModel):
+    """A block that holds the reasoning of an earlier turn."""
+
+    type: Literal["thinking", "redacted_thinking"]
+    thinking: str = ""
+    signature: str = ""
+
+
+class ToolUse(RequestModel):
+    """A block that holds a tool call of an earlier turn."""
+
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: Json
+
+
+def _kind_in_result(block: Any) -> Any:
+    if not isinstance(block, dict):
+        return getattr(block, "type", None)
+    source = block.get("source")
+    binary = isinstance(source, dict) and source.get("type") in ("base64", "url", "file")
+    return "image" if binary and block.get("type") == "document" else block.get("type")
+
+
+_ResultPart = Annotated[
+    Annotated[Text, Tag("text")]
+    | Annotated[Document, Tag("document")]
+    | Annotated[SearchResult, Tag("search_result")]
+    | Annotated[ToolReference, Tag("tool_reference")]
+    | Annotated[Media, Tag("image")],
+    Discriminator(_kind_in_result),
+]
+
+
+class ToolResult(RequestModel):
+    """A block that holds the result of a tool call."""
+
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {"status": ("completed", "failed")}
+
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: Annotated[Items[_ResultPart], text_as_part("text")] = []
+    is_error: bool = False
+    status: str = "completed"
+
+    def to_chat(self, tools: Mapping[str, Tool]) -> Json:
+        """A reference becomes the tool's definition here, so the prompt's start stays cached."""
+        texts = [
+            _definition(part.tool_name, tools) if isinstance(part, ToolReference) else part.text
+            for part in self.content
+        ]
+        text = "Error: " * (self.is_error or self.status == "failed") + "\n".join(texts)
+        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": text}
+
+
+def _definition(name: str, tools: Mapping[str, Tool]) -> str:
+    if name not in tools:
+        message = f"A tool_reference names {name[:200]!r}, which is not among the tools."
+        raise InvalidRequestError(message, "messages")
+    return tools[name].definition()
+
+
+Part = Annotated[
+    Text | Document | SearchResult | Thinking | ToolUse | ToolResult, Field(discriminator="type")
+]
+
+
+def _join_text(parts: Iterable[Any]) -> str:
+    return "\n".join(p.text for p in parts if isinstance(p, Text | Document | SearchResult))
+
+
+class Message(RequestModel):
+    """One turn of the conversation, as a list of content blocks."""
+
+    role: Literal["user", "assistant", "system"]
+    content: Annotated[Items[Part], text_as_part("text")]
+
+    def to_chat(self, tools: Mapping[str, Tool]) -> list[Json]:
+        """Convert to OpenAI's chat format, in which each tool result is a separate message."""
+        results, calls, reasoning = [], [], ""
+        for part in self.content:
+            if isinstance(part, ToolResult):
+                results.append(part.to_chat(tools))
+            elif isinstance(part, ToolUse):
+                arguments = json.dumps(part.input, ensure_ascii=False)
+                function = {"name": part.name, "arguments": arguments}
+                calls.append({"id": part.id, "type": "function", "function": function})
+            elif isinstance(part, Thinking):
+                reasoning += part.thinking or read_signature(part.signature)
+        message: Json = {"role": self.role, "content": _join_text(self.content)}
+        message |= {"tool_calls": calls} if calls else {}
+        message |= {"reasoning": reasoning} if reasoning else {}
+        return results if results and len(results) == len(self.content) else [*results, message]

@@ -1,0 +1,190 @@
+"""The input items of a Responses request, and their conversion to the common chat form."""
+
+import json
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from core_api.errors import Json
+from core_api.protocols.fields import Items, RequestModel, media_note, text_as_part
+from core_api.protocols.responses_tools import SEARCH_TOOL, AnyTool, flatten
+from core_api.tools import custom_arguments, qualified_name
+
+
+class Text(RequestModel):
+    """A text part of an input item."""
+
+    type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "text"]
+    text: str
+
+
+class Refusal(RequestModel):
+    """A part of an earlier answer, in which a model declined."""
+
+    type: Literal["refusal"]
+    refusal: str
+
+    @property
+    def text(self) -> str:
+        return self.refusal
+
+
+class Media(RequestModel):
+    """An image, a file or a sound in a tool's output."""
+
+    type: Literal["input_image", "input_file", "input_audio"]
+
+    @property
+    def text(self) -> str:
+        return media_note(self.type)
+
+
+_AS_PART = text_as_part("input_text")
+Texts = Annotated[Items[Annotated[Text | Refusal, Field(discriminator="type")]], _AS_PART]
+
+
+def _join_text(parts: Iterable[Text | Refusal | Media]) -> str:
+    return "\n".join(part.text for part in parts)
+
+
+class Message(RequestModel):
+    """An input item that is a message."""
+
+    type: Literal["message"]
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Texts
+
+
+class Thoughts(RequestModel):
+    """An input item that holds the reasoning of an earlier turn."""
+
+    type: Literal["reasoning"]
+    content: Texts = []
+    summary: Texts = []
+
+
+class Call(RequestModel):
+    """An input item that holds a function call of an earlier turn."""
+
+    type: Literal["function_call"]
+    call_id: str
+    name: str
+    namespace: str = ""
+    arguments: str
+
+    def function(self) -> Json:
+        return {"name": qualified_name(self.namespace, self.name), "arguments": self.arguments}
+
+
+class CustomCall(RequestModel):
+    """An input item that holds an earlier call of a custom tool."""
+
+    type: Literal["custom_tool_call"]
+    call_id: str
+    name: str
+    namespace: str = ""
+    input: str
+
+    def function(self) -> Json:
+        name = qualified_name(self.namespace, self.name)
+        return {"name": name, "arguments": custom_arguments(self.input)}
+
+
+class SearchCall(RequestModel):
+    """An input item that holds an earlier search for tools."""
+
+    type: Literal["tool_search_call"]
+    call_id: str = ""
+    arguments: Any = {}
+
+    def function(self) -> Json:
+        return {"name": SEARCH_TOOL, "arguments": json.dumps(self.arguments, ensure_ascii=False)}
+
+
+class Result(RequestModel):
+    """An input item that holds the result of a call."""
+
+    type: Literal["function_call_output", "custom_tool_call_output"]
+    call_id: str = ""
+    output: Annotated[Items[Annotated[Text | Media, Field(discriminator="type")]], _AS_PART]
+
+    @property
+    def text(self) -> str:
+        return _join_text(self.output)
+
+
+class SearchResult(RequestModel):
+    """An input item with the tools that a search found. They are defined at this point."""
+
+    type: Literal["tool_search_output"]
+    call_id: str = ""
+    tools: Items[AnyTool]
+
+    @property
+    def text(self) -> str:
+        return "\n".join(tool.definition() for tool in flatten(self.tools)) or "No tool was found."
+
+
+class AdditionalTools(RequestModel):
+    """An input item that adds to the request's tools."""
+
+    type: Literal["additional_tools"]
+    tools: Items[AnyTool]
+
+
+class Reference(RequestModel):
+    """An input item that stands for an output item of a stored response."""
+
+    type: Literal["item_reference"]
+    id: str
+
+
+def _with_type(item: Any) -> Any:
+    if not isinstance(item, dict) or item.get("type"):
+        return item
+    return item | {"type": "item_reference" if item.keys() - {"type"} == {"id"} else "message"}
+
+
+Item = Annotated[
+    Message
+    | Thoughts
+    | Call
+    | CustomCall
+    | SearchCall
+    | Result
+    | SearchResult
+    | AdditionalTools
+    | Reference,
+    Field(discriminator="type"),
+    BeforeValidator(_with_type),
+]
+
+
+def to_chat(items: Iterable[Item]) -> list[Json]:
+    """Convert to OpenAI's chat format, merging a turn's reasoning, text and call items."""
+    messages: list[Json] = []
+
+    def assistant_turn() -> Json:
+        if not messages or messages[-1]["role"] != "assistant":
+            messages.append({"role": "assistant", "content": ""})
+        return messages[-1]
+
+    def append(key: str, text: str) -> None:
+        turn = assistant_turn()
+        turn[key] = "\n".join(filter(None, [turn.get(key), text]))
+
+    for item in items:
+        if isinstance(item, Result | SearchResult):
+            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": item.text})
+        elif isinstance(item, Call | CustomCall | SearchCall):
+            call = {"id": item.call_id, "type": "function", "function": item.function()}
+            assistant_turn().setdefault("tool_calls", []).append(call)
+        elif isinstance(item, Thoughts):
+            if text := _join_text(item.content or item.summary):
+                append("reasoning", text)
+        elif isinstance(item, Message) and item.role == "assistant":
+            append("content", _join_text(item.content))
+        elif isinstance(item, Message):
+            messages.append({"role": item.role, "content": _join_text(item.content)})
+    return messages
