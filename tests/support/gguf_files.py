@@ -188,7 +188,8 @@ def _metadata(c):
 
 def _tensors(c, stored):
     architecture = ARCHITECTURES[c["model_type"]]
-    (number,) = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    known = architecture.replace("deepseek32", "glm-dsa")  # which has the same tensors
+    (number,) = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == known)
     names, tensors, experts = gguf.get_tensor_name_map(number, 8), {}, defaultdict(dict)
     changed = {}
     for name, tensor in stored.items():

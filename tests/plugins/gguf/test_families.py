@@ -128,6 +128,4 @@ def test_quantised_and_sharded_equals_decoded_and_whole(tmp_path, family, change
     model = convert(write(tmp_path, family, **changes))
     decoded = logprobs(write_gguf(tmp_path / "decoded.gguf", *model, types, decoded=True))
     path = write_gguf(tmp_path / "model.gguf", *model, types, parts=3)
-    # Latent attention holds its one widened matrix in fp16.
-    limit = 0.05 if family.startswith("deepseek") else 2e-3
-    assert (logprobs(path, tensor_parallel_size=ranks) - decoded).abs().max() < limit
+    assert (logprobs(path, tensor_parallel_size=ranks) - decoded).abs().max() < 2e-3

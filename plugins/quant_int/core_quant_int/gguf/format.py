@@ -60,7 +60,9 @@ class GgufFormat(WeightFormat):
         dtype = self.checkpoint.expect(name, (part.outputs, part.inputs))
         view, floats = self.checkpoint.view(name), Packing(str(dtype).removeprefix("torch."))
         kind, blocks = view.tensor.type, BLOCK_TYPES.get(view.tensor.type)
-        if kind in FLOATS or isinstance(view, LatentExpansion):
+        if isinstance(view, LatentExpansion):  # its layer decodes it in any format
+            return floats if kind in FLOATS and view.keys.type == kind else Packing("float32")
+        if kind in FLOATS:
             return floats
         whole_groups = blocks and view.run_length % blocks.packing.block[1] == 0
         if not blocks or not whole_groups or view.tensor.name in self._mismatched:
