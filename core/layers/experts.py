@@ -130,8 +130,8 @@ class Experts(Layer):
     def _locate_shared(self, expert: int, projection: int, like: Part) -> Part:
         """A shared expert that is wider than the others is cut into several."""
         part, start = self._shared_parts[projection], (expert - self._routed) * self.width
-        if projection == _DOWN:
-            return replace(part, column_share=like.columns + start)
+        if projection == _DOWN:  # a grid would mean that other ranks hold the rest of its rows
+            return replace(part, column_share=replace(like.columns + start, grid=like.columns.grid))
         return replace(part, row_share=like.rows + start)
 
     def _plan_matrix(

@@ -129,7 +129,7 @@ def test_backends_with_one_layout_share_the_decodes_and_the_prefills(rivals):
     (choice,) = choose_kernels([site_of(attention, grouped(F32, 1, 1, 8, F32))], registry, platform)
     sizes = (workloads.Size(3, context=20), workloads.Size(30, decoding=False))
     assert served_by(choice, platform, *sizes) == ["decodes", "prefills"]
-    assert list(choice.rejected) == ["loner"]
+    assert "needs a layout of its own" in choice.rejected["loner"]
 
 
 @pytest.fixture

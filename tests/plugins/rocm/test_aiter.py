@@ -104,10 +104,10 @@ def test_a_missing_name_costs_only_its_own_kernel(aiter, r1, caplog, monkeypatch
 
 
 @pytest.mark.full
-def test_replayed_steps_on_its_mla_and_its_flash_attention_equal_eager_ones_on_triton(
+def test_replayed_steps_on_its_mla_and_its_flash_attention_equal_the_references(
     aiter, tmp_path, monkeypatch, always_draft
 ):
-    """An fp8 cache with drafts, mixed steps and an expanded prefill, on two backends at one site."""
+    """Drafts over an fp8 cache, mixed steps and an expanded prefill, with both at one site."""
     aiter()
     shape = dict.fromkeys(("num_attention_heads", "num_key_value_heads"), 16)
     shape |= {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "num_hidden_layers": 1}
@@ -119,9 +119,9 @@ def test_replayed_steps_on_its_mla_and_its_flash_attention_equal_eager_ones_on_t
     def answers(llm):
         return [output.outputs[0] for output in llm.generate(prompts, params)]
 
-    expected = answers(tiny(folder, kernel={"mla": "triton"}, enforce_eager=True, **settings))
+    expected = answers(tiny(folder, kernel={"mla": "reference"}, enforce_eager=True, **settings))
 
-    def both_for_mla(sites, registry, platform):
+    def both_for_mla(sites, registry, platform, *_):
         decided = {c.site.name: c.decision for c in choose_kernels(sites, registry, platform)}
         decided |= {site.name: "aiter aiter_flash" for site in sites if site.op is mla}
         return adopt_kernels(sites, registry, platform, decided)

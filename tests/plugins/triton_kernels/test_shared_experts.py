@@ -37,6 +37,18 @@ def test_deepseeks_shared_experts(joining, tmp_path, count):
     assert errors(llm, reference_model(folder), random_tokens(20), decode=2).max() < 1e-4
 
 
+@pytest.mark.parametrize("quantization", ["fp8", "mxfp4"])
+def test_two_shared_experts_that_are_quantised_at_load(monkeypatch, tmp_path, quantization):
+    folder = checkpoints.write(tmp_path, "deepseek_v3", **DEEPSEEK | {"n_shared_experts": 2})
+    model, mean_errors = reference_model(folder), {}
+    for joins in (False, True):
+        monkeypatch.setattr("core.platforms.Platform.joins_shared_experts", joins)
+        llm = tiny(folder, dtype="float32", quantization=quantization)
+        assert shared_counts(llm) == {2 * joins}
+        mean_errors[joins] = errors(llm, model, random_tokens(60), decode=2).mean()
+    assert mean_errors[True] < 1.2 * mean_errors[False]
+
+
 @pytest.mark.parametrize("family", ["qwen3.5-moe", "nemotron3"])
 def test_a_gated_shared_expert_and_one_with_no_gate_projection(joining, tmp_path, family):
     llm = tiny(hub.saved(family), dtype="float32")
