@@ -76,7 +76,7 @@ def test_zeros_constants_outliers_and_a_short_last_group(name, size):
     values[4] = values[4].abs() + size
     restored = searched(values, name)
     assert restored[0].abs().max() < 1e-6
-    assert restored[3, 5] == pytest.approx(values[3, 5], rel=ERRORS[name])
+    assert restored[3, 5].item() == pytest.approx(80 * size, rel=ERRORS[name])
     restored[3, :32] = values[3, :32]  # the outlier's neighbours share its coarse scale
     assert ((restored - values).norm(dim=1) <= 1.5 * ERRORS[name] * values.norm(dim=1) + 1e-5).all()
     assert searched(torch.zeros(3, 64), name).abs().max() < 1e-6
