@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 
 from core import LLM, SamplingParams, ops
 from core.errors import StartupError
+from core.layers import Layer
 from core.messages import Sampling
 from core.step.schedule import Admission, SchedulerOutput
 from core.worker.speculation.policy import DraftPolicy
 from tests.core.test_batching import stress
 from tests.support import checkpoints
-from tests.support.mtp import MTP, DeepseekMTP
 from tests.support.oracle import assert_no_leak, tiny
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_min": 1}
@@ -86,20 +86,30 @@ def test_it_backs_off_where_drafts_fail_or_arithmetic_is_scarce(tiny_llama):
     assert drafts_per_token(temperature=5, n=64, **LOOPING) < 0.05  # right half of the time
 
 
-def test_launches_favour_free_drafts_and_count_against_drafting_passes(tmp_path):
-    def verified(llm, requests, macs_per_byte, launch_bytes):
-        runner, rows = llm._engine.model_runner, list(range(requests))
-        platform = SimpleNamespace(macs_per_byte=macs_per_byte, launch_bytes=launch_bytes)
-        policy = DraftPolicy(runner._drafter, runner.graph_runner.model, platform, 512)
+class Weights(Layer):
+    """A layer of so many one-byte weights."""
+
+    def __init__(self, size):
+        super().__init__()
+        self.size = size
+
+    def work(self, tokens):
+        return self.size, tokens * self.size
+
+
+def test_launches_favour_free_drafts_and_count_against_drafting_passes():
+    def verified(requests, draft_layers, launch_bytes):
+        target, draft = ([Weights(size) for _ in range(20)] for size in (1e6, 1e4))
+        model = torch.nn.ModuleList([*target, head := torch.nn.ModuleList(draft[:draft_layers])])
+        drafter = SimpleNamespace(modules=[head], max_drafts=8, prior_acceptance=0.7)
+        platform = SimpleNamespace(macs_per_byte=100, launch_bytes=launch_bytes)
+        policy, rows = DraftPolicy(drafter, model, platform, 8192), list(range(requests))
         admissions = [Admission(row, [1], 1, 0, [], Sampling(9)) for row in rows]
         step = SchedulerOutput(rows, [1] * requests, rows, admissions=admissions)
         return [policy.choose(step)[0] for _ in range(2)][-1]
 
-    folder = DeepseekMTP(tmp_path).folder
-    configs = (NGRAM, MTP | {"num_speculative_tokens": 8})
-    ngram, mtp = (tiny(folder, speculative_config=each) for each in configs)
-    assert verified(ngram, 32, 3.5, 0) == 0 < verified(ngram, 32, 3.5, 1e7)
-    assert verified(mtp, 1, 100, 1e7) < verified(mtp, 1, 100, 0)
+    assert verified(256, 0, launch_bytes=0) == 0 < verified(256, 0, launch_bytes=1e7)
+    assert verified(1, 20, launch_bytes=1e7) < verified(1, 20, launch_bytes=0)
 
 
 def test_a_real_model_repeats_a_passage_in_few_steps(caplog):
