@@ -143,4 +143,5 @@ def test_smollm2(tmp_path, layout):
         share = resident_bytes(llm) / (quantized / "model.safetensors").stat().st_size
     print(f"{layout}: mean error {error:.1e}, resident {share:.3f} of the file")
     assert error < 0.02
-    assert 0.9 < share < 1.1
+    least = 0.6 if layout == "w4a8" else 0.9  # whose file spends a byte on each 4-bit code
+    assert least < share < 1.1

@@ -85,13 +85,16 @@ def _with_whole_parts(model: Inspection) -> Inspection:
     return dataclasses.replace(model, parts=parts)
 
 
-def _is_shared_head(part: Part) -> bool:
-    return part.role == "head" and not part.module.endswith("lm_head")
+def _becomes_untied(part: Part, layout: layouts.Layout) -> bool:
+    """Whether it is a tied head that is written apart from its embedding, which stays as it was.
+    Other engines cannot look tokens up in a quantised matrix."""
+    tied = part.role == "head" and not part.module.endswith("lm_head")
+    return tied and layout != "core_packed"
 
 
-def _stored_module(checkpoint: Checkpoint, part: Part) -> str:
+def _stored_module(checkpoint: Checkpoint, part: Part, layout: layouts.Layout) -> str:
     """The part's module under the checkpoint's own prefix, such as a wrapper's."""
-    if _is_shared_head(part):
+    if _becomes_untied(part, layout):
         return "lm_head"
     for name in _source_tensors(part):
         if stored := checkpoint.stored_name(name):
@@ -111,11 +114,10 @@ def _source_tensors(part: Part) -> list[str]:
 def _write_weights(model: Inspection, folder: Path, layout: layouts.Layout) -> int:
     checkpoint, writer = model.format.checkpoint, ShardWriter(folder)
     quantized = [part for part, packing in model.parts.items() if packing.scale]
-    # Other engines cannot look tokens up in a quantised matrix, so a tied embedding is kept too.
     replaced = {
         checkpoint.stored_name(name)
         for part in quantized
-        if not _is_shared_head(part)
+        if not _becomes_untied(part, layout)
         for name in _source_tensors(part)
     }
     kept = [name for name in checkpoint.names() if name not in replaced]
@@ -128,7 +130,7 @@ def _write_weights(model: Inspection, folder: Path, layout: layouts.Layout) -> i
 
     for item in track([*kept, *quantized], "Quantising", console=Console(stderr=True)):
         if isinstance(item, Part):
-            module = _stored_module(checkpoint, item)
+            module = _stored_module(checkpoint, item, layout)
             weight = model.format.read(item, model.parts[item], Window.of(item))
             writer.add(layouts.tensors(layout, module, weight))
         elif isinstance(item, str):
@@ -148,16 +150,18 @@ def _write_small_files(
     config = json.loads((model.folder / "config.json").read_bytes())
     config = deepcopy(model.config) if settings.hf_overrides else config
     plain = [p for p, packing in model.parts.items() if not packing.scale and p.role != "embedding"]
-    ignore = [_stored_module(model.format.checkpoint, part) for part in plain]
+    ignore = [_stored_module(model.format.checkpoint, part, layout) for part in plain]
     unused = (name for name in model.format.checkpoint.unexpected() if name.endswith(".weight"))
     ignore += [name.removesuffix(".weight") for name in unused]  # an MTP layer, or a tower
-    untied = any(_is_shared_head(part) and packing.scale for part, packing in model.parts.items())
+    untied = any(
+        _becomes_untied(part, layout) and packing.scale for part, packing in model.parts.items()
+    )
     for level in (config, *(value for value in config.values() if isinstance(value, dict))):
         level.pop("quantization_config", None)
         if untied and (level is config or "tie_word_embeddings" in level):
             level["tie_word_embeddings"] = False
     modules = {
-        _stored_module(model.format.checkpoint, part): packing
+        _stored_module(model.format.checkpoint, part, layout): packing
         for part, packing in model.parts.items()
         if packing.scale
     }

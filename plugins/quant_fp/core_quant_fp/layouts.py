@@ -46,6 +46,8 @@ def quantization_config(
 ) -> dict[str, Any]:
     by_packing = defaultdict(list)
     for module, packing in modules.items():
+        if packing.activations and packing.activations.scale == "static":  # its scale is not kept
+            packing = replace(packing, activations=replace(packing.activations, scale="dynamic"))
         by_packing[packing].append(module)
     commonest = max(by_packing, key=lambda each: len(by_packing[each]))
     if layout == "core_fp":
@@ -62,8 +64,9 @@ def quantization_config(
         groups = msgspec.to_builtins(listed)
         return {"quant_method": layout, "format_version": packed.VERSION, "groups": groups}
 
-    # A named module overrides the class of all linear layers. A head is covered only by name.
-    heads = [module for module in by_packing[commonest] if module.endswith("lm_head")]
+    # The class of all linear layers comes last, since transformers takes the first group that
+    # matches. Core takes it to cover a head only if that is named too.
+    heads = [module for module in by_packing.pop(commonest) if module.endswith("lm_head")]
     by_packing[commonest] = ["Linear", *heads]
     groups = [
         {"targets": targets, **(_compressed_group(packing) or {})}

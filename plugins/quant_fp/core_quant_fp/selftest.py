@@ -43,5 +43,7 @@ CASES = (
         "block-fp8", tolerance=0.15, settings={"kv_cache_dtype": "fp8"}, convert=_to_block_fp8
     ),
     FormatCase("mxfp4", tolerance=0.15, settings={"quantization": "mxfp4"}),
+    FormatCase("nvfp4", tolerance=0.04, settings={"quantization": "nvfp4"}),
+    FormatCase("int4", tolerance=0.04, settings={"quantization": "int4"}),
     FormatCase("fp6", tolerance=0.04, settings={"quantization": "fp6"}),
 )

@@ -11,11 +11,16 @@ from transformers import AutoModelForCausalLM, CompressedTensorsConfig
 from core import SamplingParams
 from core.cli import main
 from core.errors import StartupError
+from core.inspection import inspect_model
+from core.plugins.configuration import configure
+from core.testing import check_format
+from core.weights import Window
 from core_quant_fp import writer
 from tests.plugins.quant_fp.test_at_load import PROMPT, dequantized
 from tests.support import checkpoints
 from tests.support import quantized as q
 from tests.support.oracle import errors, reference_model, scored, tiny
+from tests.support.published import LAYOUTS
 
 
 def export(source, folder, *flags):
@@ -28,7 +33,7 @@ def logprobs(folder, **settings):
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
-@pytest.mark.parametrize("name", ["fp8", "mxfp4", "fp5", "deepspeedfp"])
+@pytest.mark.parametrize("name", ["fp8", "mxfp4", "fp5", "deepspeedfp", "nvfp4", "int8", "int4"])
 def test_the_folder_serves_as_quantising_at_load_does(tmp_path, monkeypatch, caplog, family, name):
     monkeypatch.setattr("core_quant_fp.writer.SHARD_BYTES", 100_000)
     source, folder = checkpoints.write(tmp_path / "source", family), tmp_path / "out"
@@ -51,6 +56,75 @@ def test_compressed_tensors_reads_the_same_weights_back(llama, tmp_path, name):
         dequantized(reference_model(llama), {"quantization": name}).state_dict().items()
     ):
         assert torch.equal(theirs.state_dict()[key].float(), ours), key
+
+
+def matrices(folder, **settings):
+    """Each matrix as Core reads it."""
+    model = inspect_model(*configure(model=folder, **settings))
+    weights = {p.module: model.format.read(p, k, Window.of(p)) for p, k in model.parts.items()}
+    return {name: each.dequantize(slice(None), torch.float32) for name, each in weights.items()}
+
+
+@pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
+@pytest.mark.parametrize(
+    ("layout", "name"),
+    [(None, "int8"), (None, "nvfp4"), pytest.param("awq", "int4", marks=pytest.mark.full)],
+)
+def test_compressed_tensors_reads_integers_and_a_mixture_back(llama, tmp_path, layout, name):
+    """nvfp4 has an int8 head. AWQ is 4-bit already, so only its layout changes."""
+    source = q.convert(llama, tmp_path, *LAYOUTS[layout])[0] if layout else llama
+    assert export(source, tmp_path / "out", "-q", name, *["--quantize-head"] * (not layout)) == 0
+    unpack = CompressedTensorsConfig(run_compressed=False)
+    theirs = AutoModelForCausalLM.from_pretrained(tmp_path / "out", quantization_config=unpack)
+    for module, ours in matrices(source, quantization=name, quantize_head=not layout).items():
+        # The library rounds scales and products to bf16.
+        read = theirs.get_submodule(module).weight.float()
+        torch.testing.assert_close(read, ours, rtol=2**-7, atol=0, msg=module)
+
+
+def test_core_packed_holds_a_tied_head_once_and_is_sharded_exactly(tmp_path):
+    source = checkpoints.write(tmp_path / "source", "llama", tie_word_embeddings=True)
+    folder = tmp_path / "out"
+    assert export(source, folder, "-q", "int4", "--quantize-head") == 0
+    assert not [
+        name
+        for name, each in q.read_tensors(folder).items()
+        if name.endswith(".weight") and each.dim() == 2
+    ]
+    assert torch.equal(logprobs(folder), logprobs(source, quantization="int4", quantize_head=True))
+    check_format(folder, original=source, tolerance=0.1)
+
+
+def test_version_1_of_core_packed_stays_readable(tiny_llama, tmp_path):
+    """The bytes and the config here are the format's. They may never change."""
+    module, tensors = "model.layers.0.self_attn.o_proj", q.read_tensors(tiny_llama)
+    del tensors[f"{module}.weight"]
+    stored = {
+        "packed": torch.full((96, 48), 0xF2).byte(),
+        "scale": torch.tensor([1, 2, 3]).char().repeat(96, 1),
+        "offset": torch.tensor([4, 5, 6]).char().repeat(96, 1),
+        "outer_scale": torch.tensor([0.5, 0.25]).half().repeat(96, 1),
+        "outer_offset": torch.tensor([-1, -2]).half().repeat(96, 1),
+    }
+    tensors |= {f"{module}.weight_{name}": each for name, each in stored.items()}
+    packing = {"element": "uint4", "scale": "int8", "block": [1, 32], "offset": "additive"}
+    packing |= {"outer": "float16", "outer_group": 64}
+
+    def read(version=1, **changes):
+        groups = [{"packing": packing | changes, "modules": [module]}]
+        config = {"quant_method": "core_packed", "format_version": version, "groups": groups}
+        return matrices(q.rewrite(tiny_llama, tmp_path, tensors, quantization_config=config))
+
+    pairs = torch.tensor([[-3, 3.5], [-3, 10], [-10.5, -0.75]])  # the codes 2 and 15 of each group
+    assert torch.equal(read()[module], pairs.repeat(96, 1, 16).flatten(1))
+    for changes, message in (
+        ({"version": 2}, "version 2.*Upgrade"),
+        ({"scale": "int9"}, "not as `core quantize` writes"),
+        ({"outer_group": 48}, "which Core cannot read"),
+        ({"scale": "float16"}, "weight_scale is stored as torch.int8"),
+    ):
+        with pytest.raises(StartupError, match=message):
+            read(**changes)
 
 
 def test_a_quantised_head_parts_from_its_embedding(tmp_path):
