@@ -32,7 +32,7 @@ def mixture(x, ids, weights):
 
 
 def exchanged(counts, per_rank, ragged, kernels=None, experts=EXPERTS):
-    """Run a thread for each rank. Returns their results, the right ones, and their experts' rows."""
+    """Run a thread for each rank. Returns the results, the right ones, and the experts' rows."""
     server, platform = open_store("127.0.0.1"), ReferencePlatform(EngineSettings())
 
     def site(op, spec):

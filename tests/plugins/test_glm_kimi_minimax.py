@@ -27,10 +27,12 @@ from tests.parallel.test_equivalence import NGRAM, PARAMS, PROMPTS, assert_same,
 from tests.parallel.test_recovery import FLAGS, streams
 from tests.plugins.cpu.test_capture import replayed_and_eager
 from tests.plugins.models_common.test_mistakes import Run, built_with, config, tensors
+from tests.plugins.triton_kernels.test_compiled import WITH_MTP, assert_sound, report
 from tests.support import hub
 from tests.support import quantized as q
 from tests.support.checkpoints import VOCABULARY, random_tokens
 from tests.support.families import FAMILIES, KIMI_K2, LIMIT
+from tests.support.gpus import emulating
 from tests.support.mtp import MTP, DeepseekMTP, watching_drafts
 from tests.support.oracle import errors, tiny
 from tests.support.processes import children, serve
@@ -342,3 +344,45 @@ def test_a_checkpoint_from_core_quantize_serves_as_quantising_at_load_does(tmp_p
     assert main(["quantize", str(hub.saved(family)), "-q", "fp8", "--output", str(tmp_path)]) == 0
     expected = tiny(hub.saved(family), quantization="fp8").generate(PROMPTS, PARAMS)
     assert_same(tiny(tmp_path).generate(PROMPTS, PARAMS), expected, tolerance=0)
+
+
+_M3_SPARSE = SHAPES["minimax-m3"]["text_config"]["sparse_attention_config"]
+COMPILED = {  # a layer of each kind, flags, and kernels that must be among those compiled
+    "glm-5.2-fp8": (
+        {"num_hidden_layers": 2, "first_k_dense_replace": 1, "indexer_types": ["full", "shared"]},
+        f"--kv-cache-dtype fp8 {WITH_MTP}",
+        {"score", "select"},
+    ),
+    "kimi-k2.5": ({"num_hidden_layers": 2}, "--enable-expert-parallel", {"multiply"}),
+    "minimax-m2.7": ({"num_hidden_layers": 2}, "", {"sum_squares", "normalize_by_sums"}),
+    "minimax-m3": (
+        {
+            "num_hidden_layers": 2,
+            "moe_layer_freq": [0, 1],
+            "sparse_attention_config": _M3_SPARSE | {"sparse_attention_freq": [0, 1]},
+        },
+        "--kv-cache-dtype fp8",
+        {"find_candidates", "choose"},
+    ),
+}
+
+
+@full
+@pytest.mark.parametrize("target", ["gfx942", "gfx950", "sm_90"])
+@pytest.mark.parametrize("model", COMPILED)
+def test_the_real_sizes_compile(model, target):
+    overrides, flags, kernels = COMPILED[model]
+    rows, _ = report(
+        model, f"--target {target} --strict-kernels -tp 8 {flags}", overrides=overrides
+    )
+    assert_sound(rows)
+    assert kernels <= {row["kernel"] for row in rows}
+    assert all(row["matrix"] != "-" for row in rows if row["kernel"] == "find_candidates")
+
+
+@full
+@pytest.mark.parametrize("family", NEW)
+def test_emulated_gfx942_matches_transformers_past_the_top_k(family):
+    settings = emulating("gfx942") | {"max_num_seqs": 2, "max_num_batched_tokens": 15}
+    short = {"tolerance": 1e-4, "prompt_tokens": 70, "new_tokens": 3, "strict_kernels": True}
+    print(check_model(hub.saved(family), **short, **settings))
