@@ -14,6 +14,7 @@ from core_models_common.llama import Llama
 from tests.core.test_batching import stress
 from tests.support import hub
 from tests.support.checkpoints import random_tokens
+from tests.support.deepseek_v4_mtp import V4MTP
 from tests.support.mtp import MTP, DeepseekMTP, QwenMTP
 from tests.support.oracle import tiny
 
@@ -40,6 +41,7 @@ def whole_steps(monkeypatch):
     [
         "qwen-mtp",
         "gpt-oss",
+        "v4-mtp",
         pytest.param("deepseek-mtp", marks=pytest.mark.full),
         pytest.param("nemotron3", marks=pytest.mark.full),
         pytest.param("gemma4-shared-kv", marks=pytest.mark.full),
@@ -47,7 +49,7 @@ def whole_steps(monkeypatch):
 )
 @pytest.mark.usefixtures("whole_steps", "always_draft")
 def test_replays_change_no_bit_and_nothing_is_captured_late(family, tmp_path, monkeypatch):
-    checkpoint = {"qwen-mtp": QwenMTP, "deepseek-mtp": DeepseekMTP}.get(family)
+    checkpoint = {"qwen-mtp": QwenMTP, "deepseek-mtp": DeepseekMTP, "v4-mtp": V4MTP}.get(family)
     folder = checkpoint(tmp_path).folder if checkpoint else hub.saved(family)
     drafts = MTP | {"num_speculative_tokens": 2} if checkpoint else NGRAM
     llm = tiny(folder, speculative_config=drafts, **LIMITS)

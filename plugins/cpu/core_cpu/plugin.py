@@ -11,6 +11,8 @@ CORE_API = 2
 _OPS_BY_MODULE = {
     "attention": ("advance",),
     "linear": ("linear", "grouped_linear", "head_linear", "embedding"),
+    "compressed": ("norm_rope",),
+    "streams": ("mix_streams",),
     "experts": ("route", "dispatch", "combine"),
     "rowwise": (
         *("rms_norm", "layer_norm", "gated_rms_norm", "square_sums", "qk_norm", "rope"),
@@ -46,6 +48,8 @@ def _check(spec: Any, platform: object) -> str | None:
         return f"it computes in float32, not {spec.dtype}"
     if hasattr(spec, "packing") and abi.element_of(spec.packing) is None:
         return f"it cannot read {spec.packing} weights"
+    if getattr(spec, "scheme", None):
+        return "it does not quantise its result"
     if hasattr(spec, "kind") and spec.kind not in abi.ACTIVATIONS:
         return f"it has no {spec.kind}"
     return None
@@ -74,6 +78,12 @@ def _check_attention(spec: Any, platform: object) -> str | None:
     if hasattr(spec, "kv_heads") and spec.block_size not in range(0, 257, 16):
         return f"its sparse blocks are a multiple of 16 up to 256, not {spec.block_size}"
     return _check(spec, platform)
+
+
+def _check_compressed(spec: Any, platform: object) -> str | None:
+    if spec.head_dim % 16:
+        return f"its head size is a multiple of 16, not {spec.head_dim}"
+    return _check_attention(spec, platform)
 
 
 def _check_recurrent(spec: Any, platform: object) -> str | None:
@@ -119,6 +129,8 @@ def core_attention_backends() -> Iterable[Kernel]:
     yield _kernel("mla", "latent:LatentAttention", check=_check_attention)
     yield _kernel("indexer", "latent:Indexer", check=_check_attention)
     yield _kernel("block_indexer", "latent:BlockIndexer", check=_check_attention)
+    yield _kernel("compress", "compressed:Compressor", check=_check_recurrent)
+    yield _kernel("compressed_attention", "compressed:CompressedAttention", check=_check_compressed)
     yield _kernel("causal_conv", "recurrent:CausalConv", check=_check_recurrent)
     yield _kernel("gated_delta_rule", "recurrent:GatedDeltaRule", check=_check_recurrent)
     yield _kernel("ssm_scan", "recurrent:SelectiveScan", check=_check_recurrent)

@@ -97,6 +97,34 @@ void sum_squares(float* sums, const float* x, int64_t stride, int64_t tokens, in
 void norm_by_sums(float* out, const float* x, int64_t stride, const float* sums, const float* weight,
                   float count, float eps, int64_t tokens, int64_t width);
 
+// The ops of core/attention/{compressed,pooling}.py. `compress` keeps its state as
+// [slot][maximum, denominator, sum][1 + overlap][width]. `entry_cache` and `selected` may be null.
+void compress(float* out, float* states, const int32_t* initial_slots, const int32_t* slots,
+              const int32_t* query_starts, const int32_t* positions, int64_t requests,
+              const float* values, int64_t values_stride, const float* logits,
+              int64_t logits_stride, const float* bias, int64_t width, int64_t ratio, bool overlap);
+
+void compressed_attention(float* out, const float* q, const float* sinks, const int32_t* positions,
+                          const float* table, int64_t rotary, const void* window_cache,
+                          Element element, const int32_t* page_table, int64_t table_stride,
+                          const int32_t* rows, const int32_t* query_starts,
+                          const int32_t* context_lens, int64_t requests, int64_t page_size,
+                          int64_t window, int64_t heads, int64_t head_dim, float scale,
+                          float cache_scale, const void* entry_cache, const int32_t* entry_table,
+                          int64_t entry_table_stride, int64_t entry_page_size, int64_t ratio,
+                          const int32_t* selected, int64_t top_k);
+
+// One input of the `norm_rope` op. `weight` may be null.
+void norm_rope(float* out, const float* x, int64_t stride, const float* weight, bool normed,
+               float eps, const int32_t* positions, int64_t ratio, const float* table,
+               int64_t rotary, int64_t tokens, int64_t heads, int64_t width);
+
+// `streams` and `mixing` may be null, and so may `following` if there are no `rounds`.
+void mix_streams(float* out, float* mixed, float* following, const float* x, const float* streams,
+                 const float* mixing, const float* projection, const float* scale,
+                 const float* base, const float* norm, int64_t tokens, int64_t count, int64_t width,
+                 int64_t rounds, float eps, float norm_eps);
+
 // The recurrent ops of core/attention/recurrent.py, which explains the slots. The convolution's
 // state is [slot][kernel_size - 1][channels]. The other two states are
 // [slot][head][value_dim / STATE_BLOCK, rounded up][key_dim][STATE_BLOCK].
@@ -186,6 +214,7 @@ void logprobs(float* chosen, int32_t* ranks, int32_t* top_ids, float* top_values
   each(route) each(dispatch) each(combine) each(lookup) each(penalize) each(sample) \
   each(logprobs) each(causal_conv) each(gated_delta_rule) each(ssm_scan)            \
   each(gated_rms_norm) each(swiglu) each(gated_mul) each(soft_cap)                  \
+  each(compress) each(compressed_attention) each(norm_rope) each(mix_streams)       \
   each(select_blocks) each(sum_squares) each(norm_by_sums)                          \
   each(paged_slots) each(state_slots) each(process_logits)                          \
   each(add_or_multiply) each(gather)

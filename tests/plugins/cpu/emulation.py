@@ -19,7 +19,7 @@ KERNELS = (
     "linear",
     "attention",
     "latent",
-    "blocks",
+    "blocks", "compressed", "streams",
     "recurrent",
     "experts",
     "rowwise",

@@ -19,7 +19,7 @@ from core_triton.kernels.numerics import dot, narrow, sigmoid
 from core_triton.kernels.quantize import empty_quantized, scheme_of, store_quantized
 
 _ROWS, _COLUMNS = tl.constexpr(16), tl.constexpr(64)
-_MAX_SPLITS = tl.constexpr(64)
+_MAX_SPLITS, _MERGED = 64, tl.constexpr(16)
 
 
 @dataclass(frozen=True)
@@ -81,10 +81,21 @@ def mix(
 
 
 @triton.jit
-def _pick(values: tl.tensor, index: tl.tensor) -> tl.tensor:
-    """values[index], for a vector of values and a matrix of indices."""
-    lane = tl.arange(0, values.shape[0])[None, None, :]
-    return tl.sum(tl.where(lane == index[:, :, None], values[None, None, :], 0.0), 2)
+def _logits(
+    projected: tl.tuple, token: tl.tensor, output: tl.tensor, norm_eps: tl.tensor, S: tl.constexpr
+) -> tl.tensor:
+    """Finish the projection's `output` [a, b] for each `token` [n], as [n, a, b]."""
+    partial, splits, scale, base = projected
+    output = tl.minimum(output, S.outputs - 1)
+    sums = tl.full((token.shape[0], output.shape[0], output.shape[1]), 0, tl.float32)
+    squares = tl.full((token.shape[0], 1, 1), 0, tl.float32)
+    for start in range(0, splits, _MERGED):
+        split = start + tl.arange(0, _MERGED)[:, None, None, None]
+        parts = partial + (token[None, :, None, None] * splits + split) * S.padded_outputs
+        sums += tl.sum(tl.load(parts + output[None, None, :, :], split < splits, 0.0), 0)
+        squares += tl.sum(tl.load(parts + S.outputs, split < splits, 0.0), 0)
+    sums *= tl.rsqrt(squares / (S.count * S.width) + norm_eps)
+    return sums * tl.load(scale + output)[None, :, :] + tl.load(base + output)[None, :, :]
 
 
 @kernel
@@ -98,6 +109,7 @@ def collapse(
     scale: tl.tensor,
     base: tl.tensor,
     norm: tl.tensor,
+    tokens: tl.int32,
     splits: tl.int32,
     eps: tl.float32,
     norm_eps: tl.float32,
@@ -105,49 +117,48 @@ def collapse(
     S: tl.constexpr,
     SCHEME: tl.constexpr,
 ) -> None:
-    """Finish one token's projection. The first program of a token then makes the sublayer's input,
-    and the second the mixing, since Sinkhorn's rounds are a long chain that the first need not
-    wait for."""
+    """A program for each token makes the sublayer's input. Further ones make the mixing, for
+    several tokens each, since Sinkhorn's rounds are a long chain that the input need not wait for.
+    """
     COUNT: tl.constexpr = S.count
-    token = tl.program_id(0).to(tl.int64)
-    split, output = tl.arange(0, _MAX_SPLITS)[:, None], tl.arange(0, S.padded_outputs)
-    parts = partial + (token * splits + split) * S.padded_outputs + output[None, :]
-    logits = tl.sum(tl.load(parts, split < splits, 0.0), 0)
-    squares = tl.sum(tl.where(output == S.outputs, logits, 0.0), 0)
-    logits *= tl.rsqrt(squares / (S.count * S.width) + norm_eps)
-    logits *= tl.load(scale + output, output < S.outputs, 0.0)
-    logits += tl.load(base + output, output < S.outputs, 0.0)
-
-    if tl.program_id(1) == 0:
-        column = tl.arange(0, S.padded_width)[None, :]
-        inside, gates = column < S.width, sigmoid(logits) + eps
-        values = tl.full((1, S.padded_width), 0, tl.float32)
+    projected, new = (partial, splits, scale, base), tl.arange(0, S.padded_count)[None, :]
+    if tl.program_id(0) < tokens:
+        row = tl.program_id(0) + tl.full((1,), 0, tl.int64)
+        gates = tl.sum(sigmoid(_logits(projected, row, new, norm_eps, S)) + eps, 0)
+        rows, column = row[:, None], tl.arange(0, S.padded_width)[None, :]
+        inside, values = column < S.width, tl.full((1, S.padded_width), 0, tl.float32)
         for each in tl.static_range(COUNT):
-            stream = tl.load(mixed + (token * S.count + each) * S.width + column, inside, 0.0)
-            values += stream.to(tl.float32) * tl.sum(tl.where(output == each, gates, 0.0), 0)
+            stream = tl.load(mixed + (rows * COUNT + each) * S.width + column, inside, 0.0)
+            values += stream.to(tl.float32) * tl.sum(tl.where(new == each, gates, 0.0))
         values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / S.width + norm_eps)
         values *= tl.load(norm + column, inside, 0.0).to(tl.float32)
         result = narrow(values, out.dtype.element_ty)
-        tl.store(out + token * S.width + column, result, inside)
+        tl.store(out + rows * S.width + column, result, inside)
         if SCHEME is not None:
             WIDTH: tl.constexpr = S.width
-            values, row = result.to(tl.float32), token + tl.full((1, 1), 0, tl.int64)
+            values = result.to(tl.float32)
             absmax = tl.max(tl.abs(values), 1, keep_dims=True)
             store_quantized(
-                codes, scales, values, row, row >= 0, 0, absmax, static_scale, WIDTH, SCHEME
+                codes, scales, values, rows, rows >= 0, 0, absmax, static_scale, WIDTH, SCHEME
             )
     elif following is not None:
-        old, new = tl.arange(0, S.padded_count)[:, None], tl.arange(0, S.padded_count)[None, :]
-        real, own = (old < S.count) & (new < S.count), following + token * (S.outputs - S.count)
-        tl.store(own + new, 2 * sigmoid(_pick(logits, S.count + new)), new < S.count)
-        matrix = tl.where(real, _pick(logits, (2 + old) * S.count + new), -1e30)
-        matrix = tl.exp(matrix - tl.max(matrix, 1, keep_dims=True))
-        matrix = tl.where(real, matrix / tl.sum(matrix, 1, keep_dims=True) + eps, 0.0)
-        matrix /= tl.sum(matrix, 0, keep_dims=True) + eps
+        # Past the last token it repeats that one, and stores the same values again.
+        token = (tl.program_id(0) - tokens) * _ROWS + tl.arange(0, _ROWS)
+        token = tl.minimum(token, tokens - 1).to(tl.int64)
+        own = following + token[:, None, None] * (S.outputs - COUNT)
+        out_gates = 2 * sigmoid(_logits(projected, token, COUNT + new, norm_eps, S))
+        tl.store(own + new[None, :, :], out_gates, (new < COUNT)[None, :, :])
+
+        old = tl.arange(0, S.padded_count)[:, None]
+        real, cell = ((old < COUNT) & (new < COUNT))[None, :, :], (1 + old) * COUNT + new
+        matrix = tl.where(real, _logits(projected, token, COUNT + cell, norm_eps, S), -1e30)
+        matrix = tl.exp(matrix - tl.max(matrix, 2, keep_dims=True))
+        matrix = tl.where(real, matrix / tl.sum(matrix, 2, keep_dims=True) + eps, 0.0)
+        matrix /= tl.sum(matrix, 1, keep_dims=True) + eps
         for _ in range(S.rounds - 1):
+            matrix /= tl.sum(matrix, 2, keep_dims=True) + eps
             matrix /= tl.sum(matrix, 1, keep_dims=True) + eps
-            matrix /= tl.sum(matrix, 0, keep_dims=True) + eps
-        tl.store(own + (1 + old) * S.count + new, matrix, real)
+        tl.store(own + cell[None, :, :], matrix, real)
 
 
 def mix_streams(
@@ -165,7 +176,7 @@ def mix_streams(
     )
     blocks = cdiv(tokens, _ROWS.value)
     wanted = cdiv(4 * device.current.gpu.units, blocks)
-    splits = min(wanted, cdiv(width, _COLUMNS.value), _MAX_SPLITS.value)
+    splits = min(wanted, cdiv(width, _COLUMNS.value), _MAX_SPLITS)
     out, mixed = x.new_empty(x.shape), x.new_empty(tokens, count, width)
     partial = x.new_empty(tokens, splits, shape.padded_outputs, dtype=torch.float32)
     inputs = (None if each is None else each.contiguous() for each in (x, streams, mixing))
@@ -176,9 +187,9 @@ def mix_streams(
     quantized = empty_quantized(x, tokens, width, scheme) if scheme else None
     launch(
         collapse,
-        (tokens, 2 if spec.rounds else 1),
+        (tokens + (blocks if spec.rounds else 0),),
         *(out, following, *(quantized[:2] if quantized else (None, None)), mixed, partial),
-        *(*weights[1:], splits, spec.eps, spec.norm_eps, float(static_scale)),
+        *(*weights[1:], tokens, splits, spec.eps, spec.norm_eps, float(static_scale)),
         S=shape,
         SCHEME=scheme and scheme_of(scheme),
         num_warps=4 if width <= 2048 else 8,
