@@ -45,50 +45,59 @@ class CompressedSpec(Spec, frozen=True):
         return batch.groups[self.entry_group]
 
 
-def _entry_steps(
-    backend: AttentionBackend, spec: CompressedSpec, samples: Samples
-) -> Iterator[tuple[Batch, Cache, Tensor | None]]:
-    """The usual steps, each with the compressed group's batch, and that group's pages."""
-    if not spec.entries:
-        yield from ((*step, None) for step in trial_steps(backend, samples))
-        return
-    ratio, size, pages = spec.entries.ratio, spec.entries.page_size, None
-    beyond = ratio * (spec.top_k * 9 // 8 or _TRIAL_ENTRIES)
-    for batch, cache in trial_steps(backend, samples, beyond):
-        if pages is None:  # full of entries, as if every request began with a prefix hit
-            rows, columns = batch.page_table.shape
-            columns = columns * spec.cache.page_size // (ratio * size) + 1
-            order = torch.randperm(rows * columns, generator=samples.generator) + 1
-            table = order.view(rows, columns).to(batch.page_table)
-            pages = samples.normal(table.numel() + 1, size, 1, spec.head_dim, dtype="float32")
-            pages = (pages / cache.scales["kv"]).to(getattr(torch, spec.entries.dtype))
-        entry = batch.positions // ratio
-        page = table[batch.rows.repeat_interleave(batch.query_starts.diff()), entry // size]
-        slots = (page * size + entry % size) * ((batch.positions + 1) % ratio == 0)
-        own = replace(
-            batch, slots=slots, context_lens=batch.context_lens // ratio, page_table=table
-        )
-        yield replace(batch, groups={spec.entry_group: own}), cache, pages
+def sample_entries(
+    spec: CompressedSpec, samples: Samples, batch: Batch, scale: float
+) -> tuple[Tensor, Tensor]:
+    """Return a shuffled page table as long as the window's, and its pages. They are full of
+    entries, as if every request had begun with a prefix hit."""
+    assert spec.entries
+    size, (rows, columns) = spec.entries.page_size, batch.page_table.shape
+    columns = columns * spec.cache.page_size // (spec.entries.ratio * size) + 1
+    order = torch.randperm(rows * columns, generator=samples.generator) + 1
+    pages = samples.normal(len(order) + 1, size, 1, spec.head_dim, dtype="float32") / scale
+    table = order.view(rows, columns).to(batch.page_table)
+    return table, pages.to(getattr(torch, spec.entries.dtype))
+
+
+def with_entries(spec: CompressedSpec, batch: Batch, table: Tensor) -> Batch:
+    """Return the window's batch, with the compressed group's for that page table."""
+    assert spec.entries
+    ratio, size = spec.entries.ratio, spec.entries.page_size
+    entry = batch.positions // ratio
+    page = table[batch.rows.repeat_interleave(batch.query_starts.diff()), entry // size]
+    slots = (page * size + entry % size) * ((batch.positions + 1) % ratio == 0)
+    own = replace(batch, slots=slots, context_lens=batch.context_lens // ratio, page_table=table)
+    return replace(batch, groups={spec.entry_group: own})
+
+
+def sample_selection(spec: CompressedSpec, batch: Batch) -> Tensor:
+    """Select the oldest entries and the newest, among which are the step's own."""
+    assert spec.entries
+    seen = (batch.positions[:, None] + 1) // spec.entries.ratio
+    place = torch.arange(spec.top_k).to(seen)
+    selected = place + (seen - spec.top_k).clamp(min=0) * (place >= spec.top_k // 2)
+    return selected.where(selected < seen, -1)
 
 
 def _try_compressed(
     backend: AttentionBackend, spec: CompressedSpec, samples: Samples
 ) -> Iterator[Tensor]:
     period = samples.normal(251, spec.rotary_dim, dtype="float32")
-    sinks = samples.normal(spec.heads, dtype="float32") + 4
-    for batch, cache, pages in _entry_steps(backend, spec, samples):
-        tokens, selected = len(batch.slots), None
-        table = period.repeat(int(batch.positions.max()) // len(period) + 1, 1)
-        spread = 2 / spec.scale / spec.head_dim**0.5  # so that a wrong scale or mask shows
+    sinks, pages = samples.normal(spec.heads, dtype="float32") + 4, None
+    spread = 2 / spec.scale / spec.head_dim**0.5  # so that a wrong scale or mask shows
+    beyond = spec.entries.ratio * (spec.top_k * 9 // 8 or _TRIAL_ENTRIES) if spec.entries else 0
+    for batch, cache in trial_steps(backend, samples, beyond):
+        tokens, new = len(batch.slots), None
+        if spec.entries:
+            if pages is None:
+                page_table, pages = sample_entries(spec, samples, batch, cache.scales["kv"])
+            backend.prepare(batch := with_entries(spec, batch, page_table))
+            new = samples.normal(tokens, spec.head_dim)
         q = samples.normal(tokens, spec.heads, spec.head_dim, std=spread)
-        kv, new = (samples.normal(tokens, spec.head_dim) for _ in range(2))
-        if spec.entries and spec.top_k:  # the oldest, and the newest with this step's own
-            seen = (batch.positions[:, None] + 1) // spec.entries.ratio
-            place = torch.arange(spec.top_k).to(seen)
-            selected = place + (seen - spec.top_k).clamp(min=0) * (place >= spec.top_k // 2)
-            selected = selected.where(selected < seen, -1)
-        compressed = (None, None) if pages is None else (pages, new)
-        yield backend(batch, cache, q, kv, sinks, table, *compressed, selected)
+        kv = samples.normal(tokens, spec.head_dim)
+        table = period.repeat(int(batch.positions.max()) // len(period) + 1, 1)
+        selected = sample_selection(spec, batch) if spec.top_k else None
+        yield backend(batch, cache, q, kv, sinks, table, pages, new, selected)
 
 
 class ReferenceCompressedAttention(HostSideBackend):

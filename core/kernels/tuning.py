@@ -73,7 +73,7 @@ def _bytes_read(site: Site) -> float:
         return spec.packing.nbytes(spec.outputs, spec.inputs)
     if isinstance(spec, ExpertsSpec):
         return spec.experts * spec.gate_up.nbytes(3 * spec.inner, spec.width)
-    return math.inf if site.op.name in ("attention", "mla") else 0
+    return math.inf if site.op.name in ("attention", "mla", "compressed_attention") else 0
 
 
 def _tune(

@@ -9,12 +9,14 @@ import torch
 
 from core import ops
 from core.attention import AttentionBackend, Batch, Cache
+from core.attention.compressed import sample_entries, sample_selection, with_entries
 from core.attention.latent import run_with_expansion, sample_expansion
 from core.attention.recurrent_trial import state_batch
 from core.attention.trial import rotated, sample_prefills
 from core.kernels.messages import SizeClass
 from core.ops import Op, Samples, Spec
 from core.ops.experts import sample_experts
+from core.ops.streams import sample_streams, sample_weights
 
 
 @dataclass(frozen=True)
@@ -153,6 +155,24 @@ def _indexer(backend: AttentionBackend, spec: Any, samples: Samples, size: Size)
     return Workload(call, nbytes, pairs * spec.heads * spec.head_dim)
 
 
+def _compressed(backend: AttentionBackend, spec: Any, samples: Samples, size: Size) -> Workload:
+    batch, cache, nbytes, pairs = _step(backend, samples, size)
+    q = samples.normal(size.tokens, spec.heads, spec.head_dim, std=0.1)
+    kv, longest = samples.normal(size.tokens, spec.head_dim), max(size.context, size.tokens)
+    table = samples.normal(longest, spec.rotary_dim, dtype="float32")
+    pages = selected = None
+    if spec.entries:
+        page_table, pages = sample_entries(spec, samples, batch, 1.0)
+        batch = with_entries(spec, batch, page_table)
+        seen = min(longest // spec.entries.ratio, spec.top_k or longest)
+        selected = sample_selection(spec, batch) if spec.top_k else None
+        nbytes += len(batch.rows) * seen * pages[0, 0].nbytes
+        pairs += size.tokens * seen / (1 if size.decoding else 2)
+    sinks, new = samples.normal(spec.heads, dtype="float32"), kv if spec.entries else None
+    call = partial(backend, batch, cache, q, kv, sinks, table, pages, new, selected)
+    return Workload(call, nbytes + 2 * q.nbytes, 2 * pairs * spec.heads * spec.head_dim)
+
+
 def _recurrent(
     backend: AttentionBackend, samples: Samples, size: Size, inputs: list[Any], macs: int
 ) -> Workload:
@@ -192,6 +212,20 @@ def _scan(backend: AttentionBackend, spec: Any, samples: Samples, size: Size) ->
     inputs = [samples.normal(size.tokens, *shape) for shape in shapes]
     inputs += [-samples.normal(spec.heads, dtype="float32").abs() for _ in range(3)]
     return _recurrent(backend, samples, size, inputs, 2)
+
+
+def _compress(backend: AttentionBackend, spec: Any, samples: Samples, size: Size) -> Workload:
+    channels = spec.width * (1 + spec.overlap)
+    inputs = [samples.normal(size.tokens, channels) for _ in range(2)]
+    bias = samples.normal(spec.ratio, channels, dtype="float32")
+    return _recurrent(backend, samples, size, [*inputs, bias], 1)
+
+
+def _mix_streams(mix: Any, spec: ops.StreamsSpec, samples: Samples, size: Size) -> Workload:
+    weights, inputs = sample_weights(spec, samples), sample_streams(spec, samples, size.tokens)
+    nbytes = 2 * sum(each.nbytes for each in inputs) + weights.projection.nbytes
+    macs = size.tokens * weights.projection.numel()
+    return Workload(partial(mix, *inputs, weights, spec, 1.0), nbytes, macs, "float32")
 
 
 def _norm(norm: Any, spec: Any, samples: Samples, size: Size) -> Workload:
@@ -251,6 +285,9 @@ _BUILDERS: dict[str, Callable[[Any, Any, Samples, Size], Workload]] = {
     "attention": _attention,
     "mla": _mla,
     "indexer": _indexer,
+    "compressed_attention": _compressed,
+    "compress": _compress,
+    "mix_streams": _mix_streams,
     **dict.fromkeys(("rms_norm", "layer_norm", "rms_norm_quantize"), _norm),
     **dict.fromkeys(("activation", "activation_quantize"), _activation),
     "causal_conv": _conv,

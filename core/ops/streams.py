@@ -44,16 +44,26 @@ class StreamWeights(NamedTuple):
     norm: Tensor  # [width]
 
 
-def _try_mix_streams(mix: Any, spec: StreamsSpec, samples: Samples) -> Iterator[Any]:
-    count, width = spec.streams, spec.width
-    weights = StreamWeights(
-        samples.normal(spec.outputs, count * width, std=(count * width) ** -0.5, dtype="float32"),
-        *(samples.normal(spec.outputs, dtype="float32") for _ in range(2)),
-        samples.normal(width),
+def sample_weights(spec: StreamsSpec, samples: Samples) -> StreamWeights:
+    inputs = spec.streams * spec.width
+    projection = samples.normal(spec.outputs, inputs, std=inputs**-0.5, dtype="float32")
+    scale, base = (samples.normal(spec.outputs, dtype="float32") for _ in range(2))
+    return StreamWeights(projection, scale, base, samples.normal(spec.width))
+
+
+def sample_streams(spec: StreamsSpec, samples: Samples, tokens: int) -> tuple[Tensor, ...]:
+    """Return a random x, streams and mixing."""
+    return (
+        samples.normal(tokens, spec.width),
+        samples.normal(tokens, spec.streams, spec.width, std=3),
+        samples.normal(tokens, 1 + spec.streams, spec.streams, dtype="float32"),
     )
+
+
+def _try_mix_streams(mix: Any, spec: StreamsSpec, samples: Samples) -> Iterator[Any]:
+    weights = sample_weights(spec, samples)
     for tokens in samples.token_counts(1, 37):
-        x, streams = samples.normal(tokens, width), samples.normal(tokens, count, width, std=3)
-        mixing = samples.normal(tokens, 1 + count, count, dtype="float32")
+        x, streams, mixing = sample_streams(spec, samples, tokens)
         first = [(None, None), (streams, None)] if tokens == 1 else []
         for residual in (*first, (streams, mixing)):
             out, mixed, following, quantized = mix(x, *residual, weights, spec, 0.003)

@@ -1,9 +1,13 @@
 """The native kernels of compressed attention and hyper-connections, on every instruction set."""
 
 import pytest
+import torch
 
 from core import ops
 from core.attention import CacheSpec, IndexSpec, compress, compressed_attention, indexer
+from core.kernels import workloads
+from core.platforms.reference import ReferencePlatform
+from core.settings import EngineSettings
 from core.testing import check_kernel
 from tests.plugins.cpu.specs import F32
 from tests.support.deepseek_v4 import ROTATED, compressed_spec, pooling_spec
@@ -27,3 +31,13 @@ CASES = [
 @pytest.mark.parametrize(("op", "spec"), CASES, ids=str)
 def test_a_kernel_matches_its_op(isa, op, spec):
     check_kernel(op, spec, "cpu", platform="reference")
+
+
+@pytest.mark.parametrize(("op", "spec"), [CASES[index] for index in (0, 4, 6, 8)], ids=str)
+def test_a_workload_gives_the_same_result_each_time_it_is_timed(op, spec):
+    samples = ops.Samples(spec, ReferencePlatform(EngineSettings()))
+    for size in (workloads.Size(3, context=20), workloads.Size(20, decoding=False)):
+        workload = workloads.build(op, spec, op.reference, samples, size)
+        first, second = (workload.call()[0] for _ in range(2))
+        assert first.isfinite().all()
+        assert torch.equal(first, second)
