@@ -58,7 +58,7 @@ def test_a_prefix_hit_may_end_anywhere_in_a_group_and_changes_no_bit():
     for length in range(130, 258, 16):  # each prompt's checkpoint is 16 to 31 tokens from its end
         stem = random_tokens(length, seed=length)
         llm.generate(stem, SamplingParams(max_tokens=1))
-        prompt = stem + random_tokens(270 - length)
+        prompt = stem[:-10] + random_tokens(280 - length)
         (output,) = llm.generate(prompt, GREEDY)
         assert output.outputs == solo.generate(prompt, GREEDY)[0].outputs
         hits.add(output.num_cached_tokens)

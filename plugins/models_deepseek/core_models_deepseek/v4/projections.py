@@ -84,7 +84,8 @@ class GroupedLinear(Layer):
         (self.matrix,) = context.plan_matrices([part])
         self.packing = stored = structs.replace(self.matrix.packing, activations=None)
         # A GPU's batched multiply takes 16 bits, and DeepSeek's own code dequantises this too.
-        if stored.scale and (context.platform.compiles or self.outputs % stored.block[0]):
+        stacks = not (stored.permuted or self.outputs % stored.block[0])
+        if stored.scale and (context.platform.compiles or not stacks):
             self.packing = Packing(context.dtype)
         shape = (self.outputs, self.matrix.inputs)
         spec = ops.HeadLinearSpec(context.dtype, self.count, *shape, self.packing)
