@@ -1,5 +1,6 @@
 """The chat logic that chat completions, Responses and Anthropic's Messages share."""
 
+import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -147,8 +148,9 @@ async def start_chat(
     if not llm.tokenizer:
         raise InvalidRequestError("Chat needs a tokenizer. Start with --tokenizer.", "messages")
     if syntax := tool_config.syntax(llm.tool_syntax, service.settings.enable_auto_tool_choice):
-        constraint = tool_config.constrain(
-            syntax, options.params.structured_outputs, llm.tokenizer.added_tokens
+        given = (syntax, options.params.structured_outputs, llm.tokenizer.added_tokens)
+        constraint = await asyncio.to_thread(
+            tool_config.constrain, *given, service.check_schema_size
         )
         options = replace(
             options, params=options.params.model_copy(update={"structured_outputs": constraint})

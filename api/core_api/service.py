@@ -151,8 +151,10 @@ class Service:
         if constraint := params.structured_outputs:
             parts = (part for part in vars(constraint).values() if part)
             texts = (p if isinstance(p, str) else json.dumps(p, ensure_ascii=False) for p in parts)
-            size = sum(len(text.encode()) for text in texts)
-            self._check("structured_outputs", size, "bytes of schema", "max_schema_bytes")
+            self.check_schema_size(sum(len(text.encode()) for text in texts))
+
+    def check_schema_size(self, size: int) -> None:
+        self._check("structured_outputs", size, "bytes of schema", "max_schema_bytes")
 
     def _check(self, param: str, amount: int, of: str, setting: str) -> None:
         if amount > (limit := getattr(self.settings, setting)):

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal, Self
@@ -143,10 +143,12 @@ class ToolConfig:
         syntax: ToolSyntax,
         answer: StructuredOutputsParams | None,
         added_tokens: Mapping[str, int],
+        check_size: Callable[[int], None],
     ) -> StructuredOutputsParams | None:
         """Return the constraint on the whole output, or None if it needs none.
 
         `answer` is the request's own constraint, which applies if the model calls no tool.
+        `check_size` is given the size of the schemas, before a grammar is built from them.
         """
         forced = self.choice == "required"
         if not (forced or answer or self.allowed or any(tool.strict for tool in self.tools)):
@@ -156,6 +158,7 @@ class ToolConfig:
             for tool in self.tools
             if self._callable is None or tool.name in self._callable
         }
+        check_size(len(json.dumps(schemas, ensure_ascii=False)))
         calls = tool_grammar(syntax, schemas, self.parallel and self.named is None, added_tokens)
         if forced:
             return StructuredOutputsParams(grammar=calls)

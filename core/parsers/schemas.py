@@ -26,6 +26,7 @@ _TYPES = {
 _KINDS = {'"': "string", "t": "boolean", "f": "boolean", "n": "null", "[": "array", "{": "object"}
 _WORDS = {"true": "true", "false": "false", "null": "null", "none": "null"}
 _MAX_ALTERNATIVES = 256
+_MAX_GROWTH = 32
 _MAX_PYTHON_LITERAL = 10_000
 
 
@@ -35,10 +36,12 @@ class ValueSchema:
     The schema comes from a user and may have any shape, so no method raises on a malformed one.
     """
 
-    def __init__(self, schema: Any, root: Any = None) -> None:
+    def __init__(self, schema: Any, parent: "ValueSchema | None" = None) -> None:
         self._schema = schema if isinstance(schema, Mapping | bool) else {}
-        root = schema if root is None else root
+        self._top: ValueSchema = parent._top if parent else self
+        root = self._top._schema
         self._root: Mapping[str, Any] = root if isinstance(root, Mapping) else {}
+        self._expanded_chars = 0
 
     @cached_property
     def types(self) -> frozenset[str]:
@@ -98,6 +101,7 @@ class ValueSchema:
         """Return an object's keys, their schemas, and whether each is required.
 
         None means that its members cannot be constrained one by one, or that a key does not match.
+        It is also the answer once references have made the schema far larger than it was written.
         """
         schema = self._resolved
         properties, required = schema.get("properties"), schema.get("required", [])
@@ -112,9 +116,9 @@ class ValueSchema:
             and all(isinstance(key, str) and key in properties for key in required)
             and not _OTHER_REFERENCE.search(json.dumps(self._schema))
         )
-        if not separable or not isinstance(properties, Mapping):
+        if not separable or not isinstance(properties, Mapping) or not self._may_expand():
             return None
-        return [(k, type(self)(v, self._root), k in required) for k, v in properties.items()]
+        return [(k, type(self)(v, self), k in required) for k, v in properties.items()]
 
     def json_rule(self) -> str:
         """Return a Lark expression for the value as JSON."""
@@ -124,10 +128,20 @@ class ValueSchema:
         definitions = {key: self._root[key] for key in _DEFINITIONS if refers and key in self._root}
         return json_rule(_constraints(self._schema) | definitions)
 
+    def _may_expand(self) -> bool:
+        """Each member that has a reference gets its own copy of the definitions."""
+        text, top = json.dumps(self._resolved), self._top
+        top._expanded_chars += len(text) + text.count('"$ref"') * top._chars
+        return top._expanded_chars <= _MAX_GROWTH * top._chars
+
+    @cached_property
+    def _chars(self) -> int:
+        return len(json.dumps(self._schema))
+
     def _any_of(self, schemas: Iterable[Any]) -> Self:
         found = [schema for schema in schemas if isinstance(schema, Mapping)]
         schema = found[0] if len(found) == 1 else {"anyOf": found} if found else {}
-        return type(self)(schema, self._root)
+        return type(self)(schema, self)
 
     def _target(self, reference: Any) -> Any:
         found: Any = self._root if str(reference).startswith("#") else None

@@ -109,6 +109,31 @@ def test_a_legacy_call_a_refusal_and_a_name_are_in_the_prompt(mock):
     assert in_order(server.llm.prompt, "Ada: Weather?", HERMES_CALL, "tool\nRain.", "I will not.")
 
 
+@pytest.mark.parametrize(
+    "arguments",
+    ['{"city": "Be', "[1]", '{"city": "\\ud800"}', '{"a":' * 600 + "1" + "}" * 600],
+    ids=["cut short", "no object", "half a character", "deep"],
+)
+def test_arguments_that_a_template_cannot_take_apart_are_shown_whole(mock, arguments):
+    call = {"function": {"name": "weather", "arguments": arguments}}
+    chat(server := mock("qwen3.5"), [*ASK, said("assistant", None, tool_calls=[call]), *ASK])
+    assert f"<parameter=arguments>\n{arguments}\n" in server.llm.prompt
+
+
+def test_a_system_message_that_is_shown_only_in_a_last_user_turn_is_not_lost(mock):
+    shown = "{{ messages[0].content if loop.last and m.role == 'user' and first == 'system' }}"
+    template = (
+        "{% set first = messages[0].role %}{% for m in messages if m.role != 'system' %}"
+        + shown
+        + "{{ m.content }};{% endfor %}"
+    )
+    history = [said("system", "Be brief."), *ASK, said("assistant", "Sun.")]
+    chat(server := mock(template), history)
+    assert server.llm.prompt == "Be brief.\n\nWeather?;Sun.;"
+    chat(server, history + ASK)
+    assert server.llm.prompt == "Weather?;Sun.;Be brief.Weather?;"
+
+
 def test_tools_go_into_the_system_message_if_the_template_reads_them_there(mock):
     chat(server := mock("phi4-mini"), tools=TOOLS)
     assert f"<|tool|>{json.dumps([Chat.tool['function']])}<|/tool|>" in server.llm.prompt

@@ -454,6 +454,13 @@ def test_the_grammar_allows_what_the_model_would_write_and_no_more(form):
     assert not vocabulary.accepts(many, write(CALLS).replace("3", "  3"))
 
 
+@every_form
+def test_references_do_not_make_a_grammar_explode(form):
+    node = {"properties": {f"p{i}": {"$ref": "#/$defs/Node"} for i in range(20)}}
+    schema = {"$defs": {"Node": node}, **node}
+    assert len(tool_grammar(FORMS[form][0], {"f": schema}, True, {})) < 200 * len(dumps(schema))
+
+
 def call(name="now", arguments="{}", content=""):
     return Message(content, [(name, arguments)])
 

@@ -14,6 +14,7 @@ Turn = dict[str, Any]
 
 REASONING_KEYS = ("reasoning", "reasoning_content")
 _ALL_REASONING_KEYS = (*REASONING_KEYS, "thinking")
+_MAX_DEPTH = 64
 
 
 def to_turn(message: Message) -> Turn:
@@ -68,6 +69,17 @@ def _call(call: Any) -> dict[str, Any]:
         dumps(arguments).encode()  # fails on an escape for half a surrogate pair
     except (ValueError, RecursionError):
         arguments = None
-    if not isinstance(arguments, dict):  # the call was cut short, and templates need a dict
+    # Templates need a dict, even if the call was cut short, and they recurse into it.
+    if not isinstance(arguments, dict) or _is_too_deep(arguments):
         arguments = {"arguments": text}
     return {"id": str(call.get("id") or ""), "name": name, "arguments": arguments, "text": text}
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(_MAX_DEPTH):
+        nested = (each for each in level if isinstance(each, dict | list))
+        level = [item for n in nested for item in (n.values() if isinstance(n, dict) else n)]
+        if not level:
+            return False
+    return True

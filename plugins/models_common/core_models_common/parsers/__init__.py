@@ -33,7 +33,12 @@ _XML_SIGNS = ("<function=", "<arg_key>", "<invoke name=")
 ENTRIES = [
     _entry("reasoning", "minimax_m3", "minimax:M3_THINK", "<mm:think>"),
     _entry("reasoning", "granite", "granite:THINK", "<|start_of_role|>", "<response></response>"),
-    _entry("reasoning", "qwen3", "hermes:THINK", "think>", without=(":think>",)),
+    OutputParserEntry(
+        "reasoning",
+        "qwen3",
+        f"{__name__}.hermes:THINK",
+        recognizes=lambda template, _: "<think>" in template or "</think>" in template,
+    ),
     _entry("reasoning", "mistral", "mistral:THINK", "[THINK]"),
     _entry("reasoning", "openai_gptoss", "gpt_oss:THINK", "<|channel|>final<|message|>"),
     _entry("reasoning", "gemma4", "gemma:THINK", "<|channel>", "<channel|>"),

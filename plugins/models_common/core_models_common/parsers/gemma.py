@@ -20,7 +20,7 @@ from core_models_common.parsers.literals import LiteralReader, Sink, dumps, sepa
 _OPEN, _CLOSE, _QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
 _KEY = re.compile(r"[\w$@.-]+")
 _NATIVE_DEPTH = 4  # deeper values are forced as JSON, which keeps a recursive schema finite
-_MAX_RULE_CHARS = 100_000
+_MAX_RULE_CHARS = 100_000  # `separated` repeats rules, so they multiply with depth
 
 
 class _GemmaLiterals(LiteralReader):
@@ -79,13 +79,13 @@ def _rule(schema: ValueSchema, tokens: Mapping[str, int], depth: int) -> str:
         item = _rule(schema.item(), tokens, depth - 1)
         return f'"[" ({item} ("," {item})*)? "]"'
     if depth and (fields := schema.fields(_KEY)) is not None:
-        members, size = [], 0
         # The template sorts keys, so that is the order that the model knows.
-        for key, value, required in sorted(fields, key=lambda field: field[0].lower()):
-            rule = _rule(value, tokens, depth - 1 if size < _MAX_RULE_CHARS else 0)
-            members.append((f"{dumps(key + ':')} {rule}", required))
-            size += len(rule)
-        return '"{" ' + separated(members, '","') + ' "}"'
+        members = [
+            (f"{dumps(key + ':')} {_rule(value, tokens, depth - 1)}", required)
+            for key, value, required in sorted(fields, key=lambda field: field[0].lower())
+        ]
+        if len(rule := separated(members, '","')) <= _MAX_RULE_CHARS:
+            return f'"{{" {rule} "}}"'
     return schema.json_rule()
 
 

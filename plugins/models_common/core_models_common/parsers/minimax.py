@@ -30,7 +30,6 @@ _M3_BEGIN, _M3_END = f"{_NS}<tool_call>", f"{_NS}</tool_call>"
 _TAG_NAME = re.compile(r"[^<>\n]*")
 _FORCED_KEY = re.compile(r"(?!invoke$|tool_call$)[\w$@.-]+")
 _NATIVE_DEPTH = 4  # deeper values are forced as JSON, which keeps a recursive schema finite
-_MAX_RULE_CHARS = 100_000
 
 
 class MinimaxM2(ToolSyntax):
@@ -154,11 +153,10 @@ def _rule(schema: ValueSchema, tokens: Mapping[str, int], depth: int) -> str:
     fields = schema.fields(_FORCED_KEY) if depth and schema.types == {"object"} else None
     if fields is None:
         return schema.json_rule()
-    rules, size = [], 0
-    for key, value, required in fields:
-        rule = _element_rule(key, value, tokens, depth - 1 if size < _MAX_RULE_CHARS else 0)
-        rules.append(f"({rule}){'' if required else '?'}")
-        size += len(rule)
+    rules = (
+        f"({_element_rule(key, value, tokens, depth - 1)}){'' if required else '?'}"
+        for key, value, required in fields
+    )
     return " ".join(rules) or '""'
 
 
