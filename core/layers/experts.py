@@ -117,11 +117,11 @@ class Experts(Layer):
     def locate(self, name: str, expert: int, projection: int, like: Part) -> Part:
         """Return where the checkpoint has an expert's gate (0), up (1) or down (2) projection."""
         each = self.parts[projection]
-        slab = (f"{name}.{each}", expert, self.count) if self.joined else None
+        slab = (f"{name}.{each}", expert, self._routed) if self.joined else None
         part = replace(like, module=f"{name}.{expert}.{each}", slab=slab)
         if not (stacked := self.stacked):
             return part
-        slab = (f"{name}.{stacked.names[projection == _DOWN]}", expert, self.count)
+        slab = (f"{name}.{stacked.names[projection == _DOWN]}", expert, self._routed)
         part = replace(part, slab=slab, transposed=stacked.transposed)
         if projection == _DOWN or not self.gated:
             return part

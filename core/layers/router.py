@@ -61,7 +61,8 @@ class Router(Linear):
         super().plan(context, name)
         self._fusion, narrow = None, Packing(context.dtype)
         stored = {packing for matrix in self.matrices for _, packing in matrix.parts}
-        if context.dtype != "float32" and stored == {narrow}:
+        ours = type(self).forward in (Router.forward, HashRouter.forward)  # others expect fp32
+        if ours and context.dtype != "float32" and stored == {narrow}:
             shape = (self.matrices[0].outputs, self.inputs)
             spec = ops.LinearSpec(context.dtype, *shape, narrow, self.has_bias)
             self._fusion = context.site(ops.linear_fp32, spec)
@@ -71,10 +72,10 @@ class Router(Linear):
             context.checkpoint.expect(self.bias_name, (self.rule.experts,))
 
     def load(self, context: Context) -> None:
-        self._widens = True
+        self._narrow = None
         if self._fusion and self._fusion.fused:  # it multiplies the weight as it is stored
             self.matrices = [replace(self.matrices[0], packing=Packing(context.dtype))]
-            self.sites, self._widens = [self._fusion], False
+            self.sites, self._narrow = [self._fusion], getattr(torch, context.dtype)
         super().load(context)
         self.bias = None
         if self.rule.bias:
@@ -84,7 +85,9 @@ class Router(Linear):
         return self.route.run(self._logits(x), self.bias, self.rule)
 
     def _logits(self, x: Tensor) -> Tensor:
-        return super().forward(x.float() if self._widens else x)
+        if self._narrow in (None, x.dtype):
+            return super().forward(x if self._narrow else x.float())
+        return ops.linear_fp32(x, *self.pieces[0][1:3])  # rounding x might change a choice
 
 
 class HashRouter(Router):

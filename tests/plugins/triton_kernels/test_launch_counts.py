@@ -19,11 +19,13 @@ from core.plugins.choice import choose_platform
 from core.settings import EngineSettings
 from tests.configs import model_argument
 
+HYBRID = "qwen3.5-35b-a3b"
+
 
 @torch.no_grad()
 def most_launches(model, target, ranks, **settings):
     """As `core kernels --compile` counts, with nothing compiled."""
-    layers = {"num_hidden_layers": 3, "first_k_dense_replace": 1}
+    layers = {"num_hidden_layers": 3, "first_k_dense_replace": 1} if model != HYBRID else {}
     settings = EngineSettings(model=model_argument(model), hf_overrides=layers, **settings)
     registry, seen = Registry.discover(), []
     platform = resolve_name(choose_platform(registry, "auto", target).load).stand_in(
@@ -49,8 +51,9 @@ def most_launches(model, target, ranks, **settings):
         ("deepseek-r1", "gfx942", 8, {"kv_cache_dtype": "fp8"}, 20),
         ("llama-3.1-8b", "sm_90", 1, {"quantization": "fp8"}, 10),
         ("llama-3.1-8b", "gfx942", 1, {"quantization": "fp8"}, 10),
+        (HYBRID, "gfx942", 1, {}, 16),
     ],
 )
 def test_the_launches_of_a_decoding_layer(model, target, ranks, settings, most):
-    launches = most_launches(model, target, ranks, max_num_batched_tokens=256, **settings)
+    launches = most_launches(model, target, ranks, max_num_batched_tokens=2, **settings)
     assert most - 4 <= launches <= most

@@ -10,6 +10,7 @@ from tests.support import quantized as q
 from tests.support.checkpoints import random_tokens
 from tests.support.families import DEEPSEEK
 from tests.support.gpus import emulating
+from tests.support.mtp import MTP, QwenMTP
 from tests.support.oracle import errors, reference_model, tiny
 
 
@@ -56,6 +57,13 @@ def test_a_gated_shared_expert_and_one_with_no_gate_projection(joining, tmp_path
     assert errors(llm, hub.oracle(family), random_tokens(20), decode=2).max() < 1e-4
 
 
+def test_beside_experts_that_are_stored_as_one_stack(joining, tmp_path):
+    checkpoint = QwenMTP(tmp_path, "qwen3.5-moe")
+    llm = tiny(checkpoint.folder, dtype="float32", speculative_config=MTP)
+    assert shared_counts(llm) == {1}
+    assert errors(llm, checkpoint.main, random_tokens(20), decode=2).max() < 1e-4
+
+
 def test_a_shared_expert_in_another_format_stays_apart(joining, tmp_path):
     plain = checkpoints.write(tmp_path / "plain", "deepseek_v3", torch.bfloat16, **DEEPSEEK)
     folder, dequantized = q.convert(
@@ -74,5 +82,7 @@ def test_on_triton_with_block_fp8_and_a_16_bit_router(tmp_path):
     llm = tiny(folder, **emulating("gfx90a"), dtype="bfloat16", **limits)
     ((router,), (experts,)) = layers(llm, Router), layers(llm, Experts)
     assert router.sites[0].op is ops.linear_fp32
+    x = torch.randn(3, router.inputs, generator=torch.manual_seed(0)).bfloat16()
+    torch.testing.assert_close(router(x.float()), router(x))  # a model may pass either
     assert experts.weights[0].stack == DEEPSEEK["n_routed_experts"] + router.rule.shared > 0
     assert errors(llm, reference_model(dequantized), random_tokens(6), decode=2).mean() < 0.06
