@@ -141,6 +141,8 @@ class GraphRunner:
     ) -> Tensor:
         """Run some of the model's layers over a step's batch, as one of `graphs` if it has one."""
         self._batch = inputs.batch
+        if inputs.fills_in_graph and graphs is not self._captures and inputs.shape not in graphs:
+            self.prepare(inputs.batch)  # the model's replay skipped what this does on the host
         piecewise = partial(self._in_pieces, layers) if isinstance(inputs.shape, int) else None
         return graphs.run(inputs.shape, partial(layers, inputs.batch), piecewise)
 

@@ -138,7 +138,8 @@ class InputBuilder:
         self._upload(scheduled, 1)
         self._uploaded = None
         if table.lookahead:
-            self._stream.upload_into(self._token_rows[:tokens], np.repeat(np.int32(rows), counts))
+            token_rows = np.array(rows, np.int32).repeat(counts)
+            self._stream.upload_into(self._token_rows[:tokens], token_rows)
         batch = self._batch(len(rows), tokens, find_prefills(counts, lengths))
         fill = partial(self._fill, batch, table.computed)
         return StepInputs(batch, fill, False, tokens if graph else None)
@@ -233,6 +234,6 @@ class InputBuilder:
         site, table = self._sites.advance, self._table
         site.run(batch, table.tokens, computed, table.max_model_len - 1, site.spec)
         for group, own in batch.groups.items():
-            if site := self._sites.slots.get(group):  # another stage may have the only layers
+            if slots := self._sites.slots.get(group):  # another stage may have the only layers
                 options = (verifying,) if group.kind == "state" else ()
-                site.run(own, batch.context_lens, *options, site.spec)
+                slots.run(own, batch.context_lens, *options, slots.spec)

@@ -113,11 +113,12 @@ class LogitsProcessors:
             for row in [self._rows[index // per_request]]
         ]
         words = np.frombuffer(b"".join(distinct), np.int32)
-        uploaded = upload_ints(self._stream, np.concatenate([np.int32(lines).T.ravel(), words]))
-        tensors = uploaded.split_with_sizes([*[len(lines)] * 5, len(words)])
+        uploaded = upload_ints(self._stream, np.concatenate([*np.transpose(lines), words]))
+        *columns, packed = uploaded.split_with_sizes([*[len(lines)] * 5, len(words)])
+        batch: Callable[..., LogitsBatch] = partial(LogitsBatch, *columns, packed)
 
         def launch(logits: Tensor, rows: Tensor, positions: Tensor) -> None:
-            site.run(logits, LogitsBatch(*tensors, positions, self._history, self._table.seeds))
+            site.run(logits, batch(positions, self._history, self._table.seeds))
 
         return launch
 

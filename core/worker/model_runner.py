@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from core.ipc import heartbeat
-from core.platforms import Platform
+from core.platforms import Pending, Platform
 from core.platforms.stream import Tensors
 from core.step.batch import Batch
 from core.step.cache_group import CacheGroup
 from core.step.schedule import GrammarMasks, PromptLogprobsSpan, SchedulerOutput
 from core.worker import dummy_runs
 from core.worker.graph_runner import GraphRunner
-from core.worker.input_builder import InputBuilder, StepInputs
+from core.worker.input_builder import DecodeShape, InputBuilder, StepInputs
 from core.worker.messages import PaddedSize, WorkerInput, WorkerOutput, name_logprobs
 from core.worker.request_table import RequestTable
 from core.worker.sampler import Sampler
@@ -68,25 +68,17 @@ class ModelRunner:
         self._drafting_graphs = graph_runner.graph_set("drafting")
 
     def submit(
-        self, step: WorkerInput, grammar_masks: Callable[[], GrammarMasks] | None = None
+        self, step: WorkerInput, grammar_masks: Callable[[], GrammarMasks]
     ) -> Callable[[], WorkerOutput]:
         """Queue a step. The function returned waits for its output.
 
         If a request has a grammar, `grammar_masks` is called once the forward pass is queued. The
         device is then busy for as long as that call may wait.
         """
-        queued, forwarded = [], []
-
-        def forward() -> Tensors:
-            forwarded.extend(self._forward(step))
-            return {}
-
-        if step.scheduled.guided and grammar_masks:
-            queued.append(self._stream.submit(forward))
-            masks = grammar_masks()
-            queued.append(self._stream.submit(lambda: self._finish(step, *forwarded, masks)))
+        if step.scheduled.guided:
+            queued = self._submit_in_halves(step, grammar_masks)
         else:
-            queued.append(self._stream.submit(partial(self._execute, step)))
+            queued = [self._stream.submit(partial(self._execute, step))]
 
         def wait() -> WorkerOutput:
             *_, tensors = [pending.result() for pending in queued]
@@ -95,46 +87,21 @@ class ModelRunner:
 
         return wait
 
-    def run(self, step: WorkerInput) -> None:
-        """Run a dummy step to its end, and drop its output."""
-        self._run(partial(self._execute, step))
-
-    def warm_up(self) -> None:
-        """Capture the graphs and run a prefill, so that no request is the first to meet a fault."""
-        for shape in self.graph_runner.shapes_to_warm():
-            self._run(partial(self._capture, shape))
-        self.graph_runner.end_warm_up()
-        self.run(dummy_runs.prompts([2], 2, self._table.lookahead))
-
-    def profile_run(self) -> None:
-        """Run dummy steps of every size that the scheduler may choose, and every processor."""
-        table = self._table
-        limits = (table.max_requests, self._token_budget, table.max_model_len, table.lookahead)
-        for step in dummy_runs.every_size(*limits):
-            self.run(step)
-        if self.graph_runner.dp_attention:  # those sent every token everywhere, the worst case
-            self.run(
-                WorkerInput(SchedulerOutput(), padded_size=PaddedSize(self._token_budget, False, 0))
-            )
-        self.warm_up_processors()
-
-    def warm_up_processors(self) -> None:
-        self._run(partial(self._sampler.processors.warm_up, self._platform))
-
     def close(self) -> None:
         self._stream.close()
 
-    def _run(self, work: Callable[[], Tensors | None]) -> None:
-        self._stream.submit(lambda: work() or {}).result()
-        heartbeat.tick()
+    def _submit_in_halves(
+        self, step: WorkerInput, grammar_masks: Callable[[], GrammarMasks]
+    ) -> list[Pending]:
+        forwarded: list[tuple[StepInputs, Tensor]] = []
 
-    def _capture(self, shape: tuple[int, int] | int) -> None:
-        """Capture the graphs of one shape, on padding. Its variants share one forward pass."""
-        counts = self._drafter.counts if self._drafter else [0]
-        steps = dummy_runs.padding(self._table.null_row, shape, counts)
-        inputs, hidden = self._forward(steps[0])
-        for step in steps if self.graph_runner.whole_steps else ():
-            self._finish(step, inputs, hidden, _NO_MASKS)
+        def forward() -> Tensors:
+            forwarded.append(self._forward(step))
+            return {}
+
+        first = self._stream.submit(forward)
+        masks = grammar_masks()
+        return [first, self._stream.submit(lambda: self._finish(step, *forwarded.pop(), masks))]
 
     def _execute(self, step: WorkerInput) -> Tensors:
         return self._finish(step, *self._forward(step), _NO_MASKS)
@@ -170,7 +137,8 @@ class ModelRunner:
         if self._drafter:
             self._draft(step, inputs, hidden, size, graphs)
             if scheduled.guided:  # their next masks depend on their drafts
-                results["guided drafts"] = self._export(scheduled, scheduled.guided)[:, 3:]
+                exported = self._export(scheduled, scheduled.guided)
+                results["guided drafts"] = exported[:, -self._table.lookahead :]
         if self.graph_runner.pipelined and scheduled.sampled:
             results["last stage tokens"] = self._export(scheduled, range(len(scheduled.sampled)))
         return results
@@ -188,7 +156,8 @@ class ModelRunner:
         shape = (padded or size.tokens, step.samples_per_request)
         if self._has_state and padded and runner.will_capture(shape) and not runner.whole_steps:
             # Capturing may repeat the forward pass, which would update a request's state twice.
-            runner.run_model(self._inputs.decode(SchedulerOutput(), shape, True, False))
+            empty = self._inputs.decode(SchedulerOutput(), shape, graph=True, whole_steps=False)
+            runner.run_model(empty)
         return self._inputs.decode(scheduled, shape, bool(padded), runner.whole_steps)
 
     def _sampling_size(self, step: WorkerInput, inputs: StepInputs) -> tuple[int, bool]:
@@ -196,9 +165,10 @@ class ModelRunner:
         size = len(step.scheduled.sampled)
         if step.padded_size and self._drafter and self._drafter.layer:
             size = step.padded_size.sampled  # its MoE layers are collectives over DP ranks too
-        if not (inputs.shape and self.graph_runner.whole_steps):
-            return size, False
-        return size and (self.graph_runner.padded_size(size) or size), True
+        graphs = inputs.shape is not None and self.graph_runner.whole_steps
+        if graphs and size:
+            size = self.graph_runner.padded_size(size) or size
+        return size, graphs
 
     def _sample(self, step: WorkerInput, hidden: Tensor, size: int, graphs: bool) -> Tensors:
         sampler, per_request = self._sampler, step.samples_per_request
@@ -212,6 +182,7 @@ class ModelRunner:
     def _draft(
         self, step: WorkerInput, inputs: StepInputs, hidden: Tensor, size: int, graphs: bool
     ) -> None:
+        """Run the drafter's layer over the batch, if it has one, and then propose the drafts."""
         assert self._drafter
         drafter, table, runner = self._drafter, self._table, self.graph_runner
         if layer := drafter.layer:
@@ -234,7 +205,8 @@ class ModelRunner:
 
         if size:
             runner.set_ragged(False)  # further drafts have one token for each of `size` requests
-            shape = (size, step.drafts_to_propose, self._sampler.plain or not layer)
+            plain = self._sampler.plain or not layer  # a drafter with no layer does not sample
+            shape = (size, step.drafts_to_propose, plain)
             self._drafting_graphs.run(shape if graphs else None, propose)
 
     def _export(self, scheduled: SchedulerOutput, samples: Sequence[int]) -> Tensor:
@@ -253,3 +225,45 @@ class ModelRunner:
         ]
         columns = [torch.cat(column) for column in zip(*scores, strict=True)]
         return name_logprobs(f"prompt {span.index}", columns)
+
+    # What follows runs only at start-up, on dummy steps.
+
+    def run(self, step: WorkerInput) -> None:
+        """Run a dummy step to its end, and drop its output."""
+        self._run(partial(self._execute, step))
+
+    def warm_up(self) -> None:
+        """Capture the graphs and run a prefill, so that no request is the first to meet a fault."""
+        for shape in self.graph_runner.shapes_to_warm():
+            self._run(partial(self._capture, shape))
+        self.graph_runner.end_warm_up()
+        self.run(dummy_runs.prompts([2], 2, self._table.lookahead))
+
+    def profile_run(self) -> None:
+        """Run dummy steps of every size that the scheduler may choose, and every processor."""
+        table = self._table
+        limits = (table.max_requests, self._token_budget, table.max_model_len, table.lookahead)
+        for step in dummy_runs.every_size(*limits):
+            self.run(step)
+        if self.graph_runner.dp_attention:  # those sent every token everywhere, the worst case
+            self.run(
+                WorkerInput(SchedulerOutput(), padded_size=PaddedSize(self._token_budget, False, 0))
+            )
+        self.warm_up_processors()
+
+    def warm_up_processors(self) -> None:
+        self._run(partial(self._sampler.processors.warm_up, self._platform))
+
+    def _run(self, work: Callable[[], Tensors | None]) -> None:
+        self._stream.submit(lambda: work() or {}).result()
+        heartbeat.tick()
+
+    def _capture(self, shape: DecodeShape | int) -> None:
+        """Capture the graphs of one shape, on padding. Its variants share one forward pass."""
+        counts = self._drafter.counts if self._drafter else [0]
+        steps = dummy_runs.padding(self._table.null_row, shape, counts)
+        inputs, hidden = self._forward(steps[0])
+        for step in steps if self.graph_runner.whole_steps else ():
+            self._finish(step, inputs, hidden, _NO_MASKS)
+            inputs.fill()  # drafting has put its own batch in the buffers
+            self.graph_runner.prepare(inputs.batch)

@@ -61,9 +61,12 @@ class RequestTable:
 
     def _admit(self, scheduled: SchedulerOutput) -> None:
         stream, admissions = self._stream, scheduled.admissions
-        page_tables = np.full((len(admissions), *self.page_tables[:, 0].shape), NULL_PAGE, np.int32)
+        columns = max((len(pages) for new in admissions for pages in new.pages), default=0)
+        shape = (len(admissions), len(self.page_tables), columns)
+        page_tables = np.full(shape, NULL_PAGE, np.int32)
         for new, tables in zip(admissions, page_tables, strict=True):
-            stream.upload_into(self.tokens[new.row, : len(new.tokens)], np.int32(new.tokens))
+            tokens = np.array(new.tokens, np.int32)
+            stream.upload_into(self.tokens[new.row, : len(tokens)], tokens)
             for own, pages in zip(tables, new.pages, strict=False):
                 own[: len(pages)] = pages
             p = new.sampling
@@ -71,7 +74,8 @@ class RequestTable:
             self.prefilled[new.row], self.host_seeds[new.row] = new.computed, p.seed
         numbers = [(new.row, new.computed, new.sampling.seed) for new in admissions]
         rows, computed, seeds = stream.upload(np.array(numbers, np.int64)).T
-        self.page_tables[:, rows] = stream.upload(page_tables).transpose(0, 1)
+        self.page_tables.index_fill_(1, rows, NULL_PAGE)
+        self.page_tables[:, rows, :columns] = stream.upload(page_tables).transpose(0, 1)
         self.computed[rows], self.seeds[rows] = computed.int(), seeds
         self.draft_counts.index_fill_(0, rows, 0)
 

@@ -7,11 +7,10 @@ cover their own runtime.
 import pytest
 
 from core import SamplingParams
-from core.platforms.thread_stream import ThreadStream
 from core.worker.graph_set import GraphSet
-from core_cpu.capture import CallListCapturer
 from core_models_common.llama import Llama
 from tests.core.test_batching import stress
+from tests.core.test_cache_groups import ALWAYS_DRAFT
 from tests.support import hub
 from tests.support.checkpoints import random_tokens
 from tests.support.deepseek_v4_mtp import V4MTP
@@ -20,20 +19,30 @@ from tests.support.oracle import tiny
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1}
 LIMITS = {"max_num_seqs": 4, "max_num_batched_tokens": 50, "num_gpu_blocks_override": 26}
+MTP_CHECKPOINTS = {"qwen-mtp": QwenMTP, "deepseek-mtp": DeepseekMTP, "v4-mtp": V4MTP}
+FULL = pytest.mark.full
+
+WHOLE_STEPS = """
+from core.platforms.thread_stream import ThreadStream
+from core_cpu.capture import CallListCapturer
+
+def capture_whole_steps(patch=setattr, submit=ThreadStream.submit):
+    def submit_and_copy(stream, work):
+        return submit(stream, lambda: {name: each.clone() for name, each in work().items()})
+
+    patch(ThreadStream, "submit", submit_and_copy)
+    patch(CallListCapturer, "whole_steps", True)
+    patch(CallListCapturer, "lazy", False)
+    patch(CallListCapturer, "sizes", lambda _, most: [2, 4])
+    patch(CallListCapturer, "token_sizes", lambda _, most: [8, 24])
+"""
+"""It is text, so that a plugin can take it to the ranks' processes too."""
 
 
 @pytest.fixture
 def whole_steps(monkeypatch):
-    submit = ThreadStream.submit
-
-    def submit_and_copy(stream, work):
-        return submit(stream, lambda: {name: each.clone() for name, each in work().items()})
-
-    monkeypatch.setattr(ThreadStream, "submit", submit_and_copy)
-    monkeypatch.setattr(CallListCapturer, "whole_steps", True)
-    monkeypatch.setattr(CallListCapturer, "lazy", False)
-    monkeypatch.setattr(CallListCapturer, "sizes", lambda _, most: [2, 4])
-    monkeypatch.setattr(CallListCapturer, "token_sizes", lambda _, most: [8, 24])
+    exec(WHOLE_STEPS, names := {})
+    names["capture_whole_steps"](monkeypatch.setattr)
 
 
 @pytest.mark.parametrize(
@@ -41,10 +50,10 @@ def whole_steps(monkeypatch):
     [
         "qwen-mtp",
         "gpt-oss",
-        "v4-mtp",
-        pytest.param("deepseek-mtp", marks=pytest.mark.full),
-        pytest.param("nemotron3", marks=pytest.mark.full),
-        pytest.param("gemma4-shared-kv", marks=pytest.mark.full),
+        *(
+            pytest.param(family, marks=FULL)
+            for family in ("deepseek-mtp", "v4-mtp", "nemotron3", "gemma4-shared-kv")
+        ),
     ],
 )
 @pytest.mark.usefixtures("whole_steps", "always_draft")
@@ -97,3 +106,22 @@ def test_a_model_that_reads_request_lengths_keeps_only_its_decode_graphs(
     assert got == want
     assert set(llm._engine.model_runner.graph_runner._captures) == {(2, 1), (4, 1)}
     assert "reads batch.context_lens outside attention" in caplog.text
+
+
+@FULL
+@pytest.mark.parametrize(
+    "layout",
+    [{"pipeline_parallel_size": 2}, {"tensor_parallel_size": 2, "enable_dp_attention": True}],
+    ids=["pipeline", "dp-attention"],
+)
+@pytest.mark.usefixtures("whole_steps", "always_draft")  # which undo what the plugin does here
+def test_several_ranks_replay_what_one_runs_eagerly(tmp_path, install_plugin, capfd, layout):
+    folder, prompts = DeepseekMTP(tmp_path).folder, [random_tokens(n, n) for n in (5, 60, 9, 20)]
+    params = [SamplingParams(max_tokens=9 * n, seed=n, dry_multiplier=n % 2) for n in range(1, 5)]
+    want = tiny(folder, enforce_eager=True).generate(prompts, params)
+    install_plugin("whole_steps", f"{ALWAYS_DRAFT}{WHOLE_STEPS}\ncapture_whole_steps()")
+    with tiny(folder, speculative_config=MTP, **LIMITS | layout) as llm:
+        got = llm.generate(prompts, params)
+    assert [each.outputs for each in got] == [each.outputs for each in want]
+    assert sum(each.num_accepted_tokens for each in got) > 0
+    assert "cannot be captured" not in capfd.readouterr().err
