@@ -204,10 +204,8 @@ def _parser(
         for title, names in vars(base).get("help_groups", {}).items():
             subjects.setdefault(title, {}).update((n, own.pop(n)) for n in names if n in own)
     add_flags(parser, own, kind.short_flags, installed)
-    for title, fields in subjects.items():
+    for title, fields in {**subjects, **groups}.items():
         add_flags(parser.add_argument_group(title), fields, kind.short_flags, installed)
-    for title, fields in groups.items():
-        add_flags(parser.add_argument_group(title), fields)
     return parser
 
 

@@ -23,10 +23,11 @@ from huggingface_hub import (
     get_session,
     hf_hub_download,
     hf_hub_url,
+    hf_raise_for_status,
     snapshot_download,
 )
 from huggingface_hub.file_download import REGEX_COMMIT_HASH, repo_folder_name
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 
 from core.errors import StartupError, summarize

@@ -215,7 +215,7 @@ def test_dp_with_expert_parallelism_shares_only_what_must_be(tmp_path, capsys, c
     config = SHAPES["deepseek-r1"] | changes
     (tmp_path / "config.json").write_text(json.dumps(config))
     flags = ["-dp", "8", "--enable-expert-parallel", "--gpu=mi300x", "--platform=rocm", "--json"]
-    assert main(["plan", str(tmp_path), *flags]) == 0
+    assert main(["plan", str(tmp_path), *flags, "--max-num-batched-tokens=512"]) == 0
     assert json.loads(capsys.readouterr().out)["dp_attention"] == shared
 
 

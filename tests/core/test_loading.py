@@ -88,7 +88,7 @@ def test_each_fault_has_its_message(sharded, damage, message):
 
 
 def test_a_fault_found_in_the_engine_is_one_line_from_the_server(sharded):
-    shard(sharded).unlink()
+    shard(sharded).write_bytes(b"cut")
     result = run_core("serve", sharded, "--port=0", "--skip-tokenizer-init", "--log-level=error")
     assert result.returncode == 1
     assert result.stderr.startswith("core serve: The shard")

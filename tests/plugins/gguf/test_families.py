@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
+from safetensors.numpy import load_file
 
 from core import SamplingParams
 from tests.support import checkpoints
@@ -74,6 +75,19 @@ def test_projections_that_the_converter_fused(tmp_path, family, fusions):
     metadata, tensors = convert(folder)
     for fusion in fusions:
         fuse(tensors, *fusion)
+    llm = tiny(write_gguf(tmp_path / "model.gguf", metadata, tensors), dtype="float32")
+    assert errors(llm, reference_model(folder), PROMPT).max() < LIMIT
+
+
+@pytest.mark.full
+def test_an_older_file_of_qwen3_next_keeps_its_projection_whole(tmp_path):
+    folder = write(tmp_path, "qwen3-next")
+    metadata, tensors = convert(folder)
+    for name, values in load_file(folder / "model.safetensors").items():
+        if "in_proj_qkvz" in name:
+            block = f"blk.{name.split('.')[2]}"
+            del tensors[f"{block}.attn_qkv.weight"], tensors[f"{block}.attn_gate.weight"]
+            tensors[f"{block}.ssm_in.weight"] = values
     llm = tiny(write_gguf(tmp_path / "model.gguf", metadata, tensors), dtype="float32")
     assert errors(llm, reference_model(folder), PROMPT).max() < LIMIT
 

@@ -33,7 +33,7 @@ _NORMS_PLUS_ONE = ("gemma3", "minimax-m3", *_DELTA_NETS)
 
 def find_tensors(file: GgufFile) -> dict[str, View]:
     """Every tensor by transformers' name for it."""
-    names, views = FAMILIES.get(file.architecture, DEFAULT), {}
+    names, views = FAMILIES.get(file.architecture, DEFAULT), dict[str, View]()
     blocks: dict[int | None, Block] = defaultdict(dict)
     try:
         for name, tensor in file.tensors.items():
@@ -140,9 +140,9 @@ def _restore_delta_net(file: GgufFile, block: Block) -> None:
     _split(block, "ssm_beta_alpha", {"ssm_beta": heads, "ssm_alpha": None})
     _split(block, "ssm_ba", {"ssm_beta": heads // key_heads, "ssm_alpha": None}, key_heads)
     if grouped := block.pop("ssm_in.weight", None):  # older files of Qwen3-Next
-        rows = np.arange(len(grouped.rows)).reshape(key_heads, -1)
+        by_key_head = np.arange(len(grouped.rows)).reshape(key_heads, -1)
         edges = np.array([keys, 2 * keys, 2 * keys + values]) // key_heads
-        *qkv, gate = (each.reshape(-1) for each in np.split(rows, edges, axis=1))
+        *qkv, gate = (each.reshape(-1) for each in np.split(by_key_head, edges, axis=1))
         block["attn_qkv.weight"] = grouped.select(np.concatenate(qkv))
         block["attn_gate.weight"] = grouped.select(gate)
     if file.architecture == "qwen3next" or heads == key_heads:

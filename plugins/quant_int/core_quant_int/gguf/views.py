@@ -38,8 +38,9 @@ class View:
         return self.row_shape == self.tensor.shape[-1:] and not self.restore
 
     def select(self, rows: slice | np.ndarray) -> "View":
-        own = self.rows if isinstance(rows, slice) else np.asarray(self.rows)
-        return replace(self, rows=own[rows])  # type: ignore[index]
+        if isinstance(rows, slice):
+            return replace(self, rows=self.rows[rows])
+        return replace(self, rows=np.asarray(self.rows)[rows])
 
     def stored_rows(self, rows: slice) -> np.ndarray:
         """Those rows of a matrix as the file has them, in bytes. There is at least one."""
