@@ -87,7 +87,7 @@ ROWS = (
     accepted(
         "mamba-cache-dtype= mamba-ssm-cache-dtype= enable-mamba-cache-stochastic-rounding "
         "mamba-cache-philox-rounds=",
-        "Recurrent state is always fp32.",
+        "A recurrence's state is always fp32.",
     ),
     accepted(
         "decode-context-parallel-size/-dcp= dcp-comm-backend= dcp-q-replicate "

@@ -48,7 +48,7 @@ ROWS = (
     ),
     accepted(
         "h11-max-incomplete-event-size= h11-max-header-count=",
-        "Headers have a fixed limit, and bodies have --max-body-bytes.",
+        "Core does not parse HTTP with h11. Bodies are limited by --max-body-bytes.",
     ),
     accepted(
         "cohere-is-reasoning-model cohere-format=",
