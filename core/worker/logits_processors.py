@@ -114,11 +114,11 @@ class LogitsProcessors:
         ]
         words = np.frombuffer(b"".join(distinct), np.int32)
         uploaded = upload_ints(self._stream, np.concatenate([*np.transpose(lines), words]))
-        *columns, packed = uploaded.split_with_sizes([*[len(lines)] * 5, len(words)])
-        batch: Callable[..., LogitsBatch] = partial(LogitsBatch, *columns, packed)
+        indices, own_rows, prompt_lens, first, end = uploaded[: 5 * len(lines)].view(5, -1)
+        fixed = (indices, own_rows, prompt_lens, first, end, uploaded[5 * len(lines) :])
 
         def launch(logits: Tensor, rows: Tensor, positions: Tensor) -> None:
-            site.run(logits, batch(positions, self._history, self._table.seeds))
+            site.run(logits, LogitsBatch(*fixed, positions, self._history, self._table.seeds))
 
         return launch
 
