@@ -169,7 +169,8 @@ def multiply(
     splits = max(1, min(device.current.gpu.units // programs, weight.inputs // 512))
 
     out = rows.new_empty(tokens, weight.outputs, dtype=dtype or x.dtype)
-    partial = rows.new_empty((splits, *out.shape) if splits > 1 else 1, dtype=torch.float32)
+    tiles = (programs, splits, block_rows, tile.columns)
+    partial = rows.new_empty(tiles if splits > 1 else 1, dtype=torch.float32)
     launch(
         matmul.multiply,
         (programs, splits),
@@ -197,4 +198,5 @@ def linear(x: Tensor | Quantized, weight: Weight, bias: Tensor | None) -> Tensor
 
 
 def linear_fp32(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
-    return multiply(x, weight, matmul_class(len(x)), bias, dtype=torch.float32)
+    """A router has few outputs, so a wide tile would leave the device idle."""
+    return multiply(x, weight, matmul_class(min(len(x), 64)), bias, dtype=torch.float32)

@@ -145,19 +145,22 @@ def multiply(
         sums *= scale_value(tl.load(own_x_scales))[None, :]
     if bias is not None:  # an expert's own, since `weight_row` counts through the stack
         sums += tl.where(split == 0, tl.load(bias + weight_row).to(tl.float32), 0.0)[:, None]
+    if SPLIT and splits > 1:
+        TILE: tl.constexpr = ROWS * COLUMNS
+        place = tl.arange(0, ROWS)[None, :] * COLUMNS + tl.arange(0, COLUMNS)[:, None]
+        partial += tl.program_id(0) * splits * TILE
+        tl.store(partial + split * TILE + place, sums, live[None, :])
+        last = is_last(counters + tl.program_id(0), splits)
+        sums = tl.full((COLUMNS, ROWS), 0, tl.float32)
+        # In a fixed order, so that the result does not depend on which program is last.
+        for term in tl.range(
+            tl.where(last, splits, 0), loop_unroll_factor=4 if TILE <= 2048 else 1
+        ):
+            sums += tl.load(partial + term * TILE + place, live[None, :], 0.0, cache_modifier=".cg")
+        live &= tl.arange(0, ROWS) < tl.where(last, ROWS, 0)  # only the last one stores
     at = row.to(tl.int64)[None, :] * W.outputs + column[:, None]
     mask = live[None, :] & (column < W.outputs)[:, None]
-    if SPLIT and splits > 1:
-        whole = tokens.to(tl.int64) * W.outputs
-        tl.store(partial + split * whole + at, sums, mask)
-        if is_last(counters + tl.program_id(0), splits):
-            total = tl.full((COLUMNS, ROWS), 0, tl.float32)
-            # In a fixed order, so that the result does not depend on which program is last.
-            for term in tl.range(splits, loop_unroll_factor=4 if COLUMNS * ROWS <= 2048 else 1):
-                total += tl.load(partial + term * whole + at, mask, 0.0, cache_modifier=".cg")
-            tl.store(out + at, narrow(total, out.dtype.element_ty), mask)
-    else:
-        tl.store(out + at, narrow(sums, out.dtype.element_ty), mask)
+    tl.store(out + at, narrow(sums, out.dtype.element_ty), mask)
 
 
 @kernel
