@@ -64,9 +64,8 @@ def quantization_config(
         groups = msgspec.to_builtins(listed)
         return {"quant_method": layout, "format_version": packed.VERSION, "groups": groups}
 
-    # The class of all linear layers comes last, since transformers takes the first group that
-    # matches. Core takes it to cover a head only if that is named too.
-    heads = [module for module in by_packing.pop(commonest) if module.endswith("lm_head")]
+    # Named modules override the class of all linear layers. A head is covered only by name.
+    heads = [module for module in by_packing[commonest] if module.endswith("lm_head")]
     by_packing[commonest] = ["Linear", *heads]
     groups = [
         {"targets": targets, **(_compressed_group(packing) or {})}

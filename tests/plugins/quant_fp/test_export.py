@@ -6,6 +6,7 @@ import signal
 
 import pytest
 import torch
+from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
 from transformers import AutoModelForCausalLM, CompressedTensorsConfig
 
 from core import SamplingParams
@@ -20,7 +21,7 @@ from tests.plugins.quant_fp.test_at_load import PROMPT, dequantized
 from tests.support import checkpoints
 from tests.support import quantized as q
 from tests.support.oracle import errors, reference_model, scored, tiny
-from tests.support.published import LAYOUTS
+from tests.support.published import LAYOUTS, decompress
 
 
 def export(source, folder, *flags):
@@ -65,7 +66,6 @@ def matrices(folder, **settings):
     return {name: each.dequantize(slice(None), torch.float32) for name, each in weights.items()}
 
 
-@pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
 @pytest.mark.parametrize(
     ("layout", "name"),
     [(None, "int8"), (None, "nvfp4"), pytest.param("awq", "int4", marks=pytest.mark.full)],
@@ -74,12 +74,15 @@ def test_compressed_tensors_reads_integers_and_a_mixture_back(llama, tmp_path, l
     """nvfp4 has an int8 head. AWQ is 4-bit already, so only its layout changes."""
     source = q.convert(llama, tmp_path, *LAYOUTS[layout])[0] if layout else llama
     assert export(source, tmp_path / "out", "-q", name, *["--quantize-head"] * (not layout)) == 0
-    unpack = CompressedTensorsConfig(run_compressed=False)
-    theirs = AutoModelForCausalLM.from_pretrained(tmp_path / "out", quantization_config=unpack)
+    # The library matches each module to its group. transformers would apply one group to all.
+    stated = json.loads((tmp_path / "out/config.json").read_text())["quantization_config"]
+    model, stored = reference_model(llama), q.read_tensors(tmp_path / "out")
+    apply_quantization_config(model, QuantizationConfig.model_validate(stated))
     for module, ours in matrices(source, quantization=name, quantize_head=not layout).items():
-        # The library rounds scales and products to bf16.
-        read = theirs.get_submodule(module).weight.float()
-        torch.testing.assert_close(read, ours, rtol=2**-7, atol=0, msg=module)
+        own = {k.rpartition(".")[2]: v for k, v in stored.items() if k.startswith(f"{module}.")}
+        scheme = getattr(model.get_submodule(module), "quantization_scheme", None)
+        theirs = decompress(own, scheme, scheme.format) if scheme else own["weight"].float()
+        assert torch.equal(theirs, ours), module
 
 
 def test_core_packed_holds_a_tied_head_once_and_is_sharded_exactly(tmp_path):
