@@ -123,8 +123,11 @@ def _read_children(
 
 def _read_value(reader: CallReader, schema: ValueSchema, depth: int) -> Reading[None]:
     types = schema.types
-    may_be_other = yield from reader.peek(_NS, "null", *'"' * (not schema.is_text))
-    if types - {"null"} == {"string"} and not may_be_other:
+    json_starts = ('{"', '["', "[{", "[[", *'"' * bool(types))
+    if not schema.is_text and (yield from reader.peek(*json_starts)):
+        yield from reader.value(_NS)  # see `_rule`
+        return
+    if types - {"null"} == {"string"} and not (yield from reader.peek(_NS, "null")):
         yield from stream_string(reader, lambda sink: _read_text(reader, sink))
         return
     text = yield from reader.until(_NS)
