@@ -93,7 +93,8 @@ class OutputParser:
 
     def _try_call(self, end: str) -> Reading[tuple[str, bool]]:
         """Read from an opener until it is clear whether a call begins. Also returns that text."""
-        reader, read = self._reader, []
+        reader = self._reader
+        read: list[str] = []
         trial = OutputParser(None, self._tool_syntax, "", reader.schemas)
         while (char := (yield from reader.ahead(1))) and not (yield from reader.peek(end)):
             if (events := trial.push(char)) and not isinstance(events[0], CallStart) and read:

@@ -165,7 +165,8 @@ class ValueSchema:
     @cached_property
     def _alternatives(self) -> list[dict[str, Any]]:
         """The schemas that remain once references and combinations are flattened."""
-        found, waiting = [], [self._schema]
+        found: list[dict[str, Any]] = []
+        waiting: list[Any] = [self._schema]
         for _ in range(_MAX_ALTERNATIVES):  # references may form a cycle
             if not waiting:
                 return found

@@ -40,7 +40,7 @@ def conversation(script: str) -> list[Turn]:
     empty, and by `n` if the sender has a name.
     """
     texts = (f"Probe{number}x" for number in itertools.count())
-    turns = []
+    turns: list[Turn] = []
     for word in script.split():
         message: dict[str, Any] = {"role": _ROLES[word[0]]}
         message["content"] = "" if "0" in word else next(texts)
