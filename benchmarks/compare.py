@@ -119,9 +119,7 @@ def score(engines: list[Engine], windows: list[list[int]], args: argparse.Namesp
         known = json.loads(file.read_text()) if file and file.exists() else {}
         key = f"{engine.name}: {args.model}, {args.tokens} tokens, dtype {args.dtype or 'auto'}"
         if key not in known:
-            known[key] = perplexity(
-                [each for window in windows for each in engine.logprobs(window)]
-            )
+            known[key] = perplexity(engine.logprobs, windows)
         if file:
             file.write_text(json.dumps(known, indent=2))
         engine.perplexity = known[key]

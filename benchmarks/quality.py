@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from pydoc_data.topics import topics
 
 from load import call
@@ -24,7 +25,8 @@ def text_windows(model: str, tokens: int) -> list[list[int]]:
     return [bos + ids[at : min(at + WINDOW, tokens)] for at in range(0, tokens, WINDOW)]
 
 
-def perplexity(logprobs: list[float]) -> float:
+def perplexity(score: Callable[[list[int]], list[float]], windows: list[list[int]]) -> float:
+    logprobs = [each for window in windows for each in score(window)]
     return math.exp(-math.fsum(logprobs) / len(logprobs))
 
 

@@ -25,12 +25,12 @@ struct WideningDot {
     constexpr int RUN =
         std::min<int>(STEPS, std::bit_floor(32767u / (2 * 127 * std::min(128, Codes::LARGEST))));
     CORE_UNROLL for (int first = 0; first < STEPS; first += RUN)
-        CORE_UNROLL for (int side = 0; side < SIDES; side++) {
-      Int16s run{};
-      CORE_UNROLL for (int step = first; step < first + RUN; step++) run +=
-          pairs<SHIFT<Codes> != 0>(weights[step][side], splat_four(x + 4 * step));
-      sums[side] += widen(run);
-    }
+      CORE_UNROLL for (int side = 0; side < SIDES; side++) {
+        Int16s run{};
+        CORE_UNROLL for (int step = first; step < first + RUN; step++)
+          run += pairs<SHIFT<Codes> != 0>(weights[step][side], splat_four(x + 4 * step));
+        sums[side] += widen(run);
+      }
   }
 
  private:
@@ -76,8 +76,8 @@ struct NativeDot {
                               const int8_t* x) {
     CORE_UNROLL for (int step = 0; step < STEPS; step++) {
       const Ints inputs = splat_four(x + 4 * step);
-      CORE_UNROLL for (int side = 0; side < SIDES; side++) asm(
-          "vpdpbusd %2, %1, %0" : "+v"(sums[side]) : "v"(weights[step][side]), "v"(inputs));
+      CORE_UNROLL for (int side = 0; side < SIDES; side++)
+        asm("vpdpbusd %2, %1, %0" : "+v"(sums[side]) : "v"(weights[step][side]), "v"(inputs));
     }
   }
 };
@@ -92,14 +92,16 @@ struct NativeDot {
   static CORE_INLINE void add(Ints (&sums)[SIDES], const Bits (&weights)[STEPS][SIDES],
                               const int8_t* x) {
     CORE_UNROLL for (int step = 0; step < STEPS; step += 4)
-        CORE_UNROLL for (int side = 0; side < SIDES; side++) asm(
-            ".arch_extension dotprod\n"
+      CORE_UNROLL for (int side = 0; side < SIDES; side++)
+        asm(".arch armv8.2-a+dotprod\n"
             "sdot %0.4s, %2.16b, %1.4b[0]\n"
             "sdot %0.4s, %3.16b, %1.4b[1]\n"
             "sdot %0.4s, %4.16b, %1.4b[2]\n"
-            "sdot %0.4s, %5.16b, %1.4b[3]" : "+&w"(sums[side]) : "w"(load_as<Ints>(x + 4 * step)),
-            "w"(weights[step][side]), "w"(weights[step + 1][side]), "w"(weights[step + 2][side]),
-            "w"(weights[step + 3][side]));
+            "sdot %0.4s, %5.16b, %1.4b[3]"
+            : "+&w"(sums[side])
+            : "w"(load_as<Ints>(x + 4 * step)), "w"(weights[step][side]),
+              "w"(weights[step + 1][side]), "w"(weights[step + 2][side]),
+              "w"(weights[step + 3][side]));
   }
 };
 #else

@@ -12,7 +12,6 @@ namespace {
 constexpr int BLOCK_ROWS = 64;  // the most rows of a task
 constexpr int64_t BLOCK_INPUTS = 256
                                  << 10;  // and the most inputs, so that they stay in the L2 cache
-constexpr int PREFETCH_BYTES = 4096;
 
 // How many sides of a panel's group fit in registers.
 constexpr int SIDES = ACCUMULATORS >= 16 ? 2 : 1;
@@ -68,7 +67,7 @@ void round_inputs(Inputs<GROUP>* to, const Block& block, int64_t stride,
       float gathered[CHUNK];
       if (order || k + CHUNK > panels.inputs) [[unlikely]] {
         CORE_ROLLED for (int i = 0; i < CHUNK; i += LANES)
-            store(gathered + i, load_inputs(row, order, k + i, panels.inputs));
+          store(gathered + i, load_inputs(row, order, k + i, panels.inputs));
         chunk = gathered;
       }
       round_chunk(to + k / GROUP * block.rows + r, block.rows, chunk, zero);
@@ -76,34 +75,41 @@ void round_inputs(Inputs<GROUP>* to, const Block& block, int64_t stride,
 }
 
 // The microkernel, which adds one slice of one panel to the sums of every row. A group's weights
-// are decoded into registers once, and then the rows pass by.
-template <class Dot, class Codes, int GROUP>
-void multiply_slice(Vec (*__restrict sums)[2], const Inputs<GROUP>* __restrict x, int64_t rows,
+// are decoded into registers once, and then the rows pass by. The sums of a SINGLE row stay in
+// registers too.
+template <class Dot, class Codes, int GROUP, bool SINGLE>
+void multiply_slice(Vec (*__restrict all_sums)[2], const Inputs<GROUP>* __restrict x, int64_t rows,
                     const char* __restrict weights, const PanelScales& slice, int64_t groups) {
-  const bool has_offsets = slice.has_offsets();
   constexpr int STEPS = GROUP / 4, BYTES = GROUP / UNIT * Codes::BYTES;
+  constexpr uint32_t SIGN_FLIP = 0x01010101u * Dot::template SHIFT<Codes>;
+  // One row of bytes takes so little arithmetic that prefetching every line, or from farther, only
+  // disturbs the hardware prefetcher.
+  constexpr bool SPARSE = SINGLE && Codes::LARGEST > 127;
+  const bool has_offsets = slice.has_offsets();
+  Vec single[2] = {all_sums[0][0], all_sums[0][1]};
   for (int64_t g = 0; g < groups; g++, weights += BYTES, x += rows) {
-    CORE_UNROLL for (int line = 0; line < BYTES; line += LINE)
-        __builtin_prefetch(weights + PREFETCH_BYTES + line, 0, 2);
+    CORE_UNROLL for (int line = 0; line < BYTES; line += SPARSE ? 2 * LINE : LINE)
+      __builtin_prefetch(weights + (SPARSE ? 4096 : 8192) + line, 0, 2);
     CORE_UNROLL for (int first = 0; first < 2; first += SIDES) {
       Bits codes[STEPS][SIDES];
-      CORE_UNROLL for (int step = 0; step < STEPS; step++)
-          CORE_UNROLL for (int side = 0; side < SIDES; side++) codes[step][side] =
-              Codes::get(weights + step / 4 * Codes::BYTES, step % 4 * 2 + first + side) ^
-              0x01010101u * Dot::template SHIFT<Codes>;
-      CORE_ROLLED for (int64_t r = 0; r < rows; r++) {
+      CORE_UNROLL for (int step = 0; step < STEPS; step++) {
+        const char* unit = weights + step / 4 * Codes::BYTES;
+        CORE_UNROLL for (int side = 0; side < SIDES; side++)
+          codes[step][side] = Codes::get(unit, step % 4 * 2 + first + side) ^ SIGN_FLIP;
+      }
+      CORE_ROLLED for (int64_t r = 0; r < (SINGLE ? 1 : rows); r++) {
         Ints dots[SIDES];
         CORE_UNROLL for (int side = 0; side < SIDES; side++) dots[side] = x[r].start + Ints{};
         Dot::template add<Codes>(dots, codes, x[r].codes);
         CORE_UNROLL for (int side = first; side < first + SIDES; side++) {
-          Vec sum = sums[r][side];
-          if (has_offsets) sum = fma(slice.offsets[g][side], splat(x[r].sum), sum);
-          sums[r][side] =
-              fma(to_floats(dots[side - first]), slice.scales[g][side] * x[r].scale, sum);
+          Vec& total = SINGLE ? single[side] : all_sums[r][side];
+          Vec sum = has_offsets ? fma(slice.offsets[g][side], splat(x[r].sum), total) : total;
+          total = fma(to_floats(dots[side - first]), slice.scales[g][side] * x[r].scale, sum);
         }
       }
     }
   }
+  if (SINGLE) all_sums[0][0] = single[0], all_sums[0][1] = single[1];
 }
 
 // A grouped GEMM whose integer sums span GROUP inputs.
@@ -111,13 +117,14 @@ template <int GROUP>
 struct Int8Gemm {
   const IntegerPanels& panels;
   const float* bias;  // [matrices][outputs], or null
-  decltype(&multiply_slice<WideningDot, E2m1, GROUP>) microkernel = nullptr;
+  decltype(&multiply_slice<WideningDot, E2m1, GROUP, true>) for_one = nullptr, for_many = nullptr;
   int zero = 0;
 
   template <class Dot>
   void use() {
     panels.with_codes([&]<class Codes>(Codes) {
-      microkernel = multiply_slice<Dot, Codes, GROUP>;
+      for_one = multiply_slice<Dot, Codes, GROUP, true>;
+      for_many = multiply_slice<Dot, Codes, GROUP, false>;
       zero = panels.zero - Dot::template SHIFT<Codes>;
     });
   }
@@ -133,6 +140,7 @@ struct Int8Gemm {
                        : Vec{};
       for (int64_t r = 0; r < block.rows; r++) sums[r][side] = first;
     }
+    const auto microkernel = block.rows == 1 ? for_one : for_many;
     PanelScales slice(panels, panel, 0);
     for (int64_t k = 0; k < inputs; k += SLICE) {
       const int64_t depth = std::min<int64_t>(SLICE, inputs - k);
