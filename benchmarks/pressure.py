@@ -55,7 +55,8 @@ async def many_choices(server: Server, tokens: int) -> dict[str, float]:
     async with session(server) as http:
         neighbour: list[float] = []
         other = asyncio.create_task(record(events(http, [5], max_tokens=tokens), neighbour))
-        await asyncio.sleep(1)
+        while len(neighbour) < 100:
+            await asyncio.sleep(0.1)
         before = peak = server.resident()
         prompt, sent = random.choices(range(CONFIG["vocab_size"]), k=tokens), time.perf_counter()
         huge = asyncio.create_task(record(events(http, prompt, n=1024, max_tokens=50), []))
