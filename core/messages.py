@@ -77,6 +77,7 @@ class EngineRequest(Struct, frozen=True):
     """A request as the engine takes it: one choice of one prompt, tokenised and validated."""
 
     id: int
+    """Ids rise in the order of arrival."""
     prompt: list[int]
     sampling: Sampling
     priority: int = 0

@@ -28,6 +28,9 @@ class AccessLogMiddleware:
         self._app, self._log_successes, self._tracer = app, log_successes, tracer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
         headers = dict(scope["headers"])
         given = (headers.get(name.encode(), b"") for name in ID_HEADERS)
         usable = next(filter(_USABLE_ID.fullmatch, given), b"").decode()

@@ -34,9 +34,11 @@ class OutputStream:
         prompt_lengths: list[int],
         n: int,
         queue: RequestQueue,
+        max_logprobs: int,
     ) -> None:
         """It frees its places in the `queue` as its choices start and end."""
         self._outputs, self._n, self._queue = outputs, n, queue
+        self._max_logprobs = max_logprobs
         self._unfinished = len(prompt_lengths) * n
         self._waiting_tokens = dict(enumerate(prompt_lengths))
         self._latest: dict[int, RequestOutput] = {}
@@ -80,7 +82,14 @@ class OutputStream:
     async def collect(self) -> list[ChoiceDelta]:
         """Wait for the end, and return each choice as a single delta, in order."""
         merged: dict[int, ChoiceDelta] = {}
+        logprobs = 0
         async for delta in self.deltas():
+            logprobs += sum(map(len, delta.output.logprobs or ()))
+            if logprobs > self._max_logprobs:
+                limit = f"--max-response-logprobs, {self._max_logprobs}"
+                raise ApiError(
+                    400, f"The answer has more logprobs than {limit}. Stream it.", "logprobs"
+                )
             total, new = merged.setdefault(delta.index, delta).output, delta.output
             if total is not new:
                 total.text += new.text

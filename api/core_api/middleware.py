@@ -43,7 +43,7 @@ class AccessMiddleware:
         self._max_requests, self._open_requests, self._open_body_bytes = max_requests, 0, 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] in PROBE_PATHS:
+        if scope["type"] != "http" or scope["path"] in PROBE_PATHS:
             return await self._app(scope, receive, send)
 
         response_started = False

@@ -90,6 +90,9 @@ class Service:
             for prompt in salted:
                 lengths.append(len(prompt["prompt_token_ids"]))
                 self._check_context(options, lengths[-1])
+            if params.prompt_logprobs is not None:
+                entries = (1 + params.prompt_logprobs) * sum(lengths)
+                self._check("prompt_logprobs", entries, "prompt logprobs", "max_response_logprobs")
             if options.returns_prompt:
                 copies = (params.n - 1) * (1 + (params.prompt_logprobs or 0))
                 what = "prompt tokens and alternatives to repeat in further choices"
@@ -108,7 +111,9 @@ class Service:
         except BaseException:
             self._queue.release(choices, 0)
             raise
-        generation = OutputStream(outputs, lengths, params.n, self._queue)
+        generation = OutputStream(
+            outputs, lengths, params.n, self._queue, self.settings.max_response_logprobs
+        )
         if record := current_request.get():
             record.params, record.generation = params, generation
         return generation

@@ -39,7 +39,7 @@ class ServiceSettings(EngineSettings):
         "limits on requests": (
             *("max_body_bytes", "max_json_depth", "max_json_values", "max_json_objects"),
             *("max_choices", "max_stops", "max_stop_length", "max_schema_bytes"),
-            *("max_repeated_tokens", "max_tokenize_chars"),
+            *("max_repeated_tokens", "max_response_logprobs", "max_tokenize_chars"),
         ),
     }
 
@@ -72,6 +72,9 @@ class ServiceSettings(EngineSettings):
 
     max_schema_bytes: Count = 512 << 10
     """The largest JSON schema, regular expression or grammar, or set of enforced tools."""
+
+    max_response_logprobs: Count = 4_000_000
+    """The most logprobs and alternatives in a request's prompts, or in an unstreamed answer."""
 
     max_repeated_tokens: Count = 4_000_000
     """The most prompt tokens and logprobs that a response repeats for choices beyond the first."""

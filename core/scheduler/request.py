@@ -26,7 +26,6 @@ class Request:
         self,
         new: EngineRequest,
         prompt: SharedPrompt,
-        arrival: int,
         grammar: "GrammarMatcher | None",
     ) -> None:
         self.id = new.id
@@ -34,7 +33,7 @@ class Request:
         self.arrival_time, self.queue_time = time.monotonic(), 0.0
         self.sampling = new.sampling
         self.priority = new.priority
-        self._order = (new.priority, arrival)
+        self._order = (new.priority, not new.resume.output, new.id)
         self.prompt_len = len(new.prompt)
         self.max_len = self.prompt_len + new.sampling.max_tokens
         output = list(new.resume.output)
@@ -51,7 +50,7 @@ class Request:
         self.next_prompt_logprob = new.resume.num_prompt_logprobs if wanted else self.prompt_len - 1
 
     def __lt__(self, other: "Request") -> bool:
-        """Whether it is more urgent: by priority, and then by arrival."""
+        """Whether it is more urgent: by priority, then if it is resumed, and then by arrival."""
         return self._order < other._order
 
     def tokens_to_reserve(self, lookahead: int) -> int:

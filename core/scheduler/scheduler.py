@@ -1,12 +1,13 @@
 """Continuous batching, with chunked prefill and preemption."""
 
 import bisect
-import itertools
 import time
 from collections import deque
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
+
+from msgspec.structs import replace
 
 from core.messages import EngineOutput, EngineRequest, SchedulerStats
 from core.scheduler.cache_manager import KVCacheManager, PrefixMatch
@@ -72,7 +73,6 @@ class Scheduler:
         self._running: list[Request] = []  # most urgent first
         self._deferred_free: set[Request] = set()  # no longer running, but still in flight
         self._in_flight: deque[_Step] = deque()
-        self._arrivals = itertools.count()
 
     @property
     def busy(self) -> bool:
@@ -88,7 +88,7 @@ class Scheduler:
         prompt = SharedPrompt(new.prompt, new.salt)
         if new.parent_id is not None:
             prompt = self._prompts.setdefault(new.parent_id, prompt)
-        request = self._requests[new.id] = Request(new, prompt, next(self._arrivals), grammar)
+        request = self._requests[new.id] = Request(new, prompt, grammar)
         self._waiting.add(request)
 
     def abort(self, request_id: int) -> None:
@@ -252,7 +252,8 @@ class Scheduler:
                 return False
             self._preempt_last()
         self._waiting.remove(request)
-        step.admitted_tokens += sequence.length
+        sampling = replace(request.sampling, stop_token_ids=frozenset())  # only we need those
+        step.admitted_tokens += sequence.length + sum(map(len, sampling.processors.values())) // 4
         request.status, request.row = Status.RUNNING, self._free_rows.pop()
         if request.cached_tokens < 0:
             request.cached_tokens = cached
@@ -265,7 +266,7 @@ class Scheduler:
                 prompt_len=request.prompt_len,
                 computed=cached,
                 pages=[list(each.pages) for each in sequence.page_tables],
-                sampling=request.sampling,
+                sampling=sampling,
             )
         )
         return True

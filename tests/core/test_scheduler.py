@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from core.engine.cache_split import RequestLimits
-from core.messages import EngineRequest, Sampling
+from core.messages import EngineRequest, ResumeState, Sampling
 from core.scheduler.cache_manager import KVCacheManager
 from core.scheduler.scheduler import Scheduler
 from core.step.cache_group import CacheGroup
@@ -179,7 +179,7 @@ def test_a_short_request_behind_long_prefills_gets_a_token_within_three_steps(ch
         for _ in range(choices if seed == 1 else 1):
             rig.scheduler.add(
                 EngineRequest(
-                    -len(rig.scheduler._requests) - 1, prompt, Sampling(1), parent_id=seed
+                    len(rig.scheduler._requests) - 9999, prompt, Sampling(1), parent_id=seed
                 )
             )
     for _ in range(3):
@@ -273,6 +273,15 @@ def test_an_urgent_request_takes_the_place_of_a_running_one(depth):
     assert rig.finished == [urgent.id, slow.id, queued.id]
     assert rig.scheduler.preemptions == 1
     assert rig.outputs[slow.id] == alone(slow)
+
+
+def test_resumed_requests_come_first_and_the_rest_by_id_whenever_they_are_added():
+    scheduler = Scheduler(KVCacheManager({FULL: 64}, PAGE, True), 8, 64)
+    for request_id, output in ((1, []), (0, []), (2, [9])):
+        scheduler.add(
+            EngineRequest(request_id, [request_id], Sampling(5), resume=ResumeState(output))
+        )
+    assert [each.tokens for each in scheduler.schedule().admissions] == [[2, 9], [0], [1]]
 
 
 def test_a_pipeline_keeps_a_disjoint_batch_in_each_stage():

@@ -27,8 +27,8 @@ def enter(journal, requests):
 class FragileEngine:
     """Gives each request its next numbers, a step late, and dies when `crashes` says so."""
 
-    def __init__(self, journal, crashes):
-        self.journal, self.dies = journal, crashes
+    def __init__(self, journal, crashes, rows=None):
+        self.journal, self.dies, self.rows = journal, crashes, rows
         self.running, self.in_flight, self.outputs, self.ends = {}, [], defaultdict(list), {}
         self.crashes = self.steps = self.submissions = 0
 
@@ -46,7 +46,7 @@ class FragileEngine:
             if self.dies(self):
                 updates += self.journal.record_crash(256, [len(self.running)])
                 self.running, self.crashes = {}, self.crashes + 1
-            for submission_id, state in list(self.running.items()):
+            for submission_id, state in list(self.running.items())[: self.rows]:
                 reason = "length" if state[1] == length - 1 else None
                 self.in_flight.append(EngineOutput(submission_id, [state[1]], 0, 0, reason))
                 state[1] += 1
@@ -76,7 +76,7 @@ def test_through_crashes_each_request_gets_its_tokens_once_and_only_poison_fails
     ).run(20)
     assert engine.failed == poison
     assert all(engine.outputs[each] == [*range(20)] for each in set(range(count)) - poison)
-    assert engine.crashes <= 2 + 3 * len(poison)
+    assert engine.crashes <= 2 + 4 * len(poison)
     assert engine.journal.count(0) == 0
 
 
@@ -88,11 +88,29 @@ def test_after_a_first_crash_everything_resumes_together_and_only_a_second_bring
     assert 23 < twice.steps < 60  # one at a time, it would be over 768
 
 
+@pytest.mark.parametrize("choices", [1, 8])
+def test_a_quarantine_ends_soon_though_its_groups_do_not_fit_in_the_engine(choices):
+    journal, quarantined = RequestJournal(), []
+    ids = range(32 if choices == 1 else 2 * choices)
+    enter(journal, (EngineRequest(i, [i], Sampling(9), parent_id=i // choices) for i in ids))
+
+    def crashes(engine):
+        quarantined.append(journal.in_quarantine)
+        return engine.steps in (5, 10)
+
+    assert not FragileEngine(journal, crashes, rows=2).run(290).failed
+    assert 0 < sum(quarantined) < 290  # which is how long one request takes
+
+
+def test_one_more_crash_during_a_quarantine_fails_no_request():
+    assert not FragileEngine(singles(2), lambda e: e.steps in (5, 10, 11)).run(20).failed
+
+
 def test_a_prompt_whose_choices_only_crash_together_fails_whole_and_alone():
     journal = singles(20)
     enter(journal, (EngineRequest(20 + i, [99], Sampling(20), parent_id=20) for i in range(1024)))
     engine = FragileEngine(journal, lambda e: len(e.running) > 500).run(20)
-    assert (engine.failed, engine.crashes) == (set(range(20, 1044)), 4)
+    assert (engine.failed, engine.crashes) == (set(range(20, 1044)), 5)
 
 
 def test_a_request_that_crashes_only_after_passing_quarantine_is_failed_in_the_end():
@@ -104,7 +122,7 @@ def test_a_request_that_crashes_only_after_passing_quarantine_is_failed_in_the_e
 
     engine = FragileEngine(singles(12), leaks).run(2000)
     assert engine.failed == {3}
-    assert engine.crashes <= 8
+    assert engine.crashes <= 9
 
 
 def test_suspects_stay_with_their_replica_and_others_move_with_what_they_have():
@@ -131,7 +149,7 @@ def test_suspects_stay_with_their_replica_and_others_move_with_what_they_have():
 def test_a_message_holds_what_choices_share_once_and_unpacks_to_the_same_requests():
     prompts, common = (
         [list(range(100_000)), [5]],
-        Sampling(9, logit_bias=dict.fromkeys(range(999), 1.0)),
+        Sampling(9, processors={"logit_bias": bytes(9999)}),
     )
     requests = [
         EngineRequest(
@@ -152,7 +170,7 @@ def test_a_message_holds_what_choices_share_once_and_unpacks_to_the_same_request
     assert len(data) < 500_000
     assert unpacked[::97] == requests[::97]
     assert unpacked[0].prompt is unpacked[511].prompt
-    assert unpacked[0].sampling.logit_bias is unpacked[-1].sampling.logit_bias
+    assert unpacked[0].sampling.processors is unpacked[-1].sampling.processors
 
 
 def test_the_journal_counts_each_dp_ranks_requests_however_they_end():

@@ -40,7 +40,8 @@ def server(tiny_llama, tmp_path_factory):
     port = collector.add_insecure_port("127.0.0.1:0")
     collector.start()
     flags = f"""--skip-tokenizer-init --max-num-seqs=64 --max-queued-tokens=3000 --max-body-bytes=1M
-        --request-read-timeout=3 --log-format=json --otlp-traces-endpoint=grpc://127.0.0.1:{port}"""
+        --max-response-logprobs=100 --request-read-timeout=3
+        --log-format=json --otlp-traces-endpoint=grpc://127.0.0.1:{port}"""
     limited = ["sh", "-c", 'ulimit -Sn 256 && ulimit -Hn 1024 && exec "$@"', "sh", *CORE]
     variables = os.environ | {"OTEL_BSP_SCHEDULE_DELAY": "50"}
     folder = tmp_path_factory.mktemp("limited")
@@ -116,6 +117,13 @@ def test_queued_tokens_have_a_limit_that_counts_a_prompt_once(server):
         assert waiting.read().count(b'"finish_reason":"length"') == 80
     assert post(server, many | {"n": 1, "prompt": [[5] * 200] * 15}).is_success
     assert "Send fewer" in post(server, many | {"prompt": [[5] * 200] * 16}).text
+
+
+def test_logprobs_that_must_be_held_have_a_limit(server):
+    many = SHORT | {"logprobs": 5, "max_tokens": 30}
+    assert "Stream it" in post(server, many).text
+    assert post(server, many | {"stream": True}).text.count('"finish_reason":"length"') == 1
+    assert "120 prompt logprobs" in post(server, many | {"prompt": [5] * 20, "echo": True}).text
 
 
 def test_silent_slow_and_endless_requests_are_cut_off(server):

@@ -128,7 +128,7 @@ class RequestJournal:
             for entry in itertools.chain(*prompts):
                 self._remove(entry)
             for choices in prompts:  # nothing would reset this, now that no steps are counted
-                choices[0].history.crashes_since_progress = 0
+                choices[0].history.crashes_alone_since_progress = 0
             return prompts
 
     def take_pending(self) -> tuple[dict[int, list[int]], dict[int, list[EngineRequest]]]:
@@ -159,7 +159,7 @@ class RequestJournal:
                 current.append(output)
                 if output.finish_reason:
                     self._remove(entry)
-                elif entry.history.steps_left and output.tokens:
+                elif (entry.history.steps_left or self._recomputing) and output.tokens:
                     entry.history.count_step(output.id)
                     self._recomputing.discard(output.id)
         return current

@@ -69,9 +69,9 @@ class RankMonitor:
                     self._ticks[rank], self._last_progress_at = message.ticks, self._clock
 
     @property
-    def longest_silence(self) -> float:
-        """The most seconds for which any rank has sent nothing, not even a heartbeat."""
-        return self._clock - min(self._last_message_at)
+    def stalled_seconds(self) -> float:
+        """For how long a rank has sent no heartbeat, or there has been work and no progress."""
+        return self._clock - min(self._last_progress_at, *self._last_message_at)
 
     def check(self, has_work: bool, timeout: float, flag: str) -> None:
         """Raise if a rank has sent no heartbeat, or there is work and no rank has made progress."""

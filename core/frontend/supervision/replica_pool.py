@@ -125,7 +125,8 @@ class ReplicaPool:
         assert self._router
         states = [supervisor.state for supervisor, _ in self._schedulers]
         candidates = [index for index, state in enumerate(states) if state == min(states)]
-        counts, routed = self.request_counts(), defaultdict(list)
+        counts = self.request_counts()
+        routed: defaultdict[Supervisor, list[JournalEntry]] = defaultdict(list)
         for choices in prompts:
             chosen = self._router.choose(choices[0].request, counts, candidates)
             counts[chosen] += len(choices)

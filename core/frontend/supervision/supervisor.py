@@ -44,7 +44,7 @@ class ReplicaState(IntEnum):
 
     READY = 0
     RECOMPUTING = 1  # after the requests that it has resumed
-    UNAVAILABLE = 2  # it is starting, trying suspects, or not answering
+    UNAVAILABLE = 2  # it is starting, trying suspects, or stalled
     STOPPED = 3
 
 
@@ -273,8 +273,8 @@ class Supervisor:
                 self._crash_causes.clear()
 
     def _serving_state(self, monitor: RankMonitor) -> ReplicaState:
-        silent = monitor.longest_silence > max(2, self._settings.step_timeout / 4)
-        if silent or self.journal.in_quarantine:
+        stalled = monitor.stalled_seconds > max(2, self._settings.step_timeout / 4)
+        if stalled or self.journal.in_quarantine:
             return ReplicaState.UNAVAILABLE
         return ReplicaState.RECOMPUTING if self.journal.is_recomputing else ReplicaState.READY
 
