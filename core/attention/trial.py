@@ -49,8 +49,7 @@ def trial_steps(
     spec: CacheSpec = backend.spec.cache
     size, ratio = spec.page_size * spec.ratio, spec.ratio  # `size` counts tokens
     lengths, steps = _schedule(spec, beyond, samples.sizes)
-    platform = samples.platform
-    if platform.compiles and not (platform.settings.emulate or spec.window or beyond):
+    if samples.device.type != "cpu" and not (spec.window or beyond):  # a CPU would take minutes
         steps.append({1: 1, 2: 40, len(lengths): _LONG_PREFILL.tokens})
         lengths.append(_LONG_PREFILL.context_len // size * size)
     table, garbage = _page_table(lengths, steps, size, samples)

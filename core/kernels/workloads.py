@@ -138,8 +138,10 @@ def _mla(backend: AttentionBackend, spec: Any, samples: Samples, size: Size) -> 
     if spec.sparse:  # all of the context is selected
         at = torch.arange(longest, dtype=torch.int32, device=samples.device)
         selected = at.where(at <= batch.positions[:, None], -1)
-    inputs = (batch, cache, q, q_rope, latents[:, 0], keys[:, 0], selected, *table)
-    call = partial(run_with_expansion, backend, sample_expansion(spec, samples), *inputs)
+    inputs = (q, q_rope, latents[:, 0], keys[:, 0], selected, *table)
+    call = partial(
+        run_with_expansion, backend, sample_expansion(spec, samples), batch, cache, *inputs
+    )
     head_dims = spec.key_dim + spec.value_dim
     expands = head_dims and not (size.decoding or spec.sparse)
     macs = pairs * (spec.rope_dim + (head_dims if expands else 2 * spec.latent_dim))

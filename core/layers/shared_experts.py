@@ -54,8 +54,9 @@ def _join(experts: Experts, names: dict[nn.Module, str], context: Context) -> li
     parts = [*up.locate(context, names[up]), *down.locate(context, names[down])]
     shared = dict(zip(range(3 - len(parts), 3), parts, strict=True))
     for projection, part in shared.items():
-        sizes = (experts.width, experts.hidden)[:: -1 if part is parts[-1] else 1]
-        routed = experts.locate(names[experts], 0, projection, Part("", *sizes))
+        sizes = (experts.width, experts.hidden)
+        outputs, inputs = sizes[::-1] if part is parts[-1] else sizes
+        routed = experts.locate(names[experts], 0, projection, Part("", outputs, inputs))
         if not _stackable(context, routed, part, experts.width if count > 1 else 0):
             return []
     gate_parts = gate.locate(context, names[gate]) if gate else []

@@ -185,7 +185,7 @@ class PagedAttention(FlashAttention):
         selected = table.pop(0) if self.spec.top_blocks else None
         keys = Transfer(k, cache.tensors["k"], cache.scales["k"])
         values = Transfer(v, cache.tensors["v"], cache.scales["v"])
-        rope = (*table, self.spec.interleaved) if table else ()
+        rope: tuple[Any, ...] = (*table, self.spec.interleaved) if table else ()
         if k is not None:
             q = rotate_and_store(q, keys, values, batch.slots, batch.positions, *rope)
         elif table:  # another layer has cached the keys and values

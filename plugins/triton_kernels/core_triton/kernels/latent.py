@@ -124,7 +124,7 @@ class LatentAttention(FlashAttention):
 
     def __call__(self, batch: Batch, cache: Cache, *inputs: Any) -> Tensor:
         q, q_rope, latents, rope_keys, selected, *rest = inputs
-        expansion, table = rest if self.absorbs else (None, *rest)
+        expansion, table = rest[0] if self.absorbs else None, rest[-1]
         stored, scale = cache.tensors["latent"], cache.scales["latent"]
         keys = Keys((stored, stored), (scale, scale))
         new = tuple(map(unit_stride, (q, q_rope, rope_keys[:, None], latents[:, None])))
@@ -135,7 +135,7 @@ class LatentAttention(FlashAttention):
         queries = self._store(batch, keys, new, expansion, table, len(q))
         mixed = q.new_empty(*q.shape[:2], self.spec.latent_dim) if self.absorbs else out
         batch.outside_graph(self.attend, mixed, queries, keys, selected)
-        if self.absorbs:
+        if expansion is not None:
             self._apply_values(out, mixed, expansion)
         return out
 
