@@ -97,8 +97,18 @@ def _regroup(items: Tensor, count: int, bits: int, new_count: int, new_bits: int
     return torch.stack(pieces, dim=-1).flatten(1)
 
 
+def _pack_bytes(codes: Tensor, bits: int) -> Tensor:
+    """A quicker way for whole words of 8 codes, which closes the gaps within each word."""
+    words = codes.flatten().clone().view(torch.int64)
+    for width, mask in ((1, 0x00FF00FF00FF00FF), (2, 0x0000FFFF0000FFFF), (4, 0x00000000FFFFFFFF)):
+        words = (words & mask) | (words & ~mask) >> width * (8 - bits)
+    return words.view(torch.uint8).view(-1, 8)[:, :bits].reshape(len(codes), -1)
+
+
 def pack_bits(codes: Tensor, bits: int) -> Tensor:
     """Codes [rows, n] as bytes [rows, ceil(n * bits / 8)], the first code in the lowest bits."""
+    if codes.dtype == torch.uint8 and bits < 8 and codes.numel() and codes.shape[1] % 8 == 0:
+        return _pack_bytes(codes, bits)
     count, size = _period(bits)
     return _regroup(codes, count, bits, size, 8)[:, : -(-codes.shape[1] * bits // 8)].byte()
 

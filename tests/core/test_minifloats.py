@@ -80,6 +80,9 @@ def test_a_row_is_one_little_endian_number(bits, numbers):
     packed = pack_bits(torch.tensor([codes]), bits)
     assert bytes(packed[0].tolist()) == whole.to_bytes(-(-len(codes) * bits // 8), "little")
     assert unpack_bits(packed, bits, len(codes))[0].tolist() == codes
+    if bits <= 8:  # whole words of bytes take a quicker path
+        rows = torch.tensor([codes * 8, codes[::-1] * 8])
+        assert torch.equal(pack_bits(rows.byte(), bits), pack_bits(rows, bits))
 
 
 @pytest.mark.parametrize(

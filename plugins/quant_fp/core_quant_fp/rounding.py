@@ -55,10 +55,10 @@ def round_matrix(values: Tensor, packing: Packing, importance: Tensor, peak: flo
     columns = pad(importance, (0, padding)).view(-1, group).T[:, None]  # [group, 1, groups]
     step = max(1, _CHUNK // inputs)
     for rows in (slice(start, start + step) for start in range(0, outputs, step)):
-        # As [group, rows, groups], a sum over a group adds whole vectors.
         piece = values[rows].float()
         piece = pad(piece, (0, padding), mode="replicate") if padding else piece
-        piece = piece.unflatten(1, (-1, group)).permute(2, 0, 1).contiguous()
+        groups = piece.unflatten(1, (-1, group))
+        piece = groups.permute(2, 0, 1).contiguous()  # so that a group's sum adds whole vectors
         size = piece.abs()
         if not (typical := size.mean(0)).isfinite().all():
             raise ValueError("it holds NaN or infinity")
@@ -66,11 +66,12 @@ def round_matrix(values: Tensor, packing: Packing, importance: Tensor, peak: flo
         costs = size.add_(typical.clamp_(min=_TINY)).mul_(columns)
         costs /= costs.sum(0)
         if packing.offset:
-            codes, fields = _with_offsets(piece, costs, packing)
+            scales, offsets, fields = _with_offsets(piece, costs, packing)
+            groups = groups - offsets[..., None]
         else:
-            codes, fields = _with_scales(piece, costs, packing, peak)
-        codes = codes.to(torch.uint8).permute(1, 2, 0).flatten(1)[:, :inputs]
-        fields["data"] = pack_bits(codes, packing.bits)
+            scales, fields = _with_scales(piece, costs, packing, peak)
+        codes = packing.element_type.encode(groups / scales[..., None]).to(torch.uint8)
+        fields["data"] = pack_bits(codes.flatten(1)[:, :inputs], packing.bits)
         for name, tensor in weight.tensors().items():
             tensor[rows] = fields[name]
     return weight
@@ -79,7 +80,7 @@ def round_matrix(values: Tensor, packing: Packing, importance: Tensor, peak: flo
 def _with_scales(
     values: Tensor, costs: Tensor, packing: Packing, peak: float
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """Codes for a packing that is symmetric about zero."""
+    """Each group's scale for symmetric codes, and the tensors that hold it."""
     element, sizes = packing.element_type, values.abs()
     nearest, limits = _rounder(element), torch.finfo(packing.scale_dtype)
     outer = torch.ones(1)
@@ -96,7 +97,7 @@ def _with_scales(
         better = ~(error >= lowest)  # also where a group of zeros has made it NaN
         best, lowest = scales.where(better, best), error.where(better, lowest)
     fields = {"scales": best.to(packing.scale_dtype), "outer_scales": outer}
-    return element.encode(values / (best * outer)), fields
+    return best * outer, fields
 
 
 def _rounder(element: Minifloat | Integer) -> Callable[[Tensor], Tensor]:
@@ -116,8 +117,8 @@ def _rounder(element: Minifloat | Integer) -> Callable[[Tensor], Tensor]:
 
 def _with_offsets(
     values: Tensor, costs: Tensor, packing: Packing
-) -> tuple[Tensor, dict[str, Tensor]]:
-    """Unsigned codes, with an int8 scale and offset for each group under fp16 outer ones.
+) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+    """Each group's scale and offset for unsigned codes, and the two levels that hold them.
 
     Each candidate range gives codes, and least squares then gives their best scale and offset.
     """
@@ -155,7 +156,7 @@ def _with_offsets(
     offsets, outer_offsets, offset = _in_two_levels(wanted, per_outer, lowest=-127)
     fields = {"scales": scales, "outer_scales": outer_scales}
     fields |= {"offsets": offsets, "outer_offsets": outer_offsets}
-    return (values - offset).div_(scale).round_().clamp_(0, top), fields
+    return scale, offset, fields
 
 
 def _in_two_levels(values: Tensor, per_outer: int, lowest: int) -> tuple[Tensor, Tensor, Tensor]:
