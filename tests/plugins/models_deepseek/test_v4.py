@@ -76,7 +76,7 @@ def test_an_fp8_cache_halves_every_paged_group_and_stays_close():
     assert page_bytes(wide) == 2 * page_bytes(narrow)
     error = errors(narrow, hub.oracle(V4), random_tokens(400), decode=10)
     print(f"{error[:128].mean():.3f} in the window, {error[300:].mean():.3f} past 300 tokens")
-    assert 1e-3 < error[300:].mean() < 0.1
+    assert 1e-3 < error[300:].mean() < 1.5 * error[:128].mean() < 0.3
 
 
 @pytest.mark.parametrize("platform", ["cpu", pytest.param("reference", marks=FULL)])

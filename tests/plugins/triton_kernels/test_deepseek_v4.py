@@ -22,7 +22,7 @@ from tests.support.oracle import errors, tiny
 
 FULL = pytest.mark.full
 BF16, F32, FNUZ = "bfloat16", "float32", "float8_e4m3fnuz"
-ONE = {"max_num_seqs": 1, "max_num_batched_tokens": 126, "strict_kernels": True}
+ONE = {"max_num_seqs": 1, "max_num_batched_tokens": 30, "strict_kernels": True}
 FP8_INPUTS = Activations("e4m3fnuz", 128, "power_of_two")
 
 QUICK = [
