@@ -50,7 +50,7 @@ _ORIGINAL_FIELDS = {
     "GateSpec": "kind width per",
     "GatedNormSpec": "groups width gate_first",
     "Heads": "count width normed weighted ratio",
-    "NormRopeSpec": "inputs rotary_dim eps",
+    "NormRopeSpec": "tensors rotary_dim eps",
     "NormPairSpec": "first second fp32_weight scheme",
     "QKNormSpec": "widths counts",
     "PagedSlotsSpec": "page_size ratio",

@@ -30,7 +30,7 @@ class Heads(Struct, frozen=True):
 class NormRopeSpec(Spec, frozen=True):
     """The spec of `norm_rope`."""
 
-    inputs: tuple[Heads, ...]
+    tensors: tuple[Heads, ...]
     rotary_dim: int
     eps: float
 
@@ -48,8 +48,8 @@ def rotate_last(x: Tensor, positions: Tensor, table: Tensor, inverse: bool = Fal
 
 def _try_norm_rope(norm_rope: Any, spec: NormRopeSpec, samples: Samples) -> Iterator[Any]:
     table = samples.normal(2000, spec.rotary_dim, dtype="float32")
-    weights = [samples.normal(each.width) if each.weighted else None for each in spec.inputs]
-    widths = [each.count * each.width for each in spec.inputs]
+    weights = [samples.normal(each.width) if each.weighted else None for each in spec.tensors]
+    widths = [each.count * each.width for each in spec.tensors]
     for tokens in samples.token_counts(1, 37):
         std = 1 if tokens > 1 else max(spec.eps**0.5, 1e-3)  # small, so that eps matters
         inputs = samples.normal(tokens, sum(widths), std=std).split(widths, dim=1)
@@ -67,7 +67,7 @@ def norm_rope(
     """RMS-norm each head of each input [tokens, heads * width], and rotate the adjacent pairs of
     its last `rotary_dim` values. Returns each as [tokens, heads, width]."""
     outputs = []
-    for x, weight, heads in zip(inputs, weights, spec.inputs, strict=True):
+    for x, weight, heads in zip(inputs, weights, spec.tensors, strict=True):
         wide = x.unflatten(1, (heads.count, heads.width)).float()
         if heads.normed:
             wide = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + spec.eps)

@@ -120,9 +120,9 @@ def watching_drafts():
     """Records each draft's context, how many drafts end that context, and the draft's logits."""
     seen, latest, sample, offer = [], [], Sampler.sample, RequestTable.write_drafts
 
-    def watch_sample(self, logits, *rest):
+    def watch_sample(self, logits, *rest, **options):
         latest[:] = [logits.clone()]
-        return sample(self, logits, *rest)
+        return sample(self, logits, *rest, **options)
 
     def watch_offer(self, rows, after, drafts, offered):
         for row, position, count, logits in zip(rows, after, offered, latest[0], strict=True):

@@ -21,7 +21,7 @@ def norm_rope(
     spec: NormRopeSpec,
 ) -> list[Tensor]:
     positions, outputs = contiguous(positions, torch.int32), []
-    for x, weight, heads in zip(inputs, weights, spec.inputs, strict=True):
+    for x, weight, heads in zip(inputs, weights, spec.tensors, strict=True):
         outputs.append(out := empty((positions.numel(), heads.count, heads.width)))
         rows = as_rows(x, heads.count * heads.width).view(len(out), -1)
         rope = (positions, heads.ratio, table, spec.rotary_dim)

@@ -100,7 +100,7 @@ def test_replayed_steps_with_drafts_and_a_prefix_hit_equal_the_cpus(tmp_path):
     ids=["flash", "pro"],
 )
 def test_the_real_sizes_compile_and_no_decode_spills(model, flags, target):
-    flags += f" --target {target} --strict-kernels"
+    flags += f" --target {target} --strict-kernels --max-num-batched-tokens 512"  # every tile
     rows, output = report(model, flags, overrides={"num_hidden_layers": 4})  # one of each kind
     assert_sound(rows)
     heavy = [row for row in rows if row["kernel"] in ("attend_compressed", "mix")]

@@ -100,7 +100,7 @@ def norm_rope(
     spec: NormRopeSpec,
 ) -> list[Tensor]:
     shapes, first = [], 0
-    for each in spec.inputs:
+    for each in spec.tensors:
         columns = ceil_pow2(each.width)
         rows = min(ceil_pow2(each.count), max(1, 2048 // columns))
         stop = first + cdiv(each.count, rows)
@@ -108,7 +108,7 @@ def norm_rope(
         shapes.append(_Shape(each.count, each.width, *options, rows, columns, first, stop))
         first = stop
     sources = tuple(map(aligned_rows, inputs))
-    outputs = [inputs[0].new_empty(len(positions), each.count, each.width) for each in spec.inputs]
+    outputs = [inputs[0].new_empty(len(positions), each.count, each.width) for each in spec.tensors]
     launch(
         norm_and_rotate,
         (len(positions), first),
