@@ -46,7 +46,7 @@ def load_tiktoken(folder: Path, alphabet: dict[str, int]) -> Any:
 
     named = {key: token for key in _NAMED_TOKENS if (token := config.get(key))}
     template = folder / "chat_template.jinja"
-    return PreTrainedTokenizerFast(  # type: ignore[no-untyped-call]
+    return PreTrainedTokenizerFast(
         tokenizer_object=backend,
         chat_template=template.read_text("utf-8")
         if template.exists()

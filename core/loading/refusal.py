@@ -7,7 +7,8 @@ from typing import ParamSpec, TypeVar
 
 from core.errors import StartupError, UnsupportedModelError
 
-_P, _T = ParamSpec("_P"), TypeVar("_T")
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 
 _MOST_LISTED = 10
 _SENTENCE_END = re.compile(r"(?<=\.) ")
