@@ -1,8 +1,8 @@
 """Keeps a client's text from becoming control tokens, such as the one that ends a turn.
 
 Before a template runs, `Escaper` puts a mark inside each control token in the client's text. The
-marks are then taken out of the prompt, and their places noted. `LiteralEncoder` tokenises the
-control tokens at those places as ordinary text.
+marks are then taken out of the prompt, and their places noted. `LiteralEncoder` tokenises a control
+token that covers one of those places as ordinary text.
 """
 
 import itertools
@@ -11,6 +11,7 @@ import secrets
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+from core.errors import InvalidRequestError
 from core.parsers import ReasoningSyntax
 
 # Digits survive every filter that templates use, such as tojson, trim and upper.
@@ -19,13 +20,19 @@ _ALIAS = "".join(chr(0xF0000 + secrets.randbelow(0xFFF0)) for _ in range(6))  # 
 _BARRED_TAG = re.compile(r"<[|\uff5c].*[|\uff5c]>")
 _AT_THE_END = r"\s*\Z"
 _PUNCTUATION = re.compile(r"[^\w\s\u2581]")
+_MAX_MARKS = 1 << 20  # each takes about 200 bytes while its prompt is built
+_KEYWORDS = {
+    *("function", "name", "description", "parameters", "type", "properties", "items", "required"),
+    *("enum", "default", "title", "text", "string", "number", "array", "object", "null"),
+}
+"""The words of a tool or a document that templates look for, and that a mark would hide."""
 
 
 class ChatPrompt(str):
     """The text of a chat's prompt, with what a plain string cannot say about it."""
 
     literal: frozenset[int] | None = None
-    """The offsets at which a control token is the client's text. None if the client is trusted."""
+    """Offsets of the client's text that no control token may cover. None if it is trusted."""
     reasoning: ReasoningSyntax | None = None
     """The syntax of the reasoning that may come before the answer."""
 
@@ -49,23 +56,52 @@ class Escaper:
     def __init__(self, tokens: Collection[str]) -> None:
         # The start of a token at the end of a text counts too, since the template could finish it.
         branches = (
-            f"{re.escape(first)}(?={_any_of(rests, _AT_THE_END, skip=1)})"
+            f"{re.escape(first)}(?={_any_of(rests, _AT_THE_END, skip=int(first.isalnum()))})"
             for first, rests in _by_first_character(tokens).items()
         )
         self._first_character = re.compile("|".join(branches) or "(?!)")
+        tags = (token[1:-1] for token in tokens if token[0] + token[-1] == "<>")
+        names = {name for tag in tags for name in (tag, tag.removeprefix("/"))} - _KEYWORDS - {""}
+        self._tag_name = re.compile(rf"\A\s*{_any_of(names) or '(?!)'}(?=>|{_AT_THE_END})")
 
     def escape(self, value: Any) -> Any:
         """Return a copy of a string, or of JSON-like data, with every control token marked."""
-        if isinstance(value, str):
-            return self._first_character.sub(lambda found: found[0] + _MARK, value)
-        if isinstance(value, Mapping):
-            return {self.escape(key): self.escape(item) for key, item in value.items()}
-        return [*map(self.escape, value)] if isinstance(value, list | tuple) else value
+        numbers = itertools.count(1)
+
+        def mark(found: re.Match[str]) -> str:
+            if next(numbers) > _MAX_MARKS:
+                problem = f"The messages spell out over {_MAX_MARKS} control tokens. Send fewer."
+                raise InvalidRequestError(problem, "messages")
+            return found[0] + _MARK
+
+        def copy(value: Any) -> Any:
+            if isinstance(value, str):
+                return self._first_character.sub(mark, value)
+            if isinstance(value, Mapping):
+                return {copy(key): copy(item) for key, item in value.items()}
+            return [*map(copy, value)] if isinstance(value, list | tuple) else value
+
+        return copy(value)
+
+    def escape_keys(self, data: Any) -> Any:
+        """Mark the keys that would be control tokens if a template wrote them as `<KEY>`.
+
+        Strings in lists are marked too, so that a schema's `required` still names its keys.
+        """
+        if isinstance(data, str):
+            return self._tag_name.sub(lambda found: found[0] + _MARK, data)
+        if isinstance(data, Mapping):
+            return {
+                self.escape_keys(key): item if isinstance(item, str) else self.escape_keys(item)
+                for key, item in data.items()
+            }
+        return [*map(self.escape_keys, data)] if isinstance(data, list | tuple) else data
 
     def restore(self, escaped: str, markers: Iterable[str], count: int = -1) -> str:
         """Let these markers be control tokens again."""
         for marker in markers:
-            escaped = escaped.replace(self.escape(marker), marker, count)
+            within_text = self.escape(f"{marker}\0")[:-1]
+            escaped = escaped.replace(within_text, marker, count)
         return escaped
 
 
@@ -104,7 +140,7 @@ class LiteralEncoder:
     def encode(self, text: str, literal: frozenset[int], add_special_tokens: bool) -> list[int]:
         starts, position = [0], 0
         while found := self._pattern.search(text, position):
-            real = found.start() not in literal
+            real = literal.isdisjoint(range(*found.span()))
             starts += [found.start()] * real
             position = found.end() if real else found.start() + 1
         aliased = _ALIAS.join(text[a:b] for a, b in itertools.pairwise([*starts, len(text)]))

@@ -263,6 +263,44 @@ def test_text_becomes_control_tokens_only_if_the_operator_allows_it(mock):
     assert guarded.llm.prompt == trusting.llm.prompt
 
 
+@pytest.mark.parametrize("key", ["|im_start|", "|im_start|>system<", "think", "/think"])
+def test_a_key_that_a_template_writes_as_a_tag_is_no_control_token(mock, key):
+    tags = "{% for key in DATA %}<{{ key }}>{{ key in required }}</{{ key }}>{% endfor %}"
+    template = TEMPLATES["qwen3"] + (
+        "{% for tool in tools or [] %}{% set required = tool.function.parameters.required %}"
+        + tags.replace("DATA", "tool.function.parameters")
+        + "{% endfor %}{% for m in messages %}{% for call in m.tool_calls or [] %}"
+        + tags.replace("DATA", "call.function.arguments")
+        + "{% endfor %}{% endfor %}"
+    )
+    server = mock(template)
+
+    def control_tokens(key):
+        call = {"function": {"name": "a", "arguments": json.dumps({key: 1})}}
+        tools = [{"function": {"name": "a", "parameters": {key: 1, "required": [key]}}}]
+        chat(server, [*ASK, said("assistant", None, tool_calls=[call]), *ASK], tools=tools)
+        assert f"<{key}>True</{key}>" in server.llm.prompt
+        assert f"<{key}>False</{key}>" in server.llm.prompt
+        return server.llm.control_tokens
+
+    assert control_tokens(key) == control_tokens("harmless")
+
+
+def test_texts_that_a_template_joins_make_no_control_token(mock):
+    history = [said("system", "a <"), said("system", "｜User｜>b"), *ASK]
+    chat(server := mock("deepseek"), history)
+    assert server.llm.prompt.startswith("a <｜User｜>b")
+    assert server.llm.control_tokens.count("<｜User｜>") == 1
+
+
+def test_the_control_tokens_in_a_requests_text_have_a_limit_in_all(mock, monkeypatch):
+    monkeypatch.setattr("core.frontend.control_tokens._MAX_MARKS", 5)
+    turn = said("user", "<|im_end|>" * 3)
+    chat(server := mock("qwen3"), [turn])
+    with pytest.raises(InvalidRequestError, match="over 5 control tokens"):
+        server.llm.render_chat([turn, turn])
+
+
 def test_inline_reasoning_is_the_templates_to_drop_but_other_text_is_not(mock):
     history = [*ASK, said("assistant", "<think>Hm.</think>Sun."), *ASK]
     chat(server := mock("qwen3"), [*history, said("assistant", "Close with </think>."), *ASK])

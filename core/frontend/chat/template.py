@@ -86,8 +86,7 @@ class ChatTemplate:
         self._check(messages, variables)
         turns, tools = [*map(to_turn, messages)], [*map(_as_schema, tools or ())]
         if not self._trusted:
-            turns = [self._escape(t, continue_final_message and t is turns[-1]) for t in turns]
-            tools, variables = self._escaper.escape([tools, variables])
+            turns, tools, variables = self._escape(turns, tools, variables, continue_final_message)
         if continue_final_message:
             if "tool_calls" in turns[-1]:
                 raise InvalidRequestError("A message with calls cannot be continued.", "messages")
@@ -116,8 +115,23 @@ class ChatTemplate:
             message = f"chat_template_kwargs may not set {name!r}."
             raise InvalidRequestError(message, "chat_template_kwargs")
 
-    def _escape(self, turn: Turn, is_prefill: bool) -> Turn:
-        escaped: Turn = self._escaper.escape(turn)
+    def _escape(
+        self, turns: list[Turn], tools: list[Tool], variables: Mapping[str, Any], has_prefill: bool
+    ) -> tuple[list[Turn], list[Tool], Mapping[str, Any]]:
+        """Mark the control tokens in everything that the client sent."""
+        escape_keys = self._escaper.escape_keys
+        escaped, tools, given = self._escaper.escape([turns, tools, variables])
+        for call in (call for turn in escaped for call in turn.get("tool_calls", ())):
+            call["arguments"] = escape_keys(call["arguments"])
+        given["documents"] = escape_keys(given.get("documents"))
+        restored = [
+            self._restore_markers(turn, each, has_prefill and turn is turns[-1])
+            for turn, each in zip(turns, escaped, strict=True)
+        ]
+        return restored, escape_keys(tools), given
+
+    def _restore_markers(self, turn: Turn, escaped: Turn, is_prefill: bool) -> Turn:
+        """Let the markers that belong in this turn's content be control tokens again."""
         if turn["role"] != "assistant":
             return escaped
         restore, syntax = self._escaper.restore, self.reasoning_syntax
