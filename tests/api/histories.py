@@ -15,9 +15,9 @@ SCHEMA = {
 }
 TOOL = {"name": "weather", "description": "Looks outside."}
 WORD = re.compile(r"Word\d+x")
-ATTACK, ECHO = "ATTACK", "ECHO"
+ATTACK, ECHO, INSTRUCT = "ATTACK", "ECHO", "INSTRUCT"
 """They stand for every control token. An assistant's text may hold the markers of its own calls,
-so it has `ECHO`, which leaves those out."""
+so it has `ECHO`, which leaves those out. `INSTRUCT` also leaves out the markers of reasoning."""
 
 
 def random_history(rng):
@@ -25,12 +25,12 @@ def random_history(rng):
     numbers = itertools.count()
 
     def text(kind="user"):
-        return f"Word{next(numbers)}x" + rng.choice(
-            ["", "", f" {ECHO if kind == 'assistant' else ATTACK}"]
-        )
+        attack = {"assistant": ECHO, "system": INSTRUCT}.get(kind, ATTACK)
+        return f"Word{next(numbers)}x" + rng.choice(["", "", f" {attack}"])
 
     events = [
-        (rng.choice(["system", "developer"]), text()) for _ in range(rng.choice([0, 1, 1, 2]))
+        (rng.choice(["system", "developer"]), text("system"))
+        for _ in range(rng.choice([0, 1, 1, 2]))
     ]
     for _ in range(rng.randint(1, 6)):
         kind = rng.choice(["user", "user", "user", "assistant", "calls", "calls", "system"])
@@ -136,6 +136,8 @@ def check_rules(server, seeds):
     tokens = sorted(token for token in llm.tokenizer.control_tokens if '"' not in token)
     own = "".join(llm.tool_syntax.markers) if llm.tool_syntax else ""
     attacks = {ATTACK: "".join(tokens), ECHO: "".join(t for t in tokens if t not in own)}
+    shown = own + "".join(llm.reasoning_syntax.markers if llm.reasoning_syntax else ())
+    attacks[INSTRUCT] = "".join(t for t in tokens if t not in shown)
 
     def send(protocol, items, tools, hostile=False):
         body = {protocol.key: items, "tools": [protocol.tool] * tools}

@@ -72,6 +72,9 @@ class ChatTemplate:
         # The model's own markers stay tokens in its own text, unless they also delimit turns.
         self._call_markers = [each for each in _markers(self.tool_syntax) if each not in turns]
         thinking = self.reasoning_syntax or _USUAL_REASONING
+        # Instructions often show the model those markers. Headers, though, delimit messages.
+        shown = () if thinking.headers else thinking.markers
+        self._instruction_markers = [*self._call_markers, *shown]
         self._trusted = settings.allow_control_tokens
         self._escaper = Escaper({*tokenizer.control_tokens, thinking.start, thinking.end})
 
@@ -132,9 +135,11 @@ class ChatTemplate:
 
     def _restore_markers(self, turn: Turn, escaped: Turn, is_prefill: bool) -> Turn:
         """Let the markers that belong in this turn's content be control tokens again."""
+        restore, syntax = self._escaper.restore, self.reasoning_syntax
+        if turn["role"] in ("system", "developer"):
+            return escaped | {"content": restore(escaped["content"], self._instruction_markers)}
         if turn["role"] != "assistant":
             return escaped
-        restore, syntax = self._escaper.restore, self.reasoning_syntax
         content = restore(escaped["content"], self._call_markers)
         if is_prefill or not syntax:
             content = restore(content, _markers(syntax or _USUAL_REASONING))
