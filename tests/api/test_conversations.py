@@ -134,6 +134,14 @@ def test_a_system_message_that_is_shown_only_in_a_last_user_turn_is_not_lost(moc
     assert server.llm.prompt == "Weather?;Sun.;Be brief.Weather?;"
 
 
+@pytest.mark.parametrize("key", ["reasoning", "reasoning_content", "thinking"])
+def test_gpt_oss_sees_the_reasoning_that_led_to_a_call(mock, key):
+    calls = [{"id": "a", "function": {"name": "weather", "arguments": "{}"}}]
+    answer = said("assistant", None, tool_calls=calls, **{key: "I should look."})
+    chat(server := mock("gpt-oss"), [*ASK, answer, *results_of(answer)], tools=TOOLS)
+    assert in_order(server.llm.prompt, "I should look.", "to=functions.weather", "Result0")
+
+
 def test_tools_go_into_the_system_message_if_the_template_reads_them_there(mock):
     chat(server := mock("phi4-mini"), tools=TOOLS)
     assert f"<|tool|>{json.dumps([Chat.tool['function']])}<|/tool|>" in server.llm.prompt

@@ -123,7 +123,9 @@ Call with <tool_call><function=NAME>: {{ tools | tojson }}<|im_end|>
 {%- if not seen.name %}{{ raise_exception('No call.') }}{% endif %}
 <|start|>functions.{{ seen.name }}<|message|>{{ m.content | tojson }}<|end|>
 {%- elif m.tool_calls %}{% set f = m.tool_calls[0].function %}{% set seen.name = f.name %}
-{%- if m.content and m.reasoning_content %}{{ raise_exception('Not both.') }}{% endif %}
+{%- if m.content and m.thinking %}{{ raise_exception('Not both.') }}{% endif %}
+{%- if m.thinking %}<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>
+{%- endif %}
 <|start|>assistant<|channel|>commentary to=functions.{{ f.name }} <|constrain|>json<|message|>
 {{- f.arguments | tojson }}<|call|>
 {%- elif m.role == 'assistant' %}{% set seen.name = '' %}

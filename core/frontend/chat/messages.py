@@ -12,8 +12,8 @@ Turn = dict[str, Any]
 """A checked message. Its `content` is a string. Each of its `tool_calls` has an `id`, a `name`,
 `arguments` as a dict, and the same as JSON `text`."""
 
-REASONING_KEYS = ("reasoning", "reasoning_content")
-_ALL_REASONING_KEYS = (*REASONING_KEYS, "thinking")
+REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
+"""Clients and templates each use one of these, so a turn has its reasoning under all of them."""
 _MAX_DEPTH = 64
 
 
@@ -28,7 +28,7 @@ def to_turn(message: Message) -> Turn:
     if turn["role"] == "function":  # OpenAI's form before tools
         turn["role"] = "tool"
 
-    thoughts = [turn.pop(key, None) for key in _ALL_REASONING_KEYS]
+    thoughts = [turn.pop(key, None) for key in REASONING_KEYS]
     if reasoning := _text(next(filter(None, thoughts), "")):
         turn |= dict.fromkeys(REASONING_KEYS, reasoning)
 
