@@ -142,6 +142,14 @@ def test_gpt_oss_sees_the_reasoning_that_led_to_a_call(mock, key):
     assert in_order(server.llm.prompt, "I should look.", "to=functions.weather", "Result0")
 
 
+def test_a_greeting_stays_first_on_a_template_that_needs_a_user_only_somewhere(mock):
+    history = [said("system", "Be brief."), said("assistant", "Hello.")]
+    chat(server := mock("qwen3.5"), history + ASK)
+    assert server.llm.prompt.count("<|im_start|>user") == 1
+    chat(server, history)
+    assert in_order(server.llm.prompt, "<|im_start|>user", "Hello.")
+
+
 def test_tools_go_into_the_system_message_if_the_template_reads_them_there(mock):
     chat(server := mock("phi4-mini"), tools=TOOLS)
     assert f"<|tool|>{json.dumps([Chat.tool['function']])}<|/tool|>" in server.llm.prompt

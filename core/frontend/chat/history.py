@@ -30,6 +30,8 @@ class Traits:
     repeated_roles: bool = False
     assistant_first: bool = False
     """Whether a conversation may begin with anything but a user's turn."""
+    without_user: bool = False
+    """Whether a conversation may have no user's turn at all."""
     names: bool = False
     """Whether it shows a user's name."""
     system_without_last_user: bool = True
@@ -88,7 +90,9 @@ class HistoryFitter:
             if body and body[0]["role"] == "user":
                 instructions = _joined(instructions, body.pop(0))
             body.insert(0, instructions)
-        if not traits.assistant_first and not (body and body[0]["role"] == "user"):
+        roles = [turn["role"] for turn in body]
+        may_begin = traits.assistant_first and (traits.without_user or "user" in roles)
+        if not may_begin and roles[:1] != ["user"]:
             body.insert(0, {"role": "user", "content": ""})
         if traits.documents == "text_only":
             documents = [*map(as_text.fold_into_text, documents)]

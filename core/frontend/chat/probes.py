@@ -95,7 +95,8 @@ class Prober:
         self._learn_calls()
         either = ({"system_without_last_user": each} for each in (True, False))
         relax(["s u a0c t", "s u a"], *either)
-        relax(["s", "a u", "s a u", "s a0c t"], {"assistant_first": True})
+        relax(["a u", "s a u", "s a0c t u"], {"assistant_first": True})
+        relax(["s", "s a0c t"], {"without_user": True})
         return self._fitter(self._traits)
 
     def _learn_calls(self) -> None:
