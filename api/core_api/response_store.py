@@ -2,7 +2,7 @@
 
 import json
 import secrets
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from dataclasses import dataclass
 
 from core_api.errors import ApiError, Json
@@ -62,6 +62,10 @@ class ResponseStore:
 
     def outputs(self, item_ids: list[str]) -> dict[str, Json]:
         """Return output items by id. An item's id holds that of its response."""
+        for item_id, count in Counter(item_ids).most_common(1):
+            if count > 1:  # repeats could multiply a request's size
+                message = f"The item {item_id[:100]!r} is referred to {count} times. Keep one."
+                raise ApiError(400, message, "input")
         response_ids = {f"resp_{each.partition('_')[2][:_ID_CHARS]}" for each in item_ids}
         outputs = (json.loads(self.get(each, "input").history[-1]) for each in response_ids)
         items = {item["id"]: item for output in outputs for item in output}

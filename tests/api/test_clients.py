@@ -68,6 +68,8 @@ def test_a_deferred_tool_is_defined_where_a_result_refers_to_it(mock):
     assert "Looks outside." not in before
     assert "Looks outside." in server.llm.prompt.removeprefix(before)[-300:]
     assert server.llm.prompt.startswith(before)
+    server.claude.messages.create(messages=answered(*[reference] * 3), **options)
+    assert server.llm.prompt.count("Looks outside.") == 1
     with pytest.raises(anthropic.BadRequestError, match="'other', which is not among"):
         server.claude.messages.create(
             messages=answered(reference | {"tool_name": "other"}), **options
@@ -218,6 +220,13 @@ def test_a_stored_response_is_continued_without_its_instructions(mock):
         with pytest.raises(openai.BadRequestError, match="is not stored") as failure:
             responses.create(input="More?", previous_response_id=gone.id, **MOCK)
         assert failure.value.code == "previous_response_not_found"
+
+
+def test_references_cannot_multiply_a_stored_item(mock):
+    gpt = mock().gpt
+    reference = {"id": gpt.responses.create(input=ASK, **MOCK).output[0].id}
+    with pytest.raises(openai.BadRequestError, match="referred to 2 times"):
+        gpt.responses.create(input=[*ASK, reference, *ASK, reference], **MOCK)
 
 
 def test_the_store_forgets_what_was_used_longest_ago(mock):

@@ -18,7 +18,7 @@ from core_api.protocols.fields import (
     Name,
     RequestModel,
 )
-from core_api.protocols.messages_blocks import Message, Texts
+from core_api.protocols.messages_blocks import Message, Texts, ToolDefinitions
 from core_api.protocols.messages_builder import MessagesBuilder
 from core_api.service import RequestOptions, Service
 from core_api.tools import Tool, ToolConfig, pass_over_hosted_tools
@@ -108,7 +108,7 @@ class CountRequest(RequestModel):
 
     def conversation(self) -> Conversation:
         tool_config = self._tool_config()
-        tools = {tool.name: tool for tool in tool_config.tools}
+        tools = ToolDefinitions(tool_config.tools)
         system = "\n".join(filter(None, (_BILLING_HEADER.sub("", p.text) for p in self.system)))
         messages = [{"role": "system", "content": system}] if system else []
         messages += [each for message in self.messages for each in message.to_chat(tools)]

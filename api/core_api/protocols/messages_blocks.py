@@ -80,6 +80,26 @@ class ToolReference(RequestModel):
     tool_name: str
 
 
+class ToolDefinitions:
+    """Gives the text for each `tool_reference` of one conversation, in order.
+
+    A tool is defined only once, or references to a large one could multiply a request's size.
+    """
+
+    def __init__(self, tools: Iterable[Tool]) -> None:
+        self._tools = {tool.name: tool for tool in tools}
+        self._defined: set[str] = set()
+
+    def text(self, name: str) -> str:
+        if name not in self._tools:
+            message = f"A tool_reference names {name[:200]!r}, which is not among the tools."
+            raise InvalidRequestError(message, "messages")
+        if name in self._defined:
+            return f"You can call the tool {name}, which is defined above."
+        self._defined.add(name)
+        return self._tools[name].definition()
+
+
 class Thinking(RequestModel):
     """A block that holds the reasoning of an earlier turn."""
 
@@ -126,21 +146,14 @@ class ToolResult(RequestModel):
     is_error: bool = False
     status: str = "completed"
 
-    def to_chat(self, tools: Mapping[str, Tool]) -> Json:
+    def to_chat(self, tools: ToolDefinitions) -> Json:
         """A reference becomes the tool's definition here, so the prompt's start stays cached."""
         texts = [
-            _definition(part.tool_name, tools) if isinstance(part, ToolReference) else part.text
+            tools.text(part.tool_name) if isinstance(part, ToolReference) else part.text
             for part in self.content
         ]
         text = "Error: " * (self.is_error or self.status == "failed") + "\n".join(texts)
         return {"role": "tool", "tool_call_id": self.tool_use_id, "content": text}
-
-
-def _definition(name: str, tools: Mapping[str, Tool]) -> str:
-    if name not in tools:
-        message = f"A tool_reference names {name[:200]!r}, which is not among the tools."
-        raise InvalidRequestError(message, "messages")
-    return tools[name].definition()
 
 
 Part = Annotated[
@@ -158,7 +171,7 @@ class Message(RequestModel):
     role: Literal["user", "assistant", "system"]
     content: Annotated[Items[Part], text_as_part("text")]
 
-    def to_chat(self, tools: Mapping[str, Tool]) -> list[Json]:
+    def to_chat(self, tools: ToolDefinitions) -> list[Json]:
         """Convert to OpenAI's chat format, in which each tool result is a separate message."""
         results, calls, reasoning = [], [], ""
         for part in self.content:

@@ -164,6 +164,7 @@ Item = Annotated[
 def to_chat(items: Iterable[Item]) -> list[Json]:
     """Convert to OpenAI's chat format, merging a turn's reasoning, text and call items."""
     messages: list[Json] = []
+    texts: dict[tuple[int, str], list[str]] = {}  # by a message's index and key; joined only once
 
     def assistant_turn() -> Json:
         if not messages or messages[-1]["role"] != "assistant":
@@ -171,8 +172,8 @@ def to_chat(items: Iterable[Item]) -> list[Json]:
         return messages[-1]
 
     def append(key: str, text: str) -> None:
-        turn = assistant_turn()
-        turn[key] = "\n".join(filter(None, [turn.get(key), text]))
+        assistant_turn()
+        texts.setdefault((len(messages) - 1, key), []).append(text)
 
     for item in items:
         if isinstance(item, Result | SearchResult):
@@ -187,4 +188,6 @@ def to_chat(items: Iterable[Item]) -> list[Json]:
             append("content", _join_text(item.content))
         elif isinstance(item, Message):
             messages.append({"role": item.role, "content": _join_text(item.content)})
+    for (index, key), pieces in texts.items():
+        messages[index][key] = "\n".join(filter(None, pieces))
     return messages

@@ -118,8 +118,8 @@ class HistoryFitter:
     ) -> list[Turn]:
         """Return the leading system messages, with whatever the template has no other place for."""
         traits, notes = self.traits, []
-        while len(head) > 1 and not traits.several_systems:
-            head[:2] = [_joined(*head[:2])]
+        if head and not traits.several_systems:
+            head = [_joined(*head)]
         if documents and traits.documents == "none":
             notes.append(as_text.describe_documents(documents))
         if tools and traits.tools == "text":
