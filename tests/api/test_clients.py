@@ -93,6 +93,19 @@ def test_documents_and_search_results_are_text_and_a_tools_image_is_noted(mock):
     assert (server.llm.prompt.count(shown), server.llm.prompt.count("cannot read")) == (2, 2)
 
 
+def test_a_system_message_may_be_for_one_turn_only(mock):
+    server, options = mock("gpt-oss"), MOCK | {"max_tokens": 9}
+    reminder = {"role": "system", "content": "Hurry.", "clear_at": "next_user_message"}
+    messages = [*ASK, reminder, {"role": "system", "output_config": {"effort": "low"}}]
+    server.claude.beta.messages.create(messages=messages, **options)
+    assert "Effort: low" in server.llm.prompt
+    assert "Hurry." in server.llm.prompt
+    messages += [{"role": "assistant", "content": "Sun."}, *ASK]
+    server.claude.beta.messages.create(messages=messages, **options)
+    assert "Effort: medium" in server.llm.prompt
+    assert "Hurry." not in server.llm.prompt
+
+
 def test_thinking_that_is_not_displayed_still_comes_back(mock):
     server = mock(
         "{% for m in messages %}{{ m.content }}{{ m.reasoning }}{% endfor %}<think>",

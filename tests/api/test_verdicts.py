@@ -31,6 +31,7 @@ FUNCTIONS = [{"name": name, "parameters": SCHEMA} for name in "ab"]
 CHAT_TOOLS = [{"type": "function", "function": each} for each in FUNCTIONS]
 RESPONSES_TOOLS = [{"type": "function", **each} for each in FUNCTIONS]
 CLAUDE_TOOLS = [{"name": name, "input_schema": SCHEMA} for name in "ab"]
+CLAUDE_REQUEST = {"messages": ASK, "max_tokens": 999, "tools": CLAUDE_TOOLS}
 SEARCH = {"type": "tool_search", "execution": "client"}
 
 PROTOCOLS = {
@@ -49,10 +50,11 @@ PROTOCOLS = {
         verdicts.RESPONSES,
         {"input": ASK, "tools": RESPONSES_TOOLS},
     ),
-    "messages": (
-        MessageCreateParamsStreaming,
+    "messages": (MessageCreateParamsStreaming, verdicts.MESSAGES, CLAUDE_REQUEST),
+    "messages?beta=true": (
+        beta_params.MessageCreateParamsStreaming,
         verdicts.MESSAGES,
-        {"messages": ASK, "max_tokens": 999, "tools": CLAUDE_TOOLS},
+        CLAUDE_REQUEST,
     ),
 }
 
@@ -75,6 +77,7 @@ BESIDE = {
     "json_schema": {"schema": {}},
     "tools:tool_search": {"execution": "client"},
     "messages:assistant": {"content": "a"},
+    "messages:system": {"content": "a"},
     "content:document": {"source": {"type": "text", "data": "a"}},
     "content:thinking": {"thinking": ""},
 }
@@ -199,8 +202,10 @@ class Inspector:
         self.seen.add((name, cls))
         if field == "input":
             put = self.after_a_question(put)
+        if "clear_at" in hints(cls):
+            put = self.before_a_question(put)
         if field == "tools":  # other tools stay, one of which can load a deferred one
-            others = [CLAUDE_TOOLS[0] | {"name": "c"}] if self.route == "messages" else []
+            others = [CLAUDE_TOOLS[0] | {"name": "c"}] if self.table is verdicts.MESSAGES else []
             others += [SEARCH] * (self.route == "responses" and own["type"] != "tool_search")
             others += [RESPONSES_TOOLS[0] | {"name": "c"}] * (self.route == "responses")
             put = self.beside(put, others)
@@ -225,6 +230,10 @@ class Inspector:
         return lambda item: put(item) | {"input": [*ASK, item]}
 
     @staticmethod
+    def before_a_question(put):
+        return lambda message: put(message) | {"messages": [message, *ASK]}
+
+    @staticmethod
     def beside(put, others):
         def with_others(tool):
             body = put(tool)
@@ -241,12 +250,8 @@ def test_each_request_field_is_honoured_ignored_or_refused_by_name(mock, route):
     server = mock(TEMPLATE, REPLY)
     server.llm.step = 1000
     fields = dict(hints(cls))
-    if route == "messages":  # of the beta API, only the request's own fields
-        fields = (
-            hints(beta_params.MessageCreateParamsStreaming)
-            | hints(MessageCountTokensParams)
-            | fields
-        )
+    if route == "messages":
+        fields = hints(MessageCountTokensParams) | fields
     inspector = Inspector(server, route, table)
     # The request's own tools come first, so that a tool is first met where it has all its effects.
     fields = dict(sorted(fields.items(), key=lambda field: field[0] != "tools"))

@@ -140,7 +140,8 @@ MESSAGES = {
         server_timeout_minutes""",
         "container compaction mcp_servers resumption thread",
     ),
-    **_each(Fields("content"), "messages", "user assistant system"),
+    **_each(Fields("content"), "messages", "user assistant"),
+    "messages:system": Fields("content clear_at output_config"),
     **dict.fromkeys(("content:text", "system:text"), Fields("text", _BLOCK)),
     "content:document": Fields("source context title", _BLOCK),
     "source:text": Fields("data", "media_type"),
@@ -159,11 +160,17 @@ MESSAGES = {
         "content",
         """image browser_state server_tool_use web_search_tool_result web_fetch_tool_result
         code_execution_tool_result bash_code_execution_tool_result container_upload
-        text_editor_code_execution_tool_result tool_search_tool_result""",
+        text_editor_code_execution_tool_result tool_search_tool_result advisor_tool_result
+        compaction fallback mcp_tool_listing mcp_tool_result mcp_tool_use tool_addition
+        tool_removal""",
     ),
-    "output_config": Fields("effort format"),
+    "output_config": Fields("effort format", "task_budget"),
     "format:json_schema": Fields("schema"),
-    **_each(Fields("budget_tokens display"), "thinking", "enabled disabled adaptive between_tools"),
+    **_each(
+        Fields("budget_tokens display", "block_binding"),
+        "thinking",
+        "enabled disabled adaptive between_tools",
+    ),
     **_each(Fields("name disable_parallel_tool_use"), "tool_choice", "auto any tool none"),
     "tools:custom": Fields(
         "input_schema name allowed_callers defer_loading description input_examples strict",
@@ -173,9 +180,13 @@ MESSAGES = {
     **_each(
         "ignored",
         "tools",
-        "code_execution web_search web_fetch tool_search_tool_bm25 tool_search_tool_regex",
+        "advisor code_execution web_search web_fetch tool_search_tool_bm25 tool_search_tool_regex",
     ),
-    **_each("refused", "tools", "bash browser_toolset memory computer_toolset text_editor wait"),
+    **_each(
+        "refused",
+        "tools",
+        "bash browser_toolset computer computer_toolset mcp_toolset memory text_editor wait",
+    ),
 }
 
 LEFT_OUT = {

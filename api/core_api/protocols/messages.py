@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import takewhile
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Discriminator, Field, Tag
@@ -111,7 +112,11 @@ class CountRequest(RequestModel):
         tools = ToolDefinitions(tool_config.tools)
         system = "\n".join(filter(None, (_BILLING_HEADER.sub("", p.text) for p in self.system)))
         messages = [{"role": "system", "content": system}] if system else []
-        messages += [each for message in self.messages for each in message.to_chat(tools)]
+        last_user = max((i for i, m in enumerate(self.messages) if m.role == "user"), default=0)
+        shown = (m for i, m in enumerate(self.messages) if m.is_shown(user_follows=i < last_user))
+        messages += [each for message in shown for each in message.to_chat(tools)]
+        if not messages:
+            raise InvalidRequestError("messages has no content. Send a user's turn.", "messages")
         last = messages[-1]
         return Conversation(
             messages,
@@ -135,7 +140,10 @@ class CountRequest(RequestModel):
         return ToolConfig(tools, "required", named, parallel)
 
     def _effort(self) -> str | None:
-        mode, level = self.thinking and self.thinking.type, self.output_config.effort
+        since_answer = takewhile(lambda m: m.role != "assistant", reversed(self.messages))
+        levels = (each.output_config.effort for each in since_answer)
+        level = next(filter(None, levels), self.output_config.effort)
+        mode = self.thinking and self.thinking.type
         if mode == "disabled":
             return "none"
         if mode:

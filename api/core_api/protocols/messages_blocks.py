@@ -4,11 +4,11 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Discriminator, Field, Tag
+from pydantic import Discriminator, Field, Tag, model_validator
 
 from core.errors import InvalidRequestError
 from core_api.errors import Json
-from core_api.protocols.fields import Items, RequestModel, media_note, text_as_part
+from core_api.protocols.fields import Effort, Items, RequestModel, media_note, text_as_part
 from core_api.protocols.messages_builder import read_signature
 from core_api.tools import Tool
 
@@ -165,11 +165,30 @@ def _join_text(parts: Iterable[Any]) -> str:
     return "\n".join(p.text for p in parts if isinstance(p, Text | Document | SearchResult))
 
 
+class TurnConfig(RequestModel):
+    """A system message's `output_config`, which applies to the assistant's next turn."""
+
+    effort: Effort | None = None
+
+
 class Message(RequestModel):
     """One turn of the conversation, as a list of content blocks."""
 
     role: Literal["user", "assistant", "system"]
     content: Annotated[Items[Part], text_as_part("text")]
+    clear_at: Literal["next_user_message", "never"] = "never"
+    """When a system message stops being shown to the model."""
+    output_config: TurnConfig = TurnConfig()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _system_needs_no_content(cls, body: Any) -> Any:
+        is_system = isinstance(body, dict) and body.get("role") == "system"
+        return {"content": []} | body if is_system and body.get("output_config") else body
+
+    def is_shown(self, user_follows: bool) -> bool:
+        cleared = user_follows and self.clear_at == "next_user_message"
+        return self.role != "system" or (bool(self.content) and not cleared)
 
     def to_chat(self, tools: ToolDefinitions) -> list[Json]:
         """Convert to OpenAI's chat format, in which each tool result is a separate message."""
