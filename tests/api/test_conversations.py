@@ -8,6 +8,7 @@ import pytest
 from core.errors import InvalidRequestError, StartupError
 from core.plugins import ModelEntry, Registry
 from core.plugins.registry import Plugin
+from tests.api import check_templates
 from tests.api.histories import Chat, check_rules
 from tests.api.mock_engine import mock_server, write_checkpoint
 from tests.support.templates import TEMPLATES
@@ -46,6 +47,14 @@ def results_of(message):
 )
 def test_random_histories_lose_nothing_and_every_answer_can_be_sent_back(mock, template, seeds):
     check_rules(mock(template), seeds)
+
+
+def test_the_command_for_real_templates_fails_on_one_that_loses_text(tmp_path, capsys):
+    sound, lossy = tmp_path / "sound.jinja", tmp_path / "lossy.jinja"
+    sound.write_text(TEMPLATES["gemma"])
+    lossy.write_text(TEMPLATES["gemma"].replace("trim", "replace('Word', '')"))
+    assert check_templates.main([str(lossy), str(sound), "--seeds", "1"]) == 1
+    assert capsys.readouterr().out.endswith(f"{sound}: ok\n")
 
 
 @pytest.mark.parametrize("template", sorted(TEMPLATES.keys() - {"parts"}))
