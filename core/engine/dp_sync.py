@@ -22,11 +22,13 @@ class DPSync:
         self._wakes = 0
         self.active = False
         """Whether any rank may have work. While it is False, no rank steps."""
+        self.caught_up = True
+        """Whether every rank had seen the same messages, at the last step."""
 
     def wake(self) -> None:
-        """Count an `Add` message. Every rank gets each one, though not at the same time."""
+        """Count an `Add` or a `Call`. Every rank gets each one, though not at the same time."""
         self._wakes += 1
-        self.active = True
+        self.active, self.caught_up = True, False
 
     def sync_step_size(self, step: WorkerInput | None, has_requests: bool) -> WorkerInput | None:
         """This rank's step with its padding, or None if no rank has one."""
@@ -38,7 +40,8 @@ class DPSync:
         working, wakes, tokens, requests, samples, to_verify, to_propose = gathered.T.tolist()
         # All stay active until all have seen the same wakes. Otherwise the rank that sees one late
         # would wait here for ranks that have gone to sleep.
-        self.active = any(working) or min(wakes) < max(wakes)
+        self.caught_up = min(wakes) == max(wakes)
+        self.active = any(working) or not self.caught_up
         if not any(tokens):
             return None
         decoding = tokens == requests

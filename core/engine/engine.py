@@ -1,6 +1,7 @@
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
+from core.engine.commands import Command, Reply
 from core.engine.executor import Executor, PendingStep
 from core.engine.grammar_queue import GrammarQueue
 from core.engine.speculation_stats import SpeculationStats
@@ -14,7 +15,12 @@ class Engine:
     earlier one. It sees only token ids."""
 
     def __init__(
-        self, scheduler: Scheduler, executor: Executor, max_model_len: int, steps_ahead: int
+        self,
+        scheduler: Scheduler,
+        executor: Executor,
+        max_model_len: int,
+        steps_ahead: int,
+        run_command: Callable[[Command, Scheduler], Reply],
     ) -> None:
         """`steps_ahead` is how many steps may be launched beyond the one that is waited for."""
         self.scheduler = scheduler
@@ -22,6 +28,7 @@ class Engine:
         self.max_model_len = max_model_len
         self._executor = executor
         self._steps_ahead = steps_ahead
+        self._run_command = run_command
         self._speculation_stats = SpeculationStats()
         self._grammar_queue = GrammarQueue()
         self._in_flight: deque[PendingStep] = deque()
@@ -67,6 +74,23 @@ class Engine:
         while len(self._in_flight) > self._steps_ahead:
             outputs += self._commit()
         return outputs
+
+    def finish_steps(self) -> list[EngineOutput]:
+        """Commit every step in flight, before a command. DP ranks first step on together until
+        each has been sent that command."""
+        outputs: list[EngineOutput] = []
+        self._executor.wake()
+        while not self._executor.dp_caught_up:
+            outputs += self.step()
+        while self._in_flight:
+            outputs += self._commit()
+        return outputs
+
+    def call(self, command: Command) -> Reply:
+        """Run a command on this rank and its followers, and return this rank's reply."""
+        assert not self._in_flight
+        self._executor.forward(command)
+        return self._run_command(command, self.scheduler)
 
     def close(self) -> None:
         self._grammar_queue.close()

@@ -2,6 +2,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
 
+from core.engine.commands import Call, Command
 from core.engine.dp_sync import DPSync
 from core.ipc.channels import Channel
 from core.step.schedule import GrammarMasks, SchedulerOutput, StepResult
@@ -34,6 +35,16 @@ class Executor:
     def dp_active(self) -> bool:
         """Whether other DP ranks need this one to step, even if it has no requests."""
         return bool(self._dp_sync and self._dp_sync.active)
+
+    @property
+    def dp_caught_up(self) -> bool:
+        """Whether the other DP ranks have had every message that this one has."""
+        return not self._dp_sync or self._dp_sync.caught_up
+
+    def forward(self, command: Command) -> None:
+        """Have the followers run a command, after the steps that they have been sent."""
+        if self._followers:
+            self._broadcast(Call.pack(command))
 
     def wake(self) -> None:
         if self._dp_sync:

@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from core.engine.add_message import Add
+from core.engine.commands import Call, Reply
 from core.engine.weight_files import FileStamp
 from core.loading.source import ModelSource
 from core.messages import EngineOutput, SchedulerStats
@@ -82,5 +83,5 @@ class Failed(Struct, tag=True):
     """Empty if the reason needs no more explaining."""
 
 
-ToEngine = Start | StoreAddress | Add | Abort
-FromEngine = Hello | StoreAddress | Heartbeat | Ready | EngineOutputs | Failed
+ToEngine = Start | StoreAddress | Add | Abort | Call
+FromEngine = Hello | StoreAddress | Heartbeat | Ready | EngineOutputs | Reply | Failed

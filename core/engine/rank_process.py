@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from core import log
 from core.engine.add_message import Add
+from core.engine.commands import Call, run_command
 from core.engine.messages import (
     Abort,
     EngineOutputs,
@@ -34,7 +35,7 @@ from core.settings import EngineSettings
 
 if TYPE_CHECKING:
     from core.engine.engine import Engine
-    from core.worker.model_runner import ModelRunner
+    from core.engine.start import Worker
 
 HEARTBEAT_SECONDS = 0.5
 
@@ -73,9 +74,9 @@ def serve(channel: Channel[ToEngine]) -> None:
     if groups.leads:
         loop = partial(_lead, channel, worker.make_engine())
     else:
-        leader = rendezvous.connect_to_leader(ToWorker)
+        leader = rendezvous.connect_to_leader(ToWorker | Call)
         reports = groups.stages.size > 1 and start.rank == layout.size - 1
-        loop = partial(_follow, channel, leader, worker.model_runner, reports)
+        loop = partial(_follow, channel, leader, worker, reports)
     gc.freeze()  # or every full collection walks all of torch, in the middle of a step
     channel.send(Heartbeat(heartbeat.read()))
     page_size = worker.meta_model.platform.settings.block_size
@@ -105,6 +106,10 @@ def _lead(channel: Channel[ToEngine], engine: "Engine") -> NoReturn:
                     engine.add(added.unpack())
                 case Abort(ids):
                     engine.abort(ids)
+                case Call() as call:
+                    outputs = engine.finish_steps()
+                    channel.send(EngineOutputs(outputs, reported := engine.scheduler.stats))
+                    channel.send(engine.call(call.unpack()))
         if inbox.empty():
             outputs = engine.step() if engine.busy else []
             if (stats := engine.scheduler.stats) != reported or outputs:
@@ -112,9 +117,9 @@ def _lead(channel: Channel[ToEngine], engine: "Engine") -> NoReturn:
 
 
 def _follow(
-    channel: Channel[ToEngine], leader: Channel[Any], model_runner: "ModelRunner", reports: bool
+    channel: Channel[ToEngine], leader: Channel[Any], worker: "Worker", reports: bool
 ) -> NoReturn:
-    """Run the leader's steps. The last pipeline stage `reports` their outputs to it."""
+    """Run the leader's steps and commands. The last pipeline stage `reports` outputs to it."""
     launched: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
 
     def finish() -> None:
@@ -125,7 +130,10 @@ def _follow(
 
     _in_background(channel, finish)
     while True:
-        launched.put(model_runner.submit(leader.receive(), leader.receive))
+        if isinstance(message := leader.receive(), Call):
+            channel.send(run_command(worker, message.unpack()))
+        else:
+            launched.put(worker.model_runner.submit(message, leader.receive))
 
 
 def _send_heartbeat(channel: Channel[ToEngine]) -> None:

@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from msgspec import structs
@@ -26,6 +27,7 @@ from core.engine.cache_size import (
     warn_of_lowered_limits,
 )
 from core.engine.cache_split import RequestLimits
+from core.engine.commands import run_command
 from core.engine.dp_sync import DPSync
 from core.engine.engine import Engine
 from core.engine.executor import Executor
@@ -90,6 +92,7 @@ class Worker:
             Executor(self.model_runner, policy, followers, dp_sync),
             self.cache.max_len,
             steps_ahead,
+            partial(run_command, self),
         )
 
 

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from rich.console import Console
 from rich.progress import Progress
 
+from core.engine.commands import Command
 from core.engine.engine import Engine
 from core.engine.rendezvous import Rendezvous
 from core.engine.start import start_worker
@@ -156,6 +157,21 @@ class LLM:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _call(
+        self, command: Command, keep_as: str | None = None, forget: Sequence[str] = ()
+    ) -> list[Any]:
+        """Run a command on every rank, as `ReplicaPool.call` does, and wait for the results."""
+
+        def call() -> list[Any]:
+            if (engine := self._engine) is None:
+                raise EngineDeadError("This LLM was closed. Create another.")
+            if isinstance(engine, SyncEngineClient):
+                return engine.pool.call(command, keep_as, forget).result()
+            engine.finish_steps()  # of an interrupted call, whose outputs nobody wants
+            return [engine.call(command).result()]
+
+        return self._thread.submit(call).result()
 
     def _with_template(self, template: str) -> InputProcessor:
         """A processor that only renders. It has its own tokenizer, which learns from a template."""

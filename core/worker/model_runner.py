@@ -87,6 +87,11 @@ class ModelRunner:
 
         return wait
 
+    def run_on_stream(self, work: Callable[[], Tensors | None]) -> None:
+        """Do other work than a step's, after all that is queued, and wait for it."""
+        self._stream.submit(lambda: work() or {}).result()
+        heartbeat.tick()
+
     def close(self) -> None:
         self._stream.close()
 
@@ -230,12 +235,12 @@ class ModelRunner:
 
     def run(self, step: WorkerInput) -> None:
         """Run a dummy step to its end, and drop its output."""
-        self._run(partial(self._execute, step))
+        self.run_on_stream(partial(self._execute, step))
 
     def warm_up(self) -> None:
         """Capture the graphs and run a prefill, so that no request is the first to meet a fault."""
         for shape in self.graph_runner.shapes_to_warm():
-            self._run(partial(self._capture, shape))
+            self.run_on_stream(partial(self._capture, shape))
         self.graph_runner.end_warm_up()
         self.run(dummy_runs.prompts([2], 2, self._table.lookahead))
 
@@ -252,11 +257,7 @@ class ModelRunner:
         self.warm_up_processors()
 
     def warm_up_processors(self) -> None:
-        self._run(partial(self._sampler.processors.warm_up, self._platform))
-
-    def _run(self, work: Callable[[], Tensors | None]) -> None:
-        self._stream.submit(lambda: work() or {}).result()
-        heartbeat.tick()
+        self.run_on_stream(partial(self._sampler.processors.warm_up, self._platform))
 
     def _capture(self, shape: DecodeShape | int) -> None:
         """Capture the graphs of one shape, on padding. Its variants share one forward pass."""

@@ -3,12 +3,14 @@
 import logging
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, wait
 from functools import partial
 
+from core.engine.commands import Call, Command
 from core.engine.messages import Ready
 from core.errors import EngineDeadError, StartupError, printable
+from core.frontend.supervision.command_queue import Results, gather
 from core.frontend.supervision.journal import JournalEntry, new_entries
 from core.frontend.supervision.launchers import open_launcher
 from core.frontend.supervision.router import ReplicaRouter
@@ -112,6 +114,21 @@ class ReplicaPool:
             for supervisor in self.supervisors:
                 supervisor.journal.pause(ids, paused)
                 supervisor.wake()
+
+    def call(
+        self, command: Command, keep_as: str | None = None, forget: Sequence[str] = ()
+    ) -> Results:
+        """Run a command on every rank of every replica. Commands run in the order of these calls.
+
+        A replica on which it succeeds drops the kept commands named in `forget`, and keeps this one
+        under `keep_as`. After a restart it runs those again before any request, oldest name first.
+        """
+        call = Call.pack(command)
+        with self._routing:
+            results = [each.commands.add(call, keep_as, forget) for each in self.supervisors]
+        for supervisor in self.supervisors:
+            supervisor.wake()
+        return gather(results)
 
     def close(self) -> None:
         self._fail("The engine was closed.")

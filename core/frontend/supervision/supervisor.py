@@ -14,6 +14,7 @@ from enum import IntEnum
 from msgspec.structs import replace
 
 from core.engine.add_message import Add
+from core.engine.commands import Reply
 from core.engine.messages import (
     Abort,
     EngineOutputs,
@@ -24,6 +25,7 @@ from core.engine.messages import (
     StoreAddress,
 )
 from core.errors import CoreError, StartupError, printable, summarize
+from core.frontend.supervision.command_queue import CommandQueue
 from core.frontend.supervision.journal import RequestJournal
 from core.frontend.supervision.launchers import Launcher, RankHandle
 from core.frontend.supervision.rank_monitor import RankError, RankMonitor
@@ -55,7 +57,7 @@ class _ClosedError(Exception):
 class Supervisor:
     """Keeps one replica running, on a thread of its own.
 
-    Other threads hand it work by changing its `journal`, and then calling `wake`.
+    Other threads hand it work by changing its `journal` or its `commands`, and then calling `wake`.
     """
 
     def __init__(
@@ -71,6 +73,7 @@ class Supervisor:
         tokenizer. The callbacks run on its thread, `on_change` after `state` is set."""
         self._settings, self._layout, self._plugins = settings, ParallelLayout.of(settings), plugins
         self.replica, self.journal = replica, RequestJournal()
+        self.commands = CommandQueue(self._layout.size)
         self.started: Future[Ready] = Future()
         """The outcome of the first start."""
         self.state = ReplicaState.UNAVAILABLE
@@ -124,6 +127,7 @@ class Supervisor:
                     self._sleep(min(2.0 ** min(self.failed_starts - 1, 8), _MAX_BACKOFF_SECONDS))
         except _ClosedError:
             self.started.cancel()
+            self.commands.close("The engine was closed.")
         except Exception as error:
             if not isinstance(error, CoreError):
                 log.exception("The supervisor failed")
@@ -132,6 +136,7 @@ class Supervisor:
             self.failure = summarize(error)
             self.journal.withdraw_all()
             self._set_state(ReplicaState.STOPPED)
+            self.commands.close(self.failure)
 
     def _sleep(self, seconds: float) -> None:
         poller, deadline = select.poll(), time.monotonic() + seconds
@@ -148,6 +153,7 @@ class Supervisor:
             monitor = RankMonitor(handles, list(map(self._rank_name, self._global_ranks, handles)))
             ready = self._start_ranks(monitor)
             monitor.reset_progress()
+            self._restore(monitor)
             self._up, self.failed_starts = True, 0
             if self.started.done():
                 log.info("%s is back, and resumes %d requests.", self._name, len(self.journal))
@@ -237,6 +243,19 @@ class Supervisor:
         for dp_rank, leader in enumerate(monitor.handles[: self._layout.dp_ranks]):
             leader.channel.post(Add.pack(requests.get(dp_rank, [])))
 
+    def _send_command(self, monitor: RankMonitor) -> None:
+        if call := self.commands.take_pending():
+            for leader in monitor.handles[: self._layout.dp_ranks]:
+                leader.channel.post(call)
+
+    def _restore(self, monitor: RankMonitor) -> None:
+        """After a restart, run the kept commands and any that wait, before any request."""
+        while self.commands:
+            self._send_command(monitor)
+            for rank, message in self._poll(monitor, has_work=True):
+                if isinstance(message, Reply):
+                    self.commands.record(rank, message)
+
     def _run_canary(self, monitor: RankMonitor) -> None:
         """Run a trivial request, to show that the crashes were the failed request's fault.
 
@@ -258,12 +277,16 @@ class Supervisor:
                 monitor.handles[dp_rank].channel.post(Abort(submission_ids))
             if requests:
                 self._submit(monitor, requests)
+            self._send_command(monitor)
             if (state := self._serving_state(monitor)) != self.state:
                 self._set_state(state)
-            for dp_rank, message in self._poll(monitor, journal.has_submitted):
+            has_work = journal.has_submitted or bool(self.commands)
+            for rank, message in self._poll(monitor, has_work):
+                if isinstance(message, Reply):
+                    self.commands.record(rank, message)
                 if not isinstance(message, EngineOutputs):
                     continue
-                self.scheduler_stats[dp_rank] = message.stats
+                self.scheduler_stats[rank] = message.stats
                 if outputs := journal.record(message.outputs):
                     self._on_outputs(outputs)
                     finished = self._crash_causes and any(each.finish_reason for each in outputs)
@@ -293,6 +316,7 @@ class Supervisor:
         if not self._launcher.can_restart or len(causes) > self._settings.max_restarts:
             raise CoreError(f"The engine stopped: {causes[0]}.{_later_failures(causes)}")
         self.restarts += 1
+        self.commands.record_crash(cause)
         log.error("Restarting %s: %s.", self._name.lower(), printable(cause))
         running = [stats.running for stats in self.scheduler_stats]
         if failed := self.journal.record_crash(self.started.result().max_num_seqs, running):
