@@ -5,16 +5,19 @@ import itertools
 import math
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
+from core_api.clients.bench.agent import Conversation
 from core_api.clients.bench.datasets import Sample
 from core_api.clients.bench.prompt_file import Messages
 from core_api.clients.bench.settings import ServeBenchSettings
 from core_api.clients.connection import Connection, RequestError
 from core_api.clients.settings import SamplingSettings
 
+T = TypeVar("T")
+R = TypeVar("R")
 TextSample = Sample[str | Messages]
 
 
@@ -46,6 +49,11 @@ class RequestTrace:
     cached_tokens: int | None = None
     output_tokens: int = 0
     failure: str | None = None
+    text: str = ""
+
+    @property
+    def first_output(self) -> float:
+        return self.chunk_times[0] if self.chunk_times else self.finished
 
 
 def arrivals(count: int, rate: float, burstiness: float, seed: int) -> list[float]:
@@ -78,8 +86,7 @@ class LoadGenerator:
         advance: Callable[[], None] = lambda: None,
     ) -> list[RequestTrace]:
         """Requests arrive on schedule however slow the server is, so this is an open-loop load."""
-        settings, slots = self._settings, asyncio.Semaphore(load.concurrency or len(samples))
-        offsets = arrivals(len(samples), load.rate, settings.burstiness, settings.seed)
+        slots = asyncio.Semaphore(load.concurrency or len(samples))
 
         async def arrive(sample: TextSample, due: float) -> RequestTrace:
             async with slots:
@@ -87,11 +94,42 @@ class LoadGenerator:
             advance()
             return trace
 
+        return await self._on_schedule(samples, load.rate, arrive)
+
+    async def converse(
+        self, conversations: Sequence[Conversation], load: LoadPoint, advance: Callable[[], None]
+    ) -> list[list[RequestTrace]]:
+        """Conversations begin on schedule, and each further turn waits for the answer before it.
+
+        The limit on concurrency counts requests, so a conversation that pauses takes up none.
+        """
+        slots = asyncio.Semaphore(load.concurrency or len(conversations))
+
+        async def begin(conversation: Conversation, due: float) -> list[RequestTrace]:
+            traces: list[RequestTrace] = []
+            for turn in conversation.turns:
+                due += turn.pause
+                await asyncio.sleep(due - time.perf_counter())
+                sample = conversation.sample([each.text for each in traces], self._settings.is_chat)
+                async with slots:
+                    traces.append(await self._send(sample, due))
+                advance()
+                if traces[-1].failure:
+                    break
+                due = time.perf_counter()
+            return traces
+
+        return await self._on_schedule(conversations, load.rate, begin)
+
+    async def _on_schedule(
+        self, items: Sequence[T], rate: float, arrive: Callable[[T, float], Coroutine[Any, Any, R]]
+    ) -> list[R]:
+        offsets = arrivals(len(items), rate, self._settings.burstiness, self._settings.seed)
         start, tasks = time.perf_counter(), []
         async with asyncio.TaskGroup() as group:
-            for sample, offset in zip(samples, offsets, strict=True):
+            for item, offset in zip(items, offsets, strict=True):
                 await asyncio.sleep(start + offset - time.perf_counter())
-                tasks.append(group.create_task(arrive(sample, start + offset)))
+                tasks.append(group.create_task(arrive(item, start + offset)))
         return [task.result() for task in tasks]
 
     async def _send(self, sample: TextSample, due: float) -> RequestTrace:
@@ -104,6 +142,7 @@ class LoadGenerator:
                 for choice in chunk.choices or ():
                     if choice.has_output:  # a chat's role chunk may come before the prefill
                         trace.chunk_times.append(now)
+                        trace.text += choice.content
                     if choice.has_output or choice.finish_reason:
                         trace.finished = now
             if not usage or usage.completion_tokens is None:

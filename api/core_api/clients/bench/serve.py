@@ -7,8 +7,8 @@ import math
 import resource
 import sys
 import time
-from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing, suppress
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import aclosing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -18,7 +18,9 @@ from rich.progress import MofNCompleteColumn, Progress
 from core.errors import CoreError, printable
 from core.plugins import Registry
 from core_api.clients.bench import plot, summary
+from core_api.clients.bench.agent import AgentDataset
 from core_api.clients.bench.datasets import (
+    WARM_UP_LEN,
     FileDataset,
     RandomDataset,
     Sample,
@@ -78,9 +80,15 @@ async def _sweep(
             raise CoreError(f"{error} Start the server, or name it with --base-url.") from None
         generator = LoadGenerator(connection, model.id, settings)
         _print_status(f"Measuring {model.id} at {generator.url}")
-        source = (
-            file.samples if file else await _random_source(generator, settings, model.max_model_len)
-        )
+        agent = None
+        source: SampleSource = _short_prompts
+        if settings.dataset_name == "agent":
+            agent = AgentDataset(settings)
+            agent.check_fit(model.max_model_len)
+        elif file:
+            source = file.samples
+        else:
+            source = await _random_source(generator, settings, model.max_model_len)
         if settings.num_warmups:
             slots = max(settings.max_concurrency, default=None)
             await _send_untimed(generator, for_warm_up(source(settings.num_warmups)), slots)
@@ -88,12 +96,22 @@ async def _sweep(
         limits: list[int | None] = [*settings.max_concurrency] or [None]
         grid = itertools.product(limits, settings.request_rate)
         for load in dict.fromkeys(LoadPoint(rate, concurrency) for concurrency, rate in grid):
-            count = settings.num_prompts or (
-                len(file.entries) if file else _default_num_prompts(load)
-            )
-            result = await _measure(generator, source(count), load, settings)
+            began = time.thread_time()
+            if agent:
+                result = await _measure_conversations(generator, agent, load, settings)
+            else:
+                count = len(file.entries) if file else _default_num_prompts(load)
+                samples = source(settings.num_prompts or count)
+                result = await _measure(generator, samples, load, settings)
+            if time.thread_time() - began > max(1, 0.9 * result["duration"]):
+                result["notes"].append("This client filled a core, so it may be what was measured.")
             run_info = {"date": time.strftime("%Y%m%d-%H%M%S"), "url": generator.url}
             yield load, run_info | {"model_id": model.id} | result
+
+
+def _short_prompts(count: int) -> list[TextSample]:
+    """Return prompts to warm a server with, which leave its cache nearly empty."""
+    return [Sample("".join(fresh_words(WARM_UP_LEN)), WARM_UP_LEN) for _ in range(count)]
 
 
 async def _random_source(
@@ -129,6 +147,24 @@ async def _measure(
     load: LoadPoint,
     settings: ServeBenchSettings,
 ) -> Result:
+    with _progress_bar(load, len(samples), settings) as advance:
+        traces = await generator.run(samples, load, advance)
+    return summary.summarize(traces, load, settings)
+
+
+async def _measure_conversations(
+    generator: LoadGenerator, agent: AgentDataset, load: LoadPoint, settings: ServeBenchSettings
+) -> Result:
+    requests = settings.agent_conversations * settings.agent_turns
+    with _progress_bar(load, requests, settings) as advance:
+        traces = await generator.converse(agent.conversations(), load, advance)
+    return summary.summarize_conversations(traces, load, settings)
+
+
+@contextmanager
+def _progress_bar(
+    load: LoadPoint, requests: int, settings: ServeBenchSettings
+) -> Iterator[Callable[[], None]]:
     progress = Progress(
         *Progress.get_default_columns()[:2],
         MofNCompleteColumn(),
@@ -137,14 +173,8 @@ async def _measure(
         refresh_per_second=2,
         disable=settings.disable_tqdm or not sys.stderr.isatty(),
     )
-    bar, began = progress.add_task(str(load), total=len(samples)), time.thread_time()
     with progress:
-        traces = await generator.run(samples, load, partial(progress.advance, bar))
-    busy = time.thread_time() - began
-    result = summary.summarize(traces, load, settings)
-    if busy > max(1, 0.9 * result["duration"]):
-        result["notes"].append("This client filled a core, so it may be what was measured.")
-    return result
+        yield partial(progress.advance, progress.add_task(str(load), total=requests))
 
 
 def _default_num_prompts(load: LoadPoint) -> int:

@@ -19,6 +19,8 @@ from core_api.clients.settings import ClientSettings, First, Url
 
 Metric = Literal["ttft", "tpot", "itl", "e2el"]
 
+_MAX_AGENT_TOKENS = 1 << 28
+
 
 def _words(value: Any) -> list[str]:
     """Split a list that is written with spaces or commas."""
@@ -46,8 +48,9 @@ Percentile = Annotated[float, Field(ge=0, le=100)]
 class DatasetSettings(ReportSettings):
     """The settings that choose a benchmark's prompts."""
 
-    dataset_name: Literal["random", "custom"] | None = None
-    """`custom` reads --dataset-path. Unset, `custom` if there is a path."""
+    dataset_name: Literal["random", "custom", "agent"] | None = None
+    """`custom` reads --dataset-path, and `agent` makes multi-turn conversations, for `core bench
+    serve`. Unset, `custom` if there is a path."""
 
     dataset_path: ExpandedPath | None = None
     """A file of prompts: one on each line, as plain text or as JSON with a "prompt"."""
@@ -56,7 +59,8 @@ class DatasetSettings(ReportSettings):
     """The tokens in a random prompt. Unset, 1024."""
 
     output_len: Count | None = None
-    """The tokens to generate for each prompt. Unset, the file's "output_tokens", or 128."""
+    """The tokens to generate for each prompt. Unset, the file's "output_tokens", 64 in a turn of
+    `agent`, or 128."""
 
     random_input_len: Count | None = None
     """The same as --input-len."""
@@ -85,6 +89,48 @@ class DatasetSettings(ReportSettings):
         clashes += ["--dataset-name random"] * (self.dataset_name == "random")
         if self.dataset_path and clashes:
             raise ValueError(f"{clashes[0]} is for random prompts. Drop it or --dataset-path.")
+        if self.dataset_name == "agent" and (clashes or self.dataset_path):
+            clash = clashes[0] if clashes else "--dataset-path"
+            raise ValueError(f"{clash} is not for --dataset-name agent, which has --agent-* flags.")
+        return self
+
+
+class AgentSettings(DatasetSettings):
+    """The settings that shape the conversations of `--dataset-name agent`."""
+
+    agent_conversations: Count = Field(default=16, le=4096)
+    """How many conversations run. --request-rate is how many begin in a second."""
+
+    agent_turns: Count = Field(default=8, le=1024)
+    """The requests in each conversation."""
+
+    agent_system_len: Count = Field(default=2048, ge=4, le=1 << 22)
+    """The tokens in the system prompt, which all conversations share."""
+
+    agent_task_len: Count = Field(default=128, le=1 << 20)
+    """The tokens in a conversation's first message."""
+
+    agent_tool_result_len: Count = Field(default=256, le=1 << 20)
+    """The mean number of tokens in a tool's result, which each later turn adds."""
+
+    agent_pause: float = Field(default=1, ge=0, le=3600)
+    """The mean seconds between an answer and the next turn."""
+
+    agent_tag: str | None = None
+    """Runs with the same tag and --seed send the same text, so the later ones may find it cached.
+    Unset, each run and each point of a sweep has a new tag."""
+
+    @model_validator(mode="after")
+    def _check_agent(self) -> Self:
+        given = sorted(name for name in self.model_fields_set if name.startswith("agent_"))
+        if given and self.dataset_name != "agent":
+            raise ValueError(f"{flag(given[0])} needs --dataset-name agent.")
+        each = self.agent_task_len + (self.agent_turns - 1) * self.agent_tool_result_len
+        if (tokens := self.agent_conversations * each) > _MAX_AGENT_TOKENS:
+            raise ValueError(
+                f"The conversations would have about {tokens} tokens, and the limit is "
+                f"{_MAX_AGENT_TOKENS}. Lower --agent-conversations or --agent-turns."
+            )
         return self
 
 
@@ -103,8 +149,14 @@ class ThroughputSettings(DatasetSettings, EngineSettings):
     output_json: ExpandedPath | None = None
     """Write the result to this file too."""
 
+    @model_validator(mode="after")
+    def _check_not_agent(self) -> Self:
+        if self.dataset_name == "agent":
+            raise ValueError("--dataset-name agent needs a server. Use `core bench serve`.")
+        return self
 
-class ServeBenchSettings(DatasetSettings, ClientSettings):
+
+class ServeBenchSettings(AgentSettings, ClientSettings):
     """The settings of `core bench serve`."""
 
     positional: ClassVar[str | None] = "base_url"
@@ -150,7 +202,7 @@ class ServeBenchSettings(DatasetSettings, ClientSettings):
     """How many short requests run first, untimed."""
 
     seed: int = 0
-    """Seeds the lengths and arrival times. The prompts' words are new on every run."""
+    """Seeds the lengths and arrival times. Random prompts' words are new on every run."""
 
     ignore_eos: bool = False
     """Generate past the end of text. Default: on for random prompts, off for a file's."""
@@ -206,5 +258,14 @@ class ServeBenchSettings(DatasetSettings, ClientSettings):
         if not re.fullmatch(r"[\w.-]+|[0-9a-fA-F]*:[0-9a-fA-F]*:[0-9a-fA-F:.]*", self.host):
             raise ValueError(
                 f"--host takes a name or an address, not {self.host!r}. Use --base-url."
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_count(self) -> Self:
+        if self.dataset_name == "agent" and self.num_prompts:
+            raise ValueError(
+                "--dataset-name agent sends --agent-conversations times --agent-turns requests. "
+                "Drop --num-prompts."
             )
         return self

@@ -9,6 +9,7 @@ from typing import get_args
 import numpy as np
 
 from core.errors import printable
+from core_api.clients.bench import turns
 from core_api.clients.bench.load_generator import LoadPoint, RequestTrace
 from core_api.clients.bench.results import Result
 from core_api.clients.bench.settings import Metric, ServeBenchSettings
@@ -63,6 +64,15 @@ def summarize(traces: list[RequestTrace], load: LoadPoint, settings: ServeBenchS
     return result | {"notes": [*_notes(done, load, settings)]}
 
 
+def summarize_conversations(
+    conversations: list[list[RequestTrace]], load: LoadPoint, settings: ServeBenchSettings
+) -> Result:
+    result = summarize([*itertools.chain(*conversations)], load, settings)
+    result |= turns.summarize(conversations, settings, percentiles(settings))
+    result["notes"] += turns.notes(result)
+    return result
+
+
 def percentiles(settings: ServeBenchSettings) -> dict[str, float]:
     return {"median": 50} | {
         f"p{percentile:g}": percentile for percentile in sorted(settings.metric_percentiles)
@@ -70,7 +80,7 @@ def percentiles(settings: ServeBenchSettings) -> dict[str, float]:
 
 
 def _latencies(trace: RequestTrace) -> dict[str, list[float]]:
-    first = trace.chunk_times[0] if trace.chunk_times else trace.finished
+    first = trace.first_output
     later_tokens = trace.output_tokens - 1 if trace.chunk_times else 0
     seconds = {
         "ttft": [first - trace.sent],
@@ -102,6 +112,8 @@ def describe(result: Result, load: LoadPoint, settings: ServeBenchSettings) -> s
     lines = [f"{str(load).capitalize()}: {heading} in {result['duration']:.2f} s"]
     if result["completed"]:
         lines += _figures(result, settings)
+        if "turns" in result:
+            lines += turns.table(result, percentiles(settings))
     causes = [*result["failures"].items()]
     lines += [f"{count} failed: {printable(cause)}" for cause, count in causes[:_CAUSES_SHOWN]]
     if others := sum(count for _, count in causes[_CAUSES_SHOWN:]):
