@@ -127,6 +127,17 @@ def _attention(backend: AttentionBackend, spec: Any, samples: Samples, size: Siz
     return Workload(call, nbytes + 2 * q.nbytes, 2 * pairs * spec.heads * spec.head_dim)
 
 
+def _encoder_attention(
+    attend: Any, spec: ops.EncoderAttentionSpec, samples: Samples, size: Size
+) -> Workload:
+    heads, length = [spec.heads, spec.kv_heads, spec.kv_heads], min(size.tokens, 256)
+    fused = samples.normal(size.tokens, sum(heads), spec.head_dim)
+    q, k, v = fused.split(heads, dim=1)
+    starts = samples.tensor([*range(0, size.tokens, length), size.tokens])
+    call = partial(attend, q, k, v, starts, spec.head_dim**-0.5)
+    return Workload(call, fused.nbytes + q.nbytes, 2 * length * q.numel())
+
+
 def _mla(backend: AttentionBackend, spec: Any, samples: Samples, size: Size) -> Workload:
     batch, cache, nbytes, pairs = _step(backend, samples, size)
     widths, selected = [spec.latent_dim, spec.rope_dim], None
@@ -285,6 +296,7 @@ _BUILDERS: dict[str, Callable[[Any, Any, Samples, Size], Workload]] = {
     **dict.fromkeys(("linear", "linear_fp32"), _linear),
     "experts": _experts,
     "attention": _attention,
+    "encoder_attention": _encoder_attention,
     "mla": _mla,
     "indexer": _indexer,
     "compressed_attention": _compressed,

@@ -6,6 +6,7 @@ spec, and a *site* holds the chosen kernel for the layers that share it.
 
 from core.ops.all_reduce_norm import AllReduceNormSpec, all_reduce_rms_norm
 from core.ops.collectives import CollectiveSpec, all_gather, all_reduce, all_to_all, reduce_scatter
+from core.ops.encoder import EncoderAttentionSpec, PoolSpec, encoder_attention, pool_tokens
 from core.ops.experts import (
     ExpertsSpec,
     MixtureSpec,
@@ -68,6 +69,7 @@ __all__ = [
     "AllReduceNormSpec",
     "CollectiveSpec",
     "EmbeddingSpec",
+    "EncoderAttentionSpec",
     "ExpertsSpec",
     "GateSpec",
     "HeadLinearSpec",
@@ -83,6 +85,7 @@ __all__ = [
     "NormRopeSpec",
     "NormSpec",
     "Op",
+    "PoolSpec",
     "QKNormSpec",
     "QuantizeSpec",
     "RopeSpec",
@@ -105,6 +108,7 @@ __all__ = [
     "combine",
     "dispatch",
     "embedding",
+    "encoder_attention",
     "exclude_top_choices",
     "experts",
     "gated_mul",
@@ -124,6 +128,7 @@ __all__ = [
     "op",
     "penalize",
     "penalize_repeats",
+    "pool_tokens",
     "qk_norm",
     "quantize",
     "reduce_scatter",

@@ -12,6 +12,7 @@ _OPS_BY_MODULE = {
     "attention": ("advance",),
     "linear": ("linear", "grouped_linear", "head_linear", "embedding"),
     "compressed": ("norm_rope",),
+    "encoder": ("encoder_attention", "pool_tokens"),
     "streams": ("mix_streams",),
     "experts": ("route", "dispatch", "combine"),
     "rowwise": (

@@ -5,6 +5,7 @@
 #include <functional>
 #include <type_traits>
 
+#include "encoder.h"
 #include "kernels.h"
 #include "threads.h"
 
@@ -64,6 +65,7 @@ NB_MODULE(CORE_MODULE, module) {
 
 #define EXPOSE(name) expose(module, #name, core::name);
   CORE_KERNELS(EXPOSE)
+  CORE_ENCODER_KERNELS(EXPOSE)
 #if defined(CORE_AVX512)
   EXPOSE(bf16_linear)
 #endif

@@ -5,6 +5,16 @@
 namespace core {
 namespace {
 
+// Within 3e-7, by formula 7.1.26 of Abramowitz and Stegun for erfc.
+CORE_INLINE Vec normal_cdf(Vec x) {
+  const Vec z = 0.70710678f * (x > 0 ? x : -x), t = 1 / fma(splat(0.3275911f), z, splat(1));
+  Vec series = splat(1.061405429f);
+  for (float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f})
+    series = fma(series, t, splat(term));
+  const Vec tail = 0.5f * t * series * exp_negative(-z * z);
+  return x > 0 ? 1 - tail : tail;
+}
+
 CORE_INLINE Vec activate(Activation kind, Vec x) {
   switch (kind) {
     case Activation::silu:
@@ -12,8 +22,7 @@ CORE_INLINE Vec activate(Activation kind, Vec x) {
     case Activation::gelu_tanh:  // (1 + tanh u) / 2 is sigmoid(2u)
       return x * sigmoid(1.59576912f * fma(0.044715f * x * x, x, x));
     case Activation::gelu:
-      for (int i = 0; i < LANES; i++) x[i] *= 0.5f * std::erfc(-0.70710678f * x[i]);
-      return x;
+      return x * normal_cdf(x);
     case Activation::relu:
       return max(Vec{}, x);
     case Activation::relu2:

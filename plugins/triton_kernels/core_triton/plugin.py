@@ -210,6 +210,8 @@ def core_kernels() -> Iterable[Kernel]:
     yield _triton("quantize", "activations", check=_check_group_size, supports=int8)
     yield _triton("gated_mul", "gates")
     yield _triton("soft_cap", "gates")
+    yield _triton("encoder_attention", "encoder", trial_sizes=(257,))  # for `find_request`
+    yield _triton("pool_tokens", "encoder")
     yield _triton("rope", "rotary")
     yield _triton("norm_rope", "norm_rope")
     yield _triton("mix_streams", "streams", check=_check_group_size)

@@ -53,7 +53,7 @@ def _table(**kinds: tuple[tuple[int, ...], ...]) -> dict[str, tuple[Tile, ...]]:
 
 # A matmul has five tiles: one for each of `_MATMUL_TOKENS`, and one for more tokens than that.
 # Attention and scans have two, for decode and for prefill. Heads of 256 and 512 have their own.
-# `expanded` is MLA's prefill.
+# `expanded` is MLA's prefill, and `encoder` is attention with no cache.
 _CDNA = _table(
     plain=(
         (16, 64, 128, 4, 2),
@@ -81,6 +81,7 @@ _CDNA = _table(
     attention512=((16, 32, 16, 4, 1), (64, 16, 16, 4, 1)),
     latent=((16, 32, 16, 4, 1), (64, 16, 16, 4, 1)),
     expanded=((128, 64, 16, 4, 1),),
+    encoder=((64, 64, 16, 4, 1),),
     scan=((16, 64, 16, 4, 1), (64, 32, 16, 4, 1)),
     index=((16, 128, 16, 4, 1), (16, 128, 16, 4, 1)),
 )
@@ -123,6 +124,7 @@ _AMPERE = _table(
     attention512=((16, 16, 16, 8, 2), (32, 16, 16, 8, 2)),
     latent=((16, 32, 16, 8, 2), (32, 16, 16, 8, 2)),
     expanded=((128, 32, 16, 8, 2),),
+    encoder=((64, 64, 16, 4, 2),),
     scan=((16, 64, 16, 4, 1), (64, 32, 16, 4, 1)),
     index=((16, 64, 16, 4, 3), (16, 64, 16, 4, 3)),
 )

@@ -22,6 +22,7 @@ KERNELS = (
     "blocks",
     "compressed",
     "streams",
+    "encoder",
     "recurrent",
     "experts",
     "rowwise",

@@ -8,6 +8,7 @@
 #include <string>
 #include <tuple>
 
+#include "encoder.h"
 #include "kernels.h"
 #include "threads.h"
 
@@ -51,6 +52,7 @@ int main() {
   ADD_EXPANDED(ONLY)
 #else
   CORE_KERNELS(ADD)
+  CORE_ENCODER_KERNELS(ADD)
 #endif
   core::start_threads(2);
   printf("%d %d\n", core::LANES, core::PANEL);
