@@ -73,6 +73,29 @@ class GrammarVocabulary(Struct, frozen=True):
     eos_ids: list[int]
 
 
+class KVLease(Struct, frozen=True):
+    """A prefill server's promise to hold a prompt's pages until a decode server has read them."""
+
+    host: str
+    port: int
+    """The address of the prefiller's side channel."""
+    id: str
+    """A secret that names the lease. It is empty if there were no pages to hold."""
+    engine_id: str = ""
+    tokens: int = 0
+    pages: list[list[int]] = []
+    tp_size: int = 1
+
+
+class KVTransfer(Struct, frozen=True):
+    """A request's part in disaggregated prefill."""
+
+    hold: bool = False
+    """Whether to lease its prompt's pages to a decoder when it finishes."""
+    source: KVLease | None = None
+    """The lease from which to read its prompt's pages."""
+
+
 class EngineRequest(Struct, frozen=True):
     """A request as the engine takes it: one choice of one prompt, tokenised and validated."""
 
@@ -90,6 +113,7 @@ class EngineRequest(Struct, frozen=True):
     """It is large, so an engine is sent it only with its first grammar."""
     parent_id: int | None = None
     """The id of the prompt's first choice, if it has several."""
+    kv_transfer: KVTransfer | None = None
 
 
 class TokenLogprobs(Struct, frozen=True, array_like=True):
@@ -116,6 +140,8 @@ class EngineOutput(Struct, array_like=True, omit_defaults=True, gc=False):
     accepted: int = 0
     grammar_error: str | None = None
     """With the reason "error": what is wrong with its grammar, if that is the cause."""
+    kv_lease: KVLease | None = None
+    """With the last output of a request that asked for its pages to be held."""
 
 
 class SchedulerStats(Struct, frozen=True, array_like=True):

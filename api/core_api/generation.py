@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from dataclasses import dataclass
 
 from core import CompletionOutput, RequestOutput
-from core_api.errors import ApiError
+from core_api.errors import ApiError, Json
 from core_api.request_queue import RequestQueue
 
 
@@ -57,6 +57,13 @@ class OutputStream:
     @property
     def cached_tokens(self) -> int:
         return self.total(lambda prompt: prompt.num_cached_tokens)
+
+    def transfer(self) -> Json:
+        """The field that a prefill server adds to its response, for the decode server."""
+        each = [self._latest[index].kv_transfer_params for index in sorted(self._latest)]
+        if not (each and each[0]):
+            return {}
+        return {"kv_transfer_params": each[0] | ({"further_prompts": each[1:]} if each[1:] else {})}
 
     async def deltas(self) -> AsyncIterator[ChoiceDelta]:
         started, started_by_prompt = set(), Counter[int]()

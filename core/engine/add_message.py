@@ -6,7 +6,7 @@ from typing import Self, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
-from core.messages import EngineRequest, GrammarVocabulary, ResumeState, Sampling
+from core.messages import EngineRequest, GrammarVocabulary, KVTransfer, ResumeState, Sampling
 
 T = TypeVar("T")
 
@@ -26,6 +26,7 @@ class _Choice(Struct, array_like=True):
     resume: ResumeState
     vocabulary: GrammarVocabulary | None
     parent_id: int | None
+    kv_transfer: KVTransfer | None
 
 
 class Add(Struct, tag=True):
@@ -59,6 +60,7 @@ class Add(Struct, tag=True):
                 request.resume,
                 request.vocabulary,
                 request.parent_id,
+                request.kv_transfer,
             )
             message.choices.append(choice)
         return message
@@ -80,6 +82,7 @@ class Add(Struct, tag=True):
                 self.grammars[each.grammar],
                 each.vocabulary,
                 each.parent_id,
+                kv_transfer=each.kv_transfer,
             )
             for each in self.choices
         ]

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from core.errors import ContextLengthError, InvalidRequestError
 from core.frontend.assets import Assets
 from core.frontend.chat import Message
+from core.frontend.kv_transfer import read_params
 from core.frontend.logits_processors import ProcessorRequest, check_token_ids
 from core.frontend.params import SamplingParams
 from core.frontend.request_state import RequestState
@@ -66,6 +67,7 @@ class InputProcessor:
         self._max_model_len = max_model_len
         self._seeds = random.Random(settings.seed)
         self._ids = itertools.count()
+        self._transfer_config = settings.kv_transfer_config
         self._grammar_builder = GrammarBuilder(assets)
 
     def close(self) -> None:
@@ -167,6 +169,11 @@ class InputProcessor:
             requests.append(
                 EngineRequest(*fields, grammar=grammar, vocabulary=vocabulary, parent_id=parent_id)
             )
+        if transfer := read_params(params, index, self._transfer_config):
+            others = replace(transfer, hold=False)  # one lease serves every choice
+            requests = [
+                replace(r, kv_transfer=others if r.id > ids[0] else transfer) for r in requests
+            ]
         return RequestState(index, text, requests, params.model_copy(), self._assets.tokenizer)
 
     def _resolved(self, params: SamplingParams, name: str) -> Any:

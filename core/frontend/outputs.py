@@ -1,6 +1,7 @@
 """What `LLM` and `AsyncLLM` return. The names follow vLLM's."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from core.messages import FinishReason
 
@@ -55,3 +56,5 @@ class RequestOutput:
     num_accepted_tokens: int
     """With speculation: the draft tokens verified so far, over all choices, and those accepted."""
     finished: bool
+    kv_transfer_params: dict[str, Any] | None = None
+    """From a prefill server, once the first choice has finished: what to give the decode server."""

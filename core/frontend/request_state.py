@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from core.frontend.control_tokens import ChatPrompt
 from core.frontend.detokenizer import Detokenizer
+from core.frontend.kv_transfer import write_params
 from core.frontend.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
 from core.frontend.params import SamplingParams
 from core.frontend.stops import AnswerStopScanner, Stops, StopScanner
@@ -129,6 +131,7 @@ class RequestState:
         self._cached_tokens = self._drafted = self._accepted = 0
         self._changed: set[int] = set()  # the choices with new output, by request id
         self._failed = self._finished = False
+        self._kv_transfer_params: dict[str, Any] | None = None
 
     @property
     def has_output(self) -> bool:
@@ -142,6 +145,8 @@ class RequestState:
         """Add an output of an unfinished choice. Returns its finish reason, if it ends here."""
         if output.id == self.requests[0].id:
             self._cached_tokens = output.cached_tokens
+            if output.kv_lease:
+                self._kv_transfer_params = write_params(output.kv_lease)
         self._failed |= output.finish_reason == "error"
         self._drafted += output.drafted
         self._accepted += output.accepted
@@ -174,4 +179,5 @@ class RequestState:
             self._drafted,
             self._accepted,
             self._finished,
+            self._kv_transfer_params,
         )

@@ -53,6 +53,7 @@ class Attention(CachingLayer):
         queries, keys = context.split_heads(self.heads, self.kv_heads)
         if self.rotary:
             self.rope = self.rotary.site(context, queries.width, keys.width, self.head_dim)
+        self.cache_shares = (keys,)
         tensors = [(each, keys.width, self.head_dim) for each in "kv"]
         cache = self.plan_cache(context, name, *tensors, window=self.window, scaled_as="kv")
         spec = AttentionSpec(

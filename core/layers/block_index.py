@@ -16,6 +16,8 @@ class BlockIndex(CachingLayer):
     It has one query head for each KV head, and a rank has those of its own KV heads.
     """
 
+    cache_shares = ()
+
     def __init__(
         self,
         kv_heads: int,

@@ -10,6 +10,7 @@ from core.attention import AttentionBackend, Batch, Cache, CacheSpec
 from core.errors import StartupError
 from core.layers.cache_scales import find_cache_scale, read_cache_scale
 from core.layers.layer import Context, Layer
+from core.parallel.shares import Share
 from core.platforms import Platform
 from core.step.cache_group import CacheGroup
 
@@ -19,6 +20,9 @@ class CachingLayer(Layer):
 
     site: ops.Site
     cache: Cache
+    cache_shares: tuple[Share, ...] | None = None
+    """This rank's ranges, in order, of the dimension along which TP shards the cache. They are
+    empty if every rank has all of it. With None, pages move only between equal TP sizes."""
 
     def plan_cache(
         self,

@@ -30,6 +30,8 @@ class Compressor(CachingLayer):
     Channels are pooled apart, so one layer serves several compressors of a checkpoint.
     """
 
+    cache_shares = ()
+
     def __init__(self, biases: Mapping[str, int], ratio: int, *, overlap: bool) -> None:
         """`biases` names each compressor's position bias, a tensor of the parent module, with the
         width of its entries. With `overlap`, an entry also pools the group before its own."""
@@ -73,6 +75,8 @@ class _Entries(CachingLayer):
     """The compressed cache of a `CompressedAttention`. It is a layer of its own, with no kernel,
     since its pages belong to another cache group than the window's."""
 
+    cache_shares = ()
+
     def describe(self, spec: CompressedSpec) -> None:
         self.site = Site(compressed_attention, structs.replace(spec, cache=spec.entries))
         self.site.run = self.site.implementation = _Storage(self.site.spec)
@@ -88,6 +92,8 @@ class CompressedAttention(CachingLayer):
     Only the model's own batch has the other groups' batches, so this window must be the model's
     first cache group: no layer may have a full cache or a smaller window.
     """
+
+    cache_shares = ()
 
     def __init__(
         self,

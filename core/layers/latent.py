@@ -19,6 +19,8 @@ class LatentAttention(CachingLayer):
     backend that `absorbs` is given the whole matrix, and chooses how to apply it.
     """
 
+    cache_shares = ()
+
     def __init__(
         self,
         heads: int,
@@ -117,6 +119,8 @@ class LatentAttention(CachingLayer):
 class SparseIndex(CachingLayer):
     """The indexer of sparse attention. It caches a small key for each token, and uses those to pick
     the `top_k` positions that each query attends to."""
+
+    cache_shares = ()
 
     def __init__(self, heads: int, head_dim: int, top_k: int, *, rotary: Rotary) -> None:
         super().__init__()

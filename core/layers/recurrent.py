@@ -78,6 +78,7 @@ class _CausalConv(_StateLayer):
         if self.has_bias:
             context.checkpoint.expect(f"{name}.bias", self.shape[:1])
         channels, kernel_size = sum(each.width for each in self.own_rows), self.shape[2]
+        self.cache_shares = tuple(self.own_rows)
         state = self.plan_state(context.dtype, kernel_size - 1, channels)
         spec = recurrent.ConvSpec(context.dtype, channels, kernel_size, self.has_bias, state)
         self.site = context.site(recurrent.causal_conv, spec)
@@ -139,6 +140,7 @@ class _Recurrence(_StateLayer):
         self._names = [f"{name}.{each}" for each in self._head_parameters]
         for each in self._names:
             context.checkpoint.expect(each, (self._heads,))
+        self.cache_shares = (heads,)
         key_dim, value_dim = self._dims
         state = self.plan_state("float32", heads.width, key_dim * value_dim)
         return groups.width, heads.width, state

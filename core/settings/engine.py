@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from core.settings.model import ModelSettings
 from core.settings.plugins import PluginSelection
 from core.settings.speculation import SpeculativeConfig
+from core.settings.transfer import KVTransferConfig
 from core.settings.types import Count, ExpandedPath, FromJson, JsonObject, Lowercase, NameOrPath
 
 
@@ -59,7 +60,7 @@ class EngineSettings(PluginSelection, ModelSettings):
         ),
         "several devices": (
             *("pipeline_parallel_size", "data_parallel_size", "enable_expert_parallel"),
-            *("enable_dp_attention", "distributed_executor_backend"),
+            *("enable_dp_attention", "distributed_executor_backend", "kv_transfer_config"),
         ),
         "scheduling and the cache": (
             *("max_num_batched_tokens", "async_scheduling", "speculative_config"),
@@ -198,6 +199,10 @@ class EngineSettings(PluginSelection, ModelSettings):
     speculative_config: Annotated[SpeculativeConfig | None, FromJson] = None
     """Speculative decoding, as JSON: {"method": "mtp" or "ngram", "num_speculative_tokens": N}."""
 
+    kv_transfer_config: Annotated[KVTransferConfig | None, FromJson] = None
+    """Run only prefills or only decodes, beside other servers and behind a router, as JSON:
+    {"kv_connector": "NixlConnector", "kv_role": "kv_producer" or "kv_consumer", ...}."""
+
     generation_config: Literal["auto", "none", "vllm"] = "auto"
     """`auto` takes sampling defaults from the model. `none`, or vLLM's `vllm`, does not."""
 
@@ -209,6 +214,15 @@ class EngineSettings(PluginSelection, ModelSettings):
 
     max_logprobs: int = Field(default=20, ge=-1)
     """The most alternatives per token that a request may ask for. -1 is all."""
+
+    @model_validator(mode="after")
+    def _check_transfer(self) -> Self:
+        if self.kv_transfer_config and not self.enable_prefix_caching:
+            raise ValueError(
+                "--kv-transfer-config moves pages from one prefix cache to another. Drop "
+                "--no-enable-prefix-caching, and give requests a cache_salt to keep them apart."
+            )
+        return self
 
     @model_validator(mode="after")
     def _check_parallelism(self) -> Self:

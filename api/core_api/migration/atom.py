@@ -2,7 +2,7 @@
 
 from core_api.migration import values
 from core_api.migration.verdicts import accepted, mapped, refused, same
-from core_api.migration.vllm_engine import KERNELS, NO_BALANCING, NO_TRANSFER
+from core_api.migration.vllm_engine import KERNELS, NO_BALANCING
 
 ROWS = (
     same("enable-dp-attention"),
@@ -36,7 +36,10 @@ ROWS = (
         "fake-eplb spec-decode-acceptance-length= spec-decode-acceptance-rate=",
         "Core does not fake routing or acceptance. Measure with `core bench serve`.",
     ),
-    refused("enable-rapidserve disagg-prefill-max-num-seqs= disagg-constrained", NO_TRANSFER),
+    refused(
+        "enable-rapidserve disagg-prefill-max-num-seqs= disagg-constrained",
+        "Run prefill and decode as separate servers, with --kv-transfer-config.",
+    ),
     refused(
         "torch-profiler-dir= mark-trace",
         "There is no built-in profiler. `core bench kernels` times a model's kernels.",

@@ -9,7 +9,6 @@ SEVERAL_HOSTS = (
 )
 KERNELS = "Core chooses each kernel by trial. `core kernels` shows them, and --kernel overrides."
 GRAPHS = "Core captures a graph for each size of decode batch, up to --max-num-seqs."
-NO_TRANSFER = "KV transfer and disaggregated prefill are not supported. Use -dp for more capacity."
 NO_BALANCING = "Experts stay where they were loaded, which changes only the speed."
 
 ROWS = (
@@ -142,7 +141,8 @@ ROWS = (
     refused("device=", "Use --platform.", "auto"),
     refused("additional-config=", "A plugin's settings have flags of their own. See --help."),
     refused("kv-cache-dtype-skip-layers=...", "--kv-cache-dtype applies to every layer. Drop one."),
-    refused("kv-transfer-config= kv-events-config=", NO_TRANSFER),
+    same("kv-transfer-config"),
+    refused("kv-events-config=", "Cache events are not published. Route by prefix or by load."),
     refused(
         "kv-offloading-size= kv-offloading-backend=",
         "Offloading the cache is not supported. --kv-cache-dtype fp8 doubles its capacity.",

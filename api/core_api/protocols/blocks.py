@@ -90,7 +90,7 @@ class BlocksBuilder(ResponseBuilder):
     async def build(self) -> bytes:
         (delta,) = await self.generation.collect()
         self.blocks = to_blocks(self.parser, self.parser.parse(delta.output))
-        return msgspec.json.encode(self.response_body(delta.output))
+        return msgspec.json.encode(self.response_body(delta.output) | self.generation.transfer())
 
     async def events(self) -> AsyncGenerator[bytes, None]:
         async for delta in self.generation.deltas():

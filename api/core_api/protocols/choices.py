@@ -75,9 +75,8 @@ class ChoicesBuilder(ResponseBuilder):
 
         def write() -> bytes:
             choices = [choice for delta in deltas for choice in self._choices(delta)]
-            return msgspec.json.encode(
-                self._envelope | {"choices": choices, "usage": self._usage()}
-            )
+            body = self._envelope | {"choices": choices, "usage": self._usage()}
+            return msgspec.json.encode(body | self.generation.transfer())
 
         scored = deltas[0].output.logprobs is not None or deltas[0].prompt.prompt_logprobs
         long = scored or self.generation.generated > _INLINE_TOKENS  # logprob tables can be huge

@@ -7,6 +7,7 @@ from pydantic import AfterValidator, ConfigDict, Field, field_validator
 from core import SamplingParams, StructuredOutputsParams
 from core.errors import InvalidRequestError
 from core_api.protocols.fields import Format, Items, RequestModel
+from core_api.protocols.kv_transfer import RoutedRequest
 from core_api.service import RequestOptions
 
 # Samplers of Aphrodite and llama.cpp, each with the value that turns it off.
@@ -37,7 +38,7 @@ class StreamOptions(RequestModel):
     continuous_usage_stats: bool = False
 
 
-class GenerationRequest(RequestModel, SamplingParams):
+class GenerationRequest(RoutedRequest, SamplingParams):
     """The base of completion and chat requests: every sampling parameter, and the HTTP options."""
 
     model_config = ConfigDict(extra="ignore", validate_assignment=False)
@@ -55,7 +56,6 @@ class GenerationRequest(RequestModel, SamplingParams):
 
     model: str | None = None
     max_completion_tokens: int | None = Field(default=None, ge=0)
-    stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     priority: int = 0
     cache_salt: str = ""
@@ -88,6 +88,7 @@ class GenerationRequest(RequestModel, SamplingParams):
         values["structured_outputs"] = self._constraint()
         aliases = {"dry_range": self.dry_penalty_last_n, "extra_args": self.vllm_xargs}
         values |= {name: value for name, value in aliases.items() if value is not None}
+        values["extra_args"] = self.with_transfer(values["extra_args"])
         breakers = self.model_fields_set & {"dry_sequence_breakers", "dry_sequence_breaker_ids"}
         if self.dry_multiplier and not breakers:
             values["dry_sequence_breakers"] = _DRY_BREAKERS

@@ -19,6 +19,7 @@ from core_api.protocols.fields import (
     Name,
     RequestModel,
 )
+from core_api.protocols.kv_transfer import RoutedRequest
 from core_api.protocols.messages_blocks import Message, Texts, ToolDefinitions
 from core_api.protocols.messages_builder import MessagesBuilder
 from core_api.service import RequestOptions, Service
@@ -151,11 +152,10 @@ class CountRequest(RequestModel):
         return None if level == "high" else level  # "high" is Anthropic's default
 
 
-class MessagesRequest(CountRequest):
+class MessagesRequest(CountRequest, RoutedRequest):
     """The body of a Messages request."""
 
     max_tokens: int = Field(ge=1)
-    stream: bool = False
     stop_sequences: Items[Annotated[str, Field(min_length=1)]] = []
     temperature: float | None = None
     top_p: float | None = None
@@ -172,6 +172,7 @@ async def answer_messages(service: Service, request: MessagesRequest) -> Message
     params = SamplingParams(
         **request.model_dump(include={"max_tokens", "temperature", "top_p", "top_k"}),
         stop=request.stop_sequences,
+        extra_args=request.with_transfer(),
         thinking_token_budget=request.thinking.budget_tokens if request.thinking else None,
         structured_outputs=(request.output_format or request.output_config.format).constraint(
             "format"

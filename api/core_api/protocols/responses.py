@@ -12,6 +12,7 @@ from core.errors import InvalidRequestError
 from core_api.conversation import Conversation, start_chat
 from core_api.errors import Json
 from core_api.protocols.fields import CHAT_ONLY_FIELDS, Effort, Format, Items, RequestModel, either
+from core_api.protocols.kv_transfer import RoutedRequest
 from core_api.protocols.responses_builder import ResponsesBuilder
 from core_api.protocols.responses_items import (
     AdditionalTools,
@@ -63,7 +64,7 @@ class CacheOptions(RequestModel):
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {"prewarm": (False,)}
 
 
-class ResponsesRequest(RequestModel):
+class ResponsesRequest(RoutedRequest):
     """The body of a Responses request."""
 
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {
@@ -93,7 +94,6 @@ class ResponsesRequest(RequestModel):
     include: Items[Annotated[str, AfterValidator(_without_logprobs)]] = []
     prompt_cache_options: CacheOptions = CacheOptions()
     metadata: dict[str, str] = {}
-    stream: bool = False
     max_output_tokens: int | None = Field(default=None, ge=1)
     temperature: float | None = None
     top_p: float | None = None
@@ -172,6 +172,7 @@ async def answer_responses(service: Service, request: ResponsesRequest) -> Respo
     params = SamplingParams(
         **request.model_dump(include=_SAMPLING),
         max_tokens=request.max_output_tokens,
+        extra_args=request.with_transfer(),
         structured_outputs=request.text.format.constraint("text.format"),
     )
     conversation, store = request.conversation(earlier + own), None

@@ -58,6 +58,8 @@ class EntryIndex(CachingLayer):
     Only the ranking of its scores matters, so their constant factors are left out.
     """
 
+    cache_shares = ()
+
     def __init__(self, heads: int, head_dim: int, top_k: int, ratio: int) -> None:
         super().__init__()
         self.heads, self.head_dim, self.top_k, self.ratio = heads, head_dim, top_k, ratio
