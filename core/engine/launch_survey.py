@@ -69,8 +69,11 @@ def trace_launches(meta_model: MetaModel, choices: list[KernelChoice]) -> Launch
         model_runner = meta_model.model_runner(meta_model.uniform_cache(max_len))
         limits = (meta_model.max_seqs, meta_model.max_tokens, max_len, meta_model.lookahead)
         steps = dummy_runs.every_size(*limits)
-        runs = [(partial(model_runner.run, step), step.scheduled.token_counts) for step in steps]
-        for run, counts in [*runs, (model_runner.warm_up_processors, [1])]:
+        runs: list[tuple[Callable[[], object], list[int]]] = [
+            (partial(model_runner.run, step), step.scheduled.token_counts) for step in steps
+        ]
+        runs.append((model_runner.warm_up_processors, [1]))
+        for run, counts in runs:
             launches.clear()
             run()
             for launch in launches:

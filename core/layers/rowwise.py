@@ -113,7 +113,8 @@ class RMSNorm(_Norm):
                 spec = ops.NormQuantizeSpec(*fields, fp32_weight=True)
             self.fusion = context.site(ops.rms_norm_quantize, spec)
         if any(layer._ends_in_sum for layer in self._summands):
-            self._group, scheme = context.group, self._quantizer and self._quantizer.scheme
+            self._group = context.group
+            scheme = self._quantizer.scheme if self._quantizer else None
             sizes = (context.dtype, self.width, context.group.size)
             fused = ops.AllReduceNormSpec(*sizes, scheme, self.fp32_weight)
             self._with_sum = context.site(ops.all_reduce_rms_norm, fused)

@@ -160,7 +160,7 @@ class Stack(nn.ModuleList, Layer):
         self, x: Tensor, residual: Tensor | None, batch: Batch, *extras: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """Run this stage's blocks, and return the last one's x and residual."""
-        return self.run(x, residual, batch, *extras)[:2]  # type: ignore[return-value]
+        return self.run(x, residual, batch, *extras)[:2]
 
     def run(
         self, x: Tensor, residual: Tensor | None, batch: Batch, *extras: Tensor | None

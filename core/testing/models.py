@@ -137,7 +137,7 @@ def compare(
 
 def _check_class(folder: str | Path, wanted: type[Model], settings: dict[str, Any]) -> None:
     chosen, registry = configure(model=folder, **settings)
-    source = describe_model(open_repository(chosen), chosen, registry)
+    source = describe_model(open_repository(chosen, registry), chosen, registry)
     entry = registry.models[FALLBACK if source.fallback else source.architecture]
     if registry.load(entry.load) is not wanted:
         raise AssertionError(

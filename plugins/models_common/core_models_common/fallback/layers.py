@@ -38,10 +38,12 @@ class GatheredAttention(Attention):
         self.sum = context.collective(ops.all_reduce, self.heads * self.head_dim)
         self.dtype = getattr(torch, context.dtype)
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, selected: Tensor | None = None
+    ) -> Tensor:
         """Takes each as [tokens, heads, 1, width], and returns [tokens, 1, heads, width]."""
         own = self._own(q, self.queries), self._own(k, self.keys), self._own(v, self.keys)
-        out = super().forward(*own, batch)
+        out = super().forward(*own, batch, selected)
         if self.sum:
             columns, width = self.queries * self.head_dim, self.heads * self.head_dim
             out = self.sum(pad(out[:, : len(columns)], (columns.start, width - columns.stop)))

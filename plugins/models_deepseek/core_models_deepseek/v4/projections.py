@@ -104,7 +104,7 @@ class GroupedLinear(Layer):
             weight = replace(weight, packing=self.packing)
         elif weight.packing.scale:
             values = weight.dequantize(slice(None), getattr(torch, self.packing.element))
-            weight = Weight(self.packing, *values.shape, values)
+            weight = Weight(self.packing, weight.outputs, weight.inputs, values)
         weight = replace(weight, outputs=self.outputs, stack=self.count)
         self.weight = self.site.place(weight, context.platform.device)
 
