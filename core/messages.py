@@ -152,3 +152,5 @@ class SchedulerStats(Struct, frozen=True, array_like=True):
     """The pages of the first cache group that requests hold."""
     preemptions: int = 0
     held_by_group: dict[str, int] = {}
+    connectors: dict[str, int] = {}
+    """What the KV connectors report, by name."""

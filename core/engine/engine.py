@@ -2,12 +2,13 @@ from collections import deque
 from collections.abc import Callable, Iterable
 
 from core.engine.commands import Command, Reply
+from core.engine.connector_link import ConnectorLink
 from core.engine.executor import Executor, PendingStep
 from core.engine.grammar_queue import GrammarQueue
 from core.engine.speculation_stats import SpeculationStats
 from core.messages import EngineOutput, EngineRequest
 from core.scheduler.scheduler import Scheduler
-from core.step.schedule import GrammarMasks
+from core.step.schedule import GrammarMasks, SchedulerOutput
 
 
 class Engine:
@@ -21,11 +22,13 @@ class Engine:
         max_model_len: int,
         steps_ahead: int,
         run_command: Callable[[Command, Scheduler], Reply],
+        connectors: ConnectorLink | None = None,
     ) -> None:
         """`steps_ahead` is how many steps may be launched beyond the one that is waited for."""
         self.scheduler = scheduler
         self.model_runner = executor.model_runner
         self.max_model_len = max_model_len
+        self.connectors = connectors
         self._executor = executor
         self._steps_ahead = steps_ahead
         self._run_command = run_command
@@ -35,7 +38,8 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return self._has_requests or bool(self._in_flight) or self._executor.dp_active
+        stepping = self._has_requests or bool(self._in_flight) or self._executor.dp_active
+        return stepping or bool(self.connectors and self.connectors.busy)
 
     @property
     def _has_requests(self) -> bool:
@@ -66,10 +70,10 @@ class Engine:
                 outputs.extend(self._commit())
             return self.scheduler.grammar_masks(drafts)
 
-        scheduled = self.scheduler.schedule()
+        scheduled = self._schedule()
         pending_step = self._executor.launch(scheduled, self._has_requests, grammar_masks)
         if not pending_step:
-            return self._commit() if self._in_flight else []
+            return self._commit() if self._in_flight else self._idle()
         self._in_flight.append(pending_step)
         while len(self._in_flight) > self._steps_ahead:
             outputs += self._commit()
@@ -84,6 +88,8 @@ class Engine:
             outputs += self.step()
         while self._in_flight:
             outputs += self._commit()
+        if self.connectors:
+            self.connectors.finish_loads()
         return outputs
 
     def call(self, command: Command) -> Reply:
@@ -94,7 +100,23 @@ class Engine:
 
     def close(self) -> None:
         self._grammar_queue.close()
+        if self.connectors:
+            self.connectors.close()
         self.model_runner.close()
+
+    def _schedule(self) -> SchedulerOutput | None:
+        """The connectors' jobs start before the step, which may overwrite pages that they read."""
+        if not self.connectors:
+            return self.scheduler.schedule()
+        self.connectors.poll()
+        scheduled = self.scheduler.schedule()
+        self.connectors.flush()
+        return scheduled
+
+    def _idle(self) -> list[EngineOutput]:
+        if self.connectors and self.busy:
+            self.connectors.wait()
+        return []
 
     def _commit(self) -> list[EngineOutput]:
         wait = self._in_flight[0]

@@ -76,7 +76,7 @@ class MetaModel:
             else:
                 drafter = NgramDrafter(config, planned.context)
         meta_model = cls(source, platform, planned, step_sites, drafter)
-        for layer in meta_model._caching_layers():
+        for layer in meta_model.caching_layers().values():
             if cache_group(layer) != CacheGroup():  # a model's own batch is the full group's
                 pass_own_batch(layer)
         return meta_model
@@ -84,6 +84,11 @@ class MetaModel:
     @property
     def sites(self) -> list[Site]:
         return list(self.planned.context.sites.values())
+
+    @property
+    def sources(self) -> list[ModelSource]:
+        """Every checkpoint whose weights have a part in the cache."""
+        return [self.source]
 
     @property
     def max_seqs(self) -> int:
@@ -107,7 +112,7 @@ class MetaModel:
 
     def page_bytes(self) -> dict[CacheGroup, int]:
         sizes = Counter[CacheGroup]()
-        for layer in self._caching_layers():
+        for layer in self.caching_layers().values():
             sizes[cache_group(layer)] += layer.page_bytes
         return dict(sizes)
 
@@ -146,7 +151,7 @@ class MetaModel:
     ) -> ModelRunner:
         """Allocate a fresh cache for the loaded model, and return a runner over both."""
         pages = cache.pages
-        for layer in self._caching_layers():
+        for layer in self.caching_layers().values():
             layer.allocate(pages[cache_group(layer)] + 1, self.platform)  # and the null page
         max_decodes = min(cache.max_seqs, self.max_tokens)
         context = self.planned.context
@@ -167,8 +172,10 @@ class MetaModel:
             token_budget=self.max_tokens,
         )
 
-    def _caching_layers(self) -> list[CachingLayer]:
-        return [each for each in self.planned.model.modules() if isinstance(each, CachingLayer)]
+    def caching_layers(self) -> dict[str, CachingLayer]:
+        """The layers that have a cache, by name."""
+        modules = self.planned.model.named_modules()
+        return {name: each for name, each in modules if isinstance(each, CachingLayer)}
 
     def _activation_bytes(self, tokens: int) -> int:
         """A bound for one step: a few copies of the widest activation and of the logits."""

@@ -34,6 +34,7 @@ from core.plugins import Registry
 from core.settings import EngineSettings
 
 if TYPE_CHECKING:
+    from core.engine.connector_link import ConnectorJob
     from core.engine.engine import Engine
     from core.engine.start import Worker
 
@@ -45,6 +46,7 @@ def serve(channel: Channel[ToEngine]) -> None:
     _in_background(channel, lambda: _send_heartbeat(channel))
     # torch loads now, while the front end is busy with the config and the tokenizer.
     from core.engine.agreement import describe_device
+    from core.engine.connector_link import ConnectorJob
     from core.engine.rendezvous import Rendezvous, open_store
     from core.engine.start import start_worker
     from core.worker.messages import ToWorker
@@ -74,9 +76,9 @@ def serve(channel: Channel[ToEngine]) -> None:
     if groups.leads:
         loop = partial(_lead, channel, worker.make_engine())
     else:
-        leader = rendezvous.connect_to_leader(ToWorker | Call)
+        leader = rendezvous.connect_to_leader(ToWorker | Call | ConnectorJob)
         reports = groups.stages.size > 1 and start.rank == layout.size - 1
-        loop = partial(_follow, channel, leader, worker, reports)
+        loop = partial(_follow, channel, leader, worker, worker.connectors.follow(), reports)
     gc.freeze()  # or every full collection walks all of torch, in the middle of a step
     channel.send(Heartbeat(heartbeat.read()))
     page_size = worker.meta_model.platform.settings.block_size
@@ -96,7 +98,9 @@ def serve(channel: Channel[ToEngine]) -> None:
 
 def _lead(channel: Channel[ToEngine], engine: "Engine") -> NoReturn:
     """The engine's busy loop: take every waiting message, and then run one step."""
-    inbox: queue.SimpleQueue[ToEngine] = queue.SimpleQueue()
+    inbox: queue.SimpleQueue[ToEngine | None] = queue.SimpleQueue()
+    if engine.connectors:
+        engine.connectors.on_wake = partial(inbox.put, None)
     _in_background(channel, lambda: inbox.put(channel.receive()))
     reported = engine.scheduler.stats
     while True:
@@ -117,9 +121,15 @@ def _lead(channel: Channel[ToEngine], engine: "Engine") -> NoReturn:
 
 
 def _follow(
-    channel: Channel[ToEngine], leader: Channel[Any], worker: "Worker", reports: bool
+    channel: Channel[ToEngine],
+    leader: Channel[Any],
+    worker: "Worker",
+    run_job: Callable[["ConnectorJob"], None],
+    reports: bool,
 ) -> NoReturn:
-    """Run the leader's steps and commands. The last pipeline stage `reports` outputs to it."""
+    """Run the leader's steps, commands and jobs. The last stage `reports` outputs to it."""
+    from core.engine.connector_link import ConnectorJob
+
     launched: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
 
     def finish() -> None:
@@ -132,6 +142,8 @@ def _follow(
     while True:
         if isinstance(message := leader.receive(), Call):
             channel.send(run_command(worker, message.unpack()))
+        elif isinstance(message, ConnectorJob):
+            run_job(message)
         else:
             launched.put(worker.model_runner.submit(message, leader.receive))
 

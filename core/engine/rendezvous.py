@@ -99,18 +99,18 @@ class Rendezvous:
         backend = Platform.connect(platform, store, group, self._address, _TIMEOUT)
         return replace(group, backend=backend)
 
-    def accept_followers(self, inbound: Any) -> list[Channel[Any]]:
+    def accept_followers(self, inbound: Any, key: str = "leader") -> list[Channel[Any]]:
         """For a leader: wait for a channel from each rank that it schedules for."""
         if not (count := self.layout.tensor * self.layout.stages - 1):
             return []
         with Listener(self._address, self._secret) as listener:
-            self.put("leader", (self._address, listener.port))
+            self.put(key, (self._address, listener.port))
             callers = dict(listener.accept(inbound) for _ in range(count))
         return [callers[greeting] for greeting in sorted(callers, key=lambda each: each.rank)]
 
-    def connect_to_leader(self, inbound: Any) -> Channel[Any]:
-        """For a follower: the channel on which its steps arrive."""
-        address, port = self.get("leader", tuple[str, int])
+    def connect_to_leader(self, inbound: Any, key: str = "leader") -> Channel[Any]:
+        """For a follower: the channel on which its steps arrive, or that of another `key`."""
+        address, port = self.get(key, tuple[str, int])
         return Channel(dial(address, port, self._secret, self.rank), inbound)
 
     def _connect(self, platform: Platform, name: str, group: Group) -> Group:

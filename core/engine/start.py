@@ -33,6 +33,7 @@ from core.engine.engine import Engine
 from core.engine.executor import Executor
 from core.engine.memory_fit import check_fit
 from core.engine.meta_model import MetaModel, open_platform
+from core.engine.rank_connectors import RankConnectors
 from core.engine.rendezvous import Rendezvous
 from core.ipc import heartbeat
 from core.kernels.selection import presume_kernels
@@ -62,6 +63,7 @@ class Worker:
     kernels: dict[str, str]
     """The provider of each site's kernel."""
     kernel_fallbacks: int
+    connectors: RankConnectors
 
     def make_engine(self) -> Engine:
         """On a leader: put a scheduler and an executor in front of this rank and its followers."""
@@ -78,12 +80,14 @@ class Worker:
             lookahead=model.lookahead,
             extra_hashed_tokens=drafter.extra_hashed_tokens if drafter else 0,
         )
+        link = self.connectors.lead(cache_manager, followers)
         scheduler = Scheduler(
             cache_manager,
             max_num_seqs=self.cache.max_seqs,
             max_num_batched_tokens=model.max_tokens,
             lookahead=model.lookahead,
             stages=layout.stages,
+            connectors=link.manager if link else None,
         )
         # A pipeline keeps a step in each stage. Otherwise, async scheduling runs one step ahead.
         steps_ahead = layout.stages - 1 if layout.stages > 1 else int(settings.async_scheduling)
@@ -93,6 +97,7 @@ class Worker:
             self.cache.max_len,
             steps_ahead,
             partial(run_command, self),
+            link,
         )
 
 
@@ -122,6 +127,8 @@ def start_worker(
     providers = Counter(choice.provider for choice in choices)
     summary = ", ".join(f"{count} {provider}" for provider, count in providers.items())
     log.info("Kernels: %s, in %.1f s", summary, time.monotonic() - began)
+    kernels = {choice.site.name: choice.provider for choice in choices}
+    connectors = RankConnectors(meta_model, kernels, registry, rendezvous)
 
     def agree_on_cache(key: str, budget: MemoryBudget, limits: RequestLimits) -> CacheSize:
         return common_cache_size(
@@ -143,9 +150,9 @@ def start_worker(
     model_runner = meta_model.model_runner(cache, capturer, agreement)
     model_runner.warm_up()
     log.info("Warm-up: %.1f s", time.monotonic() - loaded)
-    kernels = {choice.site.name: choice.provider for choice in choices}
+    connectors.attach(list(cache.pages), model_runner.stream)
     fallbacks = sum(choice.fell_back for choice in choices)
-    return Worker(meta_model, rendezvous, model_runner, cache, kernels, fallbacks)
+    return Worker(meta_model, rendezvous, model_runner, cache, kernels, fallbacks, connectors)
 
 
 def _build_if_it_fits(

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol
 
 import numpy as np
@@ -31,6 +32,11 @@ class Stream(ABC):
     def upload_into(self, tensor: torch.Tensor, array: np.ndarray) -> None:
         """Within `work`, copy an array into a tensor. The caller may then change the array."""
         tensor.copy_(self.upload(array.copy()))
+
+    def side_stream(self) -> AbstractContextManager[None]:
+        """For another thread: tensor operations within the context run beside the submitted work,
+        in no order with it, and have ended when the context does."""
+        return nullcontext()
 
     @abstractmethod
     def close(self) -> None: ...

@@ -2,6 +2,7 @@
 
 from core.plugins.declarations import (
     Command,
+    ConnectorEntry,
     ContainerEntry,
     Finding,
     Kernel,
@@ -22,6 +23,7 @@ from core.plugins.registry import Registry
 
 __all__ = [
     "Command",
+    "ConnectorEntry",
     "ContainerEntry",
     "Finding",
     "ForeignFlag",

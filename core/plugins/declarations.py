@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
     from core.platforms import Platform
+    from core.settings import EngineSettings
 
 
 class NotApplicableError(Exception):
@@ -198,6 +199,18 @@ class LogitsProcessorEntry(Declaration):
     """They run in ascending order, with the penalties at 0."""
     applies_filters: bool = False
     """Whether it applies `min_p`, `top_k` and `top_p` itself, so that the sampler must not."""
+
+
+@dataclass(frozen=True)
+class ConnectorEntry(Declaration):
+    """A KV connector: a place beyond the device where pages of the cache are kept or fetched."""
+
+    name: str
+    load: str
+    """A subclass of `core.connectors.WorkerConnector`."""
+    _: KW_ONLY
+    enabled: Callable[["EngineSettings"], bool]
+    """Whether the settings turn it on. Several connectors may be on at once."""
 
 
 @dataclass(frozen=True)

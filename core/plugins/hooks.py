@@ -12,6 +12,7 @@ import pluggy
 
 from core.plugins.declarations import (
     Command,
+    ConnectorEntry,
     ContainerEntry,
     Kernel,
     LogitsProcessorEntry,
@@ -69,6 +70,10 @@ class Hooks(Protocol):
         the request's tokens, and then works under overlap, drafts, preemption and recovery."""
 
     @hookspec
+    def core_connectors(self) -> Iterable[ConnectorEntry]:
+        """Stores and sources of cache pages. A page that one cannot load is recomputed."""
+
+    @hookspec
     def core_commands(self) -> Iterable[Command]:
         """Subcommands of `core`."""
 
@@ -94,6 +99,7 @@ DECLARES: dict[str, type] = {
     "models": ModelEntry,
     "output_parsers": OutputParserEntry,
     "logits_processors": LogitsProcessorEntry,
+    "connectors": ConnectorEntry,
     "commands": Command,
     "settings": SettingsEntry,
     "foreign_flags": ForeignFlag,

@@ -10,6 +10,7 @@ from core.errors import StartupError
 from core.plugins.claims import check_claims
 from core.plugins.declarations import (
     Command,
+    ConnectorEntry,
     ContainerEntry,
     Kernel,
     LogitsProcessorEntry,
@@ -82,6 +83,10 @@ class Registry:
     @property
     def logits_processors(self) -> tuple[LogitsProcessorEntry, ...]:
         return tuple(self._named("logits_processors").values())
+
+    @property
+    def connectors(self) -> Mapping[str, ConnectorEntry]:
+        return self._named("connectors")
 
     @property
     def commands(self) -> Mapping[str, Command]:

@@ -4,6 +4,7 @@
 whole pages, and a `length` is a number of tokens.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from core.scheduler.page_pool import PagePool
@@ -11,6 +12,9 @@ from core.scheduler.state_checkpoints import StateCheckpoints, rolling_pages
 from core.step.cache_group import CacheGroup
 from core.step.pages import cdiv
 from core.step.schedule import NULL_PAGE
+
+IsCached = Callable[[bytes], object]
+"""Whether the page with this hash can be had."""
 
 
 @dataclass(slots=True)
@@ -45,12 +49,22 @@ class PagedAllocator:
         """How many checkpoints the pool could hold."""
         return self.pool.size
 
-    def longest_hit(self, hashes: list[bytes], limit: int) -> int:
+    def longest_hit(self, hashes: list[bytes], limit: int, is_cached: IsCached) -> int:
         """The last boundary, up to `limit`, from which this group can resume."""
         for index in range(self._hashes_per_page - 1, limit, self._hashes_per_page):
-            if not self.pool.find(hashes[index]):
+            if not is_cached(hashes[index]):
                 return index
         return limit
+
+    def resume_positions(self, boundary: int, start: int) -> range:
+        """Which hashes name the pages that it takes to resume at a boundary. A request that can
+        already resume at `start` has the others."""
+        step = self._hashes_per_page
+        return range(start // step * step + step - 1, boundary, step)
+
+    def pages_at_admission(self, length: int) -> int:
+        """How many pages a prefill of `length` tokens takes at once. Bounded groups grow later."""
+        return self._missing(RequestPageTable(), length) if self.group.grows else 0
 
     def cached_pages(self, hashes: list[bytes], hit: int) -> RequestPageTable:
         """The table of a request that resumes at `hit`. Its pages are not held yet."""
@@ -120,14 +134,17 @@ class WindowAllocator(PagedAllocator):
         """How many tokens the table could grow to cover, leaving `keep_free` pages in the pool."""
         return (len(table.pages) + max(0, self.pool.free - keep_free)) * self._tokens_per_page
 
-    def longest_hit(self, hashes: list[bytes], limit: int) -> int:
+    def longest_hit(self, hashes: list[bytes], limit: int, is_cached: IsCached) -> int:
         boundary, column = limit, self._first_in_reach(limit)
         while column < boundary:
-            if self.pool.find(hashes[column]):
+            if is_cached(hashes[column]):
                 column += 1
             else:  # every boundary that has this page in reach is ruled out
                 boundary, column = column, self._first_in_reach(column)
         return boundary
+
+    def resume_positions(self, boundary: int, start: int) -> range:
+        return range(self._first_in_reach(boundary), boundary)
 
     def cached_pages(self, hashes: list[bytes], hit: int) -> RequestPageTable:
         first = self._first_in_reach(hit)
@@ -168,8 +185,11 @@ class StateAllocator(PagedAllocator):
         self._working = working
         self._offset = working - 1  # from a boundary to its column
 
-    def longest_hit(self, hashes: list[bytes], limit: int) -> int:
-        return next((n for n in range(limit, 0, -1) if self.pool.find(hashes[n - 1])), 0)
+    def longest_hit(self, hashes: list[bytes], limit: int, is_cached: IsCached) -> int:
+        return next((n for n in range(limit, 0, -1) if is_cached(hashes[n - 1])), 0)
+
+    def resume_positions(self, boundary: int, start: int) -> range:
+        return range(max(0, boundary - 1), boundary)
 
     def cached_pages(self, hashes: list[bytes], hit: int) -> RequestPageTable:
         pages = [NULL_PAGE] * (self._working + hit)

@@ -2,10 +2,11 @@
 
 import hashlib
 from array import array
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from core.scheduler.allocators import (
+    IsCached,
     PagedAllocator,
     StateAllocator,
     WindowAllocator,
@@ -27,6 +28,8 @@ class PrefixMatch(NamedTuple):
     """If it diverges from the cached prefix well beyond the hit: where to take a checkpoint."""
     in_progress: CachedSequence | None
     """A running sequence that is about to make the hit longer."""
+    needs_load: bool = False
+    """Whether a connector must first load some of the hit's pages."""
 
 
 class KVCacheManager:
@@ -60,8 +63,23 @@ class KVCacheManager:
         self._pending_pages: dict[bytes, CachedSequence] = {}
         self._pending_branches: dict[bytes, CachedSequence] = {}
 
-    def match(self, sequence: CachedSequence, limit: int) -> PrefixMatch:
-        """Look up the longest prefix, of at most `limit` tokens, that can be reused."""
+    def match(
+        self,
+        sequence: CachedSequence,
+        limit: int,
+        elsewhere: Callable[[int, bytes], bool] | None = None,
+    ) -> PrefixMatch:
+        """Look up the longest prefix, of at most `limit` tokens, that can be reused.
+
+        A page also counts if `elsewhere` is true of its group's number and its hash.
+        """
+
+        def is_cached(allocator: PagedAllocator) -> IsCached:
+            if not elsewhere:
+                return allocator.pool.find
+            group = self.allocators.index(allocator)
+            return lambda digest: allocator.pool.find(digest) or elsewhere(group, digest)
+
         if not self._prefix_caching:
             return PrefixMatch(0, 0, None)
         max_pages = limit // self.page_size
@@ -69,13 +87,13 @@ class KVCacheManager:
         # First, the prefix whose pages every full and compressed group has.
         shared = max_pages
         for allocator in self._growing:
-            shared = allocator.longest_hit(hashes, shared)
+            shared = allocator.longest_hit(hashes, shared, is_cached(allocator))
         # Windows and states resume only at checkpoints. Step back until all have one at one place.
         hit, previous = shared, -1
         while hit != previous:
             previous = hit
             for allocator in self._bounded:
-                hit = allocator.longest_hit(hashes, hit)
+                hit = allocator.longest_hit(hashes, hit, is_cached(allocator))
         if not self._growing:
             shared = hit
 
@@ -86,6 +104,18 @@ class KVCacheManager:
             in_progress = in_progress or self._pending_branches.get(digest)
         # The checkpoint goes a page early, as two requests may share a few more tokens by chance.
         return PrefixMatch(hit, shared - 1, in_progress)
+
+    def can_admit(
+        self, sequence: CachedSequence, match: PrefixMatch, length: int, first_chunk: int
+    ) -> bool:
+        """Whether there is room for `admit`, and for those pages of the hit that are elsewhere."""
+        return all(
+            each.can_admit(
+                each.cached_pages(sequence.hashes, match.hit_pages),
+                length if each.group.grows else first_chunk,
+            )
+            for each in self.allocators
+        )
 
     def admit(
         self, sequence: CachedSequence, match: PrefixMatch, length: int, first_chunk: int

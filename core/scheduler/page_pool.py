@@ -1,4 +1,6 @@
 from collections import OrderedDict
+from collections.abc import Callable
+from itertools import islice
 
 from core.step.schedule import NULL_PAGE
 
@@ -19,6 +21,8 @@ class PagePool:
         self._demoted: OrderedDict[int, None] = OrderedDict()
         self._by_hash: dict[bytes, int] = {}
         self._hashes: dict[int, bytes] = {}
+        self.on_evict: Callable[[int, bytes], None] | None = None
+        """Called with each evicted page and its hash, unless the page was demoted."""
 
     @property
     def free(self) -> int:
@@ -31,13 +35,20 @@ class PagePool:
         """The page that is published under this hash, or the null page."""
         return self._by_hash.get(digest, NULL_PAGE)
 
+    def oldest(self, count: int) -> list[tuple[int, bytes]]:
+        """The pages that `on_evict` will be given next, with their hashes."""
+        return [(page, self._hashes[page]) for page in islice(self._cached, count)]
+
     def allocate(self) -> int:
         """Take an unused page or, failing that, evict a published one."""
         if self._unused:
             page = self._unused.pop()
         else:
-            page, _ = (self._demoted or self._cached).popitem(last=False)
-            del self._by_hash[self._hashes.pop(page)]
+            victims = self._demoted or self._cached
+            page, _ = victims.popitem(last=False)
+            del self._by_hash[digest := self._hashes.pop(page)]
+            if self.on_evict and victims is self._cached:
+                self.on_evict(page, digest)
         self._ref_counts[page] = 1
         return page
 

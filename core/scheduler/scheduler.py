@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from core.messages import EngineOutput, EngineRequest, SchedulerStats
 from core.scheduler.cache_manager import KVCacheManager, PrefixMatch
+from core.scheduler.connector_manager import ConnectorManager
 from core.scheduler.request import Request, Status
 from core.scheduler.sequence import SharedPrompt
 from core.scheduler.waiting_queue import WaitingQueue
@@ -58,11 +59,12 @@ class Scheduler:
         max_num_batched_tokens: int,
         lookahead: int = 0,
         stages: int = 1,
+        connectors: ConnectorManager | None = None,
     ) -> None:
         """`lookahead` is the most drafts that a request may have in a step."""
         self._lookahead, self._stages = lookahead, stages
         self._max_ahead = max_overrun(lookahead)
-        self.cache = cache
+        self.cache, self._connectors = cache, connectors
         self.preemptions = 0
         self._token_budget = max_num_batched_tokens
         self._group_names = [str(each.group) for each in cache.allocators]
@@ -82,7 +84,8 @@ class Scheduler:
     def stats(self) -> SchedulerStats:
         held = [each.held for each in self.cache.allocators]
         by_group = dict(zip(self._group_names, held, strict=True))
-        return SchedulerStats(len(self._running), held[0], self.preemptions, by_group)
+        connectors = self._connectors.stats() if self._connectors else {}
+        return SchedulerStats(len(self._running), held[0], self.preemptions, by_group, connectors)
 
     def add(self, new: EngineRequest, grammar: "GrammarMatcher | None" = None) -> None:
         prompt = SharedPrompt(new.prompt, new.salt)
@@ -90,6 +93,8 @@ class Scheduler:
             prompt = self._prompts.setdefault(new.parent_id, prompt)
         request = self._requests[new.id] = Request(new, prompt, grammar)
         self._waiting.add(request)
+        if self._connectors:
+            self._connectors.add(request, new)
 
     def abort(self, request_id: int) -> None:
         if request := self._requests.get(request_id):
@@ -134,7 +139,7 @@ class Scheduler:
                     request.scheduled_tokens += kept - 1  # accepted drafts were computed too
                     computed = sequence.length - 1
                 if computed // page_size > sequence.published_pages:
-                    self.cache.commit(sequence, computed)
+                    self._publish(request, computed)
                 output = EngineOutput(request.id, tokens, request.cached_tokens, request.queue_time)
                 if detailed:
                     result.add_details(output, index, kept)
@@ -143,12 +148,18 @@ class Scheduler:
                 if reason:
                     output.tokens, output.finish_reason = tokens[:kept], reason
                     output.grammar_error = request.grammar.error if request.grammar else None
-                    self._finish(request)
+                    self._finish(request, output)
                 if kept or reason or output.prompt_logprobs:
                     outputs.append(output)
             if self._deferred_free and request in self._deferred_free:
                 self._free(request)
         return outputs
+
+    def _publish(self, request: Request, computed: int) -> None:
+        start = request.sequence.published_pages
+        self.cache.commit(request.sequence, computed)
+        if self._connectors:
+            self._connectors.published(request, start)
 
     def _schedule_decodes(self, step: _Step) -> bool:
         """Add a token for each request that can decode. Returns whether any lacked pages."""
@@ -188,7 +199,8 @@ class Scheduler:
                     admitting = skipped < len(self._free_rows)
                     continue
                 if not self._admit(request, match, step):
-                    admitting = False  # admit nothing behind it, or a long prompt would starve
+                    # Unless it has its pages, admit nothing behind it: a long prompt would starve.
+                    admitting = bool(self._connectors and self._connectors.is_loading(request))
                     continue
             elif not partial:
                 break
@@ -228,16 +240,21 @@ class Scheduler:
 
     def _match(self, request: Request) -> PrefixMatch | None:
         """A waiting request's prefix hit, or None if it should wait for a longer one, which a
-        request at least as urgent is computing."""
+        request at least as urgent is computing or a connector is loading."""
         match = self.cache.match(request.sequence, request.reusable_tokens)
         waits = match.in_progress and any(
             r.sequence is match.in_progress and r.priority <= request.priority
             for r in self._running
         )
-        return None if waits else match
+        if waits:
+            return None
+        return self._connectors.match(request, match) if self._connectors else match
 
     def _admit(self, request: Request, match: PrefixMatch, step: _Step) -> bool:
-        """Give a request a row and pages, preempting requests of lower priority if need be."""
+        """Give a request a row and pages, preempting requests of lower priority if need be.
+
+        If some of its prefix is elsewhere, this only starts the load, and the request waits on.
+        """
         if step.admitted_tokens >= _MAX_ADMITTED_TOKENS:
             return False
         sequence, cached = request.sequence, match.hit_pages * self.cache.page_size
@@ -246,11 +263,13 @@ class Scheduler:
         first_chunk = min(step.token_budget, self.cache.largest_window or step.token_budget)
         length = request.tokens_to_reserve(self._lookahead)
         chunk_length = self._chunk_reservation(request, cached + first_chunk)
-        while not (self._free_rows and self.cache.admit(sequence, match, length, chunk_length)):
+        while not (self._free_rows and self._take_pages(request, match, length, chunk_length)):
             least_urgent = self._running[-1].priority if self._running else request.priority
             if self._deferred_free or least_urgent <= request.priority:
                 return False
             self._preempt_last()
+        if match.needs_load:
+            return False
         self._waiting.remove(request)
         sampling = replace(request.sampling, stop_token_ids=frozenset())  # only we need those
         step.admitted_tokens += sequence.length + sum(map(len, sampling.processors.values())) // 4
@@ -270,6 +289,11 @@ class Scheduler:
             )
         )
         return True
+
+    def _take_pages(self, request: Request, match: PrefixMatch, length: int, chunk: int) -> bool:
+        if self._connectors and match.needs_load:
+            return self._connectors.start_load(request, match, length, chunk)
+        return self.cache.admit(request.sequence, match, length, chunk)
 
     def _chunk_reservation(self, request: Request, end: int) -> int:
         """How many tokens need pages for a prefill chunk that ends at `end`."""
@@ -349,7 +373,9 @@ class Scheduler:
         self._free(request)
         return request
 
-    def _finish(self, request: Request) -> None:
+    def _finish(self, request: Request, output: EngineOutput | None = None) -> None:
+        if self._connectors:
+            self._connectors.finished(request, output)
         del self._requests[request.id]
         was, request.status = request.status, Status.FINISHED
         if was is Status.RUNNING:

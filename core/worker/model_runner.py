@@ -52,7 +52,7 @@ class ModelRunner:
         self._platform, self._logprobs, self._drafter = platform, sites.logprobs, drafter
         self._token_budget = token_budget
         self._has_state = any(group.kind == "state" for group in groups)
-        self._stream = stream = platform.stream()
+        self.stream = stream = platform.stream()
         self._table = table = RequestTable(
             platform,
             stream,
@@ -78,7 +78,7 @@ class ModelRunner:
         if step.scheduled.guided:
             queued = self._submit_in_halves(step, grammar_masks)
         else:
-            queued = [self._stream.submit(partial(self._execute, step))]
+            queued = [self.stream.submit(partial(self._execute, step))]
 
         def wait() -> WorkerOutput:
             *_, tensors = [pending.result() for pending in queued]
@@ -89,11 +89,11 @@ class ModelRunner:
 
     def run_on_stream(self, work: Callable[[], Tensors | None]) -> None:
         """Do other work than a step's, after all that is queued, and wait for it."""
-        self._stream.submit(lambda: work() or {}).result()
+        self.stream.submit(lambda: work() or {}).result()
         heartbeat.tick()
 
     def close(self) -> None:
-        self._stream.close()
+        self.stream.close()
 
     def _submit_in_halves(
         self, step: WorkerInput, grammar_masks: Callable[[], GrammarMasks]
@@ -104,9 +104,9 @@ class ModelRunner:
             forwarded.append(self._forward(step))
             return {}
 
-        first = self._stream.submit(forward)
+        first = self.stream.submit(forward)
         masks = grammar_masks()
-        return [first, self._stream.submit(lambda: self._finish(step, *forwarded.pop(), masks))]
+        return [first, self.stream.submit(lambda: self._finish(step, *forwarded.pop(), masks))]
 
     def _execute(self, step: WorkerInput) -> Tensors:
         return self._finish(step, *self._forward(step), _NO_MASKS)

@@ -23,6 +23,7 @@ MODULES = {
     "core.weights": "How weights are described, packed and read.",
     "core.parallel": "Ranks, and their shares of a layer.",
     "core.platforms": "What Core asks of a device.",
+    "core.connectors": "KV connectors, which keep or fetch pages of the cache.",
     "core.parsers": "Syntaxes of reasoning and tool calls.",
     "core.inspection": "For commands that work on a checkpoint without running it.",
     "core.testing": "The conformance kit.",

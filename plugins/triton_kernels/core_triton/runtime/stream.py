@@ -1,8 +1,10 @@
 """Runs steps on a GPU stream, with asynchronous copies to and from the host."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -50,6 +52,16 @@ class GpuStream(Stream):
 
     def upload_into(self, tensor: torch.Tensor, array: np.ndarray) -> None:
         tensor.copy_(self._pin(array), non_blocking=True)
+
+    @contextmanager
+    def side_stream(self) -> Iterator[None]:
+        with self._runtime.device(self._device), self._runtime.stream(self._side):
+            yield
+            self._side.synchronize()
+
+    @cached_property
+    def _side(self) -> Any:
+        return self._runtime.Stream()
 
     def close(self) -> None:
         self._runtime.synchronize(self._device)
