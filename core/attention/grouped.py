@@ -1,6 +1,8 @@
 """The `attention` op: causal attention in which a group of query heads shares each KV head."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -37,6 +39,11 @@ class AttentionSpec(Spec, frozen=True):
     top_blocks: int = 0
     """If not 0, a query sees only that many blocks of `block_size` positions. The input after v and
     any sinks lists them for each KV head, as `block_indexer` returns them."""
+    two_way: bool = False
+    """Whether a query also sees the later positions before its entry in `Batch.span_ends`, if the
+    batch has those. A window still begins at the query's own position."""
+    rope_positions: bool = False
+    """Whether rope goes by `Batch.rope_positions`. Only a backend that `rotates` reads them."""
 
     @property
     def tolerance(self) -> float:
@@ -49,13 +56,34 @@ def _random_blocks(spec: AttentionSpec, batch: Batch, samples: Samples) -> Tenso
     return best_blocks(scores, batch.positions // spec.block_size, spec.top_blocks)
 
 
+def _image_spans(batch: Batch, samples: Samples) -> Tensor:
+    """`span_ends` for images of 45 tokens with a little text between, cut off by a chunk's end."""
+    ends, positions = [], batch.positions.tolist()
+    for start, stop in pairwise(batch.query_starts.tolist()):
+        own = positions[start:stop]
+        ends += [min(at // 50 * 50 + 45, own[-1] + 1) * (at % 50 < 45) for at in own]
+    return samples.tensor(ends)
+
+
+def _attention_steps(
+    backend: AttentionBackend, spec: AttentionSpec, samples: Samples
+) -> Iterator[tuple[Batch, Cache]]:
+    """The usual steps, with what a model that takes images adds to them."""
+    for batch, cache in trial_steps(backend, samples, spec.block_size * (spec.top_blocks + 3)):
+        if spec.rope_positions:
+            batch = replace(batch, rope_positions=batch.positions // 2)
+        yield batch, cache
+        if spec.two_way and len(batch.slots) > len(batch.rows):
+            backend.prepare(batch := replace(batch, span_ends=_image_spans(batch, samples)))
+            yield batch, cache
+
+
 def _try_attention(
     backend: AttentionBackend, spec: AttentionSpec, samples: Samples
 ) -> Iterator[Tensor]:
     heads = [spec.heads, spec.kv_heads, spec.kv_heads]
     sinks = [samples.normal(spec.heads, dtype="float32") + 4] if spec.sinks else []
-    beyond = spec.block_size * (spec.top_blocks + 3)
-    for step, (batch, cache) in enumerate(trial_steps(backend, samples, beyond)):
+    for step, (batch, cache) in enumerate(_attention_steps(backend, spec, samples)):
         extras = [*sinks, _random_blocks(spec, batch, samples)] if spec.top_blocks else sinks
         q, k, v = samples.normal(len(batch.slots), sum(heads), spec.head_dim).split(heads, dim=1)
         # Scores spread widely enough that a wrong scale or mask shows, and at times a missing cap.
@@ -95,6 +123,9 @@ class ReferenceAttention(HostSideBackend):
             key_positions = torch.arange(start, length, device=q.device)
             for span in spans:
                 visible = self._visible(batch.positions[span, None], key_positions)
+                if self.spec.two_way and batch.span_ends is not None:
+                    later = key_positions > batch.positions[span, None]
+                    visible = visible | (later & (key_positions < batch.span_ends[span, None]))
                 if selected is not None:
                     visible = visible & self._listed(selected[span], key_positions)
                 out[span] = self._attend(q[span].float(), keys, values, visible, *sinks)

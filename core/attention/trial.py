@@ -35,7 +35,8 @@ def rotated(
     table = period.repeat(-(-positions // len(period)), 1)
     if backend.rotates:
         return q, k, [table]
-    q, k = rope(q, k, batch.positions, table, backend.spec.interleaved)
+    rows = batch.positions if batch.rope_positions is None else batch.rope_positions
+    q, k = rope(q, k, rows, table, backend.spec.interleaved)
     return q, k, []
 
 

@@ -15,6 +15,9 @@ from core.platforms import Platform
 class Attention(CachingLayer):
     """Causal attention, which rotates q and k if it has a `rotary`, and caches k and v."""
 
+    two_way = False
+    """Whether the tokens of an image all see each other. A vision tower sets it."""
+
     def __init__(
         self,
         heads: int,
@@ -71,6 +74,8 @@ class Attention(CachingLayer):
             shared_kv=self.shared_kv,
             block_size=self.blocks[0],
             top_blocks=self.blocks[1],
+            two_way=self.two_way,
+            rope_positions=bool(self.rotary and self.rotary.axes),
         )
         self.site = context.site(attention, spec)
         self._plan_sinks(context, name)
@@ -108,7 +113,8 @@ class Attention(CachingLayer):
         heartbeat.tick()  # shows progress even in a model that has no `Stack`
         extras = self._sink_logits if selected is None else (*self._sink_logits, selected)
         if rotary := self.rotary:
-            rope = (batch.positions, rotary.table, rotary.interleaved)
+            positions = batch.rope_positions if rotary.axes else batch.positions
+            rope = (positions, rotary.table, rotary.interleaved)
             if self.backend.rotates:
                 extras = (*extras, rotary.table)
             elif k is None:  # the op needs keys, so it is given some of the queries

@@ -44,4 +44,5 @@ class Decoder(nn.Module):
         self.norm = norm
 
     def forward(self, batch: Batch) -> Tensor:
-        return self.norm(*self.layers(self.embed_tokens(batch.token_ids), None, batch))[0]
+        x = batch.with_images(self.embed_tokens(batch.token_ids))
+        return self.norm(*self.layers(x, None, batch))[0]

@@ -100,6 +100,11 @@ class Rotary(Layer):
     """The table of rotary embeddings. Build one from the config's `rope_parameters`, and pass it to
     every `Attention` that uses them."""
 
+    axes: tuple[int, ...] = ()
+    """A vision tower sets this for multimodal rope, from `VisionTower.rope_axes`. Tokens then find
+    their rows by `Batch.rope_positions`, and the table ends with a spare row for each token of a
+    step."""
+
     def __init__(self, head_dim: int, parameters: Parameters, *, interleaved: bool = False) -> None:
         super().__init__()
         kind = parameters.get("rope_type", "default")
@@ -119,9 +124,13 @@ class Rotary(Layer):
         return context.site(ops.rope, spec)
 
     def nbytes(self, context: Context) -> int:
-        return context.max_model_len * self.width * 4
+        return self._rows(context) * self.width * 4
 
     def load(self, context: Context) -> None:
-        angles = torch.outer(torch.arange(context.max_model_len).float(), self.frequencies)
+        self.first_spare_row = context.max_model_len
+        angles = torch.outer(torch.arange(self._rows(context)).float(), self.frequencies)
         table = torch.cat([angles.cos(), angles.sin()], dim=-1) * self.magnitude
         self.table = table.to(context.platform.device)
+
+    def _rows(self, context: Context) -> int:
+        return context.max_model_len + (context.max_tokens if self.axes else 0)

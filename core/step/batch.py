@@ -15,6 +15,13 @@ class Prefill(NamedTuple):
     """Its length, including this step's tokens."""
 
 
+class ImageEmbeddings(NamedTuple):
+    """The tokens of a step that stand for images, and the embeddings that they take."""
+
+    indices: Tensor  # [count], int64
+    values: Tensor  # [count, hidden]
+
+
 @dataclass(frozen=True, slots=True)
 class Batch:
     """The tokens of one step, request after request. Every tensor is int32 and on the device.
@@ -38,6 +45,20 @@ class Batch:
 
     A backend that is called with any prefills is never captured, so it may depend on them.
     """
+
+    rope_positions: Tensor | None = None
+    """For multimodal rope: each token's row of the rope table [tokens], in place of `positions`."""
+    span_ends: Tensor | None = None
+    """For layers that are `two_way`: the end of each token's image [tokens], or 0 for text. A token
+    sees the positions before that, as well as those up to its own. None if all are text."""
+    images: ImageEmbeddings | None = None
+    """None in a step with no images. A step that has them is never captured."""
+
+    def with_images(self, embeddings: Tensor) -> Tensor:
+        """Return the tokens' embeddings, with those of images in place of their placeholders'."""
+        if self.images is None:
+            return embeddings
+        return embeddings.index_copy(0, self.images.indices, self.images.values)
 
     def outside_graph(self, function: Callable[..., Any], *args: Any) -> Any:
         """Return `function(batch, *args)`. If a step with prefills is being captured, the call
@@ -65,6 +86,7 @@ class Batch:
             *(self.context_lens[requests], self.rows[requests], self.page_table),
             initial_slots=None if self.initial_slots is None else self.initial_slots[requests],
             prefills=prefills,
+            span_ends=None if self.span_ends is None else self.span_ends[tokens],
         )
 
 

@@ -14,7 +14,7 @@ from core.ops import Site
 from core.platforms import CaptureError, Capturer
 from core.step.batch import Batch
 
-_SAME_IN_EVERY_STEP = ("token_ids", "positions", "slots", "page_table")
+_SAME_IN_EVERY_STEP = ("token_ids", "positions", "slots", "page_table", "rope_positions", "images")
 
 
 class PiecewiseBatch(Batch):

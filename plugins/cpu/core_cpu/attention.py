@@ -56,8 +56,10 @@ class PagedAttention(AttentionBackend):
         sinks = contiguous(inputs[3], width=spec.heads) if spec.sinks else None
         selected = contiguous(inputs[-1], torch.int32, spec.top_blocks) if spec.top_blocks else None
         out = empty(q.shape)
+        two_way = spec.two_way and batch.span_ends is not None
+        kernel: Any = ("two_way_attention", batch.span_ends) if two_way else ("attention",)
         launch(
-            "attention",
+            *kernel,
             *(out, q, q.stride(0), *stored, *request_arguments(batch), spec.heads, *layout),
             *(window, chunk, sinks, spec.soft_cap, spec.scale, *scales),
             *(selected, spec.block_size, spec.top_blocks),

@@ -33,7 +33,10 @@ _SUPPORTS = {
     "grouped_linear": ("expert_bias", *packing_features("packing")),
     "route": ("scoring=sqrtsoftplus", "hashed"),
     "indexer": ("cache.ratio",),
-    "attention": ("sinks", "soft_cap", "chunked", "shared_kv", "block_size", "top_blocks"),
+    "attention": (
+        *("sinks", "soft_cap", "chunked", "shared_kv", "block_size", "top_blocks"),
+        *("two_way", "rope_positions"),
+    ),
 }
 """The spec fields newer than API 1 that each kernel implements."""
 

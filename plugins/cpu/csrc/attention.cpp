@@ -1,6 +1,7 @@
 // Paged causal attention, for prefill and decode alike.
 #include "kernels.h"
 #include "segments.h"
+#include "two_way.h"
 
 namespace core {
 namespace {
@@ -112,6 +113,7 @@ struct Problem {
   PageLayout layout;
   const int32_t* selected;  // if not null, a tile has one token, and a segment is one of its blocks
   int block_size, top_blocks;
+  const int32_t* span_ends;
 
   int token(const Tile& tile, int r) const {
     return query_starts[tile.request] + (tile.first_row + r) / group;
@@ -123,11 +125,15 @@ struct Problem {
   float* output(const Tile& tile, int r) const {
     return out + (int64_t(token(tile, r)) * heads + head(tile, r)) * layout.head_dim;
   }
-  // Row r sees positions [visible_from(visible_to), visible_to).
-  int visible_to(const Tile& tile, int r) const {
+  int causal_end(const Tile& tile, int r) const {
     return context_lens[tile.request] - (query_starts[tile.request + 1] - token(tile, r)) + 1;
   }
-  int visible_from(int to) const {
+  // Row r sees positions [visible_from, visible_to). Neither falls from one row to the next.
+  int visible_to(const Tile& tile, int r) const {
+    return std::max(causal_end(tile, r), span_ends ? span_ends[token(tile, r)] : 0);
+  }
+  int visible_from(const Tile& tile, int r) const {
+    int to = causal_end(tile, r);
     if (chunk) return (to - 1) / chunk * chunk;
     return window ? std::max(0, to - window) : 0;
   }
@@ -154,7 +160,7 @@ struct Problem {
           if (selected) {
             tile.segments = std::min<int>(top_blocks, ceil_div(visible_to(tile, 0), block_size));
           } else {
-            tile.first_segment = visible_from(visible_to(tile, 0)) / SEGMENT;
+            tile.first_segment = visible_from(tile, 0) / SEGMENT;
             tile.segments = ceil_div(visible_to(tile, tile.rows - 1), SEGMENT) - tile.first_segment;
           }
           all.push_back(tile);
@@ -182,7 +188,7 @@ struct Problem {
     const int64_t head_dim = layout.head_dim, value_dim = layout.value_dim();
     const int length = selected ? block_size : SEGMENT, page_size = layout.page_size;
     const int base = (selected ? blocks(tile)[segment] : tile.first_segment + segment) * length;
-    const int begin = std::max(0, visible_from(visible_to(tile, 0)) - base) / LANES * LANES;
+    const int begin = std::max(0, visible_from(tile, 0) - base) / LANES * LANES;
     const int end = std::min(length, visible_to(tile, ROWS - 1) - base);
 
     const int32_t* pages = page_table + table_rows[tile.request] * table_stride;
@@ -204,9 +210,8 @@ struct Problem {
 
     for (int r = 0; r < ROWS; r++) {
       if (cap) cap_scores(scores + r * SEGMENT, begin, end, cap);
-      int to = visible_to(tile, r);
-      exponentiate(scores + r * SEGMENT, begin, end, visible_from(to) - base, to - base,
-                   result.max_score[r], result.denominator[r]);
+      exponentiate(scores + r * SEGMENT, begin, end, visible_from(tile, r) - base,
+                   visible_to(tile, r) - base, result.max_score[r], result.denominator[r]);
     }
 
     int64_t column = 0;
@@ -264,12 +269,27 @@ void attention(float* out, const float* q, int64_t q_stride, const void* keys, c
                int64_t page_size, int64_t window, int64_t chunk, const float* sinks, float cap,
                float scale, float k_scale, float v_scale, const int32_t* selected,
                int64_t block_size, int64_t top_blocks) {
+  two_way_attention(nullptr, out, q, q_stride, keys, values, element, page_table, table_stride, rows,
+                    query_starts, context_lens, requests, heads, kv_heads, head_dim, page_size,
+                    window, chunk, sinks, cap, scale, k_scale, v_scale, selected, block_size,
+                    top_blocks);
+}
+
+void two_way_attention(const int32_t* span_ends, float* out, const float* q, int64_t q_stride,
+                       const void* keys, const void* values, Element element,
+                       const int32_t* page_table, int64_t table_stride, const int32_t* rows,
+                       const int32_t* query_starts, const int32_t* context_lens, int64_t requests,
+                       int64_t heads, int64_t kv_heads, int64_t head_dim, int64_t page_size,
+                       int64_t window, int64_t chunk, const float* sinks, float cap, float scale,
+                       float k_scale, float v_scale, const int32_t* selected, int64_t block_size,
+                       int64_t top_blocks) {
   with_element(element, [&]<class T>(T) {
     Problem<T> problem{out, q, q_stride, static_cast<const T*>(keys), static_cast<const T*>(values),
                        page_table, table_stride, rows, query_starts, context_lens, sinks,
                        int(heads), int(heads / kv_heads), int(window), int(chunk),
                        scale * k_scale * LOAD_SCALE<T>, v_scale * LOAD_SCALE<T>, cap,
-                       {kv_heads, head_dim, page_size}, selected, int(block_size), int(top_blocks)};
+                       {kv_heads, head_dim, page_size}, selected, int(block_size), int(top_blocks),
+                       span_ends};
     attend_tiles(problem, problem.tiles(requests), head_dim);
   });
 }

@@ -8,6 +8,7 @@
 #include "encoder.h"
 #include "kernels.h"
 #include "threads.h"
+#include "two_way.h"
 
 namespace nb = nanobind;
 
@@ -65,6 +66,7 @@ NB_MODULE(CORE_MODULE, module) {
 
 #define EXPOSE(name) expose(module, #name, core::name);
   CORE_KERNELS(EXPOSE)
+  EXPOSE(two_way_attention)
   CORE_ENCODER_KERNELS(EXPOSE)
 #if defined(CORE_AVX512)
   EXPOSE(bf16_linear)

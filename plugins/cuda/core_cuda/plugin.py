@@ -72,6 +72,6 @@ def core_attention_backends() -> Iterable[Kernel]:
         platforms=("cuda",),
         priority=10,
         check=_check_flashinfer,
-        supports=("soft_cap", "shared_kv"),
+        supports=("soft_cap", "shared_kv", "two_way", "rope_positions"),
         trial_sizes=trial_sizes_of_attention,
     )

@@ -175,6 +175,7 @@ class PerLayerInputDecoder(Decoder):
                 f"The config has per-layer embeddings for {c.vocab_size_per_layer_input} of the "
                 f"{c.vocab_size} tokens, and every token needs one. Use the original checkpoint."
             )
+        self.pad_token = c.get("pad_token_id", 0)
         layers, width = self.shape = c.num_hidden_layers, c.hidden_size_per_layer_input
         self.embed_tokens_per_layer = Embedding(
             c.vocab_size_per_layer_input, layers * width, scale=width**0.5
@@ -183,8 +184,10 @@ class PerLayerInputDecoder(Decoder):
         self.per_layer_projection_norm = rms_norm(c, width)
 
     def forward(self, batch: Batch) -> Tensor:
-        x = self.embed_tokens(batch.token_ids)
-        looked_up = self.embed_tokens_per_layer(batch.token_ids).unflatten(1, self.shape)
+        x, ids = batch.with_images(self.embed_tokens(batch.token_ids)), batch.token_ids
+        if batch.images:  # their tokens take the per-layer embeddings of padding
+            ids = ids.index_fill(0, batch.images.indices, self.pad_token)
+        looked_up = self.embed_tokens_per_layer(ids).unflatten(1, self.shape)
         projected = self.per_layer_model_projection(x) * x.shape[-1] ** -0.5
         projected = self.per_layer_projection_norm(projected.unflatten(1, self.shape))[0]
         x, residual = self.layers(x, None, batch, (projected + looked_up) * 2**-0.5)[:2]

@@ -176,5 +176,9 @@ def core_attention_backends() -> Iterable[Kernel]:
     flash: dict[str, Any] = {"provider": "aiter_flash", "trial_sizes": trial_sizes_of_attention}
     yield _aiter("mla", "flash:LatentAttention", _check_flash_mla, **flash)
     yield _aiter(
-        "attention", "flash:PagedAttention", _check_flash, supports=("shared_kv",), **flash
+        "attention",
+        "flash:PagedAttention",
+        _check_flash,
+        supports=("shared_kv", "two_way", "rope_positions"),
+        **flash,
     )

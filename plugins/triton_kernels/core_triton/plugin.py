@@ -16,6 +16,7 @@ COLLECTIVES = {
 
 _STEP_OPS = {
     "inputs": ("advance", "paged_slots", "state_slots"),
+    "rope_offsets": ("offset_positions",),
     "history": ("penalize", "lookup"),
     "sampling": ("sample", "logprobs"),
     "logits": (
@@ -238,7 +239,10 @@ def core_attention_backends() -> Iterable[Kernel]:
     yield _triton(
         "attention",
         "attention:PagedAttention",
-        supports=("sinks", "soft_cap", "chunked", "shared_kv", "block_size", "top_blocks"),
+        supports=(
+            *("sinks", "soft_cap", "chunked", "shared_kv", "block_size", "top_blocks"),
+            *("two_way", "rope_positions"),
+        ),
         trial_sizes=trial_sizes_of_attention,
     )
     yield _triton("mla", "latent:LatentAttention", trial_sizes=trial_sizes_of_attention)

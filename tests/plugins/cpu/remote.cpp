@@ -11,6 +11,7 @@
 #include "encoder.h"
 #include "kernels.h"
 #include "threads.h"
+#include "two_way.h"
 
 std::vector<std::vector<char>> buffers;
 
@@ -52,6 +53,7 @@ int main() {
   ADD_EXPANDED(ONLY)
 #else
   CORE_KERNELS(ADD)
+  ADD(two_way_attention)
   CORE_ENCODER_KERNELS(ADD)
 #endif
   core::start_threads(2);

@@ -37,6 +37,7 @@ class AttentionShape:
     soft_cap: float
     block: int
     """If not 0, a sparse layer selects blocks of this many positions, and not single ones."""
+    two_way: bool
 
 
 class Keys(NamedTuple):
@@ -77,6 +78,7 @@ class FlashAttention(AttentionBackend):
             *(spec.cache.page_size, spec.cache.window or 0, getattr(spec, "sparse", block > 0)),
             format_of(spec.cache.dtype),
             *(getattr(spec, "chunked", False), float(getattr(spec, "soft_cap", 0)), block),
+            getattr(spec, "two_way", False),
         )
         table_dim = 512 if rope else min(max(self._shape.padded_dim, 128), 512)
         self._kind = (
@@ -97,9 +99,12 @@ class FlashAttention(AttentionBackend):
 
         Decodes and prefills launch apart, since they want different tiles.
         """
+        # A vendor's prefill is causal, so a step with images takes Triton's.
+        two_way = self._shape.two_way and batch.span_ends is not None
+        prefill = self._launch if two_way else self.prefill
         for run, part, own in (
             (self.decode, self.decodes, slice(self.decode_tokens)),
-            (self.prefill, self.prefills, slice(self.decode_tokens, None)),
+            (prefill, self.prefills, slice(self.decode_tokens, None)),
         ):
             if part:
                 run(part, out[own], q[own], keys, None if selected is None else selected[own])
@@ -150,6 +155,8 @@ class FlashAttention(AttentionBackend):
             *(view_fp8(each, self.spec.cache.dtype) for each in keys.caches),
             keys.sinks,
             batch.rows if selected is None else selected.contiguous(),
+            batch.rows if batch.span_ends is None else batch.span_ends,
+            int(batch.span_ends is not None),
             *(batch.query_starts, batch.context_lens, batch.rows, batch.page_table),
             *(requests, batch.page_table.stride(0), top_k, int(merges), *q.stride()[:2]),
             *(self.spec.scale * keys.scales[0] * math.log2(math.e), float(keys.scales[1])),
@@ -186,10 +193,11 @@ class PagedAttention(FlashAttention):
         keys = Transfer(k, cache.tensors["k"], cache.scales["k"])
         values = Transfer(v, cache.tensors["v"], cache.scales["v"])
         rope: tuple[Any, ...] = (*table, self.spec.interleaved) if table else ()
+        positions: Any = batch.rope_positions if self.spec.rope_positions else batch.positions
         if k is not None:
-            q = rotate_and_store(q, keys, values, batch.slots, batch.positions, *rope)
+            q = rotate_and_store(q, keys, values, batch.slots, positions, *rope)
         elif table:  # another layer has cached the keys and values
-            q = rotate(q, batch.positions, *rope)
+            q = rotate(q, positions, *rope)
         out, cached = (
             q.new_empty(q.shape),
             Keys((keys.to, values.to), (keys.scale, values.scale), sinks),

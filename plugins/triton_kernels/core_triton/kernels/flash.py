@@ -112,6 +112,8 @@ def attend(
     values: tl.tensor,
     sinks: tl.tensor,
     selected: tl.pi32_t,
+    span_ends: tl.pi32_t,
+    has_spans: tl.int32,
     query_starts: tl.pi32_t,
     context_lens: tl.pi32_t,
     rows: tl.pi32_t,
@@ -152,6 +154,10 @@ def attend(
 
     start, used = 0, 1
     stop = cached + tl.minimum((first_row + ROWS - 1) // TOKEN_ROWS + 1, count)
+    last_seen = position
+    if S.two_way:  # steps with and without images run the same compiled kernel
+        last_seen = tl.maximum(position, tl.load(span_ends + first + token, has_spans != 0, 0) - 1)
+        stop = tl.max(last_seen, 0) + 1
     if S.sparse:  # the block has one token, and reads the keys that it selected
         listed = selected + (first + first_row // TOKEN_ROWS).to(tl.int64) * top_k
         if S.block:  # each KV head has a list of blocks, which cover `top_k` positions
@@ -193,7 +199,7 @@ def attend(
             visible = ((index < stop) & (at >= 0))[None, :]
             at = tl.maximum(at, 0)
         else:
-            visible = index[None, :] <= tl.minimum(position, stop - 1)[:, None]
+            visible = index[None, :] <= tl.minimum(last_seen, stop - 1)[:, None]
             if S.chunked:
                 visible &= index[None, :] >= (position // S.window * S.window)[:, None]
             elif S.window:
