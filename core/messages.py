@@ -142,6 +142,8 @@ class EngineOutput(Struct, array_like=True, omit_defaults=True, gc=False):
     """With the reason "error": what is wrong with its grammar, if that is the cause."""
     kv_lease: KVLease | None = None
     """With the last output of a request that asked for its pages to be held."""
+    pooled: bytes = b""
+    """From a pooling model: the prompt's vector, in fp32."""
 
 
 class SchedulerStats(Struct, frozen=True, array_like=True):

@@ -8,6 +8,7 @@ import torch
 
 from core.engine.cache_size import CacheSize, MemoryBudget, common_cache_size
 from core.engine.cache_split import RequestLimits
+from core.engine.pooling_limits import settings_for_pooling
 from core.layers import CachingLayer
 from core.layers.caching import cache_group, pass_own_batch
 from core.loading.model import PlannedModel
@@ -23,6 +24,7 @@ from core.step.lookahead import decode_tokens
 from core.worker.graph_runner import GraphRunner
 from core.worker.graph_set import SyncCaptureFailure
 from core.worker.model_runner import PROMPT_LOGPROBS_CHUNK, ModelRunner
+from core.worker.pooling_runner import PoolingRunner
 from core.worker.sites import StepSites
 from core.worker.speculation.drafter import Drafter
 from core.worker.speculation.mtp import MTPDrafter
@@ -65,10 +67,14 @@ class MetaModel:
     def build(
         cls, source: ModelSource, platform: Platform, registry: Registry, groups: Groups
     ) -> Self:
+        if source.pooling:
+            platform.settings = settings_for_pooling(source, platform, registry)
         planned = PlannedModel.build(source, platform, registry, groups)
         layers = (each for each in planned.model.modules() if isinstance(each, CachingLayer))
         vocabulary, cache_groups = source.config["vocab_size"], map(cache_group, layers)
-        step_sites = StepSites.plan(planned.context, vocabulary, cache_groups, registry)
+        step_sites = StepSites.plan(
+            planned.context, vocabulary, cache_groups, registry, samples=not source.pooling
+        )
         drafter: Drafter | None = None
         if config := platform.settings.speculative_config:
             if planned.mtp:
@@ -161,7 +167,7 @@ class MetaModel:
             lookahead=self.lookahead,
             dp_step=context.dp_step if context.groups.attention.size > 1 else None,
         )
-        return ModelRunner(
+        return (PoolingRunner if self.source.pooling else ModelRunner)(
             self.platform,
             graph_runner,
             self.step_sites,

@@ -87,6 +87,7 @@ class Worker:
             max_num_batched_tokens=model.max_tokens,
             lookahead=model.lookahead,
             stages=layout.stages,
+            chunked_prefill=not (model.source.pooling and model.source.pooling.encoder),
             connectors=link.manager if link else None,
         )
         # A pipeline keeps a step in each stage. Otherwise, async scheduling runs one step ahead.
@@ -179,6 +180,9 @@ def _profile(meta_model: MetaModel, estimate: MemoryBudget, max_len: int) -> Mem
 
 
 def _log_cache(meta_model: MetaModel, budget: MemoryBudget, cache: CacheSize) -> None:
+    if not budget.page_bytes:
+        log.info("There is no KV cache; a request may have %d tokens", cache.max_len)
+        return
     page_size = meta_model.platform.settings.block_size
     log.info(
         "KV cache: %s of %s, for %d tokens; a request may have %d",

@@ -10,6 +10,7 @@ from core.layers.block_index import BlockIndex
 from core.layers.caching import CachingLayer
 from core.layers.compressed import CompressedAttention, Compressor
 from core.layers.decoder import Block, Decoder
+from core.layers.encoder import EncoderAttention
 from core.layers.experts import Experts, StackedLayout
 from core.layers.latent import LatentAttention, SparseIndex
 from core.layers.layer import Context, Layer
@@ -17,6 +18,7 @@ from core.layers.linear import ColumnLinear, Linear, OutputLinear, QKVLinear, Qu
 from core.layers.mlp import MLP, GatedMLP
 from core.layers.model import Model, ModelConfig
 from core.layers.norm_pair import NormPair
+from core.layers.pooler import Dense
 from core.layers.qk_norm import QKNorm
 from core.layers.recurrent import GatedDeltaNet, Mamba2
 from core.layers.rotary import Rotary, yarn_magnitude
@@ -39,7 +41,9 @@ __all__ = [
     "Compressor",
     "Context",
     "Decoder",
+    "Dense",
     "Embedding",
+    "EncoderAttention",
     "Experts",
     "Gate",
     "GatedDeltaNet",

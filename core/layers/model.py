@@ -1,11 +1,12 @@
 """The base class of models, and their view of config.json."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
 from core.attention import Batch
+from core.layers.pooler import Dense
 
 
 class ModelConfig:
@@ -57,6 +58,10 @@ class Model(nn.Module):
     def logits(self, hidden: Tensor) -> Tensor:
         """Return the logits [rows, vocabulary] of those rows of hidden states."""
         return self.lm_head(hidden)  # type: ignore[operator]
+
+    def classifier(self, hidden: int, labels: int) -> Sequence[Dense]:
+        """Build the head of a sequence-classification checkpoint, which takes pooled states."""
+        return [Dense("score", hidden, labels, bias=False)]
 
     def add_mtp(self) -> nn.Module | None:
         """Build and attach the multi-token-prediction layer, if the config has one.

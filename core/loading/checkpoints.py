@@ -7,6 +7,7 @@ import torch
 from core.layers import Model
 from core.loading.dummy import DummyCheckpoint
 from core.loading.pickled import PickledCheckpoint
+from core.loading.pooling_head import CheckpointWithModules
 from core.loading.shards import ShardedCheckpoint
 from core.loading.source import ModelSource
 from core.plugins import Registry
@@ -24,5 +25,7 @@ def open_checkpoint(
     if source.container:
         checkpoint: Checkpoint = registry.load(registry.containers[source.container].load)(paths)
         return checkpoint
+    if source.pooling and source.pooling.dense:
+        return CheckpointWithModules(paths, len(source.pooling.dense), *naming)
     kind = PickledCheckpoint if paths[0].suffix == ".bin" else ShardedCheckpoint
     return kind(paths, *naming)

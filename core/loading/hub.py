@@ -6,6 +6,7 @@ holds, nor for all of its requests, so each download is watched here for progres
 
 import logging
 import os
+import re
 import time
 from collections import deque
 from collections.abc import Iterable, Sequence
@@ -41,6 +42,7 @@ UNCACHED_TIMEOUT = 60.0
 
 _SMALL_SUFFIXES = (".json", ".jinja", ".txt", ".model", ".tiktoken")
 _SMALL_FOLDERS = ("", "additional_chat_templates")
+_MODULE_CONFIG = re.compile(r"\d+_\w+/config\.json")  # of a sentence-transformers module
 _STOP_TOKENS = "generation_config.json"
 _DOWNLOADS_AT_ONCE = 8
 _POLL_SECONDS = 0.25
@@ -277,4 +279,6 @@ class Snapshot:
 def _is_small(file: str) -> bool:
     if file.startswith("tokenization_") and file.endswith(".py"):
         return True  # it is read for a tiktoken model's pattern, and never run
+    if _MODULE_CONFIG.fullmatch(file):
+        return True
     return file.rpartition("/")[0] in _SMALL_FOLDERS and file.endswith(_SMALL_SUFFIXES)

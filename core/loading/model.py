@@ -21,6 +21,7 @@ from core.layers.shared_experts import join_shared_experts
 from core.loading.checkpoints import open_checkpoint
 from core.loading.dummy import DummyFormat
 from core.loading.older_formats import OriginalPackings
+from core.loading.pooling_head import add_pooler
 from core.loading.quantization import method_of, readers_of
 from core.loading.read_ahead import ReadAhead
 from core.loading.refusal import Obstacles, cause
@@ -57,6 +58,8 @@ class PlannedModel:
         kind, model, mtp = registry.load(entry.load, settings), None, None
         with obstacles.checking(), _building(source):
             model = kind(ModelConfig(source.config))
+            if source.pooling:
+                add_pooler(model, source.pooling, source.config["hidden_size"], groups.stages.last)
         if model is not None:
             with obstacles.checking(), _building(source, final=False):
                 mtp = _add_mtp(model, source, settings)

@@ -59,17 +59,21 @@ class Repository:
         return {*stored, *(f for f in listed if f.count("/") == depth and Path(f).match(pattern))}
 
     def read_json(self, file: str) -> dict[str, Any] | None:
+        document = self.read_document(file)
+        if not isinstance(document, dict) and (self.folder / file).exists():
+            raise StartupError(f"{self.folder / file} should hold a JSON object.")
+        return document
+
+    def read_document(self, file: str) -> Any:
+        """The value in a JSON file, or None if there is no such file."""
         self._require(file)
         path = self.folder / file
         if not path.exists():
             return None
         try:
-            document = json.loads(path.read_bytes())
+            return json.loads(path.read_bytes())
         except (OSError, ValueError) as error:
             raise StartupError(f"Cannot read {path}: {summarize(error)}") from None
-        if not isinstance(document, dict):
-            raise StartupError(f"{path} should hold a JSON object.")
-        return document
 
     def tokenizer_folder(self) -> Path:
         """A folder with the tokenizer's files and the chat templates, if the model has them."""

@@ -10,6 +10,13 @@ from msgspec import Struct, structs
 
 from core.errors import StartupError, UnsupportedModelError, printable
 from core.loading.config import StoredConfig
+from core.loading.pooling import (
+    Pooling,
+    dense_weights,
+    describe_pooling,
+    no_native_class,
+    pooling_config,
+)
 from core.loading.quantization import choose_quantizer, choose_reader, with_config_file
 from core.loading.refusal import Obstacles
 from core.loading.rope import max_positions
@@ -46,6 +53,8 @@ class ModelSource(Struct, frozen=True):
     """The plugin's container that the shards are in. None for transformers' own files."""
     hub_name: str | None = None
     """The repository that `commit` belongs to."""
+    pooling: Pooling | None = None
+    """Set if the model embeds or classifies, and does not generate."""
 
     @property
     def wrapped(self) -> bool:
@@ -81,7 +90,7 @@ def describe_model(
         stored = replace(stored, quantization=quantization)
     obstacles, source = obstacles or Obstacles(name), None
     with obstacles.checking():
-        source = _describe_decoder(stored, settings, registry, obstacles)
+        source = _describe_decoder(repository, stored, settings, registry, obstacles)
     reader = obstacles.check(choose_reader, name, stored.quantization, registry)
     quantizer = obstacles.check(choose_quantizer, name, stored.quantization, settings, registry)
     if source:
@@ -98,7 +107,11 @@ def describe_model(
 
 
 def _describe_decoder(
-    stored: StoredConfig, settings: EngineSettings, registry: Registry, obstacles: Obstacles
+    repository: "Repository",
+    stored: StoredConfig,
+    settings: EngineSettings,
+    registry: Registry,
+    obstacles: Obstacles,
 ) -> ModelSource:
     """The model's class, config and length. An obstacle that leaves these unknown is raised."""
     name, named = stored.name, _architectures(stored.levels[0])
@@ -107,7 +120,11 @@ def _describe_decoder(
     ):
         raise UnsupportedModelError(why)
     config = stored.decoder()
+    if pooling := describe_pooling(repository, config, settings, registry):
+        config = pooling_config(config, pooling, registry)
     architecture, fallback = _choose_architecture(name, config, settings, registry, obstacles)
+    if pooling and fallback:
+        raise no_native_class(name, architecture, registry)
     wrapper = config.get("wrapper_config")
     if wrapper and not fallback and architecture in _architectures(wrapper):
         config = wrapper | config  # a class written for the wrapper may read the wrapper's keys
@@ -124,18 +141,23 @@ def _describe_decoder(
 
     wanted = settings.max_model_len
     max_len = max_positions(name, config, fallback) or wanted or 2048
+    if not fallback and (reserved := registry.models[architecture].reserved_positions):
+        max_len -= reserved(config)
     if wanted and wanted > max_len:
         stretch = ", or extend the model's rope scaling with --hf-overrides"
         beyond = f"--max-model-len {wanted} is beyond the {max_len} positions that {name} knows."
         advice = f"Lower it{stretch if config.get('rope_parameters') else ''}."
         obstacles.add(StartupError(f"{beyond} {advice}"))
-    max_len = min(wanted or max_len, max_len)
-    return ModelSource(name, architecture, config, max_len, None, None, fallback=fallback)
+    max_len = min(wanted or (pooling and pooling.max_len) or max_len, max_len)
+    return ModelSource(
+        name, architecture, config, max_len, None, None, fallback=fallback, pooling=pooling
+    )
 
 
 def with_weights(source: ModelSource, repository: "Repository") -> ModelSource:
     """The same source with its shards, which need not be downloaded yet, pinned to their commit."""
-    shards, snapshot = [str(path) for path in repository.weights()], repository.snapshot
+    paths = [*repository.weights(), *dense_weights(source.pooling, repository)]
+    shards, snapshot = [str(path) for path in paths], repository.snapshot
     hub_name = snapshot.name if snapshot else None
     return structs.replace(source, shards=shards, commit=repository.commit, hub_name=hub_name)
 
@@ -165,8 +187,10 @@ def describe_without_download(settings: EngineSettings, registry: Registry) -> M
     """Describe the model with its real shards if they are all on disk, else with dummy weights."""
     repository = open_repository(settings.model_copy(update={"load_format": "dummy"}), registry)
     source, shards = describe_model(repository, settings, registry), repository.shards()
-    if settings.load_format != "dummy" and shards and all(path.exists() for path in shards):
-        return structs.replace(source, shards=[str(path) for path in shards])
+    if settings.load_format != "dummy" and shards:
+        shards += dense_weights(source.pooling, repository)
+        if all(path.exists() for path in shards):
+            return structs.replace(source, shards=[str(path) for path in shards])
     return source
 
 

@@ -109,6 +109,11 @@ class ModelEntry(Declaration):
     """A sequence of `core.testing.ModelCase`, which `core selftest` serves."""
     prompt_format: str | None = None
     """A function that writes chat prompts, for checkpoints that ship no chat template."""
+    encoder: bool = False
+    """Whether it attends both ways. It then only embeds or classifies, and gets each prompt whole.
+    In a pair of texts, a token of segment s comes as its id plus s times `vocab_size`."""
+    reserved_positions: Callable[[Mapping[str, Any]], int] | None = None
+    """Given the config: how many of its `max_position_embeddings` no token can have."""
 
 
 @dataclass(frozen=True)

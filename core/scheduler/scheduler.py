@@ -60,8 +60,11 @@ class Scheduler:
         lookahead: int = 0,
         stages: int = 1,
         connectors: ConnectorManager | None = None,
+        chunked_prefill: bool = True,
     ) -> None:
-        """`lookahead` is the most drafts that a request may have in a step."""
+        """`lookahead` is the most drafts that a request may have in a step. Without
+        `chunked_prefill`, every prompt must fit the token budget."""
+        self._chunked_prefill = chunked_prefill
         self._lookahead, self._stages = lookahead, stages
         self._max_ahead = max_overrun(lookahead)
         self.cache, self._connectors = cache, connectors
@@ -126,9 +129,7 @@ class Scheduler:
         """Apply the result of the oldest step in flight, and return what it added to requests."""
         outputs, page_size = [], self.cache.page_size
         finished = Status.FINISHED  # looked up once, since this loop is the host's hottest
-        detailed = (
-            result.logprobs or result.prompt_logprobs or result.drafted or result.guided_drafts
-        )
+        detailed = result.has_details
         for index, (request, computed, sampled) in enumerate(self._in_flight.popleft().requests):
             request.steps_in_flight -= 1
             request.pending_outputs -= sampled
@@ -256,6 +257,8 @@ class Scheduler:
         If some of its prefix is elsewhere, this only starts the load, and the request waits on.
         """
         if step.admitted_tokens >= _MAX_ADMITTED_TOKENS:
+            return False
+        if not self._chunked_prefill and request.sequence.length > step.token_budget:
             return False
         sequence, cached = request.sequence, match.hit_pages * self.cache.page_size
         request.prefill_len, request.scheduled_tokens = sequence.length, cached

@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from core.settings.model import ModelSettings
 from core.settings.plugins import PluginSelection
+from core.settings.pooling import PoolerConfig
 from core.settings.speculation import SpeculativeConfig
 from core.settings.transfer import KVTransferConfig
 from core.settings.types import Count, ExpandedPath, FromJson, JsonObject, Lowercase, NameOrPath
@@ -58,6 +59,7 @@ class EngineSettings(PluginSelection, ModelSettings):
             *("tool_call_parser", "generation_config", "override_generation_config", "seed"),
             "max_logprobs",
         ),
+        "embedding, scoring and classification": ("runner", "convert", "pooler_config"),
         "several devices": (
             *("pipeline_parallel_size", "data_parallel_size", "enable_expert_parallel"),
             *("enable_dp_attention", "distributed_executor_backend", "kv_transfer_config"),
@@ -104,6 +106,17 @@ class EngineSettings(PluginSelection, ModelSettings):
     model_impl: Annotated[Literal["auto", "native", "transformers", "vllm"], Lowercase] = "auto"
     """`auto` runs an architecture that no plugin provides through transformers' code.
     `transformers` always does so, and `native`, or vLLM's `vllm`, never."""
+
+    runner: Annotated[Literal["auto", "generate", "pooling"], Lowercase] = "auto"
+    """Whether the model generates text, or pools each prompt to a vector. `auto` goes by its
+    architecture and by sentence-transformers' files."""
+
+    convert: Annotated[Literal["auto", "none", "embed", "classify"], Lowercase] = "auto"
+    """Embed or classify, whatever the checkpoint was saved for."""
+
+    pooler_config: Annotated[PoolerConfig | None, FromJson] = None
+    """Changes to the checkpoint's pooling, as JSON: {"pooling_type": "CLS", "LAST" or "MEAN",
+    "use_activation": true or false, "dimensions": N}."""
 
     platform: Annotated[str, Lowercase] = "auto"
     """Where to run. `auto` takes the best that applies; `core plugins` lists them."""

@@ -76,11 +76,21 @@ class StepResult(Struct):
     """How many drafts were verified to get those tokens."""
     guided_drafts: dict[int, list[int]] = {}
     """For the requests with a grammar: the drafts that their next step may verify."""
+    pooled: list[bytes] = []
+    """From a pooling model: each request's vector so far, in fp32."""
+
+    @property
+    def has_details(self) -> bool:
+        """Whether it holds more than tokens."""
+        scores = self.logprobs or self.prompt_logprobs or self.pooled
+        return bool(scores or self.drafted or self.guided_drafts)
 
     def add_details(self, output: EngineOutput, index: int, kept: int) -> None:
-        """Copy a request's logprobs and draft counts to its output, which has `kept` tokens."""
+        """Copy a request's logprobs, vector and draft counts to its output of `kept` tokens."""
         if index in self.logprobs:
             output.logprobs = self.logprobs[index][:kept]
         output.prompt_logprobs = self.prompt_logprobs.get(index)
+        if self.pooled:
+            output.pooled = self.pooled[index]
         if index in self.drafted:
             output.drafted, output.accepted = self.drafted[index], len(self.tokens[index]) - 1

@@ -1,5 +1,6 @@
 """What the executor sends to each rank's model runner for a step, and what comes back."""
 
+from array import array
 from collections.abc import Sequence
 from typing import Any
 
@@ -76,6 +77,8 @@ def read_result(step: WorkerInput, output: WorkerOutput) -> StepResult:
             result.logprobs[scheduled.sampled[sample_index]] = scores[
                 n * per_request : (n + 1) * per_request
             ]
+    if vectors := output.get("pooled"):
+        result.pooled = [array("f", each).tobytes() for each in vectors]
     for span in scheduled.prompt_logprobs:
         prefix, top_counts = f"prompt {span.index}", [span.top] * span.count
         result.prompt_logprobs[span.index] = _read_logprobs(prefix, output, top_counts)

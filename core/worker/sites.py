@@ -1,5 +1,5 @@
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 from core import ops
@@ -33,18 +33,28 @@ class StepSites:
 
     @classmethod
     def plan(
-        cls, context: Context, vocabulary: int, groups: Iterable[CacheGroup], registry: Registry
+        cls,
+        context: Context,
+        vocabulary: int,
+        groups: Iterable[CacheGroup],
+        registry: Registry,
+        samples: bool = True,
     ) -> Self:
+        """Unless the model `samples`, the sites that take logits are declared to no one, and so get
+        no kernel and no trial."""
+        sampling = context if samples else replace(context, sites={})
         page_size = context.platform.settings.block_size
         logits = ops.LogitsSpec("float32", vocabulary)
         return cls(
             context.site(advance, AdvanceSpec("int32", page_size)),
             {group: _slots_site(context, group) for group in groups if group.kind != "full"},
             [
-                ProcessorSite(each.name, each.order, context.site(registry.load(each.load), logits))
+                ProcessorSite(
+                    each.name, each.order, sampling.site(registry.load(each.load), logits)
+                )
                 for each in registry.logits_processors
             ],
-            *(context.site(op, logits) for op in (ops.penalize, ops.sample, ops.logprobs)),
+            *(sampling.site(op, logits) for op in (ops.penalize, ops.sample, ops.logprobs)),
         )
 
 

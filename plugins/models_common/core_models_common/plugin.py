@@ -1,6 +1,7 @@
 """The entry module, which declares this plugin's models and output parsers."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from core.plugins import InstallHint, ModelEntry, OutputParserEntry, hookimpl
 from core_models_common.install_hints import HINTS
@@ -35,14 +36,32 @@ _MODELS = {
     "Qwen3VLForConditionalGeneration": "qwen3:Qwen3",
     "Qwen3VLMoeForConditionalGeneration": "qwen3_moe:Qwen3VLMoe",
 }
+_ENCODER_HEADS = ("Model", "ForMaskedLM", "ForSequenceClassification")
+
+
+def _up_to_padding_id(config: Mapping[str, Any]) -> int:
+    return (config.get("pad_token_id") or 0) + 1
+
+
+def _encoders() -> Iterable[ModelEntry]:
+    for head in _ENCODER_HEADS:
+        yield ModelEntry(f"Bert{head}", "core_models_common.bert:Bert", encoder=True)
+        for family in ("Roberta", "XLMRoberta", "Camembert"):
+            yield ModelEntry(
+                family + head,
+                "core_models_common.bert:Roberta",
+                encoder=True,
+                reserved_positions=_up_to_padding_id,
+            )
 
 
 @hookimpl
 def core_models() -> Iterable[ModelEntry]:
-    return [
+    decoders = [
         ModelEntry(name, f"core_models_common.{path}", selftest="core_models_common.selftest:CASES")
         for name, path in _MODELS.items()
     ]
+    return [*decoders, *_encoders()]
 
 
 @hookimpl
