@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import resource
+import select
 import socket
 import ssl
 import time
@@ -38,6 +39,7 @@ class Connection(HttpToolsProtocol):
     """uvicorn's HTTP connection, with a limit on headers and a record of when it fell idle."""
 
     on_close: Callable[["Connection"], None]
+    descriptor: int
     idle_since = 0.0
     _head_bytes: int | None = None  # None unless a request's headers are arriving
 
@@ -45,6 +47,13 @@ class Connection(HttpToolsProtocol):
     def is_idle(self) -> bool:
         """Whether no request is being handled. One may have been begun, and not finished."""
         return self.cycle is None or self.cycle.response_complete
+
+    @property
+    def has_unread_data(self) -> bool:
+        """Whether bytes wait in the kernel, as they may after a long turn of the event loop."""
+        poll = select.poll()
+        poll.register(self.descriptor, select.POLLIN)
+        return bool(poll.poll(0))
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.on_close(self)
@@ -109,6 +118,7 @@ class Acceptor:
             for each in accepted:
                 connection = self._new_connection()
                 connection.on_close, connection.idle_since = self._forget, time.monotonic()
+                connection.descriptor = each.fileno()
                 self._open.add(connection)
                 self._handshakes[connection] = loop.create_task(self._connect(each, connection))
 
@@ -120,6 +130,8 @@ class Acceptor:
             for connection in [each for each in self._open if each.is_idle]:
                 allowed = self._read_timeout + (KEEP_ALIVE_SECONDS if connection.cycle else 0)
                 if now - connection.idle_since <= (_CROWDED_IDLE_SECONDS if crowded else allowed):
+                    continue
+                if now - connection.idle_since <= allowed and connection.has_unread_data:
                     continue
                 if handshake := self._handshakes.get(connection):
                     handshake.cancel()

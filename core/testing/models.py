@@ -129,7 +129,8 @@ def compare(
                 f"The check takes {prompt_tokens} + {new_tokens} tokens, and the model holds "
                 f"{llm.max_model_len}. Lower prompt_tokens."
             )
-        outputs = llm.generate(prompts, [*map(scoring, counts)], use_tqdm=False)
+        # The diagnosis assumes this order, and at equal priority the short prompt would overtake.
+        outputs = llm.generate(prompts, [*map(scoring, counts)], use_tqdm=False, priority=[0, 1])
     first, second = (differences(o, reference, n) for o, n in zip(outputs, counts, strict=True))
     chunk = settings["max_num_batched_tokens"] or prompt_tokens
     return Comparison(first, second, prompt_tokens, chunk, warnings)

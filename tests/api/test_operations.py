@@ -89,7 +89,7 @@ def test_cors_is_off_unless_asked_for(actor, server):
         (lambda: {"prompt": "a", "stop": ["a"] * 257}, 400, "--max-stops"),
         (lambda: {"prompt": "a", "stop": "a" * 1025}, 400, "--max-stop-length"),
         (lambda: {"prompt": "a", "guided_choice": ["abc"] * 1000}, 400, "--max-schema-bytes"),
-        (lambda: {"prompt": "a " * 3_000_000}, 400, "6000000 characters, but the maximum context"),
+        (lambda: {"prompt": "a " * 3_000_000}, 400, "The prompt has 6000000 characters"),
         (lambda: '{"prompt": "a"}'.encode("utf-16"), 400, "not UTF-8"),
         (lambda: b'{"prompt": "a", "stop": "\\udc00"}', 400, "half a surrogate"),
     ],

@@ -10,6 +10,8 @@ from core.frontend.detokenizer import Detokenizer
 from core.frontend.stops import Stops, StopScanner
 from core.frontend.tokenizer import Tokenizer
 from core.loading.repository import Repository
+from core.plugins import Registry
+from core.settings import EngineSettings
 from tests.support.checkpoints import SMOL
 
 
@@ -78,6 +80,7 @@ def test_a_stream_ends_where_a_stop_is_first_complete(pieces, stops, include):
 
 
 def test_a_template_runs_in_the_sandbox(tokenizer):
-    template = ChatTemplate(tokenizer, "{{ messages.__class__.__mro__ }}", None)
+    source = "{{ messages.__class__.__mro__ }}"
+    template = ChatTemplate(tokenizer, source, None, EngineSettings(), Registry.discover(), {})
     with pytest.raises(ValueError, match="SecurityError"):
         template.render([{"role": "user", "content": "a"}], True, False, {}, None)

@@ -1,5 +1,6 @@
 """Kernel choice, with kernels that really crash, hang and miscompute."""
 
+import re
 import sys
 
 import msgspec
@@ -59,19 +60,19 @@ def guest(install_plugin, monkeypatch, tmp_path):
 
 def report(capsys, folder, *flags):
     assert main(["kernels", str(folder), "--platform", "reference", *flags]) == 0
-    return capsys.readouterr().out
+    return re.sub(" +", " ", capsys.readouterr().out)
 
 
 def test_bad_kernels_are_set_aside_and_the_next_serves(guest, tiny_llama, capsys, caplog):
     guest("segfault", "good", "hang", "forgetful")
     listing = report(capsys, tiny_llama, "--dtype", "float32")
     for line in (
-        "activation  good",
+        "activation good",
         "not segfault: failed its trial: its process was killed by SIGSEGV",
         "not picky: does not fit: too wide",
         "not hang: lower priority than good",
         "not cpu: does not fit: it is for the cpu platform",
-        "attention   reference",
+        "attention reference",
         "not forgetful: failed its trial: differs from the reference",
     ):
         assert line in listing
@@ -135,7 +136,7 @@ def test_where_rivals_are_timed_the_faster_wins(guest, tiny_llama, capsys, monke
     guest("slow", "good", "wrong")
     monkeypatch.setattr("core.platforms.Platform.times_rivals", True)
     listing = report(capsys, tiny_llama)
-    assert "activation  good" in listing
+    assert "activation good" in listing
     assert "not slow: slower than good" in listing
     assert "not wrong: failed its trial" in listing
 
@@ -143,7 +144,7 @@ def test_where_rivals_are_timed_the_faster_wins(guest, tiny_llama, capsys, monke
 def test_an_override_wins(guest, tiny_llama, capsys):
     guest("good")
     listing = report(capsys, tiny_llama, "--kernel", "activation=reference")
-    assert "activation  reference" in listing
+    assert "activation reference" in listing
     assert "not good: --kernel chose reference" in listing
 
 

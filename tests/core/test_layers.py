@@ -206,7 +206,7 @@ def test_experts_match_transformers(on_ranks, family, layout):
         for output in outputs:
             assert_close(output, expected.view(x.shape))
         if family is not custom_shared_moe:
-            assert reductions == (layout != "one rank")
+            assert reductions == (layout in ("tp2", "ep2"))  # DP attention has a reduce-scatter
         for site, sent in calls:
             if isinstance(site.spec, ops.CollectiveSpec):
                 assert (sent.dtype, sent.shape[1]) == (

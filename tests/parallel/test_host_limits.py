@@ -9,6 +9,7 @@ import socket
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import aiohttp
@@ -157,8 +158,10 @@ async def test_past_the_file_limit_every_request_is_answered_and_probes_and_rest
     assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] > 1500
     os.kill(engine := server.engine, signal.SIGSTOP)
     async with aiohttp.ClientSession(server.url, connector=aiohttp.TCPConnector(limit=0)) as http:
-        streams = (http.post("/v1/completions", json=SHORT | {"stream": True}) for _ in range(1300))
-        replies = await asyncio.gather(*streams)
+        # In waves, or this one process would leave connections silent for as long as they may be.
+        post, replies = partial(http.post, "/v1/completions", json=SHORT | {"stream": True}), []
+        for _ in range(13):
+            replies += await asyncio.gather(*(post() for _ in range(100)))
         statuses = Counter(each.status for each in replies)
         assert (statuses.keys(), 750 < statuses[200] < 1000) == ({200, 503}, True)
         silent = [connect(server) for _ in range(50)]  # more than the room that is kept for probes

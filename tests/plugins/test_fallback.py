@@ -60,7 +60,6 @@ ARCHITECTURES = {
     "llama4_text": LLAMA4 | HEAD,
     "minicpm3": LATENT,
     "mimo_v2_flash": MIXED | FINE | {"head_dim": 24, "v_head_dim": 16, "n_routed_experts": 4},
-    "minimax_m2": TOP | HEAD | {"num_local_experts": 4},
     "ministral": MIXED | HEAD,
     "nemotron": HEAD,
     "olmo": {"clip_qkv": 2.0},

@@ -176,7 +176,7 @@ def test_collectives_warn_if_hip_initialised_without_it(hip, monkeypatch, caplog
 def test_a_real_device_is_known_by_its_architecture_and_not_its_capability(hip):
     platform = RocmPlatform(EngineSettings(), Place(1))
     assert (platform.target, platform.gpu.units, str(platform.device)) == ("gfx90a", 104, "cuda:1")
-    assert not platform.quantization.activations
+    assert platform.quantization.activations == {"int8"}  # and no fp8, which an H100 has
     with pytest.raises(StartupError, match=r"Cannot open GPU 2: .* torch sees 2 GPUs"):
         RocmPlatform(EngineSettings(), Place(2))
 
