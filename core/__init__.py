@@ -9,6 +9,9 @@ if TYPE_CHECKING:
     from core.frontend.logits_processors import ProcessorRequest
     from core.frontend.outputs import CompletionOutput, Logprob, RequestOutput
     from core.frontend.params import SamplingParams, StructuredOutputsParams
+    from core.frontend.pooling.job import PoolingJob
+    from core.frontend.pooling.outputs import PoolingOutput, PoolingRequestOutput
+    from core.frontend.pooling.params import PoolingParams
     from core.frontend.prompts import TextPrompt, TokensPrompt
     from core.frontend.stats import Stats
 
@@ -18,6 +21,10 @@ __all__ = [
     "AsyncLLM",
     "CompletionOutput",
     "Logprob",
+    "PoolingJob",
+    "PoolingOutput",
+    "PoolingParams",
+    "PoolingRequestOutput",
     "ProcessorRequest",
     "RequestOutput",
     "SamplingParams",
@@ -30,6 +37,10 @@ __all__ = [
 _MODULES = {
     "LLM": "llm",
     "AsyncLLM": "async_llm",
+    "PoolingJob": "pooling.job",
+    "PoolingOutput": "pooling.outputs",
+    "PoolingParams": "pooling.params",
+    "PoolingRequestOutput": "pooling.outputs",
     "ProcessorRequest": "logits_processors",
     "SamplingParams": "params",
     "Stats": "stats",

@@ -16,7 +16,7 @@ from core_api.errors import as_api_error, retry_later
 from core_api.http_response import GenerationResponse, json_response
 from core_api.metrics import Metrics
 from core_api.middleware import AccessMiddleware
-from core_api.protocols import GENERATION_ROUTES, Route
+from core_api.protocols import MODEL_ROUTES, Route
 from core_api.protocols.routes import add_model_routes, add_store_routes, add_token_routes
 from core_api.service import Service
 from core_api.settings import ServeSettings
@@ -53,7 +53,7 @@ def create_app(
     app.add_middleware(AccessLogMiddleware, log_successes=settings.access_log, tracer=tracer)
     for kind in (CoreError, RequestValidationError, ValidationError, HTTPException):
         app.add_exception_handler(kind, _error_response)
-    for path, route in GENERATION_ROUTES.items():
+    for path, route in MODEL_ROUTES.items():
         _add_generation_route(app, service, path, route)
     add_model_routes(app, service)
     add_token_routes(app, service)

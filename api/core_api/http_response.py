@@ -12,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 from core.errors import CoreError
 from core_api.errors import ApiError, Json, as_api_error
 from core_api.generation import OutputStream
+from core_api.pooled import PooledOutputs
 
 KEEP_ALIVE_SECONDS = 1.5
 _STREAM_HEADERS = [
@@ -33,15 +34,23 @@ def named_sse_event(kind: str, **body: object) -> bytes:
     return b"event: " + kind.encode() + b"\n" + sse_event({"type": kind, **body})
 
 
-class ResponseBuilder(ABC):
-    """Formats a generation as one protocol's response. Each protocol has a subclass."""
+class BodyBuilder(ABC):
+    """Formats a request's outputs as one JSON body."""
 
-    def __init__(self, generation: OutputStream, stream: bool) -> None:
-        self.generation, self.stream = generation, stream
+    generation: OutputStream | PooledOutputs
 
     @abstractmethod
     async def build(self) -> bytes:
-        """Wait for the end of the generation, and return the JSON body."""
+        """Wait for the end of the outputs, and return the body."""
+
+
+class ResponseBuilder(BodyBuilder):
+    """Formats a generation as one protocol's response, whole or as a stream."""
+
+    generation: OutputStream
+
+    def __init__(self, generation: OutputStream, stream: bool) -> None:
+        self.generation, self.stream = generation, stream
 
     @abstractmethod
     def events(self) -> AsyncGenerator[bytes, None]:
@@ -58,7 +67,7 @@ class GenerationResponse(Response):
     It listens for the disconnect itself, since it may have nothing to send for a long time.
     """
 
-    def __init__(self, builder: ResponseBuilder) -> None:
+    def __init__(self, builder: BodyBuilder) -> None:
         super().__init__()
         self._builder = builder
 
@@ -68,8 +77,8 @@ class GenerationResponse(Response):
                 pass
 
         async def respond() -> None:
-            if self._builder.stream:
-                await self._send_events(send)
+            if isinstance(self._builder, ResponseBuilder) and self._builder.stream:
+                await self._send_events(self._builder, send)
             else:
                 await (await self._json_response(scope["path"]))(scope, receive, send)
 
@@ -90,7 +99,7 @@ class GenerationResponse(Response):
         except CoreError as error:
             return as_api_error(error).response(path)
 
-    async def _send_events(self, send: Send) -> None:
+    async def _send_events(self, builder: ResponseBuilder, send: Send) -> None:
         silent = True
 
         async def write(body: bytes, more: bool = True) -> None:
@@ -110,11 +119,11 @@ class GenerationResponse(Response):
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         keep_alive_task, ending = asyncio.create_task(keep_alive()), b""
         try:
-            async with aclosing(self._builder.events()) as events:
+            async with aclosing(builder.events()) as events:
                 async for each in events:
                     await write(each)
         except CoreError as error:
-            ending = self._builder.error_event(as_api_error(error))
+            ending = builder.error_event(as_api_error(error))
         finally:
             keep_alive_task.cancel()
         await write(ending, more=False)

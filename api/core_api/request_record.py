@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from core import SamplingParams
     from core_api.errors import ApiError
     from core_api.generation import OutputStream
+    from core_api.pooled import PooledOutputs
 
 
 @dataclass
@@ -24,7 +25,7 @@ class RequestRecord:
     """It stays at nginx's 499 if the client hangs up before there is a response."""
     error: "ApiError | None" = None
     params: "SamplingParams | None" = None
-    generation: "OutputStream | None" = None
+    generation: "OutputStream | PooledOutputs | None" = None
 
 
 current_request: ContextVar[RequestRecord | None] = ContextVar("current_request", default=None)

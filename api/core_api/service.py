@@ -7,10 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
-from core import AsyncLLM, RequestOutput, SamplingParams
+from core import AsyncLLM, PoolingJob, RequestOutput, SamplingParams
 from core.errors import ContextLengthError, InvalidRequestError
 from core_api.errors import ApiError, retry_later
 from core_api.generation import OutputStream
+from core_api.pooled import PooledOutputs
 from core_api.request_queue import RequestQueue
 from core_api.request_record import current_request
 from core_api.response_store import ResponseStore
@@ -117,6 +118,24 @@ class Service:
         if record := current_request.get():
             record.params, record.generation = params, generation
         return generation
+
+    async def start_pooling(
+        self, param: str, count: int, prepare: Callable[[], PoolingJob], size: int
+    ) -> PooledOutputs:
+        """As `start`, for the `count` inputs in the field `param`, which `prepare` tokenises."""
+        self._check(param, count, "inputs", "max_choices")
+        self._check(param, size, "characters, with a query for each document", "max_body_bytes")
+        self._admit(count)
+        try:
+            job = await offload_if_large(prepare, size + _WORK_PER_CHOICE * count)
+            self._queue.add_tokens(sum(job.prompt_lengths))
+        except BaseException:
+            self._queue.release(count, 0)
+            raise
+        outputs = PooledOutputs(job, count, self._queue)
+        if record := current_request.get():
+            record.generation = outputs
+        return outputs
 
     def encode(self, text: str, add_special_tokens: bool, options: RequestOptions) -> list[int]:
         """Tokenise a prompt, and truncate it if the request asks for that."""

@@ -8,6 +8,9 @@ from typing import Any, NoReturn, Self
 from core.frontend.async_client import AsyncEngineClient
 from core.frontend.input_processor import Conversations, InputProcessor, Params, Prompts
 from core.frontend.outputs import RequestOutput
+from core.frontend.pooling.job import PoolingJob
+from core.frontend.pooling.params import PoolingParams, with_truncation
+from core.frontend.pooling.processor import PoolingProcessor, ScoreInputs
 from core.frontend.startup import start_ranks
 from core.frontend.stats import Stats
 from core.frontend.tools import Tool
@@ -34,6 +37,9 @@ class AsyncLLM:
         self.chat_template = assets.chat_template.text if assets.chat_template else ""
         self.reasoning_syntax, self.tool_syntax = assets.reasoning_syntax, assets.tool_syntax
         self._input_processor = InputProcessor(assets, engine_settings, self.max_model_len)
+        self._pooling = PoolingProcessor(
+            assets, engine_settings, self.max_model_len, self._input_processor
+        )
         self._close_input_processor = weakref.finalize(self, self._input_processor.close)
 
     def generate(
@@ -45,6 +51,7 @@ class AsyncLLM:
         compiling a new grammar makes this call slow, so it is safe to call from any thread.
         """
         self.check_health()
+        self._pooling.refuse_generation()
         return self._client.stream(self._input_processor.accept(prompts, sampling_params, priority))
 
     def chat(
@@ -59,6 +66,35 @@ class AsyncLLM:
         prompts = self._input_processor.chat_prompts(self.render_chat(messages, **template_options))
         return self.generate(prompts, sampling_params, priority=priority)
 
+    def embed(
+        self, prompts: Prompts, pooling_params: PoolingParams | None = None, *, priority: int = 0
+    ) -> PoolingJob:
+        """As `LLM.embed`, to be awaited. Like `generate`, it raises at once and is thread-safe."""
+        self.check_health()
+        batch = self._pooling.embed(prompts, with_truncation(pooling_params), priority)
+        return PoolingJob(batch, self._client.stream)
+
+    def classify(
+        self, prompts: Prompts, pooling_params: PoolingParams | None = None, *, priority: int = 0
+    ) -> PoolingJob:
+        """As `LLM.classify`, to be awaited."""
+        self.check_health()
+        batch = self._pooling.classify(prompts, with_truncation(pooling_params), priority)
+        return PoolingJob(batch, self._client.stream)
+
+    def score(
+        self,
+        queries: ScoreInputs,
+        documents: ScoreInputs,
+        pooling_params: PoolingParams | None = None,
+        *,
+        priority: int = 0,
+    ) -> PoolingJob:
+        """As `LLM.score`, to be awaited."""
+        self.check_health()
+        batch = self._pooling.score(queries, documents, with_truncation(pooling_params), priority)
+        return PoolingJob(batch, self._client.stream)
+
     def render_chat(
         self,
         messages: Conversations,
@@ -69,6 +105,8 @@ class AsyncLLM:
         tools: Sequence[Tool] | None = None,
     ) -> list[str]:
         """Return each conversation's prompt, special tokens included. Thread-safe."""
+        if not self.chat_template:  # an encoder has none, and adding one would not help
+            self._pooling.refuse_generation()
         options = (add_generation_prompt, continue_final_message, chat_template_kwargs, tools)
         return self._input_processor.render(messages, *options)
 

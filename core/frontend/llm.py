@@ -23,6 +23,9 @@ from core.frontend.input_processor import Conversations, InputProcessor, Params,
 from core.frontend.output_processor import OutputProcessor
 from core.frontend.outputs import RequestOutput
 from core.frontend.params import SamplingParams
+from core.frontend.pooling.outputs import PoolingRequestOutput
+from core.frontend.pooling.params import PoolingParams, with_truncation
+from core.frontend.pooling.processor import PoolingBatch, PoolingProcessor, ScoreInputs
 from core.frontend.request_state import RequestState
 from core.frontend.startup import start_ranks
 from core.frontend.sync_client import SyncEngineClient
@@ -76,6 +79,9 @@ class LLM:
         self._other_template: tuple[str, InputProcessor] | None = None
         self._cache_resets = 0
         self._input_processor = InputProcessor(assets, engine_settings, self.max_model_len)
+        self._pooling = PoolingProcessor(
+            assets, engine_settings, self.max_model_len, self._input_processor
+        )
         self._output_processor = OutputProcessor()
         # Ctrl-C is raised in the main thread, so on this one it cannot interrupt a step halfway.
         self._thread = ThreadPoolExecutor(1, "core-engine")
@@ -95,17 +101,11 @@ class LLM:
         options, such as `lora_request`, are accepted only as None.
         """
         _refuse_unsupported(vllm_options)
+        self._pooling.refuse_generation()
         states = self._input_processor.accept(
             prompts, sampling_params, 0 if priority is None else priority
         )
-        for state in states if self._cache_resets else ():
-            salt = state.requests[0].salt + b"reset %d" % self._cache_resets
-            state.requests = [replace(request, salt=salt) for request in state.requests]
-        cancelled, show_progress = threading.Event(), use_tqdm and sys.stderr.isatty()
-        try:
-            self._thread.submit(self._run, states, cancelled, show_progress).result()
-        finally:
-            cancelled.set()
+        self._complete(states, use_tqdm)
         return [state.take() for state in states]
 
     def chat(
@@ -127,10 +127,48 @@ class LLM:
         `chat_template` replaces the model's for this call.
         """
         _refuse_unsupported(vllm_options)
+        self._pooling.refuse_generation()
         processor = self._with_template(chat_template) if chat_template else self._input_processor
         options = (add_generation_prompt, continue_final_message, chat_template_kwargs, tools)
         prompts = processor.chat_prompts(processor.render(messages, *options))
         return self.generate(prompts, sampling_params, priority=priority, use_tqdm=use_tqdm)
+
+    def embed(
+        self,
+        prompts: Prompts,
+        *,
+        pooling_params: PoolingParams | None = None,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+    ) -> list[PoolingRequestOutput]:
+        """Return each prompt's `outputs.embedding`, in order."""
+        params = with_truncation(pooling_params, truncate_prompt_tokens)
+        return self._pool(self._pooling.embed(prompts, params), use_tqdm)
+
+    def classify(
+        self,
+        prompts: Prompts,
+        *,
+        pooling_params: PoolingParams | None = None,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+    ) -> list[PoolingRequestOutput]:
+        """Return each prompt's `outputs.probs` and `outputs.label`, in order."""
+        params = with_truncation(pooling_params, truncate_prompt_tokens)
+        return self._pool(self._pooling.classify(prompts, params), use_tqdm)
+
+    def score(
+        self,
+        queries: ScoreInputs,
+        documents: ScoreInputs,
+        *,
+        pooling_params: PoolingParams | None = None,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+    ) -> list[PoolingRequestOutput]:
+        """Return each document's `outputs.score`, against one query or against one for each."""
+        params = with_truncation(pooling_params, truncate_prompt_tokens)
+        return self._pool(self._pooling.score(queries, documents, params), use_tqdm)
 
     def get_default_sampling_params(self) -> SamplingParams:
         """Return parameters that hold the model's defaults, for the caller to change."""
@@ -181,6 +219,21 @@ class LLM:
             assets = Assets.load(settings, self._registry)
             self._other_template = template, InputProcessor(assets, settings, self.max_model_len)
         return self._other_template[1]
+
+    def _pool(self, batch: PoolingBatch, use_tqdm: bool) -> list[PoolingRequestOutput]:
+        self._complete(batch.states, use_tqdm)
+        return batch.outputs()
+
+    def _complete(self, states: list[RequestState], use_tqdm: bool) -> None:
+        """Run these prompts to their end, on the engine's thread."""
+        for state in states if self._cache_resets else ():
+            salt = state.requests[0].salt + b"reset %d" % self._cache_resets
+            state.requests = [replace(request, salt=salt) for request in state.requests]
+        cancelled, show_progress = threading.Event(), use_tqdm and sys.stderr.isatty()
+        try:
+            self._thread.submit(self._run, states, cancelled, show_progress).result()
+        finally:
+            cancelled.set()
 
     def _run(
         self, states: list[RequestState], cancelled: threading.Event, show_progress: bool

@@ -131,6 +131,8 @@ class RequestState:
         self._cached_tokens = self._drafted = self._accepted = 0
         self._changed: set[int] = set()  # the choices with new output, by request id
         self._failed = self._finished = False
+        self.pooled = b""
+        """From a pooling model, once the prompt has finished: its vector."""
         self._kv_transfer_params: dict[str, Any] | None = None
 
     @property
@@ -144,7 +146,7 @@ class RequestState:
     def apply(self, output: EngineOutput) -> FinishReason | None:
         """Add an output of an unfinished choice. Returns its finish reason, if it ends here."""
         if output.id == self.requests[0].id:
-            self._cached_tokens = output.cached_tokens
+            self._cached_tokens, self.pooled = output.cached_tokens, output.pooled
             if output.kv_lease:
                 self._kv_transfer_params = write_params(output.kv_lease)
         self._failed |= output.finish_reason == "error"

@@ -10,7 +10,7 @@ from core.errors import InvalidRequestError, StartupError, summarize
 from core.frontend import tiktoken_file
 from core.frontend.control_tokens import ChatPrompt, LiteralEncoder, find_control_tokens
 
-_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", tiktoken_file.FILE)
+_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", tiktoken_file.FILE)
 _TAIL_TOKENS = 64
 _MAX_TURN_TOKENS = 1 << 16
 

@@ -16,7 +16,7 @@ from core.plugins import Registry
 from core_api.batch.lines import BatchLine, read_lines
 from core_api.batch.results import ResultsFile
 from core_api.errors import Json, as_api_error
-from core_api.protocols import GENERATION_ROUTES
+from core_api.protocols import MODEL_ROUTES
 from core_api.service import Service
 from core_api.settings import BatchSettings
 from core_api.startup import exit_on_sigterm, start_engine
@@ -89,7 +89,7 @@ class _BatchRunner:
 
     async def _worker(self, service: Service, queue: Iterator[BatchLine]) -> None:
         for line in queue:
-            route = GENERATION_ROUTES[line.url]
+            route = MODEL_ROUTES[line.url]
             body: Json | bytes
             try:
                 request = route.request.model_validate({**(line.body or {}), "stream": False})

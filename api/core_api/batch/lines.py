@@ -12,7 +12,7 @@ import webencodings
 from core.errors import StartupError
 from core_api.body import check_body
 from core_api.errors import ApiError, Json
-from core_api.protocols import GENERATION_ROUTES
+from core_api.protocols import MODEL_ROUTES
 from core_api.settings import BatchSettings
 
 # Undecodable input is carried through as the byte 0xFF, so that it fails its own line only.
@@ -87,8 +87,8 @@ def _format_error(request: Any) -> str | None:
         return 'It needs a "custom_id", which is text.'
     if str(request.get("method") or "POST").upper() != "POST":
         return 'Its "method" should be "POST".'
-    if not isinstance(url := request.get("url"), str) or url not in GENERATION_ROUTES:
-        return f'Its "url" should be one of {", ".join(GENERATION_ROUTES)}.'
+    if not isinstance(url := request.get("url"), str) or url not in MODEL_ROUTES:
+        return f'Its "url" should be one of {", ".join(MODEL_ROUTES)}.'
     if not isinstance(request.get("body"), dict):
         return 'Its "body" should be a JSON object.'
     return None

@@ -3,12 +3,20 @@
 from core_api.migration import values
 from core_api.migration.verdicts import accepted, amended, mapped, refused, same
 
+
+def _task(task: object) -> dict[str, object]:
+    if task in ("embed", "embedding", "classify"):
+        return {"convert": "classify" if task == "classify" else "embed"}
+    return {"runner": "pooling" if task == "score" else task}
+
+
 ROWS = (
     same(
         "model tokenizer revision tokenizer-revision download-dir trust-remote-code dtype seed "
         "max-model-len quantization enforce-eager max-logprobs skip-tokenizer-init hf-overrides "
         "override-generation-config model-impl language-model-only reasoning-parser "
-        "tool-call-parser chat-template default-chat-template-kwargs config"
+        "tool-call-parser chat-template default-chat-template-kwargs config "
+        "runner convert pooler-config"
     ),
     amended(
         "load-format=",
@@ -90,12 +98,9 @@ ROWS = (
         "logits processors that it has, and a plugin can add more.",
     ),
     refused("worker-cls=", "A platform plugin takes a worker's place. See --platform.", "auto"),
-    refused(
-        "runner= convert= task= pooler-config=",
-        "Embedding, scoring and classification are not supported. Core only generates text.",
-        "auto generate",
-    ),
-    accepted("enable-flash-late-interaction", "It applies only to scoring."),
+    mapped("task=", "It is --runner, or for `embed` and `classify`, --convert.", _task),
+    mapped("override-pooler-config=", "It is --pooler-config.", "pooler_config"),
+    accepted("enable-flash-late-interaction", "Core has no late-interaction models."),
     refused(
         "enable-lora max-loras= max-lora-rank= lora-dtype= enable-tower-connector-lora "
         "max-cpu-loras= fully-sharded-loras lora-target-modules=... default-mm-loras= "

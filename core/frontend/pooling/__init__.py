@@ -1,0 +1,1 @@
+"""The front end of embedding, scoring and classification models."""
