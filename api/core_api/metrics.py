@@ -42,6 +42,7 @@ _COUNTERS = {
     "vllm:spec_decode_num_accepted_tokens": ("accepted_tokens", "Draft tokens accepted."),
     "core:engine_restarts": ("restarts", "Restarts of the engine."),
 }
+_CONNECTOR_NAMES = {"loaded_tokens": "vllm:external_prefix_cache_hits"}
 
 
 class Metrics(Collector):
@@ -78,6 +79,13 @@ class Metrics(Collector):
         for name, (field, help_text) in _GAUGES_BY_GROUP.items():
             samples = (({"group": group}, n) for group, n in getattr(stats, field).items())
             yield _metric(labels, "gauge", name, help_text, *samples)
+        for name, value in stats.connectors.items():
+            kind, stem = (
+                "counter" if name.endswith("_total") else "gauge",
+                name.removesuffix("_total"),
+            )
+            full_name = _CONNECTOR_NAMES.get(stem, f"core:connector_{stem}")
+            yield _metric(labels, kind, full_name, f"KV connectors: {stem}.", ({}, value))
         cache = {
             "block_size": str(settings.block_size),
             "num_gpu_blocks": str(stats.pages),

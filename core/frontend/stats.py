@@ -115,6 +115,8 @@ class Stats:
     """Whether a new request would be served now."""
     replicas: list["Stats"] = field(default_factory=list, repr=False, compare=False)
     """The same figures for each replica, if there are several."""
+    connectors: dict[str, int] = field(default_factory=dict)
+    """What the KV connectors report, by name, since the engine last started."""
 
     @property
     def cache_usage(self) -> float:
@@ -141,6 +143,7 @@ def sum_replicas(total: Stats) -> None:
     total.finished = sum((part.finished for part in parts), Counter[str]())
     total.pages_by_group = sum_by_group(part.pages_by_group for part in parts)
     total.held_pages_by_group = sum_by_group(part.held_pages_by_group for part in parts)
+    total.connectors = sum_by_group(part.connectors for part in parts)
     for name, histogram in total.histograms.items():
         own = [part.histograms[name] for part in parts]
         histogram.counts = [*map(sum, zip(*(each.counts for each in own), strict=True))]

@@ -1,10 +1,10 @@
-"""The platform, logits processors and commands that core provides, through a plugin's hooks."""
+"""The platform, logits processors, connectors and commands that core provides as a plugin."""
 
 from collections.abc import Iterable
 
-from core.plugins import Command, LogitsProcessorEntry, PlatformEntry, hookimpl
+from core.plugins import Command, ConnectorEntry, LogitsProcessorEntry, PlatformEntry, hookimpl
 
-CORE_API = 1
+CORE_API = 2
 
 
 @hookimpl
@@ -34,6 +34,15 @@ def core_logits_processors() -> Iterable[LogitsProcessorEntry]:
             order=order,
             applies_filters=name == "xtc",
         )
+
+
+@hookimpl
+def core_connectors() -> Iterable[ConnectorEntry]:
+    yield ConnectorEntry(
+        "offload",
+        "core.connectors.offload.worker:OffloadConnector",
+        enabled=lambda settings: bool(settings.kv_offloading_size or settings.kv_offloading_dir),
+    )
 
 
 @hookimpl

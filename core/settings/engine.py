@@ -67,6 +67,7 @@ class EngineSettings(PluginSelection, ModelSettings):
         "scheduling and the cache": (
             *("max_num_batched_tokens", "async_scheduling", "speculative_config"),
             *("enable_prefix_caching", "kv_cache_memory_bytes", "num_gpu_blocks_override"),
+            *("kv_offloading_size", "kv_offloading_dir", "kv_offloading_dir_size"),
             "block_size",
         ),
         "platforms and kernels": (
@@ -209,6 +210,15 @@ class EngineSettings(PluginSelection, ModelSettings):
     enable_prefix_caching: bool = True
     """Reuse the cached pages of prompts that share a prefix."""
 
+    kv_offloading_size: float | None = Field(default=None, ge=0, le=1 << 20)
+    """GiB of host memory, over all ranks, for the pages that the KV cache evicts."""
+
+    kv_offloading_dir: Annotated[ExpandedPath | None, BeforeValidator(lambda p: p or None)] = None
+    """A folder on a local disk in which to keep the KV cache's pages, also across restarts."""
+
+    kv_offloading_dir_size: float = Field(default=64, gt=0, le=1 << 30)
+    """The most GiB that pages may take in that folder, whichever servers wrote them."""
+
     speculative_config: Annotated[SpeculativeConfig | None, FromJson] = None
     """Speculative decoding, as JSON: {"method": "mtp" or "ngram", "num_speculative_tokens": N}."""
 
@@ -234,6 +244,15 @@ class EngineSettings(PluginSelection, ModelSettings):
             raise ValueError(
                 "--kv-transfer-config moves pages from one prefix cache to another. Drop "
                 "--no-enable-prefix-caching, and give requests a cache_salt to keep them apart."
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_offloading(self) -> Self:
+        if (self.kv_offloading_size or self.kv_offloading_dir) and not self.enable_prefix_caching:
+            raise ValueError(
+                "Offloading extends the prefix cache. Drop --no-enable-prefix-caching, or "
+                "--kv-offloading-size and --kv-offloading-dir."
             )
         return self
 

@@ -76,7 +76,10 @@ ROWS = (
         "stream-interval= use-v2-block-manager",
         "The scheduler has one policy, and streams each step's tokens.",
     ),
-    accepted("swap-space= preemption-mode=", "A preempted request is recomputed, never swapped."),
+    accepted(
+        "swap-space= preemption-mode=",
+        "A preempted request is recomputed, unless --kv-offloading-size keeps its pages.",
+    ),
     accepted(
         "prefix-caching-hash-algo= prefix-cache-retention-interval= prefix-match-unit= "
         "mamba-cache-mode= mamba-block-size= enable-mamba-shared-prefix-checkpoint "
@@ -143,9 +146,11 @@ ROWS = (
     refused("kv-cache-dtype-skip-layers=...", "--kv-cache-dtype applies to every layer. Drop one."),
     same("kv-transfer-config"),
     refused("kv-events-config=", "Cache events are not published. Route by prefix or by load."),
+    same("kv-offloading-size"),
     refused(
-        "kv-offloading-size= kv-offloading-backend=",
-        "Offloading the cache is not supported. --kv-cache-dtype fp8 doubles its capacity.",
+        "kv-offloading-backend=",
+        "Offloading is built in. Drop this flag, and add --kv-offloading-dir for a disk tier.",
+        "native",
     ),
     refused(
         "cpu-offload-gb= cpu-offload-params=... offload-backend= offload-group-size= "

@@ -1,0 +1,1 @@
+"""The connector that keeps pages in host memory and on disk."""
