@@ -30,7 +30,9 @@ def add_lora_routes(app: FastAPI, service: Service, settings: ServeSettings) -> 
     def check_allowed() -> None:
         if not (settings.enable_lora and settings.allow_runtime_lora_updating):
             flags = "--enable-lora and --allow-runtime-lora-updating"
-            raise ApiError(404, f"Adapters cannot change while this server runs. Start with {flags}.")
+            raise ApiError(
+                404, f"Adapters cannot change while this server runs. Start with {flags}."
+            )
 
     @app.post("/v1/load_lora_adapter")
     async def load_lora_adapter(request: LoadAdapterRequest) -> Response:

@@ -63,5 +63,6 @@ class UnloadAdapter(Command, frozen=True):
 def _table(worker: "Worker") -> "AdapterTable":
     from core.worker.adapter_table import AdapterTable
 
-    assert isinstance(table := worker.model_runner.adapters, AdapterTable)
+    table = worker.model_runner.adapters
+    assert isinstance(table, AdapterTable)
     return table

@@ -123,7 +123,9 @@ class AdapterRegistry:
             self._in_use[state] = found[request]
             adapter = Adapter(request.lora_name, found[request].digest)
             salt = hashlib.sha256(adapter.digest.encode() + state.requests[0].salt).digest()
-            state.requests = [structs.replace(r, salt=salt, adapter=adapter) for r in state.requests]
+            state.requests = [
+                structs.replace(r, salt=salt, adapter=adapter) for r in state.requests
+            ]
         return states
 
     def _find(self, request: LoRARequest) -> _Loaded:
@@ -163,7 +165,7 @@ class AdapterRegistry:
         return read_adapter(str(request.lora_path), self._settings)
 
     def _load(self, stored: StoredAdapter) -> _Loaded:
-        """Send an adapter to the ranks, unless they have it. Each tensor must match on some rank."""
+        """Send an adapter to the ranks, unless they have it. Some rank must use each tensor."""
         for name, tensor in stored.others.items():
             if all(self._call(CompareWithBase(name, tensor), None, ())):
                 raise AdapterError(

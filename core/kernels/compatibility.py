@@ -51,6 +51,7 @@ _ORIGINAL_FIELDS = {
     "GateSpec": "kind width per",
     "GatedNormSpec": "groups width gate_first",
     "Heads": "count width normed weighted ratio",
+    "LoraSpec": "inputs sections rank weight_dtype matrices top_k",
     "NormRopeSpec": "tensors rotary_dim eps",
     "NormPairSpec": "first second fp32_weight scheme",
     "QKNormSpec": "widths counts",

@@ -11,6 +11,7 @@ from core import ops
 from core.errors import StartupError
 from core.layers.input_quantizer import InputQuantizer
 from core.layers.layer import Context, Layer
+from core.layers.lora import ExpertsLora, adapts
 from core.layers.mlp import MLP, GatedMLP
 from core.layers.router import Router, Routing, SharedExpertGate
 from core.layers.rowwise import activation_kind
@@ -105,6 +106,7 @@ class Experts(Layer):
         ]
         self._quantizers = [InputQuantizer.of(matrix, context) for matrix in self.matrices]
         self.input_quantizer = self._quantizers[0]
+        self._lora = self._plan_lora(context, name)
         self._plan_sites(context, inner.width)
 
         self._all_reduce, shared = context.collective(ops.all_reduce, self.hidden), self.siblings[0]
@@ -157,6 +159,22 @@ class Experts(Layer):
             )
         return matrix
 
+    def _plan_lora(self, context: Context, name: str) -> list[ExpertsLora]:
+        """Under DP attention there is none: tokens come from ranks whose slots differ."""
+        if not adapts(context, "experts") or context.groups.attention.size > 1:
+            return []
+        parameters = ("gate_up_proj" if self.gated else "up_proj", "down_proj")
+        top_k = 1 if self.weight_inputs else self.top_k
+        return [
+            ExpertsLora(
+                *(context, [part for part, _ in matrix.parts], f"{name}.{parameter}"),
+                count=self.count,
+                local=self.local,
+                top_k=top_k,
+            )
+            for matrix, parameter in zip(self.matrices, parameters, strict=True)
+        ]
+
     def _plan_sites(self, context: Context, inner: int) -> None:
         dtype, local = context.dtype, self.local.width
         top_k = 1 if self.weight_inputs else self.top_k
@@ -173,6 +191,7 @@ class Experts(Layer):
             gated=self.gated,
             bias=self.has_bias,
             swiglu=self.swiglu,
+            lora=bool(self._lora),
         )
         self.fusion = context.site(ops.experts, self._spec)
 
@@ -283,12 +302,24 @@ class Experts(Layer):
             ids, weights = localize(ids, weights, local.start, local.stop, local.width)
         if self.fusion.fused:
             inputs = (x, self.input_quantizer(x) if self.input_quantizer else None, *self.weights)
-            return self.fusion.run(*inputs, ids, weights, shared, self.kind, **self._options)
+            adapt = {"adapt": partial(self._adapt, ids)} if self._lora else {}
+            return self.fusion.run(
+                *inputs, ids, weights, shared, self.kind, **self._options, **adapt
+            )
         copies, offsets, places = self._dispatch.run(x, ids, local.width)
         swiglu = {"swiglu": self.swiglu} if self.swiglu else {}
         inner = self._project(0, copies, offsets)
+        self._adapt(ids, 0, copies, inner, places)
         inner = self._activation.run(inner, self.kind, self.gated, **swiglu)
-        return self._combine.run(self._project(1, inner, offsets), places, weights, shared)
+        outputs = self._project(1, inner, offsets)
+        self._adapt(ids, 1, inner, outputs, places)
+        return self._combine.run(outputs, places, weights, shared)
+
+    def _adapt(
+        self, ids: Tensor, index: int, x: Tensor, out: Tensor, places: Tensor | None
+    ) -> None:
+        if self._lora:
+            self._lora[index](out, x, ids, places)
 
     def _project(self, index: int, x: Tensor, offsets: Tensor) -> Tensor:
         quantizer = self._quantizers[index]

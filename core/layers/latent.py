@@ -7,6 +7,7 @@ from core import ops
 from core.attention import Batch, IndexSpec, LatentSpec, indexer, mla
 from core.layers.caching import CachingLayer
 from core.layers.layer import Context
+from core.layers.lora import ExpansionLora, adapts
 from core.layers.rotary import Rotary
 from core.weights import Packing, Part, Weight
 
@@ -56,14 +57,18 @@ class LatentAttention(CachingLayer):
             context.site(ops.head_linear, ops.HeadLinearSpec(dtype, heads, *shape, self.packing))
             for shape in ((latent, self.key_dim), (self.value_dim, latent))
         )
+        dims = (self.key_dim, self.value_dim)
+        halves = (True, False) if adapts(context, module) else ()
+        self._lora = [ExpansionLora(context, part, *dims, keys=keys) for keys in halves]
         self.rope = self.rotary.site(context, heads, 1, rope)
         cache = self.plan_cache(
             context, name, ("latent", 1, latent), ("rope", 1, rope), scaled_as="kk"
         )
         spec = LatentSpec(
             *(dtype, heads, latent, rope, self.scale, self.sparse, cache, self.rotary.interleaved),
-            key_dim=self.key_dim,
-            value_dim=self.value_dim,
+            # Without these, no backend absorbs. It would apply one expansion to every token.
+            key_dim=0 if self._lora else self.key_dim,
+            value_dim=0 if self._lora else self.value_dim,
         )
         self.site = context.site(mla, spec)
 
@@ -112,8 +117,14 @@ class LatentAttention(CachingLayer):
         inputs = (q_rope, latent, k_rope[:, 0], selected, *extras)
         if self.backend.absorbs:
             return self.site.run(batch, self.cache, q, *inputs).flatten(1)
-        mixed = self.site.run(batch, self.cache, self.absorb.run(q, self.key_weight), *inputs)
-        return self.expand.run(mixed, self.value_weight).flatten(1)
+        absorbed = self.absorb.run(q, self.key_weight)
+        if self._lora:
+            self._lora[0].add(absorbed, q)
+        mixed = self.site.run(batch, self.cache, absorbed, *inputs)
+        values = self.expand.run(mixed, self.value_weight)
+        if self._lora:
+            self._lora[1].add(values, mixed)
+        return values.flatten(1)
 
 
 class SparseIndex(CachingLayer):

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import nn
 
+from core.layers.lora import LoraLayers
 from core.layers.quantized_inputs import QuantizedInputs
 from core.ops import CollectiveSpec, Op, Site, Spec, all_gather
 from core.parallel import Group, Share, shares
@@ -34,6 +35,7 @@ class Context:
     parts: dict[Part, Packing] = field(default_factory=dict)
     quantized_inputs: QuantizedInputs = field(default_factory=QuantizedInputs)
     dp_step: DPStep = field(default_factory=DPStep)
+    lora: LoraLayers = field(default_factory=LoraLayers)
 
     @property
     def dtype(self) -> str:

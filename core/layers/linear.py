@@ -11,6 +11,7 @@ from torch import Tensor
 from core import ops
 from core.layers.input_quantizer import InputQuantizer
 from core.layers.layer import Context, Layer
+from core.layers.lora import LinearLora, adapts
 from core.parallel.shares import Share, whole
 from core.weights import Part, Quantized, Weight
 from core.weights.formats import Role
@@ -21,6 +22,7 @@ class Linear(Layer):
     """A projection that every device holds whole, such as a low-rank one."""
 
     role: Role = "linear"
+    _lora: LinearLora | None = None
 
     def __init__(
         self,
@@ -61,7 +63,10 @@ class Linear(Layer):
         # More than one only where a checkpoint stores the parts of a fusion in different formats.
         dtype = self.dtype(context)
         wider = None if dtype == context.dtype else dtype
-        self.matrices = context.plan_matrices(self.locate(context, name), wider)
+        self.matrices = context.plan_matrices(parts := self.locate(context, name), wider)
+        parts = self._adapted_parts(parts)
+        if adapts(context, name, *(part.module for part in parts)):
+            self._lora = LinearLora(context, parts, dtype)
         self._quantizers = [InputQuantizer.of(matrix, context) for matrix in self.matrices]
         self.input_quantizer = self._quantizers[0]
         self.sites: list[ops.Site] = []
@@ -100,7 +105,12 @@ class Linear(Layer):
                 outputs.append(site.run(quantizer(x), weight, bias).view(*x.shape[:-1], -1))
             else:
                 outputs.append(site.run(x, weight, bias))
-        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=-1)
+        out = outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=-1)
+        return self._lora(out, x) if self._lora else out
+
+    def _adapted_parts(self, parts: list[Part]) -> list[Part]:
+        """The parts, under the names that an adapter has for them."""
+        return parts
 
     def _weight(self, context: Context, matrix: Matrix, site: ops.Site) -> Weight:
         return site.place(context.read_matrix(matrix), context.platform.device)

@@ -15,8 +15,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from core import ops
+from core.ops.linear import dequantized
 from core.parallel import Share
-from core.weights import Part
+from core.weights import Part, Quantized
 
 if TYPE_CHECKING:
     from core.layers.layer import Context
@@ -150,7 +151,8 @@ class LinearLora(LoraLayer):
                 b = torch.cat([_share(whole.b, part.rows) for part in parts], -1)
                 yield 0, section, Factors(_share(whole.a, parts[0].columns), b)
 
-    def __call__(self, out: Tensor, x: Tensor) -> Tensor:
+    def __call__(self, out: Tensor, x: Tensor | Quantized) -> Tensor:
+        x = dequantized(x)
         self.add(out.view(-1, 1, out.shape[-1]), x.reshape(-1, 1, x.shape[-1]))
         return out
 
@@ -238,6 +240,11 @@ class ExpertsLora(LoraLayer):
             else:
                 continue
             yield matrix, section, Factors(_share(a, part.columns), _share(b, part.rows))
+
+    def __call__(self, out: Tensor, x: Tensor, ids: Tensor, places: Tensor | None) -> None:
+        """Takes the arguments of the `experts` op's `adapt`."""
+        rows = x.unflatten(0, (len(ids), -1)).expand(*ids.shape, -1)
+        self.add(out.view(*ids.shape, -1), rows, ids, places)
 
 
 def _find_matrix(find: FindFactors, part: Part) -> Factors | None:

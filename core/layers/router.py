@@ -87,7 +87,8 @@ class Router(Linear):
     def _logits(self, x: Tensor) -> Tensor:
         if self._narrow in (None, x.dtype):
             return super().forward(x if self._narrow else x.float())
-        return ops.linear_fp32(x, *self.pieces[0][1:3])  # rounding x might change a choice
+        logits = ops.linear_fp32(x, *self.pieces[0][1:3])  # rounding x might change a choice
+        return self._lora(logits, x) if self._lora else logits
 
 
 class HashRouter(Router):

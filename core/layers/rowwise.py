@@ -176,7 +176,9 @@ class Activation(Layer):
 
     def plan(self, context: Context, name: str) -> None:
         dtype, width, kind = context.dtype, context.split(self.width).width, self.kind
-        self._quantizer = quantizer = find_quantizer(self._consumer[0], width)
+        # A LoRA update needs the result unquantised, so the consumer then quantises it itself.
+        consumer = None if context.platform.settings.enable_lora else self._consumer[0]
+        self._quantizer = quantizer = find_quantizer(consumer, width)
         if quantizer:
             fused = ops.ActivationQuantizeSpec(
                 dtype, width, quantizer.scheme, kind, self.gated, self.swiglu

@@ -22,9 +22,11 @@ def join_shared_experts(model: nn.Module, context: Context) -> None:
 
     Under expert parallelism or DP attention none can: a shared expert is then sharded differently
     from the routed ones. A `route` kernel that the user chose may not know shared experts.
+    A LoRA adapter often has updates for the shared expert alone.
     """
     settings = context.platform.settings
     apart = settings.enable_expert_parallel or context.groups.attention.size > 1
+    apart |= settings.enable_lora
     if not context.platform.joins_shared_experts or apart or "route" in settings.kernel:
         return
     names = {module: name for name, module in model.named_modules()}

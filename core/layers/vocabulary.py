@@ -1,11 +1,14 @@
 """The layers with a row for each token. Each rank holds a range of the rows."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from core import ops
 from core.layers.layer import Context, Layer
 from core.layers.linear import Linear
+from core.layers.lora import EmbeddingLora, adapts
 from core.parallel import Share
 from core.weights import Part, Weight
 from core.weights.formats import Role
@@ -14,6 +17,8 @@ from core.weights.matrix import Matrix
 
 class Embedding(Layer):
     """The table of token embeddings, sharded by rows."""
+
+    _lora: EmbeddingLora | None = None
 
     def __init__(self, vocabulary: int, width: int, *, scale: float | None = None) -> None:
         """Embeddings are multiplied by `scale`, which is first rounded to the compute dtype."""
@@ -38,6 +43,8 @@ class Embedding(Layer):
         spec = ops.EmbeddingSpec(context.dtype, *shape, self.matrix.packing)
         self.site = context.site(ops.embedding, spec)
         self._all_reduce = context.collective(ops.all_reduce, self.width)
+        if adapts(context, name):
+            self._lora = EmbeddingLora(context, self.part)
         if self.scale:
             scaling = ops.GateSpec(context.dtype, "identity", self.width, "tensor")
             self._scaling = context.site(ops.gated_mul, scaling)
@@ -55,7 +62,7 @@ class Embedding(Layer):
     def forward(self, ids: Tensor) -> Tensor:
         if not self.held:  # a later stage, whose stack takes its input from the one before
             return ids.new_zeros(*ids.shape, self.width, dtype=self.dtype)
-        x = self._look_up(ids)
+        x = self._lora(self._look_up(ids), ids) if self._lora else self._look_up(ids)
         return self._scaling.run(x, self._factor, "identity") if self.scale else x
 
     def _look_up(self, ids: Tensor) -> Tensor:
@@ -116,6 +123,11 @@ class LMHead(Linear):
             padded = self._all_gather(logits).movedim(0, -2).flatten(-2)
             logits = padded[..., : self.vocabulary].contiguous()
         return self._capping.run(logits, self.soft_cap) if self.soft_cap else logits
+
+    def _adapted_parts(self, parts: list[Part]) -> list[Part]:
+        """A tied head has an update of its own, apart from the embedding's."""
+        tied = any(parts[0] is embedding.part for embedding in self.embedding)
+        return [replace(parts[0], module="lm_head")] if tied else parts
 
     def _shared_embedding(self) -> Embedding | None:
         """Return the embedding if it holds the same matrix in the same layout."""

@@ -168,7 +168,9 @@ def _read_tensors(repository: Repository) -> list[StoredTensor]:
     tensors = []
     for name, stored in safetensors.deserialize(path.read_bytes()):
         if stored["dtype"] not in DTYPES:
-            raise AdapterError(f"Its tensor {list_names([name])} is {stored['dtype']}, not a float.")
+            raise AdapterError(
+                f"Its tensor {list_names([name])} is {stored['dtype']}, not a float."
+            )
         dtype, shape = DTYPES[stored["dtype"]], tuple(stored["shape"])
         tensors.append(StoredTensor(name, dtype, shape, bytes(stored.pop("data"))))
     return tensors

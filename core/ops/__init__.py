@@ -39,6 +39,7 @@ from core.ops.logits import (
     penalize_repeats,
 )
 from core.ops.lookup import LookupSpec, lookup
+from core.ops.lora import LoraSpec, LoraWeight, lora
 from core.ops.norm_rope import Heads, NormRopeSpec, norm_rope
 from core.ops.op import Op, Samples, Site, Spec, op
 from core.ops.qk_norm import QKNormSpec, qk_norm, square_sums
@@ -79,6 +80,8 @@ __all__ = [
     "LogitsRow",
     "LogitsSpec",
     "LookupSpec",
+    "LoraSpec",
+    "LoraWeight",
     "MixtureSpec",
     "NormPairSpec",
     "NormQuantizeSpec",
@@ -122,6 +125,7 @@ __all__ = [
     "logits_processor",
     "logprobs",
     "lookup",
+    "lora",
     "mask_logits",
     "mix_streams",
     "norm_rope",

@@ -1,7 +1,7 @@
 """A mixture of experts in four ops: route, dispatch, multiply by group, and combine. The last
 three also come fused."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any, Literal
@@ -70,6 +70,8 @@ class ExpertsSpec(Spec, frozen=True):
     """Whether the call has the keyword `biases`."""
     swiglu: Swiglu | None = None
     """If set, it replaces the gated "silu", and is passed as the keyword `swiglu`."""
+    lora: bool = False
+    """Whether the call has the keyword `adapt`."""
 
     @property
     def tolerance(self) -> float:
@@ -202,6 +204,11 @@ def experts_options(spec: ExpertsSpec, biases: Sequence[Tensor]) -> dict[str, An
     return options
 
 
+def _sample_update(projection: int, x: Tensor, out: Tensor, places: Tensor | None) -> None:
+    """An `adapt` that needs no weights, for trials."""
+    out.view(len(x), -1).add_(x[:, projection, None])
+
+
 def sample_experts(
     spec: ExpertsSpec, samples: Samples, few: int, std: float = 1
 ) -> tuple[list[Weight], dict[str, Any]]:
@@ -218,7 +225,7 @@ def sample_experts(
         samples.weight(spec.down, spec.width, spec.inner, count),
     ]
     biases = [samples.normal(count, each.outputs, std=std) for each in stacks if spec.bias]
-    return stacks, experts_options(spec, biases)
+    return stacks, experts_options(spec, biases) | ({"adapt": _sample_update} if spec.lora else {})
 
 
 def _try_experts(experts: Any, spec: ExpertsSpec, samples: Samples) -> Iterator[Tensor]:
@@ -252,20 +259,28 @@ def experts(
     gated: bool = True,
     biases: tuple[Tensor, Tensor] | None = None,
     swiglu: Swiglu | None = None,
+    adapt: Callable[[int, Tensor, Tensor, Tensor | None], None] | None = None,
 ) -> Tensor:
     """Run each token through its experts, with the activation `kind`, and combine the results.
 
     `rounded` is x quantised for `gate_up`, if that takes quantised inputs. An id equal to the size
     of the stack is an expert of another rank, and has the weight 0. `biases` are those of
     `gate_up` and `down`, each [stack, outputs]; the routing weights scale the second too.
+
+    `adapt(projection, x, out, places)` adds LoRA updates to the result of `gate_up` (0) and of
+    `down` (1), given its unquantised input. Both have a contiguous row for each of a token's
+    experts, at `places` or else in the order of `ids`. Without `places`, x may be the tokens.
     """
 
-    def project(rows: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+    def project(index: int, rows: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
         scheme = weight.packing.activations
         inputs = quantize(rows, scheme, weight.input_scale) if scheme else rows
-        return grouped_linear(inputs, weight, offsets, bias)
+        out = grouped_linear(inputs, weight, offsets, bias)
+        if adapt:
+            adapt(index, rows, out, places)
+        return out
 
     gate_up_bias, down_bias = biases or (None, None)
     copies, offsets, places = dispatch(x, ids, gate_up.stack)
-    inner = activation(project(copies, gate_up, gate_up_bias), kind, gated, swiglu)
-    return combine(project(inner, down, down_bias), places, weights, shared)
+    inner = activation(project(0, copies, gate_up, gate_up_bias), kind, gated, swiglu)
+    return combine(project(1, inner, down, down_bias), places, weights, shared)

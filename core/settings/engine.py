@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from core.settings.lora import LoraSettings
 from core.settings.model import ModelSettings
 from core.settings.plugins import PluginSelection
 from core.settings.pooling import PoolerConfig
@@ -38,7 +39,7 @@ Ranks = Annotated[int, Field(ge=1, le=1024)]
 Dtype = Annotated[Literal["auto", "float32", "float16", "bfloat16"], BeforeValidator(_dtype)]
 
 
-class EngineSettings(PluginSelection, ModelSettings):
+class EngineSettings(LoraSettings, PluginSelection, ModelSettings):
     """The options of `LLM`, `AsyncLLM` and every command that runs a model."""
 
     short_flags: ClassVar[dict[str, str]] = {

@@ -19,7 +19,7 @@ function(add_kernels isa)
     csrc/module.cpp csrc/threads.cpp
     csrc/integers.cpp csrc/int8_linear.cpp
     csrc/linear.cpp csrc/attention.cpp csrc/latent.cpp csrc/blocks.cpp csrc/recurrent.cpp
-    csrc/compressed.cpp csrc/streams.cpp csrc/encoder.cpp
+    csrc/lora.cpp csrc/compressed.cpp csrc/streams.cpp csrc/encoder.cpp
     csrc/experts.cpp csrc/rowwise.cpp csrc/sampling.cpp csrc/logits.cpp csrc/slots.cpp)
   target_compile_definitions(_${isa} PRIVATE CORE_${upper} CORE_MODULE=_${isa})
   target_compile_options(_${isa} PRIVATE -ffp-contract=off -fno-math-errno -Wall ${ARGN})

@@ -14,6 +14,7 @@ _OPS_BY_MODULE = {
     "compressed": ("norm_rope",),
     "encoder": ("encoder_attention", "pool_tokens"),
     "streams": ("mix_streams",),
+    "lora": ("lora",),
     "experts": ("route", "dispatch", "combine"),
     "rowwise": (
         *("rms_norm", "layer_norm", "gated_rms_norm", "square_sums", "qk_norm", "rope"),

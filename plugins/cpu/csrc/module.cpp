@@ -7,6 +7,7 @@
 
 #include "encoder.h"
 #include "kernels.h"
+#include "lora.h"
 #include "threads.h"
 #include "two_way.h"
 
@@ -66,6 +67,7 @@ NB_MODULE(CORE_MODULE, module) {
 
 #define EXPOSE(name) expose(module, #name, core::name);
   CORE_KERNELS(EXPOSE)
+  EXPOSE(lora)
   EXPOSE(two_way_attention)
   CORE_ENCODER_KERNELS(EXPOSE)
 #if defined(CORE_AVX512)

@@ -23,6 +23,7 @@ class Mixtral(Mistral):
     """The Mixtral decoder."""
 
     mlp_name = "block_sparse_moe"
+    other_names = ((r"\.block_sparse_moe\.", ".mlp."),)  # as in transformers 5, and its adapters
 
     def mlp(self, index: int) -> nn.Module:
         c = self.config

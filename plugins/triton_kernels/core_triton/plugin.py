@@ -184,13 +184,14 @@ def core_kernels() -> Iterable[Kernel]:
         "experts",
         check=_check_experts,
         repack=repack,
-        supports=("gated", "bias", "swiglu", *relu2, *_packings("gate_up", "down")),
+        supports=("gated", "bias", "swiglu", "lora", *relu2, *_packings("gate_up", "down")),
         trial_sizes=_trial_sizes_of_experts,
     )
     yield _triton(
         "route", "routing", supports=("scoring=sqrtsoftplus", "shared", "shared_gate", "hashed")
     )
     yield _triton("local_experts", "routing")
+    yield _triton("lora", "lora")
     yield _triton("linear_fp32", "linear", trial_sizes=_trial_sizes_of_linear)
     yield _triton("rms_norm_pair", "norms", check=_check_group_size)
     yield _triton("rms_norm", "norms", supports=fp32_weight)

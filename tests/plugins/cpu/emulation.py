@@ -28,6 +28,7 @@ KERNELS = (
     "rowwise",
     "sampling",
     "logits",
+    "lora",
     "slots",
 )
 BUILDS = ("emulated_neon", "emulated_avx512")

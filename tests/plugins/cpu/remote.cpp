@@ -9,6 +9,7 @@
 #include <tuple>
 
 #include "encoder.h"
+#include "lora.h"
 #include "kernels.h"
 #include "threads.h"
 #include "two_way.h"
@@ -55,6 +56,7 @@ int main() {
   CORE_KERNELS(ADD)
   ADD(two_way_attention)
   CORE_ENCODER_KERNELS(ADD)
+  ADD(lora)
 #endif
   core::start_threads(2);
   printf("%d %d\n", core::LANES, core::PANEL);

@@ -107,7 +107,7 @@ class Fallback(Model, Layer):
             matrix.device = device
 
     def forward(self, batch: Batch) -> Tensor:
-        layers = iter(self.attention)
+        layers, self._rows = iter(self.attention), len(batch.token_ids)
 
         def attend(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any) -> Any:
             return next(layers)(q, k, v, batch)
@@ -115,6 +115,7 @@ class Fallback(Model, Layer):
         return self.skeleton.hidden(batch.token_ids, batch.positions, attend)
 
     def logits(self, hidden: Tensor) -> Tensor:
+        self._rows = len(hidden)
         return self.skeleton.logits(hidden)
 
     def _plan_matrices(self, context: Context, names: NameMap, used: set[str]) -> None:
@@ -191,7 +192,12 @@ class Fallback(Model, Layer):
             )
         return name
 
-    def _multiply(self, layer: Layer, x: Tensor) -> Tensor:
+    def _multiply(self, layer: Any, x: Tensor) -> Tensor:
+        if layer._lora and x.shape[:-1].numel() != self._rows:
+            raise StartupError(
+                f"{self.architecture} has a projection that does not take one row for each token, "
+                "and so cannot have adapters. Name the others with --lora-target-modules."
+            )
         out = layer(x.reshape(-1, x.shape[-1]).to(self.dtype).contiguous())
         return out.view(*x.shape[:-1], -1).to(x.dtype)
 

@@ -1,11 +1,13 @@
 """The fused mixture of experts. Tokens are never copied: the multiply gathers its own rows."""
 
+from collections.abc import Callable
+
 import triton.language as tl
 from torch import Tensor
 
 from core.ops import Swiglu
 from core.weights import Quantized, Weight
-from core_triton.kernels.activations import activation, activation_quantize
+from core_triton.kernels.activations import activation, activation_quantize, quantize
 from core_triton.kernels.launch import cdiv, ceil_pow2, kernel, launch
 from core_triton.kernels.linear import layout_and_tile, multiply
 from core_triton.kernels.numerics import narrow
@@ -51,18 +53,24 @@ def experts(
     gated: bool = True,
     biases: tuple[Tensor | None, Tensor | None] = (None, None),
     swiglu: Swiglu | None = None,
+    adapt: Callable[[int, Tensor, Tensor, None], None] | None = None,
 ) -> Tensor:
     size = expert_class(ids.numel() // gate_up.stack)
     rows = layout_and_tile(gate_up, x.dtype, size)[1].rows
     routed = (align(ids, gate_up.stack, rows), rows)
 
     projected = multiply(quantized or x, gate_up, size, biases[0], routed)
+    if adapt:
+        adapt(0, x, projected, None)
     inner: Tensor | Quantized
-    if scheme := down.packing.activations:
+    if (scheme := down.packing.activations) and not adapt:
         inner = activation_quantize(projected, kind, gated, scheme, down.input_scale, swiglu)
     else:
-        inner = activation(projected, kind, gated, swiglu)
+        activated = activation(projected, kind, gated, swiglu)
+        inner = quantize(activated, scheme, down.input_scale) if scheme else activated
     outputs = multiply(inner, down, size, biases[1], routed)
+    if adapt:
+        adapt(1, activated, outputs, None)
 
     out = x.new_empty(x.shape)
     shared = None if shared is None else shared.contiguous()
