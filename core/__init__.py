@@ -14,12 +14,14 @@ if TYPE_CHECKING:
     from core.frontend.pooling.params import PoolingParams
     from core.frontend.prompts import TextPrompt, TokensPrompt
     from core.frontend.stats import Stats
+    from core.loading.image_processor import ImageProcessor, Tile
 
 __version__ = "0.1.0"
 __all__ = [
     "LLM",
     "AsyncLLM",
     "CompletionOutput",
+    "ImageProcessor",
     "Logprob",
     "PoolingJob",
     "PoolingOutput",
@@ -31,6 +33,7 @@ __all__ = [
     "Stats",
     "StructuredOutputsParams",
     "TextPrompt",
+    "Tile",
     "TokensPrompt",
 ]
 
@@ -53,4 +56,6 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'core' has no attribute {name!r}")
+    if name in ("ImageProcessor", "Tile"):
+        return getattr(import_module("core.loading.image_processor"), name)
     return getattr(import_module(f"core.frontend.{_MODULES.get(name, 'outputs')}"), name)

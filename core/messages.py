@@ -96,6 +96,29 @@ class KVTransfer(Struct, frozen=True):
     """The lease from which to read its prompt's pages."""
 
 
+class ImageSpan(Struct, frozen=True):
+    """An image, or one tile of it, with the run of prompt tokens that its embeddings replace."""
+
+    start: int
+    digest: bytes
+    """Equal for the images that have equal embeddings."""
+    grid: tuple[int, int]
+    """The rows and columns of its tokens."""
+    shape: tuple[int, ...]
+    pixels: bytes
+    """An array of bytes of that shape, resized but not normalised."""
+    two_way: bool = False
+    """Whether its tokens all see each other, and so must run in one step."""
+
+    @property
+    def tokens(self) -> int:
+        return self.grid[0] * self.grid[1]
+
+    @property
+    def end(self) -> int:
+        return self.start + self.tokens
+
+
 class EngineRequest(Struct, frozen=True):
     """A request as the engine takes it: one choice of one prompt, tokenised and validated."""
 
@@ -114,6 +137,7 @@ class EngineRequest(Struct, frozen=True):
     parent_id: int | None = None
     """The id of the prompt's first choice, if it has several."""
     kv_transfer: KVTransfer | None = None
+    images: tuple[ImageSpan, ...] = ()
 
 
 class TokenLogprobs(Struct, frozen=True, array_like=True):

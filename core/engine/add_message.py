@@ -1,14 +1,22 @@
 """The message that takes new requests to an engine."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Self, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from core.messages import EngineRequest, GrammarVocabulary, KVTransfer, ResumeState, Sampling
+from core.messages import (
+    EngineRequest,
+    GrammarVocabulary,
+    ImageSpan,
+    KVTransfer,
+    ResumeState,
+    Sampling,
+)
 
 T = TypeVar("T")
+_MAX_PIXEL_BYTES = 256 << 20
 
 
 class _Choice(Struct, array_like=True):
@@ -27,6 +35,7 @@ class _Choice(Struct, array_like=True):
     vocabulary: GrammarVocabulary | None
     parent_id: int | None
     kv_transfer: KVTransfer | None
+    images: int
 
 
 class Add(Struct, tag=True):
@@ -40,6 +49,7 @@ class Add(Struct, tag=True):
     prompts: list[list[int]] = []
     samplings: list[Sampling] = []
     grammars: list[str] = []
+    images: list[tuple[ImageSpan, ...]] = []
 
     @classmethod
     def pack(cls, requests: Iterable[EngineRequest]) -> Self:
@@ -61,6 +71,7 @@ class Add(Struct, tag=True):
                 request.vocabulary,
                 request.parent_id,
                 request.kv_transfer,
+                _enter(message.images, request.images),
             )
             message.choices.append(choice)
         return message
@@ -83,9 +94,24 @@ class Add(Struct, tag=True):
                 each.vocabulary,
                 each.parent_id,
                 kv_transfer=each.kv_transfer,
+                images=self.images[each.images],
             )
             for each in self.choices
         ]
+
+
+def in_messages(requests: Iterable[EngineRequest]) -> Iterator[Add]:
+    """Pack requests into one message, or into several if their images are large."""
+    batch: list[EngineRequest] = []
+    size = 0
+    for request in requests:
+        if request.images and not (batch and request.images is batch[-1].images):
+            if size > _MAX_PIXEL_BYTES:
+                yield Add.pack(batch)
+                batch, size = [], 0
+            size += sum(len(each.pixels) for each in request.images)
+        batch.append(request)
+    yield Add.pack(batch)
 
 
 def _enter(table: list[T], value: T) -> int:

@@ -34,7 +34,8 @@ class DPSync:
         """This rank's step with its padding, or None if no rank has one."""
         step = step or WorkerInput(SchedulerOutput(), drafts_to_verify=_ANY_DRAFTS)
         counts, sampled = step.scheduled.token_counts, step.scheduled.sampled
-        own = [has_requests, self._wakes, sum(counts), len(counts), len(sampled)]
+        rows = 0 if step.scheduled.image_chunks else len(counts)  # an image's token is no decode
+        own = [has_requests, self._wakes, sum(counts), rows, len(sampled)]
         own += [step.drafts_to_verify, step.drafts_to_propose]
         gathered = ops.all_gather(torch.tensor(own), self._host_group)
         working, wakes, tokens, requests, samples, to_verify, to_propose = gathered.T.tolist()

@@ -59,6 +59,7 @@ class Ready(Struct, tag=True):
     """The provider of each site's kernel."""
     kernel_fallbacks: int
     pages_by_group: dict[str, int] = {}
+    image_refusal: str = ""
     weights: list[FileStamp] = []
 
 

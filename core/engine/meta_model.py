@@ -11,6 +11,7 @@ from core.engine.cache_split import RequestLimits
 from core.engine.pooling_limits import settings_for_pooling
 from core.layers import CachingLayer
 from core.layers.caching import cache_group, pass_own_batch
+from core.layers.vision import find_tower
 from core.loading.model import PlannedModel
 from core.loading.source import ModelSource
 from core.ops import ExpertsSpec, LinearSpec, Site, StreamsSpec
@@ -131,11 +132,12 @@ class MetaModel:
         captured = self.platform.compiles and not self.platform.settings.enforce_eager
         graph_tokens = max(self.max_seqs * decode_tokens(self.lookahead), _PIECEWISE_TOKENS)
         graphs = self._activation_bytes(graph_tokens) if captured else 0
+        images = tower.workspace_bytes if (tower := find_tower(self.planned.model)) else 0
         return MemoryBudget(
             total=memory.total,
             available=memory.available,
             weights=self.planned.nbytes(),
-            workspace=request_table + self._activation_bytes(self.max_tokens) + graphs,
+            workspace=request_table + self._activation_bytes(self.max_tokens) + graphs + images,
             graphs=graphs,
             page_bytes=self.page_bytes(),
             default_cache=self.platform.default_cache_bytes,

@@ -9,12 +9,20 @@ from pydantic import ValidationError
 
 from core.errors import StartupError
 from core.frontend.chat import ChatTemplate, read_template
+from core.frontend.images.loader import ImageLoader
 from core.frontend.logits_processors import ProcessorChain
 from core.frontend.params import SamplingParams
 from core.frontend.tokenizer import Tokenizer, has_tokenizer
 from core.loading.refusal import Obstacles
 from core.loading.repository import Repository
-from core.loading.source import ModelSource, describe_model, open_repository, with_weights
+from core.loading.source import (
+    ModelSource,
+    describe_model,
+    open_repository,
+    with_vision,
+    with_weights,
+)
+from core.loading.vision import make_processor
 from core.parsers import ReasoningSyntax, ToolSyntax
 from core.plugins import Registry
 from core.settings import EngineSettings, explain
@@ -37,6 +45,7 @@ class Assets:
     reasoning_syntax: ReasoningSyntax | None
     tool_syntax: ToolSyntax | None
     logits_processors: ProcessorChain
+    images: ImageLoader
 
     @classmethod
     def load(cls, settings: EngineSettings, registry: Registry) -> Self:
@@ -47,6 +56,8 @@ class Assets:
         if settings.load_format != "dummy":
             obstacles.check(repository.weights)
         source = describe_model(repository, settings, registry, obstacles)
+        source = with_vision(source, repository, settings, registry)
+        images = ImageLoader(source, make_processor(source, registry), settings)
         template, reasoning_syntax, tool_syntax = None, None, None
         if tokenizer:
             override = _template_override(repository, settings, tokenizer)
@@ -54,7 +65,7 @@ class Assets:
             path = entry.prompt_format if entry else None
             prompt_format = registry.load(path) if path else None
             template = ChatTemplate(
-                tokenizer, override, prompt_format, settings, registry, source.config
+                tokenizer, override, prompt_format, settings, registry, source.config, images
             )
             reasoning_syntax, tool_syntax = template.reasoning_syntax, template.tool_syntax
         generation_config = repository.read_json("generation_config.json") or {}
@@ -69,7 +80,7 @@ class Assets:
         if settings.load_format != "dummy":
             source = with_weights(source, repository)
         syntaxes, processors = (reasoning_syntax, tool_syntax), ProcessorChain(registry)
-        return cls(source, tokenizer, template, defaults, eos_ids, *syntaxes, processors)
+        return cls(source, tokenizer, template, defaults, eos_ids, *syntaxes, processors, images)
 
 
 def _load_tokenizer(repository: Repository, settings: EngineSettings) -> Tokenizer | None:

@@ -115,6 +115,11 @@ class AsyncLLM:
         return self._input_processor.encode(text, add_special_tokens)
 
     @property
+    def takes_images(self) -> bool:
+        """Whether prompts may hold images."""
+        return self._input_processor.takes_images
+
+    @property
     def ready(self) -> bool:
         """False while the engine recovers from a crash. New requests are accepted, and wait."""
         return self._pool.ready

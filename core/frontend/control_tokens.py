@@ -8,7 +8,7 @@ token that covers one of those places as ordinary text.
 import itertools
 import re
 import secrets
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from core.errors import InvalidRequestError
@@ -35,6 +35,8 @@ class ChatPrompt(str):
     """Offsets of the client's text that no control token may cover. None if it is trusted."""
     reasoning: ReasoningSyntax | None = None
     """The syntax of the reasoning that may come before the answer."""
+    images: Sequence[Any] = ()
+    """The `ProcessedImage`s whose tokens it has, in order."""
 
 
 def find_control_tokens(added: Iterable[Any], template: str) -> frozenset[str]:

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from core.errors import ContextLengthError, InvalidRequestError
 from core.frontend.assets import Assets
 from core.frontend.chat import Message
+from core.frontend.images.placement import PromptImages
 from core.frontend.kv_transfer import read_params
 from core.frontend.logits_processors import ProcessorRequest, check_token_ids
 from core.frontend.params import SamplingParams
@@ -34,6 +35,8 @@ class PromptDict(TypedDict):
     prompt: NotRequired[str]
     prompt_token_ids: NotRequired[list[int]]
     cache_salt: NotRequired[str]
+    multi_modal_data: NotRequired[Mapping[str, Any]]
+    """Under "image", an image or a list of them: one for each placeholder in the prompt."""
 
 
 Prompt = str | list[int] | PromptDict
@@ -69,6 +72,10 @@ class InputProcessor:
         self._ids = itertools.count()
         self._transfer_config = settings.kv_transfer_config
         self._grammar_builder = GrammarBuilder(assets)
+
+    @property
+    def takes_images(self) -> bool:
+        return not self._assets.images.refusal
 
     def close(self) -> None:
         self._grammar_builder.close()
@@ -141,7 +148,14 @@ class InputProcessor:
         if prompt.keys() - PromptDict.__annotations__ or not well_formed:
             message = 'A prompt is text, token ids, or a dict with "prompt" or "prompt_token_ids".'
             raise InvalidRequestError(message, "prompt")
-        tokens = self._token_ids(self.encode(text or "") if ids is None else ids, "prompt")
+        images = PromptImages.of(prompt, self._assets.images)
+        if ids is None:
+            tokenizer = self._assets.tokenizer
+            whole = images.expand_text(text or "", tokenizer) if images and tokenizer else text
+            ids = self.encode(whole or "")
+        tokens = self._token_ids(ids, "prompt")
+        if images:
+            tokens = images.expand_tokens(tokens, partial(self.encode, add_special_tokens=False))
         if not tokens:
             raise InvalidRequestError("The prompt is empty. Send at least one token.", "prompt")
         if not isinstance(priority, Integral) or abs(int(priority)) >= 2**63:
@@ -169,6 +183,9 @@ class InputProcessor:
             requests.append(
                 EngineRequest(*fields, grammar=grammar, vocabulary=vocabulary, parent_id=parent_id)
             )
+        if images:
+            spans = images.spans(tokens)
+            requests = [replace(request, images=spans) for request in requests]
         if transfer := read_params(params, index, self._transfer_config):
             others = replace(transfer, hold=False)  # one lease serves every choice
             requests = [

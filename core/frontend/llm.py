@@ -36,7 +36,7 @@ from core.plugins.configuration import configure
 
 _UNSUPPORTED_OPTIONS = {
     "lora_request": "LoRA is not supported. Merge the adapter into the model.",
-    "mm_processor_kwargs": "Images, audio and video are not supported.",
+    "mm_processor_kwargs": "They apply to every prompt. Give them to LLM(...).",
     "tokenization_kwargs": "Tokenise with get_tokenizer(), and pass the token ids.",
     "chat_template_content_format": "A template gets each message's text as one string.",
 }
@@ -69,6 +69,8 @@ class LLM:
             )
             self._engine = worker.make_engine()
             self.max_model_len = self._engine.max_model_len
+            refusal = worker.meta_model.planned.image_refusal
+            assets.images.on_engine_start(self.max_model_len, refusal)
         else:
             self._engine, assets, self.max_model_len = start_ranks(
                 SyncEngineClient, engine_settings, registry

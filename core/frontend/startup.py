@@ -31,7 +31,10 @@ def start_ranks(
     client = make_client(settings, registry, platform)  # the ranks import torch meanwhile
     try:
         assets = Assets.load(settings, registry)
-        return client, assets, client.pool.start(assets.source)
+        max_model_len = client.pool.start(assets.source)
+        ready = client.pool.supervisors[0].started.result()
+        assets.images.on_engine_start(max_model_len, ready.image_refusal)
+        return client, assets, max_model_len
     except BaseException as error:
         client.pool.close()
         if isinstance(error, StartupError) and (shared := shared_instead(settings, str(error))):

@@ -26,6 +26,7 @@ from core.layers.router import HashRouter, Router, SharedExpertGate
 from core.layers.rowwise import Activation, Gate, LayerNorm, RMSNorm
 from core.layers.stack import Handoff, Stack
 from core.layers.streams import HyperConnection
+from core.layers.vision import VisionTower
 from core.layers.vocabulary import Embedding, LMHead
 
 __all__ = [
@@ -73,5 +74,6 @@ __all__ = [
     "SparseIndex",
     "Stack",
     "StackedLayout",
+    "VisionTower",
     "yarn_magnitude",
 ]

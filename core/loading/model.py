@@ -27,6 +27,7 @@ from core.loading.read_ahead import ReadAhead
 from core.loading.refusal import Obstacles, cause
 from core.loading.shards import ShardedCheckpoint
 from core.loading.source import FALLBACK, ModelSource
+from core.loading.tower import add_vision_tower
 from core.log import size as log_size
 from core.parallel.layout import Groups, ParallelLayout
 from core.platforms import Platform
@@ -46,6 +47,8 @@ class PlannedModel:
     model: Model
     context: Context
     mtp: nn.Module | None
+    image_refusal: str = ""
+    """Why it takes no images, although its source has a vision tower."""
 
     @classmethod
     def build(
@@ -72,6 +75,7 @@ class PlannedModel:
             context = _context(plain, model, platform, registry, groups)
 
         planned, checkpoint = cls(model, context, mtp), context.checkpoint
+        planned = replace(planned, image_refusal=add_vision_tower(model, source, context, registry))
         all_planned = planned._plan_layers(source, registry, obstacles)
         dense = not any(isinstance(module, Experts) for module in model.modules())
         if groups.attention.size > 1 and dense and all_planned and type(model) is not Model:

@@ -20,6 +20,7 @@ from core.loading.pooling import (
 from core.loading.quantization import choose_quantizer, choose_reader, with_config_file
 from core.loading.refusal import Obstacles
 from core.loading.rope import max_positions
+from core.loading.vision import NO_TOWER, VisionSource, describe_vision
 from core.plugins import Registry
 from core.settings import DEFAULT_MODEL, EngineSettings
 
@@ -55,6 +56,8 @@ class ModelSource(Struct, frozen=True):
     """The repository that `commit` belongs to."""
     pooling: Pooling | None = None
     """Set if the model embeds or classifies, and does not generate."""
+    vision: VisionSource | str = NO_TOWER
+    """How it takes images, or else the reason why it takes none."""
 
     @property
     def wrapped(self) -> bool:
@@ -162,6 +165,13 @@ def with_weights(source: ModelSource, repository: "Repository") -> ModelSource:
     return structs.replace(source, shards=shards, commit=repository.commit, hub_name=hub_name)
 
 
+def with_vision(
+    source: ModelSource, repository: "Repository", settings: EngineSettings, registry: Registry
+) -> ModelSource:
+    """The same source with its vision tower, if it has one that can be served."""
+    return structs.replace(source, vision=describe_vision(source, repository, settings, registry))
+
+
 def download_weights(source: ModelSource, settings: EngineSettings) -> ModelSource:
     """Fetch the shards into this host's cache, from the commit that the front end resolved."""
     from core.loading.hub import Snapshot
@@ -187,6 +197,7 @@ def describe_without_download(settings: EngineSettings, registry: Registry) -> M
     """Describe the model with its real shards if they are all on disk, else with dummy weights."""
     repository = open_repository(settings.model_copy(update={"load_format": "dummy"}), registry)
     source, shards = describe_model(repository, settings, registry), repository.shards()
+    source = with_vision(source, repository, settings, registry)
     if settings.load_format != "dummy" and shards:
         shards += dense_weights(source.pooling, repository)
         if all(path.exists() for path in shards):

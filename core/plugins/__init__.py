@@ -13,6 +13,7 @@ from core.plugins.declarations import (
     PlatformEntry,
     QuantFormatEntry,
     SettingsEntry,
+    VisionEntry,
 )
 from core.plugins.environment import TorchBuild, package_folder, torch_build
 from core.plugins.features import packing_features
@@ -38,6 +39,7 @@ __all__ = [
     "Registry",
     "SettingsEntry",
     "TorchBuild",
+    "VisionEntry",
     "hookimpl",
     "package_folder",
     "packing_features",

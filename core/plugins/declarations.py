@@ -117,6 +117,19 @@ class ModelEntry(Declaration):
 
 
 @dataclass(frozen=True)
+class VisionEntry(Declaration):
+    """How the multimodal checkpoints of one type take images. Their decoder is a `ModelEntry`."""
+
+    name: str
+    """The `model_type` at the top of config.json."""
+    _: KW_ONLY
+    processor: str
+    """A subclass of `core.ImageProcessor`."""
+    tower: str
+    """A subclass of `core.layers.VisionTower`."""
+
+
+@dataclass(frozen=True)
 class QuantFormatEntry(Declaration):
     """A way to store weights."""
 

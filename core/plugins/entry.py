@@ -27,6 +27,8 @@ _PATH_FIELDS = (
     "write_config",
     "write_tokenizer",
     "prompt_format",
+    "processor",
+    "tower",
 )
 _TYPES = {
     "name": str,

@@ -21,6 +21,7 @@ from core.plugins.declarations import (
     PlatformEntry,
     QuantFormatEntry,
     SettingsEntry,
+    VisionEntry,
 )
 from core.plugins.foreign import ForeignFlag
 from core.plugins.hints import InstallHint
@@ -61,6 +62,10 @@ class Hooks(Protocol):
         """Model classes, by architecture."""
 
     @hookspec
+    def core_vision(self) -> Iterable[VisionEntry]:
+        """Image processors and vision towers, by model type."""
+
+    @hookspec
     def core_output_parsers(self) -> Iterable[OutputParserEntry]:
         """Syntaxes in which models write reasoning and tool calls."""
 
@@ -97,6 +102,7 @@ DECLARES: dict[str, type] = {
     "quant_formats": QuantFormatEntry,
     "containers": ContainerEntry,
     "models": ModelEntry,
+    "vision": VisionEntry,
     "output_parsers": OutputParserEntry,
     "logits_processors": LogitsProcessorEntry,
     "connectors": ConnectorEntry,

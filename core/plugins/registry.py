@@ -18,6 +18,7 @@ from core.plugins.declarations import (
     OutputParserEntry,
     PlatformEntry,
     QuantFormatEntry,
+    VisionEntry,
 )
 from core.plugins.entry import paths_in
 from core.plugins.faults import FAILURES, PluginError
@@ -75,6 +76,10 @@ class Registry:
     @property
     def models(self) -> Mapping[str, ModelEntry]:
         return self._named("models")
+
+    @property
+    def vision(self) -> Mapping[str, VisionEntry]:
+        return self._named("vision")
 
     @property
     def output_parsers(self) -> tuple[OutputParserEntry, ...]:

@@ -14,6 +14,7 @@ from core.scheduler.allocators import (
 from core.scheduler.sequence import CachedSequence
 from core.scheduler.state_checkpoints import choose_checkpoints, rolling_pages
 from core.step.cache_group import CacheGroup
+from core.step.images import page_key
 from core.step.lookahead import decode_tokens
 
 _BRANCH_SEARCH_PAGES = 3  # another request's branch checkpoint is worth waiting for if this near
@@ -218,7 +219,8 @@ class KVCacheManager:
             parent = hashes[-1] if hashes else hashlib.sha256(b"salt" + prompt.salt).digest()
             end = (index + 1) * size + self._extra_hashed
             tokens = array("i", sequence.tokens(index * size, end))
-            hashes.append(hashlib.sha256(parent + tokens.tobytes()).digest())
+            images = page_key(prompt.images, index * size, end) if prompt.images else b""
+            hashes.append(hashlib.sha256(parent + tokens.tobytes() + images).digest())
             if end <= len(prompt.tokens):
                 prompt.hashes.append(hashes[-1])
         return hashes

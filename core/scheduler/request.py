@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from core.messages import EngineRequest, FinishReason
 from core.scheduler.sequence import CachedSequence, SharedPrompt
+from core.step.images import two_way_span
 from core.step.lookahead import uncommitted_drafts
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ class Request:
         self.sampling = new.sampling
         self.priority = new.priority
         self._order = (new.priority, not new.resume.output, new.id)
-        self.prompt_len = len(new.prompt)
+        self.prompt_len, self.images = len(new.prompt), prompt.images
         self.max_len = self.prompt_len + new.sampling.max_tokens
         output = list(new.resume.output)
         self.sequence = CachedSequence(prompt, output, self.prompt_len + len(output))
@@ -63,6 +64,17 @@ class Request:
     def prefill_left(self) -> int:
         """How many tokens of a running request's prefill are not scheduled yet."""
         return self.prefill_len - self.scheduled_tokens
+
+    @property
+    def smallest_chunk(self) -> int:
+        """The fewest tokens that its next chunk may have: more than one for a two-way image."""
+        span = self.images and two_way_span(self.images, self.scheduled_tokens + 1)
+        return span.end - self.scheduled_tokens if span else 1
+
+    def chunk_end(self, limit: int) -> int:
+        """The last position up to `limit` at which a chunk of its prefill may end."""
+        span = self.images and two_way_span(self.images, limit)
+        return span.start if span else limit
 
     @property
     def reusable_tokens(self) -> int:

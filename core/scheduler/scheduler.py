@@ -15,6 +15,7 @@ from core.scheduler.connector_manager import ConnectorManager
 from core.scheduler.request import Request, Status
 from core.scheduler.sequence import SharedPrompt
 from core.scheduler.waiting_queue import WaitingQueue
+from core.step.images import overlapping, without_cached_pixels
 from core.step.lookahead import max_overrun
 from core.step.pages import cdiv
 from core.step.schedule import (
@@ -91,7 +92,7 @@ class Scheduler:
         return SchedulerStats(len(self._running), held[0], self.preemptions, by_group, connectors)
 
     def add(self, new: EngineRequest, grammar: "GrammarMatcher | None" = None) -> None:
-        prompt = SharedPrompt(new.prompt, new.salt)
+        prompt = SharedPrompt(new.prompt, new.salt, images=new.images)
         if new.parent_id is not None:
             prompt = self._prompts.setdefault(new.parent_id, prompt)
         request = self._requests[new.id] = Request(new, prompt, grammar)
@@ -226,7 +227,7 @@ class Scheduler:
                 if long < request and (match := self._match(request)):
                     left[request] = request.sequence.length - match.hit_pages * self.cache.page_size
         short = [r for r in left if r.priority == long.priority and 2 * left[r] < long.prefill_left]
-        reserved = cdiv(step.token_budget, 2)
+        reserved = min(step.token_budget, max(cdiv(step.token_budget, 2), long.smallest_chunk))
         step.token_budget -= reserved
         for request in sorted(short, key=left.__getitem__):
             if not step.token_budget:
@@ -262,10 +263,12 @@ class Scheduler:
             return False
         sequence, cached = request.sequence, match.hit_pages * self.cache.page_size
         request.prefill_len, request.scheduled_tokens = sequence.length, cached
+        if (smallest := request.smallest_chunk) > step.token_budget:
+            return False
         # It starts only if there is room to fill a window, or it would soon stall.
         first_chunk = min(step.token_budget, self.cache.largest_window or step.token_budget)
         length = request.tokens_to_reserve(self._lookahead)
-        chunk_length = self._chunk_reservation(request, cached + first_chunk)
+        chunk_length = self._chunk_reservation(request, cached + max(first_chunk, smallest))
         while not (self._free_rows and self._take_pages(request, match, length, chunk_length)):
             least_urgent = self._running[-1].priority if self._running else request.priority
             if self._deferred_free or least_urgent <= request.priority:
@@ -289,6 +292,7 @@ class Scheduler:
                 computed=cached,
                 pages=[list(each.pages) for each in sequence.page_tables],
                 sampling=sampling,
+                images=without_cached_pixels(request.images, cached),
             )
         )
         return True
@@ -311,15 +315,17 @@ class Scheduler:
         return True
 
     def _grow_prefill(self, request: Request, step: _Step) -> int:
-        """Find room for the next chunk, and return where it ends. Only windows can cut it short."""
+        """Find room for the next chunk, and return where it ends. Windows may cut it short."""
         start = request.scheduled_tokens
         while True:
-            end = min(request.prefill_len, start + step.token_budget)
+            end = request.chunk_end(min(request.prefill_len, start + step.token_budget))
+            if end <= start:  # it waits for a step with room for its next image
+                return start
             wanted = self._chunk_reservation(request, end)
             # A page stays free for each other request, so that its next decode preempts nobody.
             room = self.cache.max_length(request.sequence, wanted, len(self._running) - 1)
             if room < wanted:
-                end = min(room, end - 1)
+                end = request.chunk_end(min(room, end - 1))
             if end > start:
                 self._grow(request, room, step)
                 return end
@@ -347,6 +353,8 @@ class Scheduler:
             span = PromptLogprobsSpan(len(step.requests), first - start, count, top)
             step.output.prompt_logprobs.append(span)
             request.next_prompt_logprob += count
+        if request.images and overlapping(request.images, start, end):
+            step.output.image_chunks.append((len(step.requests), start))
         samples = end == request.prefill_len and request.sampling.max_tokens > 0
         self._add_to_step(request, step, end - start, samples)
         return True

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from core.messages import ImageSpan
 from core.scheduler.allocators import RequestPageTable
 from core.scheduler.state_checkpoints import StateCheckpoints
 
@@ -17,6 +18,7 @@ class SharedPrompt:
     """Sequences share pages only if their salts are equal."""
     hashes: list[bytes] = field(default_factory=list)
     """Those hashes of its sequences that depend on the prompt alone."""
+    images: tuple[ImageSpan, ...] = ()
 
 
 @dataclass(eq=False, slots=True)

@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from core.settings.images import DEFAULT_MAX_IMAGES, Hosts, MediaLimits
 from core.settings.lora import LoraSettings
 from core.settings.model import ModelSettings
 from core.settings.plugins import PluginSelection
@@ -61,6 +62,10 @@ class EngineSettings(LoraSettings, PluginSelection, ModelSettings):
             "max_logprobs",
         ),
         "embedding, scoring and classification": ("runner", "convert", "pooler_config"),
+        "images": (
+            *("limit_mm_per_prompt", "allowed_media_domains", "max_image_bytes"),
+            *("max_image_pixels", "mm_processor_kwargs"),
+        ),
         "several devices": (
             *("pipeline_parallel_size", "data_parallel_size", "enable_expert_parallel"),
             *("enable_dp_attention", "distributed_executor_backend", "kv_transfer_config"),
@@ -101,6 +106,23 @@ class EngineSettings(LoraSettings, PluginSelection, ModelSettings):
 
     tool_call_parser: Annotated[str, Lowercase] = "auto"
     """The syntax of the model's tool calls, or `none`. `auto` goes by the chat template."""
+
+    limit_mm_per_prompt: MediaLimits = {}
+    """The most images in a prompt, as JSON such as {"image": 4}. With 0 the vision tower is not
+    loaded. Default: 100."""
+
+    allowed_media_domains: Hosts = []
+    """The hosts that images may be fetched from, or redirected to. Default: none, so that images
+    must be data URLs."""
+
+    max_image_bytes: Count = 32 << 20
+    """The largest image file."""
+
+    max_image_pixels: Annotated[Count, Field(le=160 << 20)] = 64 << 20
+    """The most pixels in an image, before it is resized for the model."""
+
+    mm_processor_kwargs: JsonObject = {}
+    """Options of the model's image processor, as JSON such as {"max_pixels": 1000000}."""
 
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"
     """`dummy` makes random weights from the config alone, for benchmarks."""
@@ -256,6 +278,10 @@ class EngineSettings(LoraSettings, PluginSelection, ModelSettings):
                 "--kv-offloading-size and --kv-offloading-dir."
             )
         return self
+
+    @property
+    def max_images(self) -> int:
+        return self.limit_mm_per_prompt.get("image", DEFAULT_MAX_IMAGES)
 
     @model_validator(mode="after")
     def _check_parallelism(self) -> Self:

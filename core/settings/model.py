@@ -46,7 +46,7 @@ class ModelSettings(Settings):
     config if that is nested."""
 
     language_model_only: bool = False
-    """Accepted for compatibility. Core always loads only the decoder of a multimodal model."""
+    """Load only the decoder of a multimodal model, which then takes no images."""
 
     trust_remote_code: bool = False
     """Accepted for compatibility. Core never runs a checkpoint's code."""

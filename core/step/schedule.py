@@ -6,7 +6,7 @@ A *row* is a request's place in the model runner's request table, which it keeps
 
 from msgspec import Struct
 
-from core.messages import EngineOutput, Sampling, TokenLogprobs
+from core.messages import EngineOutput, ImageSpan, Sampling, TokenLogprobs
 
 NULL_PAGE = 0
 """The page that is never handed out. The padding of a captured step writes here."""
@@ -26,6 +26,7 @@ class Admission(Struct, frozen=True):
     pages: list[list[int]]
     """Its row of each cache group's page table."""
     sampling: Sampling
+    images: list[ImageSpan] = []
 
 
 class PromptLogprobsSpan(Struct, frozen=True):
@@ -56,6 +57,8 @@ class SchedulerOutput(Struct):
     """The requests with a grammar, by their index in `sampled`. Their masks follow separately."""
     top_logprobs: dict[int, int] = {}
     """For the requests that want logprobs, by their index in `sampled`: how many alternatives."""
+    image_chunks: list[tuple[int, int]] = []
+    """The requests that run tokens of images: each one's index, and its chunk's first position."""
 
 
 class GrammarMasks(Struct, frozen=True, tag=True):

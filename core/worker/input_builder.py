@@ -65,8 +65,10 @@ class InputBuilder:
         stream: Stream,
         groups: Sequence[CacheGroup],
         token_budget: int,
+        fill_rope_positions: Callable[[Batch], None] | None = None,
     ) -> None:
         """The batches that it returns describe the first of `groups`, and hold the others'."""
+        self._fill_rope_positions = fill_rope_positions
         self._sites, self._table, self._groups = sites, table, groups
         self._padding_len = min(_PADDING_LEN, table.max_model_len)
         tokens = max(token_budget, table.max_requests * decode_tokens(table.lookahead))
@@ -92,6 +94,7 @@ class InputBuilder:
         self._token_ids, self._positions, self._token_rows = zeros(3, tokens)
         self._slots, self._context_lens = zeros(len(groups), tokens), zeros(len(groups), requests)
         self._initial_slots, self._last_accepted, self._one_each = zeros(3, requests + 1)
+        self._rope_positions = zeros(1, tokens)[0] if fill_rope_positions else None
         stream.upload_into(self._one_each, self._ramp)
         self._stream = stream
         self._decode_batches: dict[DecodeShape, Batch] = {}
@@ -220,6 +223,7 @@ class InputBuilder:
             rows=uploaded["rows"][:requests] if rows is None else rows,
             page_table=tables[0],
             prefills=prefills,
+            rope_positions=None if self._rope_positions is None else self._rope_positions[:tokens],
         )
         groups = {}
         for number, group in enumerate(self._groups[1:], 1):
@@ -233,6 +237,8 @@ class InputBuilder:
     def _fill(self, batch: Batch, computed: Tensor, verifying: bool = False) -> None:
         site, table = self._sites.advance, self._table
         site.run(batch, table.tokens, computed, table.max_model_len - 1, site.spec)
+        if self._fill_rope_positions:
+            self._fill_rope_positions(batch)
         for group, own in batch.groups.items():
             if slots := self._sites.slots.get(group):  # another stage may have the only layers
                 options = (verifying,) if group.kind == "state" else ()

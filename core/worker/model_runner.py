@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from core.ipc import heartbeat
+from core.layers.vision import find_tower
 from core.platforms import Pending, Platform
 from core.platforms.stream import Tensors
 from core.step.batch import Batch
@@ -13,6 +14,7 @@ from core.step.cache_group import CacheGroup
 from core.step.schedule import GrammarMasks, PromptLogprobsSpan, SchedulerOutput
 from core.worker import dummy_runs
 from core.worker.graph_runner import GraphRunner
+from core.worker.images import ImageInputs
 from core.worker.input_builder import DecodeShape, InputBuilder, StepInputs
 from core.worker.messages import PaddedSize, WorkerInput, WorkerOutput, name_logprobs
 from core.worker.request_table import RequestTable
@@ -61,7 +63,10 @@ class ModelRunner:
             lookahead=drafter.max_drafts if drafter else 0,
             cache_groups=len(groups),
         )
-        self._inputs = InputBuilder(sites, table, platform, stream, groups, token_budget)
+        tower = find_tower(graph_runner.model)
+        self._images = tower and ImageInputs(tower, platform, stream, max_requests + 1)
+        rope = self._images.fill_rope_positions if self._images else None
+        self._inputs = InputBuilder(sites, table, platform, stream, groups, token_budget, rope)
         self._sampler = Sampler(sites, graph_runner, stream, table)
         self._sampling_graphs = graph_runner.graph_set("sampling")
         self._draft_layer_graphs = graph_runner.graph_set("the drafter's layer")
@@ -118,6 +123,8 @@ class ModelRunner:
             self._table.import_rows(step.last_stage_tokens)
         self._table.update(step.scheduled)
         inputs = self._prepare_inputs(step)
+        if self._images:
+            inputs = self._images.add_to(inputs, step.scheduled)
         self.graph_runner.set_ragged(step.padded_size is not None and not inputs.decoding)
         return inputs, self.graph_runner.forward(inputs)
 
@@ -152,6 +159,8 @@ class ModelRunner:
         """Upload the step, padded with the null row to the size of a graph if there is one."""
         scheduled, runner = step.scheduled, self.graph_runner
         tokens = sum(scheduled.token_counts)
+        if scheduled.image_chunks:
+            return self._inputs.mixed(scheduled, tokens, graph=False)
         size = step.padded_size or PaddedSize(tokens, tokens == len(scheduled.rows), 0)
         if not size.decoding:
             padded = runner.padded_tokens(size.tokens)
@@ -254,6 +263,8 @@ class ModelRunner:
             self.run(
                 WorkerInput(SchedulerOutput(), padded_size=PaddedSize(self._token_budget, False, 0))
             )
+        if self._images:
+            self.run_on_stream(self._images.profile_run)
         self.warm_up_processors()
 
     def warm_up_processors(self) -> None:

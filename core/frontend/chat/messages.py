@@ -50,9 +50,7 @@ def _text(content: Any) -> str:
     if not all(isinstance(text, str) for text in texts):
         part = parts[[isinstance(text, str) for text in texts].index(False)]
         kind = str(part.get("type") if isinstance(part, Mapping) else type(part).__name__)[:50]
-        problem = (
-            f'Only text is supported: content is a string or parts of type "text", not {kind!r}.'
-        )
+        problem = f"Only text and images are supported, not a part of the type {kind!r}."
         raise InvalidRequestError(problem, "messages")
     return "\n".join(map(str, texts))
 

@@ -3,15 +3,18 @@
 import inspect
 import logging
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from core.errors import InvalidRequestError, StartupError, printable, summarize
 from core.frontend.chat.effort import EffortScale
 from core.frontend.chat.history import Fitted, HistoryFitter
+from core.frontend.chat.images import ImageWriter, take_images
 from core.frontend.chat.messages import Message, Turn, to_turn
 from core.frontend.chat.probes import TOOL, Prober, conversation
 from core.frontend.chat.renderers import Renderer, jinja_renderer
 from core.frontend.control_tokens import ChatPrompt, Escaper, without_marks
+from core.frontend.images.loader import ImageLoader
 from core.frontend.tokenizer import Tokenizer
 from core.frontend.tools import Tool
 from core.parsers import JSON_CALLS, ReasoningSyntax, ToolSyntax, choose_syntaxes
@@ -41,6 +44,7 @@ class ChatTemplate:
         settings: EngineSettings,
         registry: Registry,
         config: Mapping[str, Any],
+        images: ImageLoader | None = None,
     ) -> None:
         pretrained = tokenizer.pretrained
         self.text = str(override or pretrained.chat_template or "")
@@ -68,7 +72,13 @@ class ChatTemplate:
         markers = [*_markers(self.reasoning_syntax), *_markers(self.tool_syntax)]
         tokenizer.show(markers)
         turns = self._probe("u a u", {})
-        tokenizer.find_control_tokens("\0".join([source, turns, *markers]))
+        self._images, self._image_writer = images, None
+        if images and images.processor:
+            self._image_writer = ImageWriter(
+                images.processor, tokenizer, partial(self._render, variables={})
+            )
+        image_markers = self._image_writer.markers if self._image_writer else ()
+        tokenizer.find_control_tokens("\0".join([source, turns, *markers, *image_markers]))
         # The model's own markers stay tokens in its own text, unless they also delimit turns.
         self._call_markers = [each for each in _markers(self.tool_syntax) if each not in turns]
         thinking = self.reasoning_syntax or _USUAL_REASONING
@@ -87,7 +97,10 @@ class ChatTemplate:
         tools: Sequence[Tool] | None,
     ) -> ChatPrompt:
         self._check(messages, variables)
+        messages, sources = take_images(messages) if self._images else (messages, [])
         turns, tools = [*map(to_turn, messages)], [*map(_as_schema, tools or ())]
+        images = self._images.load(sources, "messages") if self._images and sources else []
+        writer = self._image_writer if images else None
         if not self._trusted:
             turns, tools, variables = self._escape(turns, tools, variables, continue_final_message)
         if continue_final_message:
@@ -96,13 +109,16 @@ class ChatTemplate:
             turns[-1]["content"] += _CONTINUE
         generating = add_generation_prompt and not continue_final_message
         merged = self._variables(variables)
-        text = self._fit_and_render(turns, tools, merged | {"add_generation_prompt": generating})
+        flagged = merged | {"add_generation_prompt": generating}
+        text = self._fit_and_render(turns, tools, flagged, writer)
         if continue_final_message:
             text = _cut_at_continuation(text)
         elif generating and self._turns_reasoning_off(variables, merged):
             text += self._closing_of_reasoning(text)
+        if writer:
+            text, images = writer.expand(text, images)
         prompt = ChatPrompt(text) if self._trusted else without_marks(text)
-        prompt.reasoning = self.reasoning_syntax
+        prompt.reasoning, prompt.images = self.reasoning_syntax, images
         return prompt
 
     def _check(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> None:
@@ -163,7 +179,11 @@ class ChatTemplate:
         return f"{syntax.end}\n\n" if syntax and syntax.phase(text[-_TAIL_CHARS:]) == "open" else ""
 
     def _fit_and_render(
-        self, turns: list[Turn], tools: Sequence[Tool], variables: dict[str, Any]
+        self,
+        turns: list[Turn],
+        tools: Sequence[Tool],
+        variables: dict[str, Any],
+        writer: ImageWriter | None,
     ) -> str:
         documents = _as_documents(variables.pop("documents", None))
         failures = []
@@ -171,7 +191,8 @@ class ChatTemplate:
         for fitter in (self._with_tools, self._plain) if tools else (self._plain,):
             fitted = fitter.fit(turns, tools, documents)
             try:
-                text = self._render(fitted, variables)
+                render = partial(self._render, variables=variables)
+                text = writer.render(fitted, render) if writer else render(fitted)
             except Exception as error:  # a template may raise anything about what it is given
                 failures.append(without_marks(summarize(error)))
                 continue

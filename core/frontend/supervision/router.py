@@ -4,6 +4,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 
 from core.messages import EngineRequest
+from core.step.images import page_key
 
 _REQUEST_COST_TOKENS = 128
 """Each request that a scheduler already has costs as much as this many uncached prompt tokens."""
@@ -54,5 +55,6 @@ class ReplicaRouter:
     def _hashes(self, request: EngineRequest) -> list[int]:
         chain, size = [hash(request.salt)], self._page_size
         for end in range(size, len(request.prompt), size):
-            chain.append(hash((chain[-1], *request.prompt[end - size : end])))
+            images = page_key(request.images, end - size, end) if request.images else b""
+            chain.append(hash((chain[-1], images, *request.prompt[end - size : end])))
         return chain[1:]

@@ -10,10 +10,11 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from enum import IntEnum
+from itertools import zip_longest
 
 from msgspec.structs import replace
 
-from core.engine.add_message import Add
+from core.engine.add_message import Add, in_messages
 from core.engine.commands import Reply
 from core.engine.messages import (
     Abort,
@@ -240,8 +241,10 @@ class Supervisor:
 
     def _submit(self, monitor: RankMonitor, requests: dict[int, list[EngineRequest]]) -> None:
         """DP ranks step together, so even those with nothing new are woken."""
-        for dp_rank, leader in enumerate(monitor.handles[: self._layout.dp_ranks]):
-            leader.channel.post(Add.pack(requests.get(dp_rank, [])))
+        by_rank = (in_messages(requests.get(each, [])) for each in range(self._layout.dp_ranks))
+        for messages in zip_longest(*by_rank, fillvalue=Add()):
+            for leader, message in zip(monitor.handles, messages, strict=False):
+                leader.channel.post(message)
 
     def _send_command(self, monitor: RankMonitor) -> None:
         if call := self.commands.take_pending():

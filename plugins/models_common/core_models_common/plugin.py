@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from core.plugins import InstallHint, ModelEntry, OutputParserEntry, hookimpl
+from core.plugins import InstallHint, ModelEntry, OutputParserEntry, VisionEntry, hookimpl
 from core_models_common.install_hints import HINTS
 from core_models_common.parsers import ENTRIES
 
@@ -55,6 +55,16 @@ def _encoders() -> Iterable[ModelEntry]:
             )
 
 
+_VISION = {
+    "gemma3": "Gemma3",
+    "gemma4": "Gemma4",
+    "idefics3": "Idefics3",
+    "qwen3_5": "Qwen35",
+    "qwen3_5_moe": "Qwen35",
+    "smolvlm": "Idefics3",
+}
+
+
 @hookimpl
 def core_models() -> Iterable[ModelEntry]:
     decoders = [
@@ -62,6 +72,18 @@ def core_models() -> Iterable[ModelEntry]:
         for name, path in _MODELS.items()
     ]
     return [*decoders, *_encoders()]
+
+
+@hookimpl
+def core_vision() -> Iterable[VisionEntry]:
+    return [
+        VisionEntry(
+            model_type,
+            processor=f"core_models_common.vision.processors:{family}Processor",
+            tower=f"core_models_common.vision.towers:{family}Tower",
+        )
+        for model_type, family in _VISION.items()
+    ]
 
 
 @hookimpl

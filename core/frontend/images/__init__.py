@@ -1,0 +1,1 @@
+"""The path from a request's images to the spans that the engine takes."""
