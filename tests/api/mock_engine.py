@@ -15,6 +15,7 @@ from transformers import PreTrainedTokenizerFast
 from core import AsyncLLM
 from core.frontend.assets import Assets
 from core.frontend.input_processor import InputProcessor
+from core.frontend.pooling.processor import PoolingProcessor
 from core.messages import EngineOutput, TokenLogprobs
 from core.plugins import Registry
 from core_api.app import create_app
@@ -57,6 +58,9 @@ class MockLLM(AsyncLLM):
         self.chat_template = assets.chat_template.text
         self.reasoning_syntax, self.tool_syntax = assets.reasoning_syntax, assets.tool_syntax
         self._input_processor = InputProcessor(assets, settings, self.max_model_len)
+        self._pooling = PoolingProcessor(
+            assets, settings, self.max_model_len, self._input_processor
+        )
         self.reply, self.request, self.params, self.step = "Fine.", None, None, 1
 
     @property

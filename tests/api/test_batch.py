@@ -34,7 +34,7 @@ def test_bad_lines_are_reported_the_rest_run_and_a_second_run_resumes(
         request("text", prompt="<|tell|>"),
         request("text", prompt="again"),
         request("invalid", prompt=[-1]),
-        request("elsewhere", "/v1/embeddings"),
+        request("elsewhere", "/v1/audio/speech"),
         b'{"custom_id": "\xe9"}',
         request("claude", "/v1/messages", messages=ASK, max_tokens=20),
     ]

@@ -187,7 +187,7 @@ def test_model_impl_forces_it(tmp_path, caplog, model_type, changes):
         ("bert", {"num_hidden_layers": 1}, "bidirectional"),
         ("clip", {"architectures": ["CLIPModel"]}, "no causal language model"),
         ("t5", {"architectures": ["T5ForConditionalGeneration"]}, "encoder-decoder"),
-        ("olmo", {"architectures": ["OlmoForSequenceClassification"]}, "is OlmoForCausalLM"),
+        ("olmo", {"architectures": ["OlmoForTokenClassification"]}, "is OlmoForCausalLM"),
         full("jamba", {}, "has linear_attention layers"),
         full("lfm2", {"full_attn_idxs": [1]}, "has conv layers"),
         full("rwkv", {}, "computes attention by itself"),

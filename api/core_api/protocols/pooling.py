@@ -115,6 +115,8 @@ async def _answer_inputs(
     model, chat, given = service.resolve_model(request.model), request.conversation(), request.input
     if (given is None) != bool(request.messages):
         raise InvalidRequestError("Send either input or messages.", "input")
+    if request.messages and not service.llm.chat_template:
+        raise InvalidRequestError("This model has no chat template. Send input.", "messages")
     if given == []:
         raise InvalidRequestError("input is empty. Send at least one text.", "input")
     several = isinstance(given, list) and not isinstance(given[0], int)
