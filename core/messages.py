@@ -7,7 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-FinishReason = Literal["stop", "length", "error"]
+FinishReason = Literal["stop", "length", "error", "abort"]
 
 ProcessorArguments = bytes | Sequence[int | float | Sequence[Sequence[int]]]
 """A request's arguments to one logits processor."""

@@ -18,6 +18,7 @@ from core_api.metrics import Metrics
 from core_api.middleware import AccessMiddleware
 from core_api.protocols import MODEL_ROUTES, Route
 from core_api.protocols.routes import add_model_routes, add_store_routes, add_token_routes
+from core_api.rollout_routes import add_rollout_routes
 from core_api.service import Service
 from core_api.settings import ServeSettings
 
@@ -59,6 +60,8 @@ def create_app(
     add_token_routes(app, service)
     add_store_routes(app, service)
     _add_operations_routes(app, service, metrics)
+    if settings.server_dev_mode:
+        add_rollout_routes(app, service)
     return app
 
 
@@ -87,6 +90,8 @@ def _add_operations_routes(app: FastAPI, service: Service, metrics: Metrics) -> 
         service.llm.check_health()
         if service.draining:
             raise retry_later(503, "The server is shutting down.", 5)
+        if not service.llm.ready and service.llm.is_sleeping():
+            raise retry_later(503, "The engine is asleep.", 5)
         if not service.llm.ready:
             raise retry_later(503, "The engine is recovering from a failure.", 5)
         return Response()

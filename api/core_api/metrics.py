@@ -20,6 +20,7 @@ log = logging.getLogger("core.api")
 
 LOG_SECONDS = 10
 _FORMAT = "text/plain; version=0.0.4; charset=utf-8"
+_SLEEP_STATES = ("awake", "weights_offloaded", "discard_all")
 _GAUGES = {
     "vllm:num_requests_running": ("running", "Requests that are running."),
     "vllm:num_requests_waiting": ("waiting", "Requests that are waiting to run."),
@@ -86,6 +87,8 @@ class Metrics(Collector):
             )
             full_name = _CONNECTOR_NAMES.get(stem, f"core:connector_{stem}")
             yield _metric(labels, kind, full_name, f"KV connectors: {stem}.", ({}, value))
+        states = (({"sleep_state": each}, each == stats.sleep_state) for each in _SLEEP_STATES)
+        yield _metric(labels, "gauge", "vllm:engine_sleep_state", "1 for the current.", *states)
         cache = {
             "block_size": str(settings.block_size),
             "num_gpu_blocks": str(stats.pages),

@@ -92,6 +92,7 @@ class ServeSettings(ServiceSettings):
         "prompts and answers": ("max_stored_response_bytes",),
         "failures": ("shutdown_timeout",),
         "logs": ("disable_log_stats", "access_log", "otlp_traces_endpoint"),
+        "RL rollouts": ("server_dev_mode",),
         "CORS and TLS": (
             *("allowed_origins", "allowed_methods", "allowed_headers", "allow_credentials"),
             *("ssl_certfile", "ssl_keyfile", "ssl_ca_certs", "ssl_cert_reqs"),
@@ -108,6 +109,12 @@ class ServeSettings(ServiceSettings):
         default_factory=lambda: [key] if (key := os.environ.get("VLLM_API_KEY")) else [], repr=False
     )
     """Every route but /health and /ready then needs one of these keys. Unset, VLLM_API_KEY."""
+
+    server_dev_mode: bool = Field(
+        default_factory=lambda: os.environ.get("VLLM_SERVER_DEV_MODE") == "1"
+    )
+    """Serve /sleep, /wake_up, /reset_prefix_cache and the routes that replace the weights, to
+    anyone who may send a request. Unset, whether VLLM_SERVER_DEV_MODE is 1."""
 
     allowed_origins: StringList = []
     """Turns CORS on, for web pages from these origins. * is any."""

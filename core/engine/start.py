@@ -35,6 +35,8 @@ from core.engine.memory_fit import check_fit
 from core.engine.meta_model import MetaModel, open_platform
 from core.engine.rank_connectors import RankConnectors
 from core.engine.rendezvous import Rendezvous
+from core.engine.rollouts.sleeper import Sleeper, check_can_sleep
+from core.engine.rollouts.updater import WeightUpdater
 from core.ipc import heartbeat
 from core.kernels.selection import presume_kernels
 from core.loading.source import ModelSource, download_weights
@@ -63,6 +65,9 @@ class Worker:
     kernels: dict[str, str]
     """The provider of each site's kernel."""
     kernel_fallbacks: int
+    updater: WeightUpdater
+    sleeper: Sleeper | None
+    """None without --enable-sleep-mode."""
     connectors: RankConnectors
 
     def make_engine(self) -> Engine:
@@ -113,6 +118,8 @@ def start_worker(
     began = time.monotonic()
     platform = open_platform(settings, registry, place)
     check_same_device(rendezvous, platform)
+    if settings.enable_sleep_mode:
+        check_can_sleep(platform)
     groups = rendezvous.connect_groups(platform)
     if source.commit and not all(Path(shard).exists() for shard in source.shards or ()):
         _build_if_it_fits(structs.replace(source, shards=None), platform, registry, groups)
@@ -138,7 +145,9 @@ def start_worker(
 
     budget, limits = meta_model.budget(platform.memory()), meta_model.limits
     cache = agree_on_cache("estimated", budget, limits)
-    meta_model.planned.load(cache.max_len)
+    updater = WeightUpdater(meta_model, registry, cache.max_len)
+    model = meta_model.planned.load(cache.max_len)
+    sleeper = Sleeper(model, platform) if settings.enable_sleep_mode else None
     rendezvous.gather("loaded", True)
     loaded = time.monotonic()
     if platform.compiles:
@@ -149,11 +158,23 @@ def start_worker(
 
     agreement = CaptureAgreement(rendezvous, settings.step_timeout / 2)
     model_runner = meta_model.model_runner(cache, capturer, agreement)
+    if sleeper:
+        sleeper.adopt_cache()
     model_runner.warm_up()
     log.info("Warm-up: %.1f s", time.monotonic() - loaded)
     connectors.attach(list(cache.pages), model_runner.stream)
     fallbacks = sum(choice.fell_back for choice in choices)
-    return Worker(meta_model, rendezvous, model_runner, cache, kernels, fallbacks, connectors)
+    return Worker(
+        meta_model,
+        rendezvous,
+        model_runner,
+        cache,
+        kernels,
+        fallbacks,
+        updater,
+        sleeper,
+        connectors,
+    )
 
 
 def _build_if_it_fits(

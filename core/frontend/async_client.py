@@ -6,10 +6,10 @@ from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
-from core.errors import EngineDeadError
 from core.frontend.output_processor import OutputProcessor
 from core.frontend.outputs import RequestOutput
 from core.frontend.request_state import RequestState
+from core.frontend.rollouts.gate import RequestGate
 from core.frontend.stats import Stats, sum_by_group, sum_replicas
 from core.frontend.supervision.replica_pool import ReplicaPool
 from core.frontend.supervision.supervisor import ReplicaState, Supervisor
@@ -29,8 +29,8 @@ class OutputCollector:
     the consumer falls far behind, its requests are paused until it has caught up.
     """
 
-    def __init__(self, pool: ReplicaPool, request_ids: list[int]) -> None:
-        self._pool, self._request_ids = pool, request_ids
+    def __init__(self, pool: ReplicaPool, gate: RequestGate, request_ids: list[int]) -> None:
+        self._pool, self._gate, self._request_ids = pool, gate, request_ids
         self.ready: dict[RequestState, None] = {}
         """The states that have output to take, as an ordered set."""
         self._waiter: asyncio.Future[None] | None = None
@@ -45,7 +45,7 @@ class OutputCollector:
         self._unread_tokens += num_tokens
         if self._unread_tokens > self._max_unread and self.ready and not self._paused:
             self._paused = True
-            self._pool.pause(self._request_ids, True)
+            self._gate.pause(self._request_ids, True)
 
     def take(self) -> RequestOutput:
         """Return the new output of the state that has been ready longest."""
@@ -60,7 +60,7 @@ class OutputCollector:
         """Return a future for the next `wake`. The consumer has caught up, so any pause ends."""
         self._pool.check_health()
         if self._paused:
-            self._pool.pause(self._request_ids, False)
+            self._gate.pause(self._request_ids, False)
         self._unread_tokens, self._paused = 0, False
         self._waiter = asyncio.Future(loop=loop)
         return self._waiter
@@ -80,6 +80,7 @@ class AsyncEngineClient:
         self._collectors: set[OutputCollector] = set()  # to wake if the engine dies
         self._loop: asyncio.AbstractEventLoop | None = None
         self.pool = ReplicaPool(settings, registry, platform, self._on_outputs)
+        self.gate = RequestGate(self.pool, self._output_processor, self._wake_streams)
         self._replica_stats = own = [Stats() for _ in self.pool.supervisors]
         self._stats = Stats(replicas=own) if len(own) > 1 else own[0]
 
@@ -96,7 +97,10 @@ class AsyncEngineClient:
         request_ids = [request.id for state in states for request in state.requests]
         loop, remaining = asyncio.get_running_loop(), len(states)
         with self._collecting(request_ids) as collector:
+            while not self.gate.is_open:
+                await collector.wait(loop)
             try:
+                self.gate.on_entry(states)
                 routes = self.pool.add(request for state in states for request in state.requests)
                 stats = {key: self._replica_stats[replica] for key, replica in routes.items()}
                 self._output_processor.add(states, collector.put, stats)
@@ -112,14 +116,14 @@ class AsyncEngineClient:
     async def watch(self) -> NoReturn:
         """Wait until the engine stops for good, and raise the cause."""
         with self._collecting([]) as collector:
-            await collector.wait(asyncio.get_running_loop())
-        raise EngineDeadError(self.pool.failure)
+            while True:  # waiting raises once the engine has stopped
+                await collector.wait(asyncio.get_running_loop())
 
     @contextmanager
     def _collecting(self, request_ids: list[int]) -> Iterator[OutputCollector]:
         self._loop = asyncio.get_running_loop()
         self.pool.check_health()
-        self._collectors.add(collector := OutputCollector(self.pool, request_ids))
+        self._collectors.add(collector := OutputCollector(self.pool, self.gate, request_ids))
         try:
             yield collector
         finally:
@@ -134,8 +138,11 @@ class AsyncEngineClient:
     def _process(self, replica: int, outputs: list[EngineOutput], now: float) -> None:
         self.pool.abort(self._output_processor.process(outputs, now, self._replica_stats[replica]))
         if self.pool.failure:
-            for collector in self._collectors:
-                collector.wake()
+            self._wake_streams()
+
+    def _wake_streams(self) -> None:
+        for collector in self._collectors:
+            collector.wake()
 
 
 def _refresh_gauges(stats: Stats, supervisor: Supervisor) -> None:

@@ -11,6 +11,10 @@ from core.frontend.outputs import RequestOutput
 from core.frontend.pooling.job import PoolingJob
 from core.frontend.pooling.params import PoolingParams, with_truncation
 from core.frontend.pooling.processor import PoolingProcessor, ScoreInputs
+from core.frontend.rollouts.async_control import AsyncRolloutControl
+from core.frontend.rollouts.control import RolloutControl
+from core.frontend.rollouts.gate import PauseMode
+from core.frontend.rollouts.update_files import Weights
 from core.frontend.startup import start_ranks
 from core.frontend.stats import Stats
 from core.frontend.tools import Tool
@@ -32,6 +36,15 @@ class AsyncLLM:
         )
         self._pool = self._client.pool
         self._close_pool = weakref.finalize(self, self._pool.close)
+        pool = self._pool
+        self._control = RolloutControl(
+            lambda *call: pool.call(*call).result(),
+            pool.close,
+            assets.source,
+            engine_settings,
+            registry,
+        )
+        self._rollouts = AsyncRolloutControl(self._control, self._client.gate)
         self.model_name = assets.source.name
         self.tokenizer = assets.tokenizer
         self.chat_template = assets.chat_template.text if assets.chat_template else ""
@@ -114,6 +127,37 @@ class AsyncLLM:
         """Return the token ids of a prompt. Thread-safe."""
         return self._input_processor.encode(text, add_special_tokens)
 
+    async def sleep(self, level: int = 1, mode: PauseMode = "abort") -> None:
+        """Stop serving until `wake_up`. New requests wait.
+
+        Level 0 only stops new requests. Level 1 also releases the memory of the KV cache and the
+        weights, and keeps a copy of the weights. Level 2 keeps none. Both need `enable_sleep_mode`.
+        By `mode`, running requests are aborted, waited for, or kept to be resumed.
+        """
+        await self._rollouts.sleep(level, mode)
+
+    async def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """Take back the memory with these tags, "weights" and "kv_cache", or else all of it.
+
+        Requests run again once both are back.
+        """
+        await self._rollouts.wake_up(tags)
+
+    def is_sleeping(self) -> bool:
+        return self._control.is_sleeping
+
+    async def update_weights(
+        self, weights: Weights, *, partial: bool = False, mode: PauseMode = "wait"
+    ) -> int:
+        """As `LLM.update_weights`. Running requests first finish on the old weights, or with the
+        mode "abort" are ended. New ones wait for the new weights."""
+        return await self._rollouts.update_weights(weights, partial, mode)
+
+    async def reset_prefix_cache(self) -> bool:
+        """Keep later prompts from reusing anything that is cached now. It always succeeds."""
+        self._control.reset_prefix_cache()
+        return True
+
     @property
     def takes_images(self) -> bool:
         """Whether prompts may hold images."""
@@ -121,13 +165,17 @@ class AsyncLLM:
 
     @property
     def ready(self) -> bool:
-        """False while the engine recovers from a crash. New requests are accepted, and wait."""
-        return self._pool.ready
+        """False while the engine sleeps or recovers from a crash. New requests then wait."""
+        return self._pool.ready and not self.is_sleeping()
 
     @property
     def stats(self) -> Stats:
         """Counts and timings. This is a live object, so copy any value that you want to keep."""
-        return self._client.stats()
+        stats = self._client.stats()
+        for each in (stats, *stats.replicas):
+            each.sleep_state = self._control.sleep_state
+            each.ready &= not self.is_sleeping()
+        return stats
 
     def check_health(self) -> None:
         """Raises EngineDeadError if the engine has stopped for good."""
@@ -140,6 +188,7 @@ class AsyncLLM:
     def close(self) -> None:
         """Stop the engine. Open streams raise EngineDeadError."""
         self._close_pool()
+        self._control.close()
         self._close_input_processor()
 
     async def __aenter__(self) -> Self:

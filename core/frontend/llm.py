@@ -9,7 +9,6 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
-from msgspec.structs import replace
 from rich.console import Console
 from rich.progress import Progress
 
@@ -27,6 +26,9 @@ from core.frontend.pooling.outputs import PoolingRequestOutput
 from core.frontend.pooling.params import PoolingParams, with_truncation
 from core.frontend.pooling.processor import PoolingBatch, PoolingProcessor, ScoreInputs
 from core.frontend.request_state import RequestState
+from core.frontend.rollouts.control import RolloutControl
+from core.frontend.rollouts.gate import PauseMode, check_mode
+from core.frontend.rollouts.update_files import Weights
 from core.frontend.startup import start_ranks
 from core.frontend.sync_client import SyncEngineClient
 from core.frontend.tools import Tool
@@ -79,7 +81,12 @@ class LLM:
         self._settings, self._registry = engine_settings, registry
         self._tokenizer, self._defaults = assets.tokenizer, assets.defaults
         self._other_template: tuple[str, InputProcessor] | None = None
-        self._cache_resets = 0
+        this = weakref.proxy(self)  # so that dropping an LLM frees it at once
+        self._control = RolloutControl(
+            lambda *call: this._call_ranks(*call),
+            lambda _: this._engine.close(),
+            *(assets.source, engine_settings, registry),
+        )
         self._input_processor = InputProcessor(assets, engine_settings, self.max_model_len)
         self._pooling = PoolingProcessor(
             assets, engine_settings, self.max_model_len, self._input_processor
@@ -178,8 +185,39 @@ class LLM:
 
     def reset_prefix_cache(self) -> bool:
         """Keep later prompts from reusing anything that is cached now. It always succeeds."""
-        self._cache_resets += 1  # which joins their salt, so the old pages are evicted unused
+        self._control.reset_prefix_cache()
         return True
+
+    def sleep(self, level: int = 1, mode: PauseMode = "abort") -> None:
+        """Stop serving until `wake_up`.
+
+        Level 0 only stops new requests. Level 1 also releases the memory of the KV cache and the
+        weights, and keeps a copy of the weights. Level 2 keeps none. Both need `enable_sleep_mode`.
+        No request runs between calls of `generate`, so `mode` makes no difference.
+        """
+        check_mode(mode)
+        self._thread.submit(self._control.sleep, level).result()
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """Take back the memory with these tags, "weights" and "kv_cache", or else all of it.
+
+        Requests run again once both are back.
+        """
+        self._thread.submit(self._control.wake_up, tags).result()
+
+    def is_sleeping(self) -> bool:
+        return self._control.is_sleeping
+
+    def update_weights(self, weights: Weights, *, partial: bool = False) -> int:
+        """Replace the weights on every rank, reset the prefix cache, and return the new version.
+
+        `weights` is a checkpoint's folder, a `state_dict()`, or pairs of a name and a tensor. They
+        must be the whole model's, unless `partial`. A bad update raises, and changes nothing.
+        """
+        files = self._control.open(weights)  # on this thread, where a generator expects to run
+        return self._thread.submit(
+            lambda: self._control.apply(self._control.stage(files, partial))
+        ).result()
 
     def get_tokenizer(self) -> Any:
         """Return the transformers tokenizer, or None if there is none."""
@@ -191,6 +229,7 @@ class LLM:
         self._input_processor.close()
         if engine:
             self._thread.submit(engine.close).result()
+        self._control.close()
 
     def __enter__(self) -> Self:
         return self
@@ -202,16 +241,18 @@ class LLM:
         self, command: Command, keep_as: str | None = None, forget: Sequence[str] = ()
     ) -> list[Any]:
         """Run a command on every rank, as `ReplicaPool.call` does, and wait for the results."""
+        return self._thread.submit(self._call_ranks, command, keep_as, forget).result()
 
-        def call() -> list[Any]:
-            if (engine := self._engine) is None:
-                raise EngineDeadError("This LLM was closed. Create another.")
-            if isinstance(engine, SyncEngineClient):
-                return engine.pool.call(command, keep_as, forget).result()
-            engine.finish_steps()  # of an interrupted call, whose outputs nobody wants
-            return [engine.call(command).result()]
-
-        return self._thread.submit(call).result()
+    def _call_ranks(
+        self, command: Command, keep_as: str | None, forget: Sequence[str]
+    ) -> list[Any]:
+        """The part of `_call` that runs on the engine's thread."""
+        if (engine := self._engine) is None:
+            raise EngineDeadError("This LLM was closed. Create another.")
+        if isinstance(engine, SyncEngineClient):
+            return engine.pool.call(command, keep_as, forget).result()
+        engine.finish_steps()  # of an interrupted call, whose outputs nobody wants
+        return [engine.call(command).result()]
 
     def _with_template(self, template: str) -> InputProcessor:
         """A processor that only renders. It has its own tokenizer, which learns from a template."""
@@ -228,9 +269,6 @@ class LLM:
 
     def _complete(self, states: list[RequestState], use_tqdm: bool) -> None:
         """Run these prompts to their end, on the engine's thread."""
-        for state in states if self._cache_resets else ():
-            salt = state.requests[0].salt + b"reset %d" % self._cache_resets
-            state.requests = [replace(request, salt=salt) for request in state.requests]
         cancelled, show_progress = threading.Event(), use_tqdm and sys.stderr.isatty()
         try:
             self._thread.submit(self._run, states, cancelled, show_progress).result()
@@ -242,6 +280,8 @@ class LLM:
     ) -> None:
         if (engine := self._engine) is None:
             raise EngineDeadError("This LLM was closed. Create another.")
+        self._control.check_awake()
+        self._control.add_salt(states)
         processor = self._output_processor
         requests = processor.add(states)
         progress = Progress(console=Console(stderr=True), transient=True)

@@ -24,6 +24,9 @@ class OutputProcessor:
     def num_unfinished(self) -> int:
         return len(self._unfinished)
 
+    def unfinished_ids(self) -> list[int]:
+        return list(self._unfinished)
+
     def add(
         self,
         states: Iterable[RequestState],

@@ -145,11 +145,11 @@ class RequestState:
 
     def apply(self, output: EngineOutput) -> FinishReason | None:
         """Add an output of an unfinished choice. Returns its finish reason, if it ends here."""
-        if output.id == self.requests[0].id:
+        if output.id == self.requests[0].id and output.finish_reason != "abort":
             self._cached_tokens, self.pooled = output.cached_tokens, output.pooled
             if output.kv_lease:
                 self._kv_transfer_params = write_params(output.kv_lease)
-        self._failed |= output.finish_reason == "error"
+        self._failed |= output.finish_reason in ("error", "abort")
         self._drafted += output.drafted
         self._accepted += output.accepted
         if output.prompt_logprobs and (prompt_logprobs := self._prompt_logprobs):

@@ -117,6 +117,8 @@ class Stats:
     """The same figures for each replica, if there are several."""
     connectors: dict[str, int] = field(default_factory=dict)
     """What the KV connectors report, by name, since the engine last started."""
+    sleep_state: str = "awake"
+    """Whether memory is released: "awake", "weights_offloaded" or "discard_all", as in vLLM."""
 
     @property
     def cache_usage(self) -> float:

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
@@ -52,10 +52,15 @@ class PlannedModel:
 
     @classmethod
     def build(
-        cls, source: ModelSource, platform: Platform, registry: Registry, groups: Groups
+        cls,
+        source: ModelSource,
+        platform: Platform,
+        registry: Registry,
+        groups: Groups,
+        make_context: Callable[[Model], Context] | None = None,
     ) -> Self:
         """Every tensor's name and shape is checked here, before any is read. A refusal names all
-        that is wrong at once."""
+        that is wrong at once. A weight update passes `make_context`, to read its own files."""
         obstacles, settings = Obstacles(source.name), platform.settings
         entry = registry.models[FALLBACK if source.fallback else source.architecture]
         kind, model, mtp = registry.load(entry.load, settings), None, None
@@ -69,7 +74,10 @@ class PlannedModel:
             obstacles.check(_keep_own_stage, model, mtp, source, groups)
         # A bare Model has no layers, and lets the files and their format be checked all the same.
         model = Model(ModelConfig({})) if model is None else model
-        context = obstacles.check(_context, source, model, platform, registry, groups)
+        if make_context:
+            context: Context | None = make_context(model)
+        else:
+            context = obstacles.check(_context, source, model, platform, registry, groups)
         if not context:  # the layers can still be checked against the config
             plain = structs.replace(source, shards=None, reader=None, quantizer=None)
             context = _context(plain, model, platform, registry, groups)
@@ -84,7 +92,7 @@ class PlannedModel:
         for name, parameter in model.named_parameters():
             obstacles.check(checkpoint.expect, name, tuple(parameter.shape))
         obstacles.refuse()
-        if groups.stages.size == 1 and not platform.settings.enable_expert_parallel:
+        if groups.stages.size == 1 and not (settings.enable_expert_parallel or make_context):
             _warn_of_unused_tensors(model, checkpoint)  # otherwise other ranks use them
         return planned
 
@@ -93,11 +101,12 @@ class PlannedModel:
         layers = sum(layer.nbytes(self.context) for _, layer in self._layers())
         return layers + plain * getattr(torch, self.context.dtype).itemsize
 
-    def load(self, max_model_len: int) -> Model:
+    def load(self, max_model_len: int, on_layer: Callable[[Layer], None] | None = None) -> Model:
+        """Read the weights. A weight update passes `on_layer`, and is given each loaded layer."""
         context = replace(self.context, max_model_len=max_model_len)
         sizes = {layer: layer.nbytes(context) for _, layer in self._layers()}
         columns = (*Progress.get_default_columns(), DownloadColumn(binary_units=True))
-        quiet = not log.isEnabledFor(logging.INFO) or context.platform.absent
+        quiet = not log.isEnabledFor(logging.INFO) or context.platform.absent or bool(on_layer)
         ahead, began = ReadAhead(context.checkpoint, context.parts), time.monotonic()
         progress = Progress(*columns, console=Console(stderr=True), disable=quiet)
         with progress, closing(ahead), _share_of_cores(context.platform):
@@ -105,6 +114,8 @@ class PlannedModel:
             for layer, size in sizes.items():
                 ahead.advance(size)
                 layer.load(context)
+                if on_layer:
+                    on_layer(layer)
                 heartbeat.tick()
                 if size:
                     release_freed_memory()
@@ -256,6 +267,15 @@ def _context(
         precision = replace(precision, cache=settings.kv_cache_dtype)
 
     checkpoint = open_checkpoint(source, model, registry, stored)
+    weights = open_format(source, checkpoint, settings, registry)
+    max_len = settings.max_model_len or source.max_len
+    return Context(platform, precision, checkpoint, weights, max_len, groups)
+
+
+def open_format(
+    source: ModelSource, checkpoint: Checkpoint, settings: EngineSettings, registry: Registry
+) -> WeightFormat:
+    """Return the format that reads a checkpoint's matrices, and quantises them if -q asks."""
     weights: WeightFormat = Unquantized(checkpoint)
     if source.reader:
         config = source.config["quantization_config"]
@@ -270,5 +290,4 @@ def _context(
         weights = quantizer(weights, settings)
     if checkpoint.synthetic:
         weights = DummyFormat(weights)
-    max_len = settings.max_model_len or source.max_len
-    return Context(platform, precision, checkpoint, weights, max_len, groups)
+    return weights

@@ -4,6 +4,7 @@ from core.platforms.builds import Build, Launch
 from core.platforms.capture import CaptureError, Capturer
 from core.platforms.host import HostPlatform
 from core.platforms.platform import Memory, Platform, Precision
+from core.platforms.releasable import ReleasableMemory
 from core.platforms.resources import host_memory, usable_cores
 from core.platforms.stream import Pending, Stream, Tensors
 from core.platforms.tracing import Tracer, repeater, tensors
@@ -18,6 +19,7 @@ __all__ = [
     "Pending",
     "Platform",
     "Precision",
+    "ReleasableMemory",
     "Stream",
     "Tensors",
     "Tracer",

@@ -10,6 +10,7 @@ import torch
 
 from core.parallel import ALONE, Place
 from core.platforms.platform import Memory, Platform, Precision
+from core.platforms.releasable import ReleasableMemory
 from core.platforms.resources import host_memory, usable_cores
 from core.platforms.stream import Stream
 from core.platforms.thread_stream import ThreadStream
@@ -68,6 +69,9 @@ class HostPlatform(Platform):
         with contextlib.suppress(AttributeError, OSError):  # not every OS has huge pages
             memory.madvise(mmap.MADV_HUGEPAGE)
         return memory
+
+    def releasable(self, tensors: Sequence[torch.Tensor]) -> ReleasableMemory | None:
+        return ReleasableMemory.on_host(tensors)
 
     def stream(self) -> Stream:
         return ThreadStream()

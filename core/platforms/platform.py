@@ -15,6 +15,7 @@ from core.errors import StartupError
 from core.parallel import ALONE, Group, Place
 from core.platforms.builds import Launch
 from core.platforms.capture import Capturer
+from core.platforms.releasable import ReleasableMemory
 from core.platforms.stream import Stream
 from core.settings import EngineSettings
 from core.weights import Capabilities
@@ -107,6 +108,11 @@ class Platform(ABC):
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         """Allocate zeroed memory that lasts as long as the engine, such as the cache."""
         return torch.zeros(tuple(shape), dtype=dtype, device=self.device)
+
+    def releasable(self, tensors: Sequence[torch.Tensor]) -> ReleasableMemory | None:
+        """For --enable-sleep-mode: return a handle on these tensors' memory, or None if this
+        platform cannot release any. No step is captured yet, so it may move them, with `set_`."""
+        return None
 
     @abstractmethod
     def stream(self) -> Stream: ...

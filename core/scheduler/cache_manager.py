@@ -195,6 +195,11 @@ class KVCacheManager:
             allocator.release(table)
         sequence.page_tables, sequence.capacity, sequence.published_pages = [], 0, 0
 
+    def forget_prefixes(self) -> None:
+        """Empty the prefix cache, because its pages are about to lose their values or meaning."""
+        for allocator in self.allocators:
+            allocator.pool.unpublish_all()
+
     def _register_prefill(self, sequence: CachedSequence, match: PrefixMatch) -> None:
         """Choose a new prefill's checkpoints, and record what it will add to the prefix cache."""
         hashes = self._hash_up_to(sequence, self._hashable(sequence))

@@ -77,6 +77,12 @@ class PagePool:
         else:
             self._unused.append(page)
 
+    def unpublish_all(self) -> None:
+        """Make no page findable. Those that are held stay with their holders."""
+        self._unused += [*self._cached, *self._demoted]
+        for table in (self._cached, self._demoted, self._by_hash, self._hashes):
+            table.clear()
+
     def demote(self, page: int) -> None:
         """Mark a cached page as unlikely to be used again."""
         if page in self._cached:

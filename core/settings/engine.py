@@ -80,6 +80,7 @@ class EngineSettings(LoraSettings, PluginSelection, ModelSettings):
             *("platform", "emulate", "kernel", "strict_kernels", "enforce_eager", "cache_dir"),
             "tuning_seconds",
         ),
+        "RL rollouts": ("enable_sleep_mode",),
         "failures": ("step_timeout", "load_timeout", "max_restarts"),
     }
 
@@ -249,6 +250,9 @@ class EngineSettings(LoraSettings, PluginSelection, ModelSettings):
     """Run only prefills or only decodes, beside other servers and behind a router, as JSON:
     {"kv_connector": "NixlConnector", "kv_role": "kv_producer" or "kv_consumer", ...}."""
 
+    enable_sleep_mode: bool = False
+    """Keep the weights and the KV cache in memory that `sleep` can release."""
+
     generation_config: Literal["auto", "none", "vllm"] = "auto"
     """`auto` takes sampling defaults from the model. `none`, or vLLM's `vllm`, does not."""
 
@@ -287,4 +291,9 @@ class EngineSettings(LoraSettings, PluginSelection, ModelSettings):
     def _check_parallelism(self) -> Self:
         if self.enable_dp_attention and self.pipeline_parallel_size > 1:
             raise ValueError("--enable-dp-attention does not combine with -pp. Drop one of them.")
+        if self.enable_sleep_mode and self.kv_transfer_config:
+            raise ValueError(
+                "--enable-sleep-mode would release pages that --kv-transfer-config lends to other "
+                "servers. Drop one of them."
+            )
         return self

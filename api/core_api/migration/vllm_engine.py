@@ -157,10 +157,14 @@ ROWS = (
         "offload-num-in-group= offload-prefetch-step= offload-params=...",
         "Offloading weights is not supported. Use -q, -tp or -pp: `core plan` says which fits.",
     ),
+    same("enable-sleep-mode"),
     refused(
-        "enable-sleep-mode sleep-mode-offload-cudagraph sleep-preserve-parameter-names=... "
-        "enable-nccl-comm-suspend weight-transfer-config=",
-        "Sleeping and replacing weights are not supported. Stop the engine, and start another.",
+        "sleep-mode-offload-cudagraph sleep-preserve-parameter-names=... enable-nccl-comm-suspend",
+        "Sleeping releases the matrices and the KV cache, and keeps all else. Drop the flag.",
+    ),
+    refused(
+        "weight-transfer-config=",
+        "Weights arrive through update_weights() or /update_weights_from_disk, not NCCL or IPC.",
     ),
     refused(
         "profiler-config= ray-workers-use-nsight enable-layerwise-nvtx-tracing",

@@ -99,6 +99,8 @@ class MessagesBuilder(BlocksBuilder):
         if last and last.finish_reason == "length":
             reached = self.generation.generated >= self._max_tokens
             reason = "max_tokens" if reached else "model_context_window_exceeded"
+        elif last and last.finish_reason == "abort":
+            reason = "pause_turn"
         elif last and isinstance(last.stop_reason, str):
             reason, sequence = "stop_sequence", last.stop_reason
         elif last:

@@ -27,7 +27,7 @@ def _kind(block: Block) -> str:
 
 
 def _status(last: CompletionOutput | None) -> str:
-    return "incomplete" if last and last.finish_reason == "length" else "completed"
+    return "incomplete" if last and last.finish_reason in ("length", "abort") else "completed"
 
 
 def _call(block: Block, tool: Tool) -> Json:

@@ -130,8 +130,8 @@ class ReplicaPool:
             supervisor.wake()
         return gather(results)
 
-    def close(self) -> None:
-        self._fail("The engine was closed.")
+    def close(self, reason: str = "The engine was closed.") -> None:
+        self._fail(reason)
         if self._closing.acquire(blocking=False):  # never released: only the first call closes
             for supervisor in self.supervisors:
                 supervisor.close()

@@ -15,7 +15,7 @@ from itertools import zip_longest
 from msgspec.structs import replace
 
 from core.engine.add_message import Add, in_messages
-from core.engine.commands import Reply
+from core.engine.commands import Call, Reply
 from core.engine.messages import (
     Abort,
     EngineOutputs,
@@ -154,7 +154,6 @@ class Supervisor:
             monitor = RankMonitor(handles, list(map(self._rank_name, self._global_ranks, handles)))
             ready = self._start_ranks(monitor)
             monitor.reset_progress()
-            self._restore(monitor)
             self._up, self.failed_starts = True, 0
             if self.started.done():
                 log.info("%s is back, and resumes %d requests.", self._name, len(self.journal))
@@ -166,6 +165,7 @@ class Supervisor:
                 self.started.set_result(ready)
             if self._needs_canary:
                 self._run_canary(monitor)
+            self._restore(monitor)  # after the canary, since it may put the ranks to sleep
             self._serve(monitor)
         except (RankError, StartupError) as error:
             self._recover(error)  # first, since a lost rank can take a while to stop
@@ -246,15 +246,15 @@ class Supervisor:
             for leader, message in zip(monitor.handles, messages, strict=False):
                 leader.channel.post(message)
 
-    def _send_command(self, monitor: RankMonitor) -> None:
-        if call := self.commands.take_pending():
+    def _send_command(self, monitor: RankMonitor, call: Call | None) -> None:
+        if call:
             for leader in monitor.handles[: self._layout.dp_ranks]:
                 leader.channel.post(call)
 
     def _restore(self, monitor: RankMonitor) -> None:
         """After a restart, run the kept commands and any that wait, before any request."""
         while self.commands:
-            self._send_command(monitor)
+            self._send_command(monitor, self.commands.take_pending())
             for rank, message in self._poll(monitor, has_work=True):
                 if isinstance(message, Reply):
                     self.commands.record(rank, message)
@@ -275,12 +275,13 @@ class Supervisor:
     def _serve(self, monitor: RankMonitor) -> None:
         journal, ready_at = self.journal, time.monotonic()
         while True:
+            call = self.commands.take_pending()  # first, so that it follows every earlier abort
             aborts, requests = journal.take_pending()
             for dp_rank, submission_ids in aborts.items():
                 monitor.handles[dp_rank].channel.post(Abort(submission_ids))
             if requests:
                 self._submit(monitor, requests)
-            self._send_command(monitor)
+            self._send_command(monitor, call)
             if (state := self._serving_state(monitor)) != self.state:
                 self._set_state(state)
             has_work = journal.has_submitted or bool(self.commands)

@@ -13,6 +13,7 @@ class CudaPlatform(GpuPlatform):
 
     name = "cuda"
     gpus = GPUS
+    virtual_memory_api = ("libcuda.so.1", "cu")
 
     def identify(self, properties: Any) -> str:
         if not (target := target_for(properties.major, properties.minor)):

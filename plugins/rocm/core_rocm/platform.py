@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+import torch
+
 from core.errors import StartupError
 from core_rocm import discovery
 from core_rocm.gpus import GPUS
@@ -15,6 +17,8 @@ class RocmPlatform(GpuPlatform):
 
     name = "rocm"
     gpus = GPUS
+    # A lookup in torch's own module finds the copy of HIP that torch has loaded.
+    virtual_memory_api = (torch._C.__file__, "hip")
     # On older firmware, ROCm 7.2's RCCL refuses to start without this.
     environment: ClassVar[Mapping[str, str]] = {"HSA_NO_SCRATCH_RECLAIM": "1"}
 

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -14,7 +14,7 @@ import torch
 from core.errors import StartupError, summarize
 from core.log import size
 from core.parallel import ALONE, Group, Place
-from core.platforms import Capturer, Launch, Memory, Platform, Precision, Stream
+from core.platforms import Capturer, Launch, Memory, Platform, Precision, ReleasableMemory, Stream
 from core.settings import EngineSettings
 from core.weights import Capabilities
 from core_triton import device
@@ -25,6 +25,7 @@ from core_triton.runtime.collectives import ProcessGroups
 from core_triton.runtime.emulation import Emulator
 from core_triton.runtime.graphs import GraphCapturer
 from core_triton.runtime.stream import GpuStream, ImmediateStream
+from core_triton.runtime.virtual_memory import VirtualMemory
 from core_triton.tiles import Tile, Tiles
 
 log = logging.getLogger("core.triton")
@@ -46,6 +47,8 @@ class GpuPlatform(Platform):
     """The vendor's GPUs. A target's first GPU is the one that is emulated and compiled for."""
     environment: ClassVar[Mapping[str, str]] = {}
     """Defaults for variables that the vendor's runtime reads once, as it initialises."""
+    virtual_memory_api: ClassVar[tuple[str, str]]
+    """The library that has the vendor's virtual memory API, and the prefix of its names."""
     max_num_seqs = 256
     max_num_batched_tokens = 8192
     compiles = True
@@ -153,6 +156,11 @@ class GpuPlatform(Platform):
         before = self.runtime.memory_allocated(self.device)
         work()
         return self.runtime.max_memory_allocated(self.device) - before
+
+    def releasable(self, tensors: Sequence[torch.Tensor]) -> ReleasableMemory | None:
+        if self.settings.emulate:
+            return ReleasableMemory.on_host(tensors)
+        return VirtualMemory(tensors, self.virtual_memory_api, self.runtime, self.device)
 
     def stream(self) -> Stream:
         if self.absent:

@@ -1,0 +1,1 @@
+"""What each rank does for RL rollouts: sleeping, and updating its weights in place."""

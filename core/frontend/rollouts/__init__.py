@@ -1,0 +1,1 @@
+"""The front end of RL rollouts: sleep, weight updates, and the requests that wait for them."""

@@ -1,0 +1,134 @@
+"""Turns a weight update, from tensors or a folder, into files that every rank can read."""
+
+import os
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from msgspec import structs
+
+from core.engine.weight_files import FileStamp, stamp_weights
+from core.errors import CoreError, summarize
+from core.loading.repository import Repository
+from core.loading.source import ModelSource, describe_model
+from core.plugins import Registry
+from core.settings import EngineSettings
+from core.settings.text import expand
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Weights: TypeAlias = "str | os.PathLike[str] | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]"
+
+_SHARD_BYTES = 1 << 30
+_CONFIG_KEYS = (
+    *("model_type", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
+    *("hidden_act", "rms_norm_eps", "rope_parameters", "sliding_window", "layer_types"),
+    "num_experts_per_tok",
+)
+"""These change what a model computes, and need not change the shape of any tensor."""
+
+
+@dataclass(frozen=True)
+class UpdateFiles:
+    """The files of one update."""
+
+    stamps: list[FileStamp]
+    names: frozenset[str] | None = None
+    """The tensors in them, if they were written here."""
+    folder: "tempfile.TemporaryDirectory[str] | None" = None
+
+    def delete(self) -> None:
+        """Delete the files, unless they are the user's."""
+        if self.folder:
+            self.folder.cleanup()
+
+
+def open_update(
+    weights: Weights, source: ModelSource, settings: EngineSettings, registry: Registry
+) -> UpdateFiles:
+    if isinstance(weights, str | os.PathLike):
+        return _open_folder(os.fspath(weights), source, settings, registry)
+    if not isinstance(weights, Iterable):
+        raise CoreError(f"It is a {type(weights).__name__}. Pass a folder, or a state_dict().")
+    folder = tempfile.TemporaryDirectory(prefix="core-weights-")
+    try:
+        paths, names = _write_shards(weights, Path(folder.name))
+        return UpdateFiles(_stamp(source, paths), frozenset(names), folder)
+    except BaseException:
+        folder.cleanup()
+        raise
+
+
+def _stamp(source: ModelSource, paths: list[Path]) -> list[FileStamp]:
+    return stamp_weights(structs.replace(source, shards=[*map(str, paths)], commit=None), [])
+
+
+def _open_folder(
+    name: str, source: ModelSource, settings: EngineSettings, registry: Registry
+) -> UpdateFiles:
+    if not (name and os.path.isdir(folder := expand(name))):  # noqa: PTH112 (it never raises)
+        raise CoreError(f"There is no folder {name[:300]!r}. Check the path.")
+    repository = Repository(str(folder.absolute()), None, None)
+    repository.refuse_adapter()
+    if not (shards := repository.shards()):
+        raise CoreError(f"{name} has no .safetensors files and no pytorch_model.bin.")
+    if "config.json" in repository.files():
+        new = describe_model(repository, settings, registry)
+        if new.reader != source.reader:
+            raise CoreError(
+                f"{name} is not quantised as {source.name} is. To serve full-precision updates "
+                "quantised, start from the full-precision model with -q."
+            )
+        for key in _CONFIG_KEYS:
+            if (found := new.config.get(key)) != (served := source.config.get(key)):
+                raise CoreError(f"Its config has {key} {found!r}, and the model has {served!r}.")
+    return UpdateFiles(_stamp(source, shards))
+
+
+def _write_shards(weights: Iterable[Any], folder: Path) -> tuple[list[Path], set[str]]:
+    """Write the tensors a shard at a time, so that a generator need never hold them all."""
+    from safetensors import SafetensorError
+    from safetensors.torch import save_file
+
+    paths, names = list[Path](), set[str]()
+    for shard in _shards(weights.items() if isinstance(weights, Mapping) else weights, names):
+        paths.append(folder / f"{len(paths)}.safetensors")
+        try:
+            save_file(shard, paths[-1])
+        except (OSError, SafetensorError, KeyError) as error:
+            raise CoreError(
+                f"Cannot write it to {folder}: {summarize(error)}. TMPDIR chooses the place."
+            ) from None
+        shard.clear()
+    if not paths:
+        raise CoreError("It has no tensors.")
+    return paths, names
+
+
+def _shards(items: Iterable[Any], names: set[str]) -> Iterator[dict[str, "Tensor"]]:
+    """Copy the tensors to the host, in groups. Their names are added to `names`."""
+    import torch
+
+    shard, nbytes = dict[str, torch.Tensor](), 0
+    for item in items:
+        name, tensor = item if isinstance(item, tuple | list) and len(item) == 2 else (None, None)
+        if not isinstance(name, str):
+            raise CoreError("It should be pairs of a name and a tensor, as in a state_dict().")
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_meta:
+            raise CoreError(
+                f"{name} is a {type(tensor).__name__} without plain values. Send whole tensors, "
+                "such as a DTensor's full_tensor()."
+            )
+        if name in names:
+            raise CoreError(f"It has {name} twice.")
+        names.add(name)
+        # Always a copy: a generator may reuse its buffer, and safetensors refuses shared memory.
+        shard[name] = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        if (nbytes := nbytes + tensor.nbytes) >= _SHARD_BYTES:
+            yield shard
+            shard, nbytes = {}, 0
+    if shard:
+        yield shard
