@@ -119,6 +119,14 @@ class ImageSpan(Struct, frozen=True):
         return self.start + self.tokens
 
 
+class Adapter(Struct, frozen=True, array_like=True):
+    """A LoRA adapter that the ranks have loaded."""
+
+    name: str
+    digest: str
+    """A hash of its content, by which the ranks know it."""
+
+
 class EngineRequest(Struct, frozen=True):
     """A request as the engine takes it: one choice of one prompt, tokenised and validated."""
 
@@ -137,6 +145,7 @@ class EngineRequest(Struct, frozen=True):
     parent_id: int | None = None
     """The id of the prompt's first choice, if it has several."""
     kv_transfer: KVTransfer | None = None
+    adapter: Adapter | None = None
     images: tuple[ImageSpan, ...] = ()
 
 
@@ -180,3 +189,5 @@ class SchedulerStats(Struct, frozen=True, array_like=True):
     held_by_group: dict[str, int] = {}
     connectors: dict[str, int] = {}
     """What the KV connectors report, by name."""
+    adapters: tuple[list[str], list[str]] = ([], [])
+    """The names of the LoRA adapters with running requests, and of those with waiting ones."""

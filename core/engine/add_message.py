@@ -7,6 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from core.messages import (
+    Adapter,
     EngineRequest,
     GrammarVocabulary,
     ImageSpan,
@@ -35,6 +36,7 @@ class _Choice(Struct, array_like=True):
     vocabulary: GrammarVocabulary | None
     parent_id: int | None
     kv_transfer: KVTransfer | None
+    adapter: Adapter | None
     images: int
 
 
@@ -71,6 +73,7 @@ class Add(Struct, tag=True):
                 request.vocabulary,
                 request.parent_id,
                 request.kv_transfer,
+                request.adapter,
                 _enter(message.images, request.images),
             )
             message.choices.append(choice)
@@ -94,6 +97,7 @@ class Add(Struct, tag=True):
                 each.vocabulary,
                 each.parent_id,
                 kv_transfer=each.kv_transfer,
+                adapter=each.adapter,
                 images=self.images[each.images],
             )
             for each in self.choices

@@ -177,6 +177,7 @@ class MetaModel:
             groups=list(pages),
             max_requests=cache.max_seqs,
             max_model_len=cache.max_len,
+            lora=context.lora,
             token_budget=self.max_tokens,
         )
 

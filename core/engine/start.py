@@ -92,6 +92,7 @@ class Worker:
             max_num_batched_tokens=model.max_tokens,
             lookahead=model.lookahead,
             stages=layout.stages,
+            max_loras=settings.max_loras,
             chunked_prefill=not (model.source.pooling and model.source.pooling.encoder),
             connectors=link.manager if link else None,
         )

@@ -89,6 +89,9 @@ class PlannedModel:
         if groups.attention.size > 1 and dense and all_planned and type(model) is not Model:
             no_experts = f"{source.name} has no experts for --enable-dp-attention to share."
             obstacles.add(StartupError(f"{no_experts} Use -dp without it."))
+        if source.pooling and settings.enable_lora:
+            merge = "Merge the adapter into the model, and drop --enable-lora."
+            obstacles.add(StartupError(f"A pooling model takes no LoRA adapters. {merge}"))
         for name, parameter in model.named_parameters():
             obstacles.check(checkpoint.expect, name, tuple(parameter.shape))
         obstacles.refuse()
@@ -99,6 +102,7 @@ class PlannedModel:
     def nbytes(self) -> int:
         plain = sum(p.numel() for p in self.model.parameters())
         layers = sum(layer.nbytes(self.context) for _, layer in self._layers())
+        layers += sum(each.nbytes for each in self.context.lora)
         return layers + plain * getattr(torch, self.context.dtype).itemsize
 
     def load(self, max_model_len: int, on_layer: Callable[[Layer], None] | None = None) -> Model:
@@ -121,6 +125,8 @@ class PlannedModel:
                     release_freed_memory()
                 progress.advance(bar, size)
         self._load_plain_parameters()
+        for each in context.lora:
+            each.allocate(context)
         seconds, read = time.monotonic() - began, context.checkpoint.bytes_read
         speed = f", read at {read / seconds / 1e9:.2g} GB/s" if read else ""
         if not quiet:

@@ -120,9 +120,9 @@ class Repository:
         base = adapter.get("base_model_name_or_path")
         instead = f"name {base!r}" if base else "move adapter_config.json away"
         raise StartupError(
-            f"{self.name} holds a PEFT adapter (adapter_config.json), and adapters are not "
-            "supported. Merge it with PEFT's merge_and_unload() and save the result; or, to serve "
-            f"the base model without it, {instead}."
+            f"{self.name} holds a PEFT adapter (adapter_config.json), and not a model. To serve "
+            f"the base model, {instead}; then add --enable-lora --lora-modules NAME={self.name}. "
+            "Or merge it with PEFT's merge_and_unload(), and serve the result."
         )
 
     def _config(self) -> dict[str, Any]:

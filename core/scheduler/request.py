@@ -34,6 +34,7 @@ class Request:
         self.arrival_time, self.queue_time = time.monotonic(), 0.0
         self.sampling = new.sampling
         self.priority = new.priority
+        self.adapter = new.adapter
         self._order = (new.priority, not new.resume.output, new.id)
         self.prompt_len, self.images = len(new.prompt), prompt.images
         self.max_len = self.prompt_len + new.sampling.max_tokens

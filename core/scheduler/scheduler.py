@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 from msgspec.structs import replace
 
 from core.messages import EngineOutput, EngineRequest, SchedulerStats
+from core.scheduler.adapter_slots import AdapterSlots
 from core.scheduler.cache_manager import KVCacheManager, PrefixMatch
 from core.scheduler.connector_manager import ConnectorManager
 from core.scheduler.request import Request, Status
@@ -61,6 +62,7 @@ class Scheduler:
         lookahead: int = 0,
         stages: int = 1,
         connectors: ConnectorManager | None = None,
+        max_loras: int = 1,
         chunked_prefill: bool = True,
     ) -> None:
         """`lookahead` is the most drafts that a request may have in a step. Without
@@ -76,6 +78,7 @@ class Scheduler:
         self._requests: dict[int, Request] = {}  # all but the finished
         self._prompts = WeakValueDictionary[int, SharedPrompt]()  # by parent id
         self._waiting = WaitingQueue()
+        self._adapters = AdapterSlots(max_loras)
         self._running: list[Request] = []  # most urgent first
         self._deferred_free: set[Request] = set()  # no longer running, but still in flight
         self._in_flight: deque[_Step] = deque()
@@ -89,7 +92,14 @@ class Scheduler:
         held = [each.held for each in self.cache.allocators]
         by_group = dict(zip(self._group_names, held, strict=True))
         connectors = self._connectors.stats() if self._connectors else {}
-        return SchedulerStats(len(self._running), held[0], self.preemptions, by_group, connectors)
+        return SchedulerStats(
+            len(self._running),
+            held[0],
+            self.preemptions,
+            by_group,
+            connectors,
+            self._adapters.names(),
+        )
 
     def add(self, new: EngineRequest, grammar: "GrammarMatcher | None" = None) -> None:
         prompt = SharedPrompt(new.prompt, new.salt, images=new.images)
@@ -97,12 +107,18 @@ class Scheduler:
             prompt = self._prompts.setdefault(new.parent_id, prompt)
         request = self._requests[new.id] = Request(new, prompt, grammar)
         self._waiting.add(request)
+        self._adapters.add(request)
         if self._connectors:
             self._connectors.add(request, new)
 
     def abort(self, request_id: int) -> None:
         if request := self._requests.get(request_id):
             self._finish(request)
+
+    def abort_users_of(self, adapter_digest: str) -> None:
+        for request in list(self._requests.values()):
+            if request.adapter and request.adapter.digest == adapter_digest:
+                self._finish(request)
 
     def schedule(self) -> SchedulerOutput | None:
         """Decodes come first, so that streams keep flowing. Prefills get the remaining budget."""
@@ -196,6 +212,9 @@ class Scheduler:
             can_admit = admitting and skipped < len(waiting)
             if can_admit and (not partial or waiting[skipped] < partial[0]):
                 request = waiting[skipped]
+                if not self._adapters.admits(request):
+                    skipped, admitting = skipped + 1, bool(self._free_rows)
+                    continue
                 if not (match := self._match(request)):
                     skipped += 1
                     admitting = skipped < len(self._free_rows)
@@ -257,7 +276,7 @@ class Scheduler:
 
         If some of its prefix is elsewhere, this only starts the load, and the request waits on.
         """
-        if step.admitted_tokens >= _MAX_ADMITTED_TOKENS:
+        if step.admitted_tokens >= _MAX_ADMITTED_TOKENS or not self._adapters.admits(request):
             return False
         if not self._chunked_prefill and request.sequence.length > step.token_budget:
             return False
@@ -292,6 +311,7 @@ class Scheduler:
                 computed=cached,
                 pages=[list(each.pages) for each in sequence.page_tables],
                 sampling=sampling,
+                adapter=self._adapters.take(request),
                 images=without_cached_pixels(request.images, cached),
             )
         )
@@ -388,6 +408,7 @@ class Scheduler:
         if self._connectors:
             self._connectors.finished(request, output)
         del self._requests[request.id]
+        self._adapters.finish(request)
         was, request.status = request.status, Status.FINISHED
         if was is Status.RUNNING:
             del self._running[bisect.bisect_left(self._running, request)]
@@ -403,6 +424,7 @@ class Scheduler:
         self._deferred_free.discard(request)
         self.cache.release(request.sequence)
         self._free_rows.append(request.row)
+        self._adapters.release(request)
         if request.status is Status.PREEMPTED:
             request.status = Status.WAITING
             self._waiting.put_back(request)

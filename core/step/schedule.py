@@ -26,6 +26,8 @@ class Admission(Struct, frozen=True):
     pages: list[list[int]]
     """Its row of each cache group's page table."""
     sampling: Sampling
+    adapter: tuple[int, str] | None = None
+    """Its LoRA adapter's slot, and the digest of the adapter that this slot is to hold."""
     images: list[ImageSpan] = []
 
 

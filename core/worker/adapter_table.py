@@ -12,8 +12,10 @@ from core.ipc import heartbeat
 from core.layers.lora import LoraLayers
 from core.loading.peft import StoredUpdate
 from core.platforms import Platform, Stream
+from core.step.lookahead import decode_tokens
 from core.worker.adapter_shards import Shards
 from core.worker.messages import WorkerInput
+from core.worker.request_table import RequestTable
 
 _NO_SLOT = -1
 
@@ -42,14 +44,20 @@ class AdapterTable(NoAdapters):
     """
 
     def __init__(
-        self, layers: LoraLayers, platform: Platform, stream: Stream, rows: int, max_tokens: int
+        self,
+        layers: LoraLayers,
+        platform: Platform,
+        stream: Stream,
+        table: RequestTable,
+        token_budget: int,
     ) -> None:
         self.arriving = defaultdict[str, list[StoredUpdate]](list)
         """By digest: the parts so far of adapters that come in several commands."""
         self.loaded: dict[str, Shards] = {}
         self._layers, self._stream = layers, stream
         self._in_slots: dict[int, str] = {}
-        self._row_slots = np.full(rows, _NO_SLOT, np.int32)
+        self._row_slots = np.full(table.null_row + 1, _NO_SLOT, np.int32)
+        max_tokens = max(2, token_budget, table.max_requests * decode_tokens(table.lookahead))
         self._slots = platform.zeros((2, max_tokens), torch.int32)  # of the tokens, and the samples
         self._uploaded: object = None  # what those were made of
 

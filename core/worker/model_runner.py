@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from core.ipc import heartbeat
+from core.layers.lora import LoraLayers
 from core.layers.vision import find_tower
 from core.platforms import Pending, Platform
 from core.platforms.stream import Tensors
@@ -13,6 +14,7 @@ from core.step.batch import Batch
 from core.step.cache_group import CacheGroup
 from core.step.schedule import GrammarMasks, PromptLogprobsSpan, SchedulerOutput
 from core.worker import dummy_runs
+from core.worker.adapter_table import AdapterTable, NoAdapters
 from core.worker.graph_runner import GraphRunner
 from core.worker.images import ImageInputs
 from core.worker.input_builder import DecodeShape, InputBuilder, StepInputs
@@ -47,6 +49,7 @@ class ModelRunner:
         max_requests: int,
         max_model_len: int,
         token_budget: int,
+        lora: LoraLayers | None = None,
     ) -> None:
         self.is_last_stage = graph_runner.last_stage
         """Only the last pipeline stage samples."""
@@ -67,6 +70,9 @@ class ModelRunner:
         self._images = tower and ImageInputs(tower, platform, stream, max_requests + 1)
         rope = self._images.fill_rope_positions if self._images else None
         self._inputs = InputBuilder(sites, table, platform, stream, groups, token_budget, rope)
+        self.adapters = NoAdapters()
+        if lora is not None and platform.settings.enable_lora:
+            self.adapters = AdapterTable(lora, platform, stream, table, token_budget)
         self._sampler = Sampler(sites, graph_runner, stream, table)
         self._sampling_graphs = graph_runner.graph_set("sampling")
         self._draft_layer_graphs = graph_runner.graph_set("the drafter's layer")
@@ -122,11 +128,12 @@ class ModelRunner:
         if step.last_stage_tokens and not self.is_last_stage:
             self._table.import_rows(step.last_stage_tokens)
         self._table.update(step.scheduled)
-        inputs = self._prepare_inputs(step)
-        if self._images:
-            inputs = self._images.add_to(inputs, step.scheduled)
-        self.graph_runner.set_ragged(step.padded_size is not None and not inputs.decoding)
-        return inputs, self.graph_runner.forward(inputs)
+        with self.adapters.for_step(step):
+            inputs = self._prepare_inputs(step)
+            if self._images:
+                inputs = self._images.add_to(inputs, step.scheduled)
+            self.graph_runner.set_ragged(step.padded_size is not None and not inputs.decoding)
+            return inputs, self.graph_runner.forward(inputs)
 
     @torch.no_grad()
     def _finish(
@@ -140,12 +147,14 @@ class ModelRunner:
         size, graphs = self._sampling_size(step, inputs)
         self._sampler.begin_step(scheduled, masks)
         if size:
-            results |= self._sample(step, hidden, size, graphs)
+            with self.adapters.for_samples():
+                results |= self._sample(step, hidden, size, graphs)
         if scheduled.prompt_logprobs:
             starts = [0, *accumulate(scheduled.token_counts)]
             for span in scheduled.prompt_logprobs:
                 row, start = scheduled.rows[span.index], starts[span.index]
-                results |= self._prompt_logprobs(span, row, start, inputs.batch, hidden)
+                with self.adapters.for_request(start):
+                    results |= self._prompt_logprobs(span, row, start, inputs.batch, hidden)
         if self._drafter:
             self._draft(step, inputs, hidden, size, graphs)
             if scheduled.guided:  # their next masks depend on their drafts

@@ -142,5 +142,5 @@ def test_an_adapter_is_not_passed_over(folder, with_base):
     (folder / "adapter_model.safetensors").touch()
     for file in () if with_base else ("config.json", "model.safetensors"):
         (folder / file).unlink()
-    with pytest.raises(StartupError, match=r"holds a PEFT adapter.*merge_and_unload.*'some/base'"):
+    with pytest.raises(StartupError, match=r"holds a PEFT adapter.*'some/base'.*--lora-modules"):
         tiny(folder)
