@@ -43,6 +43,11 @@ def core_connectors() -> Iterable[ConnectorEntry]:
         "core.connectors.offload.worker:OffloadConnector",
         enabled=lambda settings: bool(settings.kv_offloading_size or settings.kv_offloading_dir),
     )
+    yield ConnectorEntry(
+        "nixl",
+        "core.connectors.nixl.connector:NixlConnector",
+        enabled=lambda settings: bool(settings.kv_transfer_config),
+    )
 
 
 @hookimpl

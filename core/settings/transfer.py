@@ -91,9 +91,10 @@ class NixlOptions(BaseModel):
     kv_lease_duration: float = Field(default=30, ge=0.1, le=3600)
     """The seconds for which a prefiller holds pages without hearing from a decoder."""
     backends: Annotated[list[str], Listed, Field(min_length=1)] = ["UCX"]
-    # vLLM's tuning options, which change no answer. Transfers never go from decoder to prefiller.
+    engine_ttl: float = Field(default=3600, gt=0)
+    """The seconds after which a decoder disconnects from a prefiller that it has not used."""
+    # Accepted for compatibility. Servers are always checked, and pages go only to a decoder.
     num_threads: int | None = None
-    engine_ttl: float | None = None
     enforce_handshake_compat: bool = True
     bidirectional_kv_xfer: Literal[False] = False
 
@@ -106,14 +107,13 @@ class KVTransferConfig(BaseModel):
     kv_connector: Literal["NixlConnector"]
     kv_role: Literal["kv_producer", "kv_consumer", "kv_both"]
     kv_connector_extra_config: NixlOptions = Field(default_factory=NixlOptions)
-    kv_buffer_device: str | None = None
-    """`cpu` puts a decoder's receive buffer in host memory. Otherwise it is beside the cache."""
     kv_buffer_size: Count = Field(default=64 << 20, le=1 << 36)
-    """The bytes of that buffer, on each rank."""
+    """The host memory into which each rank of a decoder receives pages."""
     kv_load_failure_policy: Literal["recompute", "fail"] = "recompute"
     engine_id: str | None = Field(default=None, max_length=128)
+    # Accepted for compatibility.
+    kv_buffer_device: str | None = None
     kv_port: int | None = None
-    """Accepted for compatibility. vLLM's NIXL connector does not use it either."""
 
     @property
     def prefills(self) -> bool:
