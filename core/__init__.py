@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from core.frontend.adapters import LoRARequest
     from core.frontend.async_llm import AsyncLLM
     from core.frontend.llm import LLM
     from core.frontend.logits_processors import ProcessorRequest
@@ -22,6 +23,7 @@ __all__ = [
     "AsyncLLM",
     "CompletionOutput",
     "ImageProcessor",
+    "LoRARequest",
     "Logprob",
     "PoolingJob",
     "PoolingOutput",
@@ -40,6 +42,7 @@ __all__ = [
 _MODULES = {
     "LLM": "llm",
     "AsyncLLM": "async_llm",
+    "LoRARequest": "adapters",
     "PoolingJob": "pooling.job",
     "PoolingOutput": "pooling.outputs",
     "PoolingParams": "pooling.params",

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -66,6 +66,8 @@ class AdapterRegistry:
     def __init__(self, settings: EngineSettings) -> None:
         """This reads --lora-modules, so that a bad file is refused before the model loads."""
         self._settings = settings
+        self.named: Mapping[str, LoRARequest] = {}
+        """The adapters that stay until they are removed. It is replaced, and never changed."""
         self._named: dict[str, tuple[LoRARequest, _Loaded]] = {}
         self._recent: dict[LoRARequest, _Loaded] = {}  # the least recently used first
         self._in_use = WeakKeyDictionary[RequestState, _Loaded]()
@@ -78,16 +80,16 @@ class AdapterRegistry:
             with _refusing(request := LoRARequest(name, 1, path), StartupError):
                 self._at_start[request] = self._read(request)
 
-    def start(self, call: CallRanks) -> None:
-        """Load --lora-modules on the ranks of an engine that is ready."""
+    def start(self, call: CallRanks, close: Callable[[], object]) -> None:
+        """Load --lora-modules on the ranks of an engine that is ready, or else `close` it."""
         self._call = call
-        for request in list(self._at_start):
-            with _refusing(request, StartupError):
-                self._name(request, self._load(self._at_start.pop(request)))
-
-    @property
-    def named(self) -> list[LoRARequest]:
-        return [request for request, _ in self._named.copy().values()]
+        try:
+            for request in list(self._at_start):
+                with _refusing(request, StartupError):
+                    self._name(request, self._load(self._at_start.pop(request)))
+        except BaseException:
+            close()
+            raise
 
     def add(self, request: LoRARequest) -> None:
         """Load an adapter that stays until it is removed. A failure changes nothing."""
@@ -102,6 +104,7 @@ class AdapterRegistry:
         """Forget an adapter's name, and return whether it had one. Its requests run on."""
         with self._changing():
             if removed := name in self._named:
+                self.named = {key: each for key, each in self.named.items() if key != name}
                 del self._named[name]
                 log.info("Unloaded the adapter %r.", name)
         return removed
@@ -147,7 +150,9 @@ class AdapterRegistry:
             return loaded
 
     def _name(self, request: LoRARequest, loaded: _Loaded) -> None:
-        self._named[request.lora_name] = replace(request, load_inplace=False), loaded
+        request = replace(request, load_inplace=False)
+        self._named[request.lora_name] = request, loaded
+        self.named = {**self.named, request.lora_name: request}
         log.info("Loaded the adapter %r from %r.", request.lora_name, str(request.lora_path))
 
     def _check(self, request: LoRARequest) -> None:

@@ -157,6 +157,8 @@ def _refresh_gauges(stats: Stats, supervisor: Supervisor) -> None:
     held = sum_by_group(each.held_by_group for each in reports)
     stats.held_pages_by_group = dict.fromkeys(stats.pages_by_group, 0) | held
     stats.connectors = sum_by_group(each.connectors for each in reports)
+    stats.running_loras = sorted({name for each in reports for name in each.adapters[0]})
+    stats.waiting_loras = sorted({name for each in reports for name in each.adapters[1]})
     stats.preemptions = supervisor.preemptions_before_restart + sum(e.preemptions for e in reports)
     stats.restarts, stats.kernel_fallbacks = supervisor.restarts, started.kernel_fallbacks
     stats.ready = supervisor.state is ReplicaState.READY

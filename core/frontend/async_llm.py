@@ -1,10 +1,12 @@
 """The asynchronous Python API, which streams. The HTTP server is built on it."""
 
+import asyncio
 import os
 import weakref
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import Any, NoReturn, Self
 
+from core.frontend.adapters import AdapterRegistry, LoRARequest, LoRARequests
 from core.frontend.async_client import AsyncEngineClient
 from core.frontend.input_processor import Conversations, InputProcessor, Params, Prompts
 from core.frontend.outputs import RequestOutput
@@ -31,6 +33,7 @@ class AsyncLLM:
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
         engine_settings, registry = configure(**settings, **({"model": model} if model else {}))
+        self._adapters = AdapterRegistry(engine_settings)
         self._client, assets, self.max_model_len = start_ranks(
             AsyncEngineClient, engine_settings, registry
         )
@@ -54,18 +57,26 @@ class AsyncLLM:
             assets, engine_settings, self.max_model_len, self._input_processor
         )
         self._close_input_processor = weakref.finalize(self, self._input_processor.close)
+        call = self._pool.call
+        self._adapters.start(lambda *command: call(*command).result(), self.close)
 
     def generate(
-        self, prompts: Prompts, sampling_params: Params = None, *, priority: int | Sequence[int] = 0
+        self,
+        prompts: Prompts,
+        sampling_params: Params = None,
+        *,
+        priority: int | Sequence[int] = 0,
+        lora_request: LoRARequests = None,
     ) -> Stream:
         """Stream what each step adds to the prompts' choices. Closing the stream aborts them.
 
-        An invalid request raises here, before there is a stream. Tokenising a long text or
-        compiling a new grammar makes this call slow, so it is safe to call from any thread.
+        An invalid request raises here, before there is a stream. Tokenising a long text, compiling
+        a new grammar or loading an adapter makes this call slow, so any thread may make it.
         """
         self.check_health()
         self._pooling.refuse_generation()
-        return self._client.stream(self._input_processor.accept(prompts, sampling_params, priority))
+        states = self._input_processor.accept(prompts, sampling_params, priority)
+        return self._client.stream(self._adapters.apply(states, lora_request))
 
     def chat(
         self,
@@ -73,11 +84,12 @@ class AsyncLLM:
         sampling_params: Params = None,
         *,
         priority: int | Sequence[int] = 0,
+        lora_request: LoRARequests = None,
         **template_options: Any,
     ) -> Stream:
         """Like `generate`, for conversations. It takes the options of `render_chat`."""
         prompts = self._input_processor.chat_prompts(self.render_chat(messages, **template_options))
-        return self.generate(prompts, sampling_params, priority=priority)
+        return self.generate(prompts, sampling_params, priority=priority, lora_request=lora_request)
 
     def embed(
         self, prompts: Prompts, pooling_params: PoolingParams | None = None, *, priority: int = 0
@@ -162,6 +174,19 @@ class AsyncLLM:
     def takes_images(self) -> bool:
         """Whether prompts may hold images."""
         return self._input_processor.takes_images
+
+    async def add_lora(self, lora_request: LoRARequest) -> None:
+        """Load an adapter that stays until it is removed. Requests then need only its name."""
+        await asyncio.to_thread(self._adapters.add, lora_request)
+
+    async def remove_lora(self, lora_name: str) -> bool:
+        """Unload an adapter, and return whether it was loaded. Its open requests run to the end."""
+        return await asyncio.to_thread(self._adapters.remove, lora_name)
+
+    @property
+    def loras(self) -> Mapping[str, LoRARequest]:
+        """The adapters of `lora_modules` and `add_lora`, by name."""
+        return self._adapters.named
 
     @property
     def ready(self) -> bool:

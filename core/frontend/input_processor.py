@@ -89,8 +89,8 @@ class InputProcessor:
         else:
             listed = list(prompts)
             listed = [listed] if listed and isinstance(listed[0], Integral | float) else listed
-        each_params = _per_prompt(params or SamplingParams(), len(listed), "sampling_params")
-        priorities = _per_prompt(priority, len(listed), "priority")
+        each_params = per_prompt(params or SamplingParams(), len(listed), "sampling_params")
+        priorities = per_prompt(priority, len(listed), "priority")
         rows, shared = zip(listed, each_params, priorities, strict=True), _Shared()
         return [self._accept_prompt(shared, index, *row) for index, row in enumerate(rows)]
 
@@ -257,7 +257,7 @@ class InputProcessor:
         return check_token_ids(values, self._vocab_size, param)
 
 
-def _per_prompt(value: T | Sequence[T], count: int, name: str) -> Sequence[T]:
+def per_prompt(value: T | Sequence[T], count: int, name: str) -> Sequence[T]:
     if not isinstance(value, Sequence):
         return [value] * count
     if len(value) != count:

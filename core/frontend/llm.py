@@ -17,6 +17,7 @@ from core.engine.engine import Engine
 from core.engine.rendezvous import Rendezvous
 from core.engine.start import start_worker
 from core.errors import EngineDeadError, InvalidRequestError
+from core.frontend.adapters import AdapterRegistry, LoRARequests
 from core.frontend.assets import Assets
 from core.frontend.input_processor import Conversations, InputProcessor, Params, Prompts
 from core.frontend.output_processor import OutputProcessor
@@ -37,7 +38,6 @@ from core.plugins.choice import platform_of_ranks
 from core.plugins.configuration import configure
 
 _UNSUPPORTED_OPTIONS = {
-    "lora_request": "LoRA is not supported. Merge the adapter into the model.",
     "mm_processor_kwargs": "They apply to every prompt. Give them to LLM(...).",
     "tokenization_kwargs": "Tokenise with get_tokenizer(), and pass the token ids.",
     "chat_template_content_format": "A template gets each message's text as one string.",
@@ -62,6 +62,7 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
         engine_settings, registry = configure(**settings, **({"model": model} if model else {}))
         self._engine: Engine | SyncEngineClient | None
+        self._adapters = AdapterRegistry(engine_settings)
         layout = ParallelLayout.of(engine_settings)
         if layout.world == 1 and not engine_settings.distributed_executor_backend:
             platform_of_ranks(registry, engine_settings)  # fails before any download
@@ -94,6 +95,8 @@ class LLM:
         self._output_processor = OutputProcessor()
         # Ctrl-C is raised in the main thread, so on this one it cannot interrupt a step halfway.
         self._thread = ThreadPoolExecutor(1, "core-engine")
+        llm = weakref.proxy(self)  # so that dropping this object frees the engine
+        self._adapters.start(lambda *command: llm._call(*command), self.close)
 
     def generate(
         self,
@@ -102,19 +105,20 @@ class LLM:
         *,
         priority: int | Sequence[int] | None = 0,
         use_tqdm: bool = True,
+        lora_request: LoRARequests = None,
         **vllm_options: Any,
     ) -> list[RequestOutput]:
         """Continue each prompt, as one batch. Outputs come in the order of the prompts.
 
-        A lower `priority` runs sooner. `use_tqdm` shows progress on a terminal. vLLM's other
-        options, such as `lora_request`, are accepted only as None.
+        A lower `priority` runs sooner. `use_tqdm` shows progress on a terminal. `lora_request` is
+        one adapter, or one or None for each prompt. vLLM's other options are accepted only as None.
         """
         _refuse_unsupported(vllm_options)
         self._pooling.refuse_generation()
         states = self._input_processor.accept(
             prompts, sampling_params, 0 if priority is None else priority
         )
-        self._complete(states, use_tqdm)
+        self._complete(self._adapters.apply(states, lora_request), use_tqdm)
         return [state.take() for state in states]
 
     def chat(
@@ -129,6 +133,7 @@ class LLM:
         priority: int | Sequence[int] | None = 0,
         use_tqdm: bool = True,
         chat_template: str | None = None,
+        lora_request: LoRARequests = None,
         **vllm_options: Any,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of a list of them.
@@ -140,7 +145,13 @@ class LLM:
         processor = self._with_template(chat_template) if chat_template else self._input_processor
         options = (add_generation_prompt, continue_final_message, chat_template_kwargs, tools)
         prompts = processor.chat_prompts(processor.render(messages, *options))
-        return self.generate(prompts, sampling_params, priority=priority, use_tqdm=use_tqdm)
+        return self.generate(
+            prompts,
+            sampling_params,
+            priority=priority,
+            use_tqdm=use_tqdm,
+            lora_request=lora_request,
+        )
 
     def embed(
         self,

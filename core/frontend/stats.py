@@ -117,6 +117,9 @@ class Stats:
     """The same figures for each replica, if there are several."""
     connectors: dict[str, int] = field(default_factory=dict)
     """What the KV connectors report, by name, since the engine last started."""
+    running_loras: list[str] = field(default_factory=list)
+    waiting_loras: list[str] = field(default_factory=list)
+    """The names of the LoRA adapters that running requests have, and that waiting ones have."""
     sleep_state: str = "awake"
     """Whether memory is released: "awake", "weights_offloaded" or "discard_all", as in vLLM."""
 
@@ -146,6 +149,8 @@ def sum_replicas(total: Stats) -> None:
     total.pages_by_group = sum_by_group(part.pages_by_group for part in parts)
     total.held_pages_by_group = sum_by_group(part.held_pages_by_group for part in parts)
     total.connectors = sum_by_group(part.connectors for part in parts)
+    total.running_loras = sorted({name for part in parts for name in part.running_loras})
+    total.waiting_loras = sorted({name for part in parts for name in part.waiting_loras})
     for name, histogram in total.histograms.items():
         own = [part.histograms[name] for part in parts]
         histogram.counts = [*map(sum, zip(*(each.counts for each in own), strict=True))]
