@@ -14,6 +14,7 @@ from core.errors import CoreError
 from core_api.access_log import ID_HEADERS, AccessLogMiddleware
 from core_api.errors import as_api_error, retry_later
 from core_api.http_response import GenerationResponse, json_response
+from core_api.lora import add_lora_routes
 from core_api.metrics import Metrics
 from core_api.middleware import AccessMiddleware
 from core_api.protocols import MODEL_ROUTES, Route
@@ -58,6 +59,7 @@ def create_app(
         _add_generation_route(app, service, path, route)
     add_model_routes(app, service)
     add_token_routes(app, service)
+    add_lora_routes(app, service, settings)
     add_store_routes(app, service)
     _add_operations_routes(app, service, metrics)
     if settings.server_dev_mode:

@@ -67,6 +67,8 @@ class Metrics(Collector):
                 if (first := merged.setdefault(metric.name, metric)) is not metric:
                     first.samples += metric.samples
         yield from merged.values()
+        if self._service.settings.enable_lora:
+            yield _lora_info(total, self._service.settings.max_loras)
         # Responses belong to no replica, and are counted under the first.
         statuses = (({"status": str(status)}, n) for status, n in sorted(self.statuses.items()))
         help_text, labels = "Responses, except to probes.", model | {"engine": "0"}
@@ -106,6 +108,17 @@ class Metrics(Collector):
             buckets = [*zip(bounds, accumulate(histogram.counts), strict=True)]
             family.add_metric([*labels.values()], buckets, histogram.total)
             yield family
+
+
+def _lora_info(stats: Stats, max_loras: int) -> Metric:
+    """As in vLLM, the value is a time, by which routers pick the newest of several series."""
+    labels = {
+        "max_lora": str(max_loras),
+        "running_lora_adapters": ",".join(stats.running_loras),
+        "waiting_lora_adapters": ",".join(stats.waiting_loras),
+    }
+    help_text = "The LoRA adapters of running and waiting requests."
+    return _metric(labels, "gauge", "vllm:lora_requests_info", help_text, ({}, time.time()))
 
 
 def _metric(

@@ -2,12 +2,12 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
-from core import AsyncLLM, PoolingJob, RequestOutput, SamplingParams
+from core import AsyncLLM, LoRARequest, PoolingJob, RequestOutput, SamplingParams
 from core.errors import ContextLengthError, InvalidRequestError
 from core_api.errors import ApiError, retry_later
 from core_api.generation import OutputStream
@@ -38,6 +38,8 @@ class RequestOptions:
     truncation_side: Literal["left", "right"] = "left"
     returns_prompt: bool = False
     """Whether each choice of the response repeats its prompt."""
+    model: str | None = None
+    """One of the base model's names, or the name of a LoRA adapter."""
 
 
 class Service:
@@ -61,10 +63,15 @@ class Service:
         # grammars are already cached do not wait behind those.
         self._grammar_threads = ThreadPoolExecutor(128, "core-api-grammars")
 
+    @property
+    def adapters(self) -> Mapping[str, LoRARequest]:
+        return self.llm.loras if self.settings.enable_lora else {}
+
     def resolve_model(self, model: str | None) -> str:
         """Return the model name to put in the response, or raise a 404."""
-        if model and model not in self.names:
-            message = f"The model {model[:200]!r} is not served here. Use {', '.join(self.names)}."
+        if model and model not in self.names and model not in self.adapters:
+            served = ", ".join([*self.names, *self.adapters])
+            message = f"The model {model[:200]!r} is not served here. Use {served}."
             raise ApiError(404, message, "model", "model_not_found")
         return model or self.names[0]
 
@@ -98,7 +105,12 @@ class Service:
                 copies = (params.n - 1) * (1 + (params.prompt_logprobs or 0))
                 what = "prompt tokens and alternatives to repeat in further choices"
                 self._check("n", copies * sum(lengths), what, "max_repeated_tokens")
-            return self.llm.generate(salted, params, priority=options.priority)  # type: ignore[arg-type]
+            name = self.resolve_model(options.model)
+            adapter = None if name in self.names else LoRARequest(name)
+            checked: Any = salted
+            return self.llm.generate(
+                checked, params, priority=options.priority, lora_request=adapter
+            )
 
         try:
             if params.structured_outputs:

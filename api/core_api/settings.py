@@ -8,6 +8,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, model_
 
 from core.settings import Count, EngineSettings, ExpandedPath, Listed
 
+_LORA_UPDATING = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
+
 
 def _json_list(value: Any) -> Any:
     """Also accept one JSON array, as vLLM does."""
@@ -82,6 +84,13 @@ class ServiceSettings(EngineSettings):
     max_tokenize_chars: Count = 4_000_000
     """The longest text that may be tokenised or counted, whatever the context length."""
 
+    @model_validator(mode="after")
+    def _check_adapter_names(self) -> Self:
+        for name, _, _ in (module.partition("=") for module in self.lora_modules):
+            if name in (self.served_model_name or [self.model]):
+                raise ValueError(f"--lora-modules: {name!r} is the base model's name. Rename it.")
+        return self
+
 
 class ServeSettings(ServiceSettings):
     """The settings of `core serve`."""
@@ -91,6 +100,7 @@ class ServeSettings(ServiceSettings):
         "limits on requests": ("max_queue_length", "max_queued_tokens", "request_read_timeout"),
         "prompts and answers": ("max_stored_response_bytes",),
         "failures": ("shutdown_timeout",),
+        "LoRA adapters": ("allow_runtime_lora_updating",),
         "logs": ("disable_log_stats", "access_log", "otlp_traces_endpoint"),
         "RL rollouts": ("server_dev_mode",),
         "CORS and TLS": (
@@ -153,6 +163,12 @@ class ServeSettings(ServiceSettings):
         256 << 20
     )
     """The memory for responses that `previous_response_id` can continue. 0 stores none."""
+
+    allow_runtime_lora_updating: bool = Field(
+        default_factory=lambda: os.environ.get(_LORA_UPDATING, "").strip().lower() in ("1", "true")
+    )
+    """Let any client load adapters from this host's folders or the hub, and unload them. Unset,
+    VLLM_ALLOW_RUNTIME_LORA_UPDATING."""
 
     shutdown_timeout: float = Field(default=25, ge=0)
     """The seconds that open requests get to finish, after SIGTERM or Ctrl-C."""

@@ -79,7 +79,8 @@ class MockLLM(AsyncLLM):
     def close(self):
         self._input_processor.close()
 
-    def generate(self, prompts, sampling_params=None, *, priority=0):
+    def generate(self, prompts, sampling_params=None, *, priority=0, lora_request=None):
+        assert lora_request is None
         states = self._input_processor.accept(prompts, sampling_params, priority)
         self.request, self.params = states[0].requests[0], sampling_params
         end = self.tokenizer.added_tokens["<eos>"]

@@ -72,7 +72,10 @@ def test_every_refusal_and_unknown_flag_is_named_at_once(parse):
     ("line", "settings"),
     [
         ("--enable-chunked-prefill --tokenizer-mode auto --no-enable-log-requests", {}),
-        ("--disable-log-requests --no-enable-lora --cpu-offload-gb 0 --nnodes 1 -O3", {}),
+        (
+            "--disable-log-requests --no-enable-moe-shared-loras --cpu-offload-gb 0 --nnodes 1 -O3",
+            {},
+        ),
         ("""--limit-mm-per-prompt '{"image": 0}' --limit-mm-per-prompt.video=0""", {}),
         ("-cc.pass_config.fuse True -dcp 8 --load_format runai_streamer", {"load_format": "auto"}),
         ("""-cc '{"cudagraph_mode": "NONE"}'""", {"enforce_eager": True}),
@@ -147,8 +150,8 @@ def test_vllms_settings_file(parse, tmp_path, monkeypatch):
         "max_num_seqs": 3,
         "max_queue_length": 6,
     }
-    path.write_text("enable-lora: true")
-    with pytest.raises(StartupError, match=r"vllm\.yaml: enable-lora: LoRA is not supported"):
+    path.write_text("enable-moe-shared-loras: true")
+    with pytest.raises(StartupError, match=r"vllm\.yaml: enable-moe-shared-loras: An adapter may"):
         parse(f"--config {path}")
     assert parse(f"--config {path}", "doctor") == {}
 
@@ -185,7 +188,7 @@ def test_help_is_grouped_with_the_common_flags_first(capsys):
         (["--tool-call-parser", "novel"], "No installed plugin provides --tool-call-parser"),
         (["--chat-template", "{% if %}"], "--chat-template is not valid Jinja"),
         (["--override-generation-config.top_p", "7"], "top_p should be less than"),
-        (["--enable-lora"], "LoRA is not supported"),
+        (["--lora-modules", "a=b"], "needs --enable-lora"),
     ],
 )
 def test_plan_refuses_what_serve_would(tiny_llama, capsys, flags, message):
@@ -273,9 +276,9 @@ def test_an_offline_script():
         options = {"chat_template": template, "chat_template_content_format": "auto"}
         assert llm.chat(chat, params, **options)[0].prompt == "Q: Hi"
         assert "<|im_start|>" in llm.chat(chat, params)[0].prompt
-        with pytest.raises(InvalidRequestError, match="LoRA is not supported"):
+        with pytest.raises(InvalidRequestError, match="should be a LoRARequest"):
             llm.generate(text, lora_request=object())
     with pytest.raises(ValueError, match="stop strings need detokenize"):
         SamplingParams(detokenize=False, stop="x")
-    with pytest.raises(StartupError, match=r"enable-lora: LoRA.* --cpu-offload-gb: Offloading"):
-        LLM(enable_lora=True, cpu_offload_gb=4)
+    with pytest.raises(StartupError, match=r"shared-loras: An.* --cpu-offload-gb: Offloading"):
+        LLM(enable_moe_shared_loras=True, cpu_offload_gb=4)

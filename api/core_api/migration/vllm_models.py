@@ -101,12 +101,20 @@ ROWS = (
     mapped("task=", "It is --runner, or for `embed` and `classify`, --convert.", _task),
     mapped("override-pooler-config=", "It is --pooler-config.", "pooler_config"),
     accepted("enable-flash-late-interaction", "Core has no late-interaction models."),
+    same(
+        "enable-lora lora-modules max-loras max-lora-rank max-cpu-loras lora-dtype "
+        "lora-target-modules"
+    ),
+    accepted(
+        "fully-sharded-loras specialize-active-lora enable-mixed-moe-lora-format",
+        "Adapters are sharded as their layers are, one graph serves any of them, and experts' "
+        "adapters are read in either layout.",
+    ),
     refused(
-        "enable-lora max-loras= max-lora-rank= lora-dtype= enable-tower-connector-lora "
-        "max-cpu-loras= fully-sharded-loras lora-target-modules=... default-mm-loras= "
-        "specialize-active-lora enable-mixed-moe-lora-format enable-moe-shared-loras "
-        "max-lora-cls-labels= lora-modules=...",
-        "LoRA is not supported. Merge the adapter into the model, and serve that.",
+        "enable-tower-connector-lora default-mm-loras= enable-moe-shared-loras "
+        "max-lora-cls-labels=",
+        "An adapter may change only a language model's projections, with factors for each expert. "
+        "Merge any other into the model, and serve that.",
     ),
     refused(
         "allowed-local-media-path= allowed-media-domains=... enable-mm-embeds media-io-kwargs= "

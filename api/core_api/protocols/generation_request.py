@@ -102,6 +102,7 @@ class GenerationRequest(RoutedRequest, SamplingParams):
             self.truncate_prompt_tokens,
             self.truncation_side,
             self.returns_prompt,
+            model=self.model,
         )
 
     @property

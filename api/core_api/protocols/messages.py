@@ -178,7 +178,7 @@ async def answer_messages(service: Service, request: MessagesRequest) -> Message
             "format"
         ),
     )
-    options = RequestOptions(params, cache_salt=request.cache_salt)
+    options = RequestOptions(params, cache_salt=request.cache_salt, model=model)
     generation, new_parser = await start_chat(service, request.conversation(), options)
     shown = not request.thinking or request.thinking.display != "omitted"
     return MessagesBuilder(

@@ -182,7 +182,9 @@ async def answer_responses(service: Service, request: ResponsesRequest) -> Respo
         )
         store = partial(service.responses.add, history=(*history, given))
     echoed = {"model": model} | request.echoed()
-    options = RequestOptions(params, request.priority, request.cache_salt, "max_output_tokens")
+    options = RequestOptions(
+        params, request.priority, request.cache_salt, "max_output_tokens", model=model
+    )
     generation, new_parser = await start_chat(service, conversation, options)
     return ResponsesBuilder(generation, request.stream, new_parser(), echoed, store)
 

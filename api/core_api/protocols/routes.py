@@ -22,6 +22,8 @@ def add_model_routes(app: FastAPI, service: Service) -> None:
         length = service.llm.max_model_len
         if "anthropic-version" not in request.headers:
             card = {"object": "model", "created": created, "owned_by": "core"}
+            if adapter := service.adapters.get(name):
+                card |= {"root": str(adapter.lora_path), "parent": service.names[0]}
             return {"id": name, **card, "max_model_len": length}
         return {
             "id": name,
@@ -35,7 +37,7 @@ def add_model_routes(app: FastAPI, service: Service) -> None:
 
     @app.get("/v1/models")
     async def list_models(request: Request) -> Response:
-        names = service.names
+        names = [*service.names, *service.adapters]
         listing: Json = {"object": "list"}
         if "anthropic-version" in request.headers:
             listing = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
