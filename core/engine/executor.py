@@ -77,9 +77,9 @@ class Executor:
 
     def _worker_input(self, scheduled: SchedulerOutput) -> WorkerInput:
         policy = self._draft_policy
-        to_verify, to_propose = policy.choose(scheduled) if policy else (0, 0)
+        drafts = policy.choose(scheduled)._asdict() if policy else {}
         last_stage_tokens, self._last_stage_tokens = self._last_stage_tokens, []
-        return WorkerInput(scheduled, to_verify, to_propose, last_stage_tokens)
+        return WorkerInput(scheduled, last_stage_tokens=last_stage_tokens, **drafts)
 
     def _collect(self, step: WorkerInput, wait: Callable[[], WorkerOutput]) -> StepResult | None:
         scheduled, output = step.scheduled, wait()

@@ -27,9 +27,7 @@ from core.worker.graph_set import SyncCaptureFailure
 from core.worker.model_runner import PROMPT_LOGPROBS_CHUNK, ModelRunner
 from core.worker.pooling_runner import PoolingRunner
 from core.worker.sites import StepSites
-from core.worker.speculation.drafter import Drafter
-from core.worker.speculation.mtp import MTPDrafter
-from core.worker.speculation.ngram import NgramDrafter
+from core.worker.speculation.drafter import DraftContext, Drafter
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +46,16 @@ def open_platform(settings: EngineSettings, registry: Registry, place: Place = A
     platform: Platform = registry.load(entry.load)(settings, place)
     log.info("Platform %s: %s", platform.name, platform.describe())
     return platform
+
+
+def _make_drafter(source: ModelSource, planned: PlannedModel, registry: Registry) -> Drafter | None:
+    if not (config := planned.context.platform.settings.speculative_config):
+        return None
+    method = source.drafter.draft_method if source.drafter else config.method
+    kind: type[Drafter] = registry.load(registry.drafters[str(method)].load)
+    model = planned.draft.model if planned.draft else planned.mtp
+    vocabulary = source.config["vocab_size"]
+    return kind(DraftContext(config, planned.model, vocabulary, model, planned.context))
 
 
 @dataclass(frozen=True)
@@ -71,17 +79,12 @@ class MetaModel:
         if source.pooling:
             platform.settings = settings_for_pooling(source, platform, registry)
         planned = PlannedModel.build(source, platform, registry, groups)
-        layers = (each for each in planned.model.modules() if isinstance(each, CachingLayer))
+        layers = planned.caching_layers().values()
         vocabulary, cache_groups = source.config["vocab_size"], map(cache_group, layers)
         step_sites = StepSites.plan(
             planned.context, vocabulary, cache_groups, registry, samples=not source.pooling
         )
-        drafter: Drafter | None = None
-        if config := platform.settings.speculative_config:
-            if planned.mtp:
-                drafter = MTPDrafter(config.num_speculative_tokens, planned.model, planned.mtp)
-            else:
-                drafter = NgramDrafter(config, planned.context)
+        drafter = _make_drafter(source, planned, registry)
         meta_model = cls(source, platform, planned, step_sites, drafter)
         for layer in meta_model.caching_layers().values():
             if cache_group(layer) != CacheGroup():  # a model's own batch is the full group's
@@ -95,7 +98,7 @@ class MetaModel:
     @property
     def sources(self) -> list[ModelSource]:
         """Every checkpoint whose weights have a part in the cache."""
-        return [self.source]
+        return [each for each in (self.source, self.source.drafter) if each]
 
     @property
     def max_seqs(self) -> int:
@@ -168,6 +171,7 @@ class MetaModel:
             token_budget=self.max_tokens,
             lookahead=self.lookahead,
             dp_step=context.dp_step if context.groups.attention.size > 1 else None,
+            draft_model=self.planned.held[-1].model,
         )
         return (PoolingRunner if self.source.pooling else ModelRunner)(
             self.platform,
@@ -183,8 +187,7 @@ class MetaModel:
 
     def caching_layers(self) -> dict[str, CachingLayer]:
         """The layers that have a cache, by name."""
-        modules = self.planned.model.named_modules()
-        return {name: each for name, each in modules if isinstance(each, CachingLayer)}
+        return self.planned.caching_layers()
 
     def _activation_bytes(self, tokens: int) -> int:
         """A bound for one step: a few copies of the widest activation and of the logits."""

@@ -9,9 +9,6 @@ from collections import Counter
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
-
-from msgspec import structs
 
 from core.engine.agreement import (
     CaptureAgreement,
@@ -39,7 +36,7 @@ from core.engine.rollouts.sleeper import Sleeper, check_can_sleep
 from core.engine.rollouts.updater import WeightUpdater
 from core.ipc import heartbeat
 from core.kernels.selection import presume_kernels
-from core.loading.source import ModelSource, download_weights
+from core.loading.source import ModelSource, download_weights, without_missing_shards
 from core.log import size
 from core.parallel.layout import Groups, Place
 from core.platforms import Platform
@@ -49,6 +46,8 @@ from core.scheduler.scheduler import Scheduler
 from core.settings import EngineSettings
 from core.worker.messages import WorkerOutput
 from core.worker.model_runner import ModelRunner
+from core.worker.speculation.backlog import DraftBacklog
+from core.worker.speculation.drafter import Drafter
 from core.worker.speculation.policy import DraftPolicy
 
 log = logging.getLogger(__name__)
@@ -74,8 +73,6 @@ class Worker:
         """On a leader: put a scheduler and an executor in front of this rank and its followers."""
         model, layout, policy = self.meta_model, self.rendezvous.layout, None
         platform, settings, drafter = model.platform, model.platform.settings, model.drafter
-        if drafter:
-            policy = DraftPolicy(drafter, model.planned.model, platform, model.max_tokens)
         dp_sync = DPSync(self.rendezvous.host_group(platform)) if layout.dp_ranks > 1 else None
         followers = self.rendezvous.accept_followers(WorkerOutput)
         cache_manager = KVCacheManager(
@@ -86,6 +83,8 @@ class Worker:
             extra_hashed_tokens=drafter.extra_hashed_tokens if drafter else 0,
         )
         link = self.connectors.lead(cache_manager, followers)
+        if drafter:
+            policy = _draft_policy(model, drafter, cache_manager)
         scheduler = Scheduler(
             cache_manager,
             max_num_seqs=self.cache.max_seqs,
@@ -108,6 +107,15 @@ class Worker:
         )
 
 
+def _draft_policy(model: MetaModel, drafter: Drafter, cache: KVCacheManager) -> DraftPolicy:
+    planned, backlog = model.planned, None
+    if drafter.lazy:
+        sizes = (cache.page_size, drafter.max_drafts, model.max_tokens)
+        backlog = DraftBacklog(lambda: cache.allocators[0].pool.drafted, *sizes)
+    models = [each.model for each in (planned, planned.draft) if each]
+    return DraftPolicy(drafter, models, model.platform, model.max_tokens, backlog)
+
+
 def start_worker(
     settings: EngineSettings,
     source: ModelSource,
@@ -122,8 +130,8 @@ def start_worker(
     if settings.enable_sleep_mode:
         check_can_sleep(platform)
     groups = rendezvous.connect_groups(platform)
-    if source.commit and not all(Path(shard).exists() for shard in source.shards or ()):
-        _build_if_it_fits(structs.replace(source, shards=None), platform, registry, groups)
+    if (on_disk := without_missing_shards(source)) != source:
+        _build_if_it_fits(on_disk, platform, registry, groups)
         with heartbeat.excused():
             source = download_weights(source, settings)
     meta_model = _build_if_it_fits(source, platform, registry, groups)

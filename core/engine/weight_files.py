@@ -30,7 +30,8 @@ def stamp_weights(source: ModelSource, expected: list[FileStamp]) -> list[FileSt
 
     A hub model needs none, since it is pinned to its commit.
     """
-    stamps = {} if source.commit else {path: _stamp(path) for path in source.shards or ()}
+    local = (each for each in (source, source.drafter) if each and not each.commit)
+    stamps = {path: _stamp(path) for each in local for path in each.shards or ()}
     for old in expected:
         new = stamps[old.path]
         touched = new.host == old.host and new.modified_ns != old.modified_ns

@@ -13,6 +13,7 @@ from core.frontend.images.loader import ImageLoader
 from core.frontend.logits_processors import ProcessorChain
 from core.frontend.params import SamplingParams
 from core.frontend.tokenizer import Tokenizer, has_tokenizer
+from core.loading.drafter import with_drafter
 from core.loading.refusal import Obstacles
 from core.loading.repository import Repository
 from core.loading.source import (
@@ -58,6 +59,7 @@ class Assets:
         source = describe_model(repository, settings, registry, obstacles)
         source = with_vision(source, repository, settings, registry)
         images = ImageLoader(source, make_processor(source, registry), settings)
+        source = with_drafter(source, repository, settings, registry)
         template, reasoning_syntax, tool_syntax = None, None, None
         if tokenizer:
             override = _template_override(repository, settings, tokenizer)

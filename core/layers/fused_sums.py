@@ -32,6 +32,14 @@ def pair_sums_with_norms(blocks: Iterable[nn.Module]) -> None:
             norm._offer_sum(module)  # type: ignore[operator]
 
 
+def keep_sum(block: nn.Module, blocks: nn.Module) -> None:
+    """Undo the pairing after a planned block of `blocks`, whose result has another reader too."""
+    own = set(block.modules())
+    for norm in set(blocks.modules()) - own:
+        if isinstance(norm, RMSNorm) and own.intersection(norm._summands):
+            norm._summands, norm._with_sum = [], None
+
+
 def _forward_class(module: nn.Module) -> type:
     return next(kind for kind in type(module).__mro__ if "forward" in vars(kind))
 

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from copy import copy
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from typing import Self
@@ -16,9 +17,10 @@ from torch import nn
 
 from core.errors import CoreError, StartupError, UnsupportedModelError, summarize
 from core.ipc import heartbeat
-from core.layers import Context, Experts, Layer, Model, ModelConfig, Stack
+from core.layers import CachingLayer, Context, Experts, Layer, Model, ModelConfig, Stack
 from core.layers.shared_experts import join_shared_experts
 from core.loading.checkpoints import open_checkpoint
+from core.loading.drafter import drafter_settings, unsuitable
 from core.loading.dummy import DummyFormat
 from core.loading.older_formats import OriginalPackings
 from core.loading.pooling_head import add_pooler
@@ -49,6 +51,8 @@ class PlannedModel:
     mtp: nn.Module | None
     image_refusal: str = ""
     """Why it takes no images, although its source has a vision tower."""
+    draft: "PlannedModel | None" = None
+    """The model of a drafter's own checkpoint. Only the last pipeline stage loads it."""
 
     @classmethod
     def build(
@@ -58,12 +62,13 @@ class PlannedModel:
         registry: Registry,
         groups: Groups,
         make_context: Callable[[Model], Context] | None = None,
+        target: "PlannedModel | None" = None,
     ) -> Self:
         """Every tensor's name and shape is checked here, before any is read. A refusal names all
-        that is wrong at once. A weight update passes `make_context`, to read its own files."""
+        that is wrong at once. A weight update passes `make_context`, to read its own files. A
+        drafter is built with its `target`."""
         obstacles, settings = Obstacles(source.name), platform.settings
-        entry = registry.models[FALLBACK if source.fallback else source.architecture]
-        kind, model, mtp = registry.load(entry.load, settings), None, None
+        kind, model, mtp = _model_class(source, settings, registry, target), None, None
         with obstacles.checking(), _building(source):
             model = kind(ModelConfig(source.config))
             if source.pooling:
@@ -82,6 +87,9 @@ class PlannedModel:
             plain = structs.replace(source, shards=None, reader=None, quantizer=None)
             context = _context(plain, model, platform, registry, groups)
 
+        if target:
+            context = _beside(context, target.context)
+
         planned, checkpoint = cls(model, context, mtp), context.checkpoint
         planned = replace(planned, image_refusal=add_vision_tower(model, source, context, registry))
         all_planned = planned._plan_layers(source, registry, obstacles)
@@ -97,13 +105,26 @@ class PlannedModel:
         obstacles.refuse()
         if groups.stages.size == 1 and not (settings.enable_expert_parallel or make_context):
             _warn_of_unused_tensors(model, checkpoint)  # otherwise other ranks use them
+        if source.drafter and settings.speculative_config and not make_context:
+            return replace(planned, draft=planned._plan_drafter(source.drafter, registry))
         return planned
+
+    @property
+    def held(self) -> "list[PlannedModel]":
+        """The models that this rank loads: itself, and perhaps a drafter."""
+        return [self, self.draft] if self.draft and self.context.groups.stages.last else [self]
+
+    def caching_layers(self) -> dict[str, CachingLayer]:
+        models = zip(("", "drafter"), self.held, strict=False)
+        modules = (item for name, each in models for item in each.model.named_modules(prefix=name))
+        return {name: module for name, module in modules if isinstance(module, CachingLayer)}
 
     def nbytes(self) -> int:
         plain = sum(p.numel() for p in self.model.parameters())
         layers = sum(layer.nbytes(self.context) for _, layer in self._layers())
         layers += sum(each.nbytes for each in self.context.lora)
-        return layers + plain * getattr(torch, self.context.dtype).itemsize
+        drafter = sum(each.nbytes() for each in self.held[1:])
+        return layers + plain * getattr(torch, self.context.dtype).itemsize + drafter
 
     def load(self, max_model_len: int, on_layer: Callable[[Layer], None] | None = None) -> Model:
         """Read the weights. A weight update passes `on_layer`, and is given each loaded layer."""
@@ -139,7 +160,18 @@ class PlannedModel:
                     f"The buffer {name} has no values, because models are built on the meta "
                     "device. The model should compute it in after_load()."
                 )
+        for drafter in self.held[1:]:
+            drafter.load(max_model_len)
         return self.model.eval()
+
+    def _plan_drafter(self, source: ModelSource, registry: Registry) -> "PlannedModel":
+        """It is sharded as the target's dense layers are, and has no stages."""
+        platform = copy(self.context.platform)
+        platform.settings = drafter_settings(platform.settings)
+        try:
+            return self.build(source, platform, registry, Groups(self.context.group), target=self)
+        except StartupError as error:
+            raise unsuitable(source.name, error) from None
 
     def _plan_layers(self, source: ModelSource, registry: Registry, obstacles: Obstacles) -> bool:
         """Returns whether every layer could be planned."""
@@ -171,6 +203,29 @@ def check_build(source: ModelSource, settings: EngineSettings, registry: Registr
     """Raise what a rank would find wrong with the model's config, on any device."""
     groups = ParallelLayout.of(settings).groups()
     PlannedModel.build(source, ReferencePlatform(settings), registry, groups)
+
+
+def _model_class(
+    source: ModelSource, settings: EngineSettings, registry: Registry, target: PlannedModel | None
+) -> Callable[[ModelConfig], Model]:
+    if not (target and (path := registry.drafters[str(source.draft_method)].load_model)):
+        entry = registry.models[FALLBACK if source.fallback else source.architecture]
+        return registry.load(entry.load, settings)
+    if target.context.groups.stages.size > 1:
+        raise StartupError(
+            'It reads layers of the target that -pp puts on other devices. Use -tp, or "method": '
+            '"draft_model".'
+        )
+    kind = registry.load(path, settings)
+    return lambda config: kind(config, target.model)
+
+
+def _beside(context: Context, target: Context) -> Context:
+    """A drafter computes in its target's precision, and shares its kernels where it is loaded."""
+    sites = target.sites if target.groups.stages.last else {}
+    return replace(
+        context, precision=target.precision, max_model_len=target.max_model_len, sites=sites
+    )
 
 
 @contextmanager

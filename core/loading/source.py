@@ -3,6 +3,7 @@
 import logging
 import re
 from dataclasses import replace
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
@@ -58,6 +59,10 @@ class ModelSource(Struct, frozen=True):
     """Set if the model embeds or classifies, and does not generate."""
     vision: VisionSource | str = NO_TOWER
     """How it takes images, or else the reason why it takes none."""
+    drafter: "ModelSource | None" = None
+    """The checkpoint that --speculative-config names."""
+    draft_method: str | None = None
+    """In a drafter's source: the name of its `DrafterEntry`."""
 
     @property
     def wrapped(self) -> bool:
@@ -172,14 +177,23 @@ def with_vision(
     return structs.replace(source, vision=describe_vision(source, repository, settings, registry))
 
 
+def without_missing_shards(source: ModelSource) -> ModelSource:
+    """The same source, with dummy weights in place of those that are still to be downloaded."""
+    missing = source.commit and not all(Path(shard).exists() for shard in source.shards or ())
+    drafter = source.drafter and without_missing_shards(source.drafter)
+    return structs.replace(source, shards=None if missing else source.shards, drafter=drafter)
+
+
 def download_weights(source: ModelSource, settings: EngineSettings) -> ModelSource:
     """Fetch the shards into this host's cache, from the commit that the front end resolved."""
     from core.loading.hub import Snapshot
 
-    assert source.hub_name
-    assert source.commit
+    if source.drafter:
+        source = structs.replace(source, drafter=download_weights(source.drafter, settings))
+    if not (source.hub_name and source.commit and source.shards):
+        return source
     hub = Snapshot(source.hub_name, settings.download_dir, settings.download_timeout, source.commit)
-    files = (shard.rpartition(f"/snapshots/{source.commit}/")[2] for shard in source.shards or ())
+    files = (shard.rpartition(f"/snapshots/{source.commit}/")[2] for shard in source.shards)
     paths = [hub.folder / file for file in files]
     hub.fetch(paths)
     return structs.replace(source, shards=[str(path) for path in paths])
@@ -195,9 +209,12 @@ def with_formats(source: ModelSource, settings: EngineSettings, registry: Regist
 
 def describe_without_download(settings: EngineSettings, registry: Registry) -> ModelSource:
     """Describe the model with its real shards if they are all on disk, else with dummy weights."""
+    from core.loading.drafter import with_drafter
+
     repository = open_repository(settings.model_copy(update={"load_format": "dummy"}), registry)
     source, shards = describe_model(repository, settings, registry), repository.shards()
     source = with_vision(source, repository, settings, registry)
+    source = with_drafter(source, repository, settings, registry, download=False)
     if settings.load_format != "dummy" and shards:
         shards += dense_weights(source.pooling, repository)
         if all(path.exists() for path in shards):

@@ -1,8 +1,15 @@
-"""The platform, logits processors, connectors and commands that core provides as a plugin."""
+"""The platform, logits processors, connectors, drafters and commands that core provides."""
 
 from collections.abc import Iterable
 
-from core.plugins import Command, ConnectorEntry, LogitsProcessorEntry, PlatformEntry, hookimpl
+from core.plugins import (
+    Command,
+    ConnectorEntry,
+    DrafterEntry,
+    LogitsProcessorEntry,
+    PlatformEntry,
+    hookimpl,
+)
 
 CORE_API = 2
 
@@ -47,6 +54,16 @@ def core_connectors() -> Iterable[ConnectorEntry]:
         "nixl",
         "core.connectors.nixl.connector:NixlConnector",
         enabled=lambda settings: bool(settings.kv_transfer_config),
+    )
+
+
+@hookimpl
+def core_drafters() -> Iterable[DrafterEntry]:
+    package = "core.worker.speculation"
+    yield DrafterEntry("ngram", f"{package}.ngram:NgramDrafter")
+    yield DrafterEntry("mtp", f"{package}.mtp:MTPDrafter")
+    yield DrafterEntry(
+        "draft_model", f"{package}.draft_model:DraftModelDrafter", has_checkpoint=True
     )
 
 

@@ -232,6 +232,27 @@ class ConnectorEntry(Declaration):
 
 
 @dataclass(frozen=True)
+class DrafterEntry(Declaration):
+    """A method of speculative decoding."""
+
+    name: str
+    """The `method` of --speculative-config."""
+    load: str
+    """A subclass of `core.speculation.Drafter`."""
+    _: KW_ONLY
+    has_checkpoint: bool = False
+    """Whether --speculative-config names a `model` for it."""
+    load_model: str | None = None
+    """A `core.layers.Model` for that checkpoint, built from its config and the target's model.
+    Without one, the checkpoint is an ordinary language model."""
+    read_config: str | None = None
+    """For `load_model`: a function from the checkpoint's config.json and the target's config to a
+    flat config. It runs in the front end, and raises `StartupError` if the two do not suit."""
+    recognizes: Callable[[Mapping[str, Any]], bool] | None = None
+    """Given a config.json: whether the checkpoint is one for this method."""
+
+
+@dataclass(frozen=True)
 class Command(Declaration):
     """A subcommand of `core`."""
 

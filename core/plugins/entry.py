@@ -19,6 +19,8 @@ from core.plugins.paths import PATH, read_source
 _HOOKS = [f"core_{kind}" for kind in DECLARES]
 _PATH_FIELDS = (
     "load",
+    "load_model",
+    "read_config",
     "repack",
     "reads",
     "makes",

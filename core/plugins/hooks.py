@@ -14,6 +14,7 @@ from core.plugins.declarations import (
     Command,
     ConnectorEntry,
     ContainerEntry,
+    DrafterEntry,
     Kernel,
     LogitsProcessorEntry,
     ModelEntry,
@@ -79,6 +80,10 @@ class Hooks(Protocol):
         """Stores and sources of cache pages. A page that one cannot load is recomputed."""
 
     @hookspec
+    def core_drafters(self) -> Iterable[DrafterEntry]:
+        """Methods of speculative decoding. Core verifies their drafts, so no output can change."""
+
+    @hookspec
     def core_commands(self) -> Iterable[Command]:
         """Subcommands of `core`."""
 
@@ -106,6 +111,7 @@ DECLARES: dict[str, type] = {
     "output_parsers": OutputParserEntry,
     "logits_processors": LogitsProcessorEntry,
     "connectors": ConnectorEntry,
+    "drafters": DrafterEntry,
     "commands": Command,
     "settings": SettingsEntry,
     "foreign_flags": ForeignFlag,

@@ -12,6 +12,7 @@ from core.plugins.declarations import (
     Command,
     ConnectorEntry,
     ContainerEntry,
+    DrafterEntry,
     Kernel,
     LogitsProcessorEntry,
     ModelEntry,
@@ -92,6 +93,10 @@ class Registry:
     @property
     def connectors(self) -> Mapping[str, ConnectorEntry]:
         return self._named("connectors")
+
+    @property
+    def drafters(self) -> Mapping[str, DrafterEntry]:
+        return self._named("drafters")
 
     @property
     def commands(self) -> Mapping[str, Command]:

@@ -21,6 +21,8 @@ class PagePool:
         self._demoted: OrderedDict[int, None] = OrderedDict()
         self._by_hash: dict[bytes, int] = {}
         self._hashes: dict[int, bytes] = {}
+        self.drafted: set[int] = set()
+        """The pages that a draft model has filled too, for `DraftBacklog`."""
         self.on_evict: Callable[[int, bytes], None] | None = None
         """Called with each evicted page and its hash, unless the page was demoted."""
 
@@ -50,6 +52,7 @@ class PagePool:
             if self.on_evict and victims is self._cached:
                 self.on_evict(page, digest)
         self._ref_counts[page] = 1
+        self.drafted.discard(page)
         return page
 
     def acquire(self, page: int) -> None:

@@ -244,7 +244,8 @@ class EngineSettings(LoraSettings, PluginSelection, ModelSettings):
     """The most GiB that pages may take in that folder, whichever servers wrote them."""
 
     speculative_config: Annotated[SpeculativeConfig | None, FromJson] = None
-    """Speculative decoding, as JSON: {"method": "mtp" or "ngram", "num_speculative_tokens": N}."""
+    """Speculative decoding, as JSON: {"num_speculative_tokens": N} with a "method" of "ngram" or
+    "mtp", or with the "model" of a smaller language model, or of an EAGLE-3 or DFlash drafter."""
 
     kv_transfer_config: Annotated[KVTransferConfig | None, FromJson] = None
     """Run only prefills or only decodes, beside other servers and behind a router, as JSON:

@@ -18,9 +18,9 @@ def uncommitted_drafts(lookahead: int, pending: int) -> int:
     """The most draft positions that a request may use, once its next step has run.
 
     Each of its `pending` steps in flight may accept a full set of drafts. The next step verifies
-    another set, and then proposes one more.
+    another set, and then proposes one more. A drafter that runs a block caches its last draft too.
     """
-    return lookahead * (pending + 2)
+    return lookahead * (pending + 2) + bool(lookahead)
 
 
 def max_overrun(lookahead: int) -> int:

@@ -13,6 +13,7 @@ from core.layers.caching import cache_group
 from core.parallel.dp_step import DPStep
 from core.platforms import Capturer
 from core.step.batch import Batch
+from core.step.cache_group import CacheGroup
 from core.step.lookahead import decode_tokens
 from core.worker.graph_set import GraphSet, SyncCaptureFailure
 from core.worker.input_builder import DecodeShape, StepInputs
@@ -33,6 +34,7 @@ class GraphRunner:
         token_budget: int = 0,
         lookahead: int = 0,
         dp_step: DPStep | None = None,
+        draft_model: Model | None = None,
     ) -> None:
         """Under DP attention, which has a `dp_step`, a step with a prefill is never captured."""
         self.model, self._dp_step = model, dp_step
@@ -49,13 +51,10 @@ class GraphRunner:
         self._sets: list[GraphSet] = []
         self._captures = self.graph_set("the model")
 
-        layers = [layer for layer in model.modules() if isinstance(layer, CachingLayer)]
+        draft_layers = _caching_layers(draft_model or model)
+        layers = [*_caching_layers(model), *draft_layers]
         self._attention_sites = {layer.site for layer in layers}
-        self._backends = {
-            layer.backend: cache_group(layer)
-            for layer in layers
-            if type(layer.backend).prepare is not AttentionBackend.prepare
-        }
+        self._backends, self._draft_backends = _preparing(layers), _preparing(draft_layers)
         stacks = (each for each in model.modules() if isinstance(each, Stack))
         self._stack = next((each for each in stacks if each.stages.size > 1), None)
         self.pipelined, self.dp_attention = self._stack is not None, dp_step is not None
@@ -151,15 +150,28 @@ class GraphRunner:
         with attention_outside(self._attention_sites):
             return layers(PiecewiseBatch(lambda: self._batch, self._capturer))
 
-    def prepare(self, batch: Batch) -> None:
-        """Let each backend compute what its layers share in this step."""
-        for backend, group in self._backends.items():
+    def prepare(self, batch: Batch, drafting: bool = False) -> None:
+        """Let each backend compute what its layers share in this step, or this pass of drafting."""
+        for backend, group in (self._draft_backends if drafting else self._backends).items():
             prepare = backend.prepare if backend.captures_prepare else self.outside(backend.prepare)
             prepare(batch.groups.get(group, batch))
 
     def outside(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Wrap a function that a graph must not capture. Each replay calls it from Python."""
         return self._capturer.split(function) if self._capturer and self.whole_steps else function
+
+
+def _caching_layers(model: Model) -> list[CachingLayer]:
+    return [layer for layer in model.modules() if isinstance(layer, CachingLayer)]
+
+
+def _preparing(layers: list[CachingLayer]) -> dict[AttentionBackend, CacheGroup]:
+    """The layers' backends that have something to prepare, with their groups."""
+    return {
+        layer.backend: cache_group(layer)
+        for layer in layers
+        if type(layer.backend).prepare is not AttentionBackend.prepare
+    }
 
 
 def _round_up(count: int, sizes: list[int]) -> int | None:

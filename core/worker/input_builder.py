@@ -16,7 +16,8 @@ from core.step.cache_group import CacheGroup
 from core.step.lookahead import decode_tokens
 from core.step.pages import cdiv
 from core.step.schedule import NULL_PAGE, SchedulerOutput
-from core.worker.request_table import RequestTable
+from core.worker.messages import TokenSpan
+from core.worker.request_table import RequestTable, upload_ints
 from core.worker.sites import StepSites
 from core.worker.upload_buffer import UploadBuffer
 
@@ -93,9 +94,11 @@ class InputBuilder:
 
         self._token_ids, self._positions, self._token_rows = zeros(3, tokens)
         self._slots, self._context_lens = zeros(len(groups), tokens), zeros(len(groups), requests)
-        self._initial_slots, self._last_accepted, self._one_each = zeros(3, requests + 1)
         self._rope_positions = zeros(1, tokens)[0] if fill_rope_positions else None
-        stream.upload_into(self._one_each, self._ramp)
+        self._initial_slots, self._last_accepted = zeros(2, requests + 1)
+        self._even_starts = zeros(decode_tokens(table.lookahead), requests + 1)
+        for width, starts in enumerate(self._even_starts, 1):
+            stream.upload_into(starts, self._ramp * width)
         self._stream = stream
         self._decode_batches: dict[DecodeShape, Batch] = {}
         self._sampled: dict[int, SampledRequests] = {}
@@ -160,13 +163,24 @@ class InputBuilder:
             )
         return self._sampled[size]
 
-    def next_tokens(self, rows: Tensor, computed: Tensor) -> Batch:
-        """For a drafter: a batch of the token after each row's `computed` ones, which then counts.
+    def draft_batch(self, rows: Tensor, starts: Tensor, width: int) -> Batch:
+        """For a drafter: a batch of `width` tokens for each row, from its position in `starts`.
 
-        It takes the place of the step's own batch.
+        It advances `starts`, and takes the place of the step's own batch.
         """
-        batch = self._batch(len(rows), len(rows), (), rows, self._one_each)
-        self._fill(batch, computed)
+        batch = self._batch(len(rows), len(rows) * width, (), rows, self._even_starts[width - 1])
+        self._fill(batch, starts)
+        return batch
+
+    def spans(self, spans: Sequence[TokenSpan]) -> Batch:
+        """As `draft_batch`, for tokens that the host has chosen. It cannot be captured."""
+        rows, firsts, counts = zip(*spans, strict=True)
+        starts = np.zeros(len(self._table.computed), np.int32)
+        starts[list(rows)] = firsts
+        prefills = find_prefills(counts, [first + count for _, first, count in spans])
+        layout = (upload_ints(self._stream, each) for each in (rows, [0, *accumulate(counts)]))
+        batch = self._batch(len(rows), sum(counts), prefills, *layout)
+        self._fill(batch, upload_ints(self._stream, starts))
         return batch
 
     def shift(self, batch: Batch, rows: Tensor | None) -> None:

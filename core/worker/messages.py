@@ -17,6 +17,10 @@ WorkerOutput = dict[str, list[Any]]
 """A step's result tensors by name, copied to the host as lists."""
 
 
+TokenSpan = tuple[int, int, int]
+"""Some of a request's tokens: its row, the first one's position, and how many."""
+
+
 class PaddedSize(Struct, frozen=True):
     """The size of a step with its padding, which the ranks of DP attention agree on."""
 
@@ -38,6 +42,10 @@ class WorkerInput(Struct, frozen=True, tag=True):
     last_stage_tokens: list[list[int]] = []
     """For the pipeline stages before the last: its new tokens, from `RequestTable.export_rows`."""
     padded_size: PaddedSize | None = None
+    catch_up: list[list[TokenSpan]] = []
+    """Passes in which a draft model runs the tokens that it has missed."""
+    skip_drafter: bool = False
+    """Whether the draft model sits the step out, apart from those."""
 
     @property
     def samples_per_request(self) -> int:

@@ -22,7 +22,8 @@ from core.worker.messages import PaddedSize, WorkerInput, WorkerOutput, name_log
 from core.worker.request_table import RequestTable
 from core.worker.sampler import Sampler
 from core.worker.sites import StepSites
-from core.worker.speculation.drafter import Drafter, DrafterInput
+from core.worker.speculation.drafter import Drafter
+from core.worker.speculation.runner import DraftRunner
 
 PROMPT_LOGPROBS_CHUNK = 128
 """Prompt logprobs are computed this many positions at a time, to bound the logits' memory."""
@@ -75,8 +76,8 @@ class ModelRunner:
             self.adapters = AdapterTable(lora, platform, stream, table, token_budget)
         self._sampler = Sampler(sites, graph_runner, stream, table)
         self._sampling_graphs = graph_runner.graph_set("sampling")
-        self._draft_layer_graphs = graph_runner.graph_set("the drafter's layer")
-        self._drafting_graphs = graph_runner.graph_set("drafting")
+        tools = (graph_runner, table, self._inputs, self._sampler)
+        self._drafting = DraftRunner(drafter, *tools) if drafter else None
 
     def submit(
         self, step: WorkerInput, grammar_masks: Callable[[], GrammarMasks]
@@ -155,8 +156,8 @@ class ModelRunner:
                 row, start = scheduled.rows[span.index], starts[span.index]
                 with self.adapters.for_request(start):
                     results |= self._prompt_logprobs(span, row, start, inputs.batch, hidden)
-        if self._drafter:
-            self._draft(step, inputs, hidden, size, graphs)
+        if self._drafting:
+            self._drafting.run(step, inputs, hidden, size, graphs)
             if scheduled.guided:  # their next masks depend on their drafts
                 exported = self._export(scheduled, scheduled.guided)
                 results["guided drafts"] = exported[:, -self._table.lookahead :]
@@ -186,7 +187,7 @@ class ModelRunner:
     def _sampling_size(self, step: WorkerInput, inputs: StepInputs) -> tuple[int, bool]:
         """How many requests sample, with their padding, and whether they do so in graphs."""
         size = len(step.scheduled.sampled)
-        if step.padded_size and self._drafter and self._drafter.layer:
+        if step.padded_size and self._drafter and self._drafter.has_cache:
             size = step.padded_size.sampled  # its MoE layers are collectives over DP ranks too
         graphs = inputs.shape is not None and self.graph_runner.whole_steps
         if graphs and size:
@@ -201,36 +202,6 @@ class ModelRunner:
         )[: len(step.scheduled.sampled)]
         scores = sampler.logprobs(samples[:, :per_request]) if step.scheduled.top_logprobs else {}
         return {"samples": samples, **scores}
-
-    def _draft(
-        self, step: WorkerInput, inputs: StepInputs, hidden: Tensor, size: int, graphs: bool
-    ) -> None:
-        """Run the drafter's layer over the batch, if it has one, and then propose the drafts."""
-        assert self._drafter
-        drafter, table, runner = self._drafter, self._table, self.graph_runner
-        if layer := drafter.layer:
-            states, decoding = hidden, inputs.decoding
-
-            def run_layer(batch: Batch) -> Tensor:
-                self._inputs.shift(batch, batch.rows if decoding else None)
-                return layer(batch, states[: len(batch.slots)])
-
-            if graphs:
-                hidden = runner.run(self._draft_layer_graphs, inputs, run_layer)
-            else:
-                hidden = run_layer(inputs.batch)
-
-        def propose() -> None:
-            history = table.tokens if graphs else table.tokens[:, : step.scheduled.max_seq_len]
-            tools = (table, self._inputs, runner, self._sampler)
-            drafter_input = DrafterInput(self._inputs.sampled(size), hidden, history, *tools)
-            drafter.propose(drafter_input, step.drafts_to_propose)
-
-        if size:
-            runner.set_ragged(False)  # further drafts have one token for each of `size` requests
-            plain = self._sampler.plain or not layer  # a drafter with no layer does not sample
-            shape = (size, step.drafts_to_propose, plain)
-            self._drafting_graphs.run(shape if graphs else None, propose)
 
     def _export(self, scheduled: SchedulerOutput, samples: Sequence[int]) -> Tensor:
         return self._table.export_rows([scheduled.rows[scheduled.sampled[n]] for n in samples])

@@ -120,7 +120,7 @@ def test_what_a_line_means(parse, line, settings):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("""-sc '{"method": "eagle3", "model": "a/b"}'""", "Draft models are not supported"),
+        ("--dspark-config '{}'", "DSpark drafters are not supported"),
         ("--limit-mm-per-prompt.image 4", "--limit-mm-per-prompt: Images"),
         ("--load-format mistral", "Mistral's own format"),
         ("--generation-config ./folder", "--override-generation-config"),

@@ -1,4 +1,4 @@
-"""Speculation with n-gram drafts. MTP is tested with the DeepSeek plugin."""
+"""Speculation with n-gram drafts. The other drafters have files of their own."""
 
 from types import SimpleNamespace
 
@@ -11,7 +11,11 @@ from core import LLM, SamplingParams, ops
 from core.errors import StartupError
 from core.layers import Layer
 from core.messages import Sampling
+from core.settings import EngineSettings
+from core.settings.speculation import SpeculativeConfig
+from core.speculation import DraftContext
 from core.step.schedule import Admission, SchedulerOutput
+from core.worker.speculation.mtp import MTPDrafter
 from core.worker.speculation.policy import DraftPolicy
 from tests.core.test_batching import stress
 from tests.support import checkpoints
@@ -101,9 +105,12 @@ def test_launches_favour_free_drafts_and_count_against_drafting_passes():
     def verified(requests, draft_layers, launch_bytes):
         target, draft = ([Weights(size) for _ in range(20)] for size in (1e6, 1e4))
         model = torch.nn.ModuleList([*target, head := torch.nn.ModuleList(draft[:draft_layers])])
-        drafter = SimpleNamespace(modules=[head], max_drafts=8, prior_acceptance=0.7)
-        platform = SimpleNamespace(macs_per_byte=100, launch_bytes=launch_bytes)
-        policy, rows = DraftPolicy(drafter, model, platform, 8192), list(range(requests))
+        config = SpeculativeConfig(method="mtp", num_speculative_tokens=8)
+        drafter = MTPDrafter(DraftContext(config, model, 0, head, None))
+        platform = SimpleNamespace(
+            macs_per_byte=100, launch_bytes=launch_bytes, settings=EngineSettings()
+        )
+        policy, rows = DraftPolicy(drafter, [model], platform, 8192), list(range(requests))
         admissions = [Admission(row, [1], 1, 0, [], Sampling(9)) for row in rows]
         step = SchedulerOutput(rows, [1] * requests, rows, admissions=admissions)
         return [policy.choose(step)[0] for _ in range(2)][-1]
@@ -131,9 +138,12 @@ def test_a_real_model_repeats_a_passage_in_few_steps(caplog):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ('{"method": "eagle", "num_speculative_tokens": 1}', "Draft models are not supported"),
+        ('{"method": "ngrams", "num_speculative_tokens": 1}', "Did you mean"),
         ('{"method": "ngram"}', "num_speculative_tokens is required"),
-        (NGRAM | {"model": "other"}, "Draft models are not supported"),
+        (NGRAM | {"model": "other"}, 'takes no "model"'),
+        ({"num_speculative_tokens": 1}, 'needs a "method"'),
+        ({"method": "draft_model", "num_speculative_tokens": 1}, 'needs a "model"'),
+        (NGRAM | {"quantization": "fp8"}, 'no "model" that it applies to'),
         (NGRAM | {"prompt_lookup_min": 4, "prompt_lookup_max": 2}, "above its"),
     ],
 )

@@ -31,7 +31,14 @@ ROWS = (
     accepted("state-checkpoint-interval-tokens=", "Core places state checkpoints itself."),
     accepted("scheduler-delay-factor=", "The scheduler never holds a prompt back."),
     accepted("timeout-keep-alive=", "An idle connection is kept for a fixed time."),
-    refused("draft-model= dspark-config=", values.NO_DRAFTERS),
+    mapped(
+        "draft-model=",
+        "It is `model` of --speculative-config.",
+        values.in_object("speculative_config", "model"),
+    ),
+    refused(
+        "dspark-config=", 'DSpark drafters are not supported. Use "method": "mtp" or "dflash".'
+    ),
     refused(
         "fake-eplb spec-decode-acceptance-length= spec-decode-acceptance-rate=",
         "Core does not fake routing or acceptance. Measure with `core bench serve`.",

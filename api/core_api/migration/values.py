@@ -7,9 +7,6 @@ from core.errors import StartupError
 from core_api.migration.verdicts import Settings, Translate, as_object
 
 NO_IMAGES = "Images, audio and video are not supported. Drop it to serve the model's text."
-NO_DRAFTERS = (
-    'Draft models are not supported. Use "method": "mtp" with the model\'s own layer, or "ngram".'
-)
 
 _OTHER_LOADERS = ("fastsafetensors", "instanttensor", "runai_streamer", "pt", "hf", "gguf")
 _DRAFT_TUNING = (
@@ -55,13 +52,10 @@ def speculative_config(value: Any) -> Settings:
     given = as_object(value)
     config = {key.replace("-", "_"): each for key, each in given.items()}
     config = {key: each for key, each in config.items() if key not in _DRAFT_TUNING}
-    model = config.pop("model", None)
-    if model in ("ngram", "[ngram]") or config.get("method") == "ngram_gpu":
-        model, config["method"] = None, "ngram"
-    method = str(config.get("method") or "mtp")
-    if model or not (method == "ngram" or method.endswith("mtp")):
-        raise StartupError(NO_DRAFTERS)
-    if method != "ngram" and "method" in config:
+    if config.get("model") in ("ngram", "[ngram]") or config.get("method") == "ngram_gpu":
+        config.pop("model", None)
+        config["method"] = "ngram"
+    if str(config.get("method")).endswith("mtp"):
         config.setdefault("num_speculative_tokens", 1)
     return {"speculative_config": value if config == given else config}
 

@@ -30,7 +30,7 @@ ROWS = (
     ),
     amended(
         "speculative-config/-sc=",
-        "Core drafts by `mtp` or `ngram`, and passes over the keys that only tune a drafter.",
+        "Core has [five methods](speculation.md), and passes over keys that only tune a drafter.",
         values.speculative_config,
     ),
     *(
@@ -39,7 +39,11 @@ ROWS = (
             f"It is `{key}` of --speculative-config.",
             values.in_object("speculative_config", key),
         )
-        for flag, key in (("spec-method", "method"), ("spec-tokens", "num_speculative_tokens"))
+        for flag, key in (
+            ("spec-method", "method"),
+            ("spec-model", "model"),
+            ("spec-tokens", "num_speculative_tokens"),
+        )
     ),
     mapped(
         "rope-scaling=",
@@ -90,7 +94,6 @@ ROWS = (
     refused("calculate-kv-scales", "An fp8 cache uses the checkpoint's scales. Drop it."),
     refused("disable-sliding-window", "A model keeps its window. Lower --max-model-len instead."),
     refused("logprobs-mode=", "Logprobs are always the model's own. Drop it.", "raw_logprobs"),
-    refused("spec-model=", values.NO_DRAFTERS),
     refused(
         "model-class-overrides= logits-processors=... io-processor-plugin= "
         "reasoning-parser-plugin= tool-parser-plugin= worker-extension-cls= scheduler-cls=",

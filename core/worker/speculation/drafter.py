@@ -1,56 +1,82 @@
+"""The interface of a speculative-decoding method."""
+
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor, nn
 
-from core.worker.graph_runner import GraphRunner
-from core.worker.input_builder import InputBuilder, SampledRequests
-from core.worker.request_table import RequestTable
-from core.worker.sampler import Sampler
+from core.layers import Context, Model
+from core.settings.speculation import SpeculativeConfig
+from core.step.batch import Batch
+from core.worker.speculation.step import DraftStep
 
 
 @dataclass(frozen=True)
-class DrafterInput:
-    """A step whose tokens are sampled and in the request table, with the means to run more."""
+class DraftContext:
+    """What a drafter is built from. No weights are loaded yet."""
 
-    requests: SampledRequests
-    hidden: Tensor
-    """The states of the step's batch, from the drafter's own `layer` if it has one."""
-    history: Tensor
-    """The table's tokens, perhaps without columns that no request of this step reaches."""
-    table: RequestTable
-    inputs: InputBuilder
-    graph_runner: GraphRunner
-    sampler: Sampler
+    config: SpeculativeConfig
+    target: Model
+    """The model that is served."""
+    vocabulary: int
+    """The width of the target's logits."""
+    model: Any
+    """The model of the drafter's own checkpoint, or the target's MTP layer, or None."""
+    layers: Context
+    """The target's context, in which a drafter declares the ops that it runs itself."""
 
 
 class Drafter(ABC):
-    """Guesses the tokens that follow each request's newest."""
+    """Guesses the tokens that follow each request's newest.
 
-    prior_acceptance: float
+    Both `ingest` and `propose` are captured as graphs, so they may not upload anything or read a
+    tensor's value.
+    """
+
+    prior_acceptance = 0.7
     """The share of drafts to expect to be accepted, before any have been verified."""
 
-    extra_hashed_tokens = 0
-    """How many tokens beyond its own a position's cache entry depends on."""
+    shifted = False
+    """Whether `ingest` is given, at each position, the token that follows it."""
 
-    layer: nn.Module | None = None
-    """A layer with a cache, which runs over every step's batch, prompts too. It is called with
-    the tokens that follow the batch's, and the model's hidden states."""
+    lazy = False
+    """Whether it may sit steps out, and fill its cache later. See `DraftBacklog`."""
 
-    def __init__(self, max_drafts: int) -> None:
-        self.max_drafts = max_drafts
-        self.modules: list[nn.Module] = []
-        """What runs once for each draft. With nothing here, drafting counts as free."""
+    def __init__(self, context: DraftContext) -> None:
+        """Raises StartupError if the drafter does not suit the target or the settings."""
+        self.max_drafts: int = context.config.num_speculative_tokens
+        self.model: Any = context.model
+        self.modules: list[nn.Module] = [] if context.model is None else [context.model]
+        """What each pass runs, its own model first. With nothing here, drafting counts as free."""
 
     @property
     def counts(self) -> Sequence[int]:
-        """The numbers of drafts that it may be asked for. Free drafts are always all made."""
+        """The numbers of drafts that it may be asked for, ascending. Free drafts are all made."""
         return range(1, self.max_drafts + 1) if self.modules else [self.max_drafts]
 
-    @abstractmethod
-    def propose(self, step: DrafterInput, count: int) -> None:
-        """Write up to `count` drafts for each request, through `RequestTable.write_drafts`.
+    @property
+    def has_cache(self) -> bool:
+        return type(self).ingest is not Drafter.ingest
 
-        It is captured as a graph, so it may not upload anything or read a tensor's value.
+    @property
+    def extra_hashed_tokens(self) -> int:
+        """How many tokens beyond its own a position's cache entry depends on."""
+        return int(self.shifted)
+
+    def passes(self, count: int) -> Sequence[int]:
+        """The tokens that a request has in each pass for `count` drafts, to estimate the cost."""
+        return [1] * count
+
+    def ingest(self, batch: Batch, hidden: Tensor) -> Tensor | None:
+        """Fill the drafter's cache for a step's batch, which has prompts and drafts too.
+
+        `hidden` is the target's output. The result, a row for each token, becomes the source of
+        `DraftStep.hidden`. What is cached for a rejected draft is overwritten before it is read.
         """
+        return hidden
+
+    @abstractmethod
+    def propose(self, step: DraftStep, count: int) -> None:
+        """Give each request up to `count` drafts, with `step.sample` or `step.write`."""

@@ -1,41 +1,44 @@
-import torch
-from torch import nn
+"""Drafters that continue from the target's hidden states, a token at a time."""
 
-from core.layers import LMHead, Model
-from core.worker.speculation.drafter import Drafter, DrafterInput
+from abc import abstractmethod
+
+from torch import Tensor
+
+from core.layers import LMHead
+from core.step.batch import Batch
+from core.worker.speculation.drafter import DraftContext, Drafter
+from core.worker.speculation.step import DraftStep
 
 
-class MTPDrafter(Drafter):
-    """Drafts with the model's own multi-token-prediction layer, which has a cache like any other.
-
-    At position t it takes the hidden state there and token t + 1, and predicts token t + 2. What it
-    caches for a rejected draft is overwritten before anything reads it.
+class HiddenStateDrafter(Drafter):
+    """The base of MTP and EAGLE. At position t, `model(batch, hidden)` takes the state there and
+    token t + 1, and returns a state that predicts token t + 2. Further drafts feed it that state.
     """
 
-    prior_acceptance = 0.7
-    extra_hashed_tokens = 1
-    layer: nn.Module
+    shifted = True
 
-    def __init__(self, max_drafts: int, model: Model, layer: nn.Module) -> None:
-        super().__init__(max_drafts)
-        self.layer = layer
-        self.modules = [layer, *(m for m in model.modules() if isinstance(m, LMHead))]
+    @abstractmethod
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Return the logits, over the target's vocabulary, of those rows of the model's states."""
 
-    def propose(self, step: DrafterInput, count: int) -> None:
-        rows, hidden = step.requests.rows, step.hidden[step.requests.last_accepted]
-        computed = step.table.computed.clone()  # the passes below advance it, for this layer alone
-        position = computed[rows]  # of the newest token, and then of each draft
+    def ingest(self, batch: Batch, hidden: Tensor) -> Tensor:
+        return self.model(batch, hidden)
+
+    def propose(self, step: DraftStep, count: int) -> None:
+        hidden = step.hidden
         for done in range(count):
-            if done:  # further drafts feed the layer its own output
-                batch = step.inputs.next_tokens(rows, computed)
-                step.inputs.shift(batch, rows)
-                step.graph_runner.prepare(batch)
-                hidden = self.layer(batch, hidden)
-            # The request's own noise and processors make a draft likeliest to equal its sample.
-            logits = step.graph_runner.model.logits(hidden).float()
-            following = position + 1
-            draft = step.sampler.sample(logits, rows, following, step.requests.parameters)
-            step.table.write_drafts(
-                rows, position, draft[:, None], torch.full_like(draft, done + 1)
-            )
-            position = following
+            if done:
+                hidden = step.run(self.model, step.batch(done - 1, shifted=True), hidden)
+            step.sample(self.logits(hidden), done)
+
+
+class MTPDrafter(HiddenStateDrafter):
+    """Drafts with the target's own multi-token-prediction layer, and the target's head."""
+
+    def __init__(self, context: DraftContext) -> None:
+        super().__init__(context)
+        self._target = context.target
+        self.modules += (each for each in context.target.modules() if isinstance(each, LMHead))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._target.logits(hidden)

@@ -1,7 +1,6 @@
 from core import ops
-from core.layers import Context
-from core.settings.speculation import SpeculativeConfig
-from core.worker.speculation.drafter import Drafter, DrafterInput
+from core.worker.speculation.drafter import DraftContext, Drafter
+from core.worker.speculation.step import DraftStep
 
 
 class NgramDrafter(Drafter):
@@ -9,13 +8,10 @@ class NgramDrafter(Drafter):
 
     prior_acceptance = 0.2
 
-    def __init__(self, config: SpeculativeConfig, context: Context) -> None:
-        super().__init__(config.num_speculative_tokens)
-        spec = ops.LookupSpec("int32", *config.match_lengths, self.max_drafts)
-        self._site = context.site(ops.lookup, spec)
+    def __init__(self, context: DraftContext) -> None:
+        super().__init__(context)
+        spec = ops.LookupSpec("int32", *context.config.match_lengths, self.max_drafts)
+        self._site = context.layers.site(ops.lookup, spec)
 
-    def propose(self, step: DrafterInput, count: int) -> None:
-        rows = step.requests.rows
-        newest = step.table.computed[rows]
-        drafts, counts = self._site.run(step.history, rows, newest, self._site.spec)
-        step.table.write_drafts(rows, newest, drafts, counts)
+    def propose(self, step: DraftStep, count: int) -> None:
+        step.write(*self._site.run(step.history, step.rows, step.newest, self._site.spec))

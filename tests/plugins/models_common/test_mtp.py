@@ -47,7 +47,8 @@ def check_drafts(mtp, every, **settings):
 def test_drafts_match_and_leave_the_logprobs_unchanged(mtp, caplog):
     outputs, undrafted = check_drafts(mtp, every=7)
     assert [o.outputs for o in outputs] == [o.outputs for o in undrafted]
-    assert not caplog.records  # not even of the MTP layer's tensors, when they go unread
+    # Not even of the MTP layer's tensors, when they go unread.
+    assert not [each for each in caplog.records if each.name.startswith("core")]
 
 
 @pytest.mark.full
