@@ -156,6 +156,7 @@ def start_worker(
     cache = agree_on_cache("estimated", budget, limits)
     updater = WeightUpdater(meta_model, registry, cache.max_len)
     model = meta_model.planned.load(cache.max_len)
+    meta_model.planned.context.lora.allocate(platform)  # now, or profiling would count it twice
     sleeper = Sleeper(model, platform) if settings.enable_sleep_mode else None
     rendezvous.gather("loaded", True)
     loaded = time.monotonic()

@@ -17,6 +17,7 @@ from torch.nn.functional import pad
 from core import ops
 from core.ops.linear import dequantized
 from core.parallel import Share
+from core.platforms import Platform
 from core.weights import Part, Quantized
 
 if TYPE_CHECKING:
@@ -50,6 +51,13 @@ class LoraLayers(list["LoraLayer"]):
 
     slots: Tensor | None = None
     """Each row's slot, or -1 for the base model. It is None while a drafter runs the layers."""
+    _allocated = False
+
+    def allocate(self, platform: Platform) -> None:
+        """Allocate every layer's slots, empty, unless that is done already."""
+        for layer in () if self._allocated else self:
+            layer.allocate(platform)
+        self._allocated = True
 
 
 def adapts(context: "Context", *modules: str) -> bool:
@@ -91,8 +99,8 @@ class LoraLayer:
     def nbytes(self) -> int:
         return (math.prod(self._a_shape) + math.prod(self._b_shape)) * self._dtype.itemsize
 
-    def allocate(self, context: "Context") -> None:
-        platform, sections = context.platform, self.spec.sections
+    def allocate(self, platform: Platform) -> None:
+        sections = self.spec.sections
         self._a, b = (platform.zeros(each, self._dtype) for each in (self._a_shape, self._b_shape))
         ranks = platform.zeros(self._a_shape[:3], torch.int32)
         bounds = torch.tensor([0, *accumulate(sections)], dtype=torch.int32).to(platform.device)
@@ -167,10 +175,10 @@ class EmbeddingLora(LoraLayer):
         super().__init__(context, context.platform.settings.max_lora_rank, [part.inputs])
         self._part, self._a_shape = part, (*self._a_shape[:-1], part.outputs)
 
-    def allocate(self, context: "Context") -> None:
-        super().allocate(context)
+    def allocate(self, platform: Platform) -> None:
+        super().allocate(platform)
         identity = torch.eye(self.spec.rank, dtype=self._dtype).repeat(len(self._a), 1, 1, 1, 1)
-        self.weight = self.weight._replace(a=identity.to(context.platform.device))
+        self.weight = self.weight._replace(a=identity.to(platform.device))
 
     def factors(self, find: FindFactors) -> Iterator[tuple[int, int, Factors]]:
         if found := find(self._part.module, self._part.inputs, self._part.outputs):

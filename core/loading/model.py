@@ -146,8 +146,6 @@ class PlannedModel:
                     release_freed_memory()
                 progress.advance(bar, size)
         self._load_plain_parameters()
-        for each in context.lora:
-            each.allocate(context)
         seconds, read = time.monotonic() - began, context.checkpoint.bytes_read
         speed = f", read at {read / seconds / 1e9:.2g} GB/s" if read else ""
         if not quiet:

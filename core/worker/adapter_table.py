@@ -55,6 +55,7 @@ class AdapterTable(NoAdapters):
         """By digest: the parts so far of adapters that come in several commands."""
         self.loaded: dict[str, Shards] = {}
         self._layers, self._stream = layers, stream
+        layers.allocate(platform)
         self._in_slots: dict[int, str] = {}
         self._row_slots = np.full(table.null_row + 1, _NO_SLOT, np.int32)
         max_tokens = max(2, token_budget, table.max_requests * decode_tokens(table.lookahead))

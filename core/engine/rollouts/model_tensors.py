@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from core.attention import Cache
 from core.layers import Context
+from core.layers.lora import LoraLayer
 from core.ops import Site
 from core.parallel import Group
 from core.platforms import Platform
@@ -20,7 +21,7 @@ from core.weights.matrix import Matrix
 
 _NOT_MODEL_STATE = (
     *(Tensor, type, ModuleType, FunctionType),
-    *(Cache, Checkpoint, Context, Group, Matrix, Part, Platform, Site),
+    *(Cache, Checkpoint, Context, Group, LoraLayer, Matrix, Part, Platform, Site),
 )
 _REGISTRIES = ("_modules", "_parameters", "_buffers")
 

@@ -29,6 +29,7 @@ from core.engine.weight_files import FileStamp, stamp_weights
 from core.errors import CoreError, StartupError, summarize
 from core.ipc import heartbeat
 from core.layers import Context, Embedding, Layer, Model
+from core.layers.lora import LoraLayers
 from core.layers.quantized_inputs import QuantizedInputs
 from core.loading.checkpoints import open_checkpoint
 from core.loading.model import PlannedModel, open_format
@@ -145,6 +146,7 @@ class WeightUpdater:
                 sites=dict(served.sites),
                 parts={},
                 quantized_inputs=QuantizedInputs(),
+                lora=LoraLayers(),
             )
 
         with heartbeat.excused():
