@@ -155,9 +155,9 @@ def start_worker(
     budget, limits = meta_model.budget(platform.memory()), meta_model.limits
     cache = agree_on_cache("estimated", budget, limits)
     updater = WeightUpdater(meta_model, registry, cache.max_len)
-    model = meta_model.planned.load(cache.max_len)
+    meta_model.planned.load(cache.max_len)
     meta_model.planned.context.lora.allocate(platform)  # now, or profiling would count it twice
-    sleeper = Sleeper(model, platform) if settings.enable_sleep_mode else None
+    sleeper = Sleeper(meta_model.planned, platform) if settings.enable_sleep_mode else None
     rendezvous.gather("loaded", True)
     loaded = time.monotonic()
     if platform.compiles:

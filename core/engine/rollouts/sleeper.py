@@ -6,12 +6,12 @@ from collections.abc import Collection, Sequence
 from typing import IO
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from core.engine.rollouts.model_tensors import all_weights
 from core.errors import CoreError, StartupError, summarize
 from core.ipc import heartbeat
-from core.layers import CachingLayer
+from core.loading.model import PlannedModel
 from core.log import size
 from core.platforms import Platform, ReleasableMemory, host_memory
 from core.platforms.resources import release_freed_memory
@@ -77,22 +77,22 @@ class _Backup:
 class Sleeper:
     """Owns a rank's releasable memory, under vLLM's two tags.
 
-    "weights" is the model's matrices, and "kv_cache" the pages of every cache group. Small tensors,
-    such as norms and rotary tables, stay where they are.
+    "weights" is the model's matrices, and "kv_cache" the pages of every cache group. The rest
+    stays where it is: norms, rotary tables, adapters, a vision tower and a drafter's own weights.
     """
 
-    def __init__(self, model: nn.Module, platform: Platform) -> None:
+    def __init__(self, planned: PlannedModel, platform: Platform) -> None:
         """Take the loaded weights. This may move them, so nothing may have been captured yet."""
-        self._model, self._platform = model, platform
+        self._planned, self._platform = planned, platform
         self._memory: dict[str, tuple[ReleasableMemory, int]] = {}
         self._released: set[str] = set()
         self._backup: _Backup | None = None
-        self._weights = all_weights(model)
+        self._weights = all_weights(planned.model)
         self._adopt("weights", self._weights)
 
     def adopt_cache(self) -> None:
         """Take the cache, once it is allocated and before any step is captured."""
-        layers = (each for each in self._model.modules() if isinstance(each, CachingLayer))
+        layers = self._planned.caching_layers().values()
         tensors = {id(each): each for layer in layers for each in layer.cache.tensors.values()}
         self._adopt("kv_cache", list(tensors.values()))
 

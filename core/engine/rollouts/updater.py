@@ -31,6 +31,7 @@ from core.ipc import heartbeat
 from core.layers import Context, Embedding, Layer, Model
 from core.layers.lora import LoraLayers
 from core.layers.quantized_inputs import QuantizedInputs
+from core.layers.vision import find_tower
 from core.loading.checkpoints import open_checkpoint
 from core.loading.model import PlannedModel, open_format
 from core.loading.shards import ShardedCheckpoint
@@ -52,6 +53,8 @@ class WeightUpdater:
     def __init__(self, meta_model: MetaModel, registry: Registry, loaded_len: int) -> None:
         """`loaded_len` is the `max_model_len` for which the served model was loaded."""
         self._served, self._source = meta_model.planned, meta_model.source
+        if refusal := self._served.image_refusal:
+            self._source = structs.replace(self._source, vision=refusal)
         self._platform, self._registry, self._loaded_len = meta_model.platform, registry, loaded_len
         self._start_stamps = stamp_weights(self._source, [])
         self._checked: tuple[WeightVersion, PlannedModel] | None = None
@@ -107,6 +110,8 @@ class WeightUpdater:
                 served[distinct].copy_(new[distinct])  # an expanded tensor cannot be written whole
             self._free(address)
             heartbeat.tick()
+        if tower := find_tower(self._served.model):
+            tower.cache.clear()
         self.discard()
 
     def discard(self) -> None:
@@ -146,12 +151,16 @@ class WeightUpdater:
                 sites=dict(served.sites),
                 parts={},
                 quantized_inputs=QuantizedInputs(),
-                lora=LoraLayers(),
+                lora=LoraLayers(),  # never allocated, so the served adapters stay as they are
             )
 
         with heartbeat.excused():
             planned = PlannedModel.build(
                 source, self._platform, registry, served.groups, make_context
+            )
+        if planned.image_refusal:
+            raise CoreError(
+                f"{planned.image_refusal} To keep the tower as it is, pass partial=True."
             )
         if unknown := [s for key, s in planned.context.sites.items() if key not in served.sites]:
             raise CoreError(f"It would need another kernel, {unknown[0].name}. {_OTHER_FORMAT}")

@@ -184,6 +184,8 @@ def _as_texts(value: Any, name: str) -> list[str]:
 
 def _output(pooling: Pooling, params: PoolingParams, state: RequestState) -> PoolingRequestOutput:
     if not state.pooled:
+        if state.take().outputs[0].finish_reason == "abort":
+            raise InvalidRequestError("It was aborted by sleep or a weight update. Send it again.")
         raise CoreError("An input stopped the engine each time that it ran. The log has the cause.")
     vector = np.frombuffer(state.pooled, np.float32)[: params.dimensions or pooling.dimensions]
     if not np.isfinite(vector).all():

@@ -139,6 +139,8 @@ class RolloutControl:
                     f"The engine started from a {self._source.container} file. Start from "
                     "safetensors, with -q to quantise each update."
                 )
+            if self._source.pooling and self._source.pooling.dense:
+                raise CoreError("A model with Dense modules takes no updates. Restart the engine.")
             if self._settings.kv_transfer_config:
                 raise CoreError(
                     "With --kv-transfer-config, another server could continue a request with other "
