@@ -53,6 +53,10 @@ class LoraLayers(list["LoraLayer"]):
     """Each row's slot, or -1 for the base model. It is None while a drafter runs the layers."""
     _allocated = False
 
+    def __init__(self, allowed: bool = True) -> None:
+        """A model in which adapters are not `allowed`, such as a drafter, keeps no room."""
+        self.allowed = allowed
+
     def allocate(self, platform: Platform) -> None:
         """Allocate every layer's slots, empty, unless that is done already."""
         for layer in () if self._allocated else self:
@@ -65,7 +69,8 @@ def adapts(context: "Context", *modules: str) -> bool:
     settings = context.platform.settings
     names = {module.rpartition(".")[2] for module in modules}
     wanted = settings.lora_target_modules
-    return settings.enable_lora and (not wanted or not names.isdisjoint(wanted))
+    enabled = settings.enable_lora and context.lora.allowed
+    return enabled and (not wanted or not names.isdisjoint(wanted))
 
 
 class LoraLayer:

@@ -18,6 +18,7 @@ from torch import nn
 from core.errors import CoreError, StartupError, UnsupportedModelError, summarize
 from core.ipc import heartbeat
 from core.layers import CachingLayer, Context, Experts, Layer, Model, ModelConfig, Stack
+from core.layers.lora import LoraLayers
 from core.layers.shared_experts import join_shared_experts
 from core.loading.checkpoints import open_checkpoint
 from core.loading.drafter import drafter_settings, unsuitable
@@ -219,7 +220,9 @@ def _model_class(
 
 
 def _beside(context: Context, target: Context) -> Context:
-    """A drafter computes in its target's precision, and shares its kernels where it is loaded."""
+    """A drafter computes in its target's precision, and shares its kernels where it is loaded.
+    It takes none of the target's adapters."""
+    context = replace(context, lora=LoraLayers(allowed=False))
     sites = target.sites if target.groups.stages.last else {}
     return replace(
         context, precision=target.precision, max_model_len=target.max_model_len, sites=sites

@@ -60,6 +60,9 @@ class StoredUpdate(Struct, frozen=True):
     scale: float
     a: StoredTensor
     b: StoredTensor
+    maybe_transposed: bool = False
+    """Before 0.19.1, PEFT trained most models' stacks of experts with A and B in each other's
+    roles. This is set for a stack that may have been written so."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +85,11 @@ class _Config(Struct):
     rank_pattern: dict[str, int] | None = None
     alpha_pattern: dict[str, float] | None = None
     target_parameters: list[str] | None = None
+    peft_version: str | None = None
+
+    @property
+    def version(self) -> tuple[int, ...]:
+        return tuple(int(part) for part in re.findall(r"\d{1,9}", self.peft_version or "")[:3])
 
     def parameters_of(self, module: str) -> list[str]:
         """The paths of the targeted parameters that the module may have, in PEFT's order."""
@@ -188,9 +196,9 @@ def _update(
     bare, depth = module.replace(_WRAPPER, ""), module.count(_WRAPPER)
     parameters = config.parameters_of(bare)
     if bare.rpartition(".")[2] == "experts" and depth < len(parameters):
-        module = path = parameters[-1 - depth]
-    else:
-        path = f"{module}.weight" if f"{module}.weight" in parameters else module
+        path, old = parameters[-1 - depth], config.version < (0, 19, 1)
+        return StoredUpdate(path, *config.rank_and_scale(path), own["A"], own["B"], old)
+    path = f"{module}.weight" if f"{module}.weight" in parameters else module
     return StoredUpdate(module, *config.rank_and_scale(path), own["A"], own["B"])
 
 

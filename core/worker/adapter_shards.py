@@ -31,9 +31,28 @@ class _Finder:
             return None
         self.used.add(update.module)
         rank = update.rank
+        if transposed := update.maybe_transposed and self._is_transposed(update, outputs, inputs):
+            outputs, inputs = inputs, outputs
         a = _values(update.a, (stack * rank, inputs)).view(stack, rank, inputs)
         b = _values(update.b, (outputs, rank * stack)).view(outputs, rank, stack)
-        return Factors(a, b.permute(2, 1, 0) * update.scale)
+        a, b = (b.permute(2, 1, 0), a) if transposed else (a, b.permute(2, 1, 0))
+        return Factors(a, b * update.scale)
+
+    def _is_transposed(self, update: StoredUpdate, outputs: int, inputs: int) -> bool:
+        """A stack's shape says which way round it is. A square one follows its layer's other."""
+        if outputs != inputs:
+            return update.a.shape[1:] == (outputs,)
+        layer, _, name = update.module.rpartition(".")
+        down = name == "down_proj"
+        other = self.updates.get(f"{layer}.{'gate_up_proj' if down else 'down_proj'}")
+        if not other or other.a.shape[1:] == other.b.shape[:1]:
+            raise AdapterError(
+                f"Its update of {list_names([update.module])} is square, and its peft_version is "
+                "below 0.19.1, so it may be transposed. Merge it into the model with the PEFT "
+                "that trained it, and serve that."
+            )
+        hidden_side = other.a.shape[1:] if down else other.b.shape[:1]
+        return hidden_side != (inputs,)
 
 
 def cut_adapter(

@@ -42,7 +42,7 @@ def _poison_fresh_memory():
 
 def is_slow(case):
     """Whether the interpreter takes seconds over it, and a quicker case has the same paths."""
-    heavy = case[1].heavy or case[1] is ops.experts
+    heavy = case[1].heavy or case[1] in (ops.experts, ops.lora)
     return heavy and case not in QUICK
 
 
