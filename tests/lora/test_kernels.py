@@ -1,0 +1,90 @@
+"""The Triton kernels: in whole models under --emulate, and compiled for real targets.
+
+The op's own cases are with the other kernels', in tests/plugins.
+"""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from core.testing.oracle import differences
+from tests.configs import model_argument
+from tests.lora.adapters import (
+    DENSE,
+    EXPERTS,
+    MLA,
+    NEW_TOKENS,
+    assert_matches_peft,
+    generate,
+    no_adapter,
+    write_adapter,
+)
+from tests.plugins.triton_kernels.launches import launches
+from tests.plugins.triton_kernels.test_compiled import ROOT, SHALLOW, compiling, report
+from tests.support import checkpoints
+from tests.support.gpus import emulating, write_model
+from tests.support.oracle import tiny
+
+FULL = pytest.mark.full
+SMALL = {"enable_lora": True, "max_loras": 2, "max_num_seqs": 3, "max_num_batched_tokens": 16}
+
+
+def test_graphs_serve_adapters_that_were_loaded_after_their_capture(tmp_path):
+    base = checkpoints.write(tmp_path / "base", "llama", num_hidden_layers=1)
+    modules = ["embed_tokens", "v_proj", "lm_head"]
+    written = [write_adapter(base, tmp_path / f"a{n}", n, target_modules=modules) for n in range(2)]
+    small = SMALL | {"max_loras": 1, "max_num_seqs": 2, "lora_target_modules": modules}
+    with tiny(base, dtype="float32", strict_kernels=True, **emulating("gfx942"), **small) as llm:
+        with launches() as launched:
+            assert_matches_peft(llm, [*written, no_adapter(base)], length=2)
+        assert llm._engine.model_runner.graph_runner._captures
+    assert {"shrink", "expand"} <= {each.name for each in launched}
+
+
+@FULL
+def test_mla_and_experts_in_fp32(tmp_path):
+    base = checkpoints.write_family(tmp_path / "base", "deepseek-v3")
+    adapter = write_adapter(base, tmp_path / "a", target_modules=MLA, target_parameters=EXPERTS)
+    small = SMALL | {"max_loras": 1, "max_num_seqs": 2, "enforce_eager": True}
+    with tiny(base, dtype="float32", strict_kernels=True, **emulating("sm_90"), **small) as llm:
+        assert_matches_peft(llm, [adapter, no_adapter(base)], length=3)
+
+
+@FULL
+def test_over_fp8_weights_in_bf16(tmp_path):
+    folder, twin, _ = write_model(tmp_path, "llama", "block-fp8")
+    adapter, base = write_adapter(twin, tmp_path / "a", target_modules=DENSE), no_adapter(twin)
+    small = SMALL | {"max_loras": 1, "max_num_seqs": 1, "enforce_eager": True}
+    with tiny(folder, strict_kernels=True, **emulating("gfx950"), **small) as llm:
+        (output,) = generate(llm, [adapter], length=26)
+    right, wrong = (differences(output, each.oracle, NEW_TOKENS).mean() for each in (adapter, base))
+    print(right, wrong)
+    assert right < min(0.35, wrong / 2)  # the bound of such weights without an adapter
+
+
+@FULL
+@pytest.mark.parametrize("target", ["gfx942", "gfx950", "sm_90"])
+@pytest.mark.parametrize(
+    ("model", "flags"),
+    [("llama-3.1-8b", "--max-lora-rank 64"), ("deepseek-r1", "-tp 8")],
+)
+def test_the_kernels_compile(model, flags, target):
+    flags += f" --target {target} --strict-kernels --enable-lora --max-loras 4"
+    rows, _ = report(model, f"{flags} --max-num-batched-tokens 32 --max-num-seqs 1")
+    rows = [row for row in rows if row["op"] == "lora"]
+    assert {row["kernel"] for row in rows} == {"shrink", "expand"}
+    assert all(row["spills"] == "0" for row in rows), rows
+    print(len(rows), {(row["kernel"], row["matrix"], row["loads"]) for row in rows})
+
+
+@FULL
+def test_no_step_reads_the_device_or_needs_a_variant_that_was_not_tried_and_warmed():
+    settings = {"model": model_argument("deepseek-r1"), "hf_overrides": SHALLOW}
+    settings |= {"enable_lora": True, "max_loras": 4}
+    command = [sys.executable, "-m", "tests.plugins.triton_kernels.variants", "gfx942", "8"]
+    output = subprocess.check_output([*command, json.dumps(settings)], env=compiling(), cwd=ROOT)
+    found = json.loads(output)
+    assert any("shrink" in variant for variant in found["served"])
+    assert (found["unwarmed"], found["untried"]) == ([], [])
