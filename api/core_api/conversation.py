@@ -19,7 +19,8 @@ from core.parsers import (
 from core_api.custom_input import CustomInput
 from core_api.errors import Json
 from core_api.generation import OutputStream
-from core_api.service import RequestOptions, Service, offload_if_large
+from core_api.media import has_images, with_notes
+from core_api.service import WORK_OF_IMAGES, RequestOptions, Service, offload_if_large
 from core_api.tools import Tool, ToolConfig
 
 _WORK_PER_MESSAGE = 100
@@ -42,6 +43,8 @@ class Conversation:
     @property
     def size(self) -> int:
         """Estimate the work of rendering, in characters. All but plain text is large."""
+        if any(map(has_images, self.messages)):
+            return WORK_OF_IMAGES
         if self.tool_config.tools or self.template_kwargs:
             return _LARGE
         plain = (m["content"] if len(m) == 2 else None for m in self.messages)
@@ -50,7 +53,7 @@ class Conversation:
     def render(self, llm: AsyncLLM) -> str:
         effort = {"reasoning_effort": self.effort} if self.effort else {}
         (text,) = llm.render_chat(
-            self.messages,
+            self.messages if llm.takes_images else [*map(with_notes, self.messages)],
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
             chat_template_kwargs=effort | self.template_kwargs,

@@ -21,6 +21,9 @@ T = TypeVar("T")
 _MAX_INLINE_WORK = 2000  # work is measured in characters of prompt
 _WORK_PER_CHOICE = 200
 _WORK_PER_WORD = 50
+WORK_OF_IMAGES = 1 << 50
+"""The size of work that decodes images, and may wait for other servers to send them."""
+_image_threads = ThreadPoolExecutor(64, "core-api-images")  # so that no text waits behind those
 
 
 @dataclass(frozen=True)
@@ -212,4 +215,6 @@ class Service:
 
 async def offload_if_large(work: Callable[[], T], size: int) -> T:
     """Run small work here, and large work on a thread, where it does not stall other streams."""
+    if size >= WORK_OF_IMAGES:
+        return await asyncio.wrap_future(_image_threads.submit(work))
     return work() if size < _MAX_INLINE_WORK else await asyncio.to_thread(work)

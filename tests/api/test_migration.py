@@ -76,7 +76,10 @@ def test_every_refusal_and_unknown_flag_is_named_at_once(parse):
             "--disable-log-requests --no-enable-moe-shared-loras --cpu-offload-gb 0 --nnodes 1 -O3",
             {},
         ),
-        ("""--limit-mm-per-prompt '{"image": 0}' --limit-mm-per-prompt.video=0""", {}),
+        (
+            """--limit-mm-per-prompt '{"image": {"count": 2}}' --limit-mm-per-prompt.video=0""",
+            {"limit_mm_per_prompt": {"image": 2, "video": 0}},
+        ),
         ("-cc.pass_config.fuse True -dcp 8 --load_format runai_streamer", {"load_format": "auto"}),
         ("""-cc '{"cudagraph_mode": "NONE"}'""", {"enforce_eager": True}),
         ("-ep -dpb ray", {"enable_expert_parallel": True, "distributed_executor_backend": "ray"}),
@@ -121,7 +124,7 @@ def test_what_a_line_means(parse, line, settings):
     ("line", "message"),
     [
         ("--dspark-config '{}'", "DSpark drafters are not supported"),
-        ("--limit-mm-per-prompt.image 4", "--limit-mm-per-prompt: Images"),
+        ("--limit-mm-per-prompt.video 4", "Core serves no .video."),
         ("--load-format mistral", "Mistral's own format"),
         ("--generation-config ./folder", "--override-generation-config"),
         ("--compilation-config {", "--compilation-config: It is not valid JSON"),

@@ -80,6 +80,7 @@ BESIDE = {
     "messages:system": {"content": "a"},
     "content:document": {"source": {"type": "text", "data": "a"}},
     "content:thinking": {"thinking": ""},
+    "content:input_image": {"image_url": "data:;base64,"},
 }
 IN_REQUEST = {
     "stream_options": {"stream": True},
@@ -166,6 +167,7 @@ class Inspector:
         holds = {
             "honoured": any(status in (200, 404) for status, _ in changes),
             "noted": any(name in str(seen) and status == 200 for status, seen in changes),
+            "seen": any(status == 400 and "takes only text" in text for status, text in changes),
             "ignored": not changes and bodies,
             "refused": any(status == 400 and re.search(name, text) for status, text in changes),
         }

@@ -2,7 +2,8 @@
 
 An object is named by the field that holds it, and its `type` or `role`. A field is honoured,
 ignored because it cannot change an answer here, or refused by name. So is a whole kind of object,
-or it is noted: the model is told that it was there.
+or it is noted: the model is told that it was there. An image is seen by a model that takes images,
+as test_images.py checks, and refused by any other.
 """
 
 from typing import NamedTuple
@@ -36,7 +37,8 @@ CHAT = {
     "messages:tool": Fields("content tool_call_id"),
     "content:text": Fields("text", "prompt_cache_breakpoint"),
     "content:refusal": Fields("refusal"),
-    **_each("refused", "content", "image_url input_audio file"),
+    **_each("refused", "content", "input_audio file"),
+    "content:image_url": "seen",
     **dict.fromkeys(
         ("tool_calls:function", "tools:function", "tool_choice:function"), Fields("id function")
     ),
@@ -110,7 +112,8 @@ RESPONSES = {
         Fields("text", "annotations logprobs prompt_cache_breakpoint"),
     ),
     "content:refusal": Fields("refusal"),
-    **_each("refused", "content", "input_image input_file input_audio input_video_reference"),
+    **_each("refused", "content", "input_file input_audio input_video_reference"),
+    "content:input_image": "seen",
     **_each("noted", "output", "input_image input_file input_audio"),
     "tools:function": Fields(
         "name description parameters strict defer_loading allowed_callers", "async output_schema"
@@ -155,10 +158,11 @@ MESSAGES = {
         "tool_use_id content is_error status", "cache_control toolset_name"
     ),
     "content:tool_reference": Fields("tool_name", "cache_control"),
+    "content:image": "seen",
     **_each(
         "refused",
         "content",
-        """image browser_state server_tool_use web_search_tool_result web_fetch_tool_result
+        """browser_state server_tool_use web_search_tool_result web_fetch_tool_result
         code_execution_tool_result bash_code_execution_tool_result container_upload
         text_editor_code_execution_tool_result tool_search_tool_result advisor_tool_result
         compaction fallback mcp_tool_listing mcp_tool_result mcp_tool_use tool_addition

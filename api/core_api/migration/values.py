@@ -6,8 +6,6 @@ from typing import Any
 from core.errors import StartupError
 from core_api.migration.verdicts import Settings, Translate, as_object
 
-NO_IMAGES = "Images, audio and video are not supported. Drop it to serve the model's text."
-
 _OTHER_LOADERS = ("fastsafetensors", "instanttensor", "runai_streamer", "pt", "hf", "gguf")
 _DRAFT_TUNING = (
     *("enforce_eager", "draft_tensor_parallel_size", "moe_backend", "attention_backend"),
@@ -79,15 +77,6 @@ def graph_mode(value: Any) -> Settings:
 def compilation_config(value: Any) -> Settings:
     is_object = isinstance(value, dict) or str(value).lstrip().startswith("{")
     return graph_mode(as_object(value).get("cudagraph_mode", "")) if is_object else {}
-
-
-def media_limits(value: Any) -> Settings:
-    counts = (
-        each.get("count") if isinstance(each, dict) else each for each in as_object(value).values()
-    )
-    if any(counts):
-        raise StartupError(NO_IMAGES)
-    return {}
 
 
 def structured_outputs_config(value: Any) -> Settings:

@@ -61,11 +61,7 @@ ROWS = (
         "Its `reasoning_parser` is --reasoning-parser, which also sets the markers.",
         values.reasoning_config,
     ),
-    mapped(
-        "limit-mm-per-prompt=",
-        "Core serves only text, so it takes only limits of 0.",
-        values.media_limits,
-    ),
+    same("limit-mm-per-prompt allowed-media-domains mm-processor-kwargs"),
     accepted("code-revision=", "Core never runs a checkpoint's code."),
     accepted("guided-decoding-backend=", "Grammars always run on llguidance."),
     accepted("enable-reasoning", "Reasoning is parsed whenever the model has a parser."),
@@ -119,17 +115,31 @@ ROWS = (
         "An adapter may change only a language model's projections, with factors for each expert. "
         "Merge any other into the model, and serve that.",
     ),
+    accepted(
+        "mm-processor-cache-gb= mm-processor-cache-type= mm-hasher-algorithm= mm-tensor-ipc= "
+        "mm-shm-cache-max-object-size-mb= mm-processor-device= mm-ipc-gpu-memory-gb= "
+        "mm-device-do-normalize enable-shm-tensor-arena",
+        "The front end resizes and keeps recent images, and the device normalises them.",
+    ),
+    accepted(
+        "mm-encoder-tp-mode= mm-encoder-attn-backend= skip-mm-profiling disable-chunked-mm-input",
+        "Each rank runs the whole vision tower, and a chunk ends only where the model allows.",
+    ),
+    accepted("interleave-mm-strings", "An image always keeps its place among a message's text."),
+    refused("allowed-local-media-path=", "The server reads no images from files. Send data URLs."),
     refused(
-        "allowed-local-media-path= allowed-media-domains=... enable-mm-embeds media-io-kwargs= "
-        "mm-processor-kwargs= mm-processor-cache-gb= mm-processor-cache-type= "
-        "mm-hasher-algorithm= mm-shm-cache-max-object-size-mb= mm-encoder-only "
-        "mm-encoder-tp-mode= mm-encoder-attn-backend= mm-encoder-attn-dtype= "
+        "media-io-kwargs= video-pruning-rate= video-pruning-method=",
+        "Audio and video are not supported, and transparency is always white. Drop it.",
+    ),
+    refused(
+        "enable-mm-embeds trust-request-mm-kwargs",
+        "A request gives only images. The server encodes them, by --mm-processor-kwargs.",
+    ),
+    refused(
+        "mm-encoder-only ec-transfer-config= ec-manager-config= mm-encoder-attn-dtype= "
         "mm-encoder-fp8-scale-path= mm-encoder-fp8-scale-save-path= "
-        "mm-encoder-fp8-scale-save-margin= interleave-mm-strings skip-mm-profiling "
-        "video-pruning-rate= video-pruning-method= mm-tensor-ipc= mm-processor-device= "
-        "mm-ipc-gpu-memory-gb= mm-device-do-normalize disable-chunked-mm-input "
-        "trust-request-mm-kwargs enable-shm-tensor-arena ec-transfer-config= ec-manager-config=",
-        values.NO_IMAGES,
+        "mm-encoder-fp8-scale-save-margin=",
+        "The vision tower runs beside its decoder, and in the same precision. Drop it.",
     ),
     refused("enable-prompt-embeds", "A prompt is text or token ids. Embeddings are not supported."),
     refused(

@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, ConfigDict, Field
 from core.errors import InvalidRequestError
 from core_api.conversation import Conversation
 from core_api.errors import Json
+from core_api.media import has_images
 from core_api.protocols.fields import Effort, Items, Name, RequestModel, either
 from core_api.protocols.generation_request import GenerationRequest
 from core_api.tools import Tool, ToolConfig, custom_arguments
@@ -147,10 +148,15 @@ class Chat(RequestModel):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
+    mm_processor_kwargs: Any = None
 
     def conversation(self) -> Conversation:
+        messages = [message.to_chat(index) for index, message in enumerate(self.messages)]
+        if self.mm_processor_kwargs and any(map(has_images, messages)):
+            problem = "mm_processor_kwargs is set for the whole server, by --mm-processor-kwargs."
+            raise InvalidRequestError(problem, "mm_processor_kwargs")
         return Conversation(
-            [message.to_chat(index) for index, message in enumerate(self.messages)],
+            messages,
             self._tool_config(),
             self._effort(),
             self.chat_template_kwargs | ({"documents": self.documents} if self.documents else {}),

@@ -52,14 +52,6 @@ def text_as_part(kind: str) -> BeforeValidator:
     return BeforeValidator(lambda v: [{"type": kind, "text": v}] if isinstance(v, str) else v)
 
 
-def media_note(kind: str) -> str:
-    """What the model reads in place of an image or a file that a tool returned.
-
-    A refusal would end an agent's session, since every later request repeats that result.
-    """
-    return f"[The result has a part of the type {kind}, which this model cannot read.]"
-
-
 class RequestModel(BaseModel):
     """The base of every request body, and of every object inside one.
 

@@ -7,8 +7,9 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Discriminator, Field, Tag, model_validator
 
 from core.errors import InvalidRequestError
+from core_api import media
 from core_api.errors import Json
-from core_api.protocols.fields import Effort, Items, RequestModel, media_note, text_as_part
+from core_api.protocols.fields import Effort, Items, RequestModel, text_as_part
 from core_api.protocols.messages_builder import read_signature
 from core_api.tools import Tool
 
@@ -49,14 +50,34 @@ class Document(RequestModel):
         return _titled({"Document": self.title, "Context": self.context}, text)
 
 
-class Media(RequestModel):
-    """An image or a PDF in a tool's result."""
+class ImageSource(RequestModel):
+    """An image's bytes, or where they are."""
+
+    type: Literal["base64", "url"]
+    data: str = ""
+    url: str = ""
+
+
+class Image(RequestModel):
+    """A block that holds an image."""
+
+    type: Literal["image"]
+    source: ImageSource
+
+    def to_part(self) -> Json:
+        source = self.source
+        url = source.url if source.type == "url" else f"data:;base64,{source.data}"
+        return {"type": "image", "url": url}
+
+
+class Unreadable(RequestModel):
+    """A PDF in a tool's result, or an image there that was uploaded to Anthropic."""
 
     type: Literal["image", "document"]
 
     @property
     def text(self) -> str:
-        return media_note(self.type)
+        return media.media_note(self.type)
 
 
 class SearchResult(RequestModel):
@@ -119,10 +140,12 @@ class ToolUse(RequestModel):
 
 def _kind_in_result(block: Any) -> Any:
     if not isinstance(block, dict):
-        return getattr(block, "type", None)
-    source = block.get("source")
-    binary = isinstance(source, dict) and source.get("type") in ("base64", "url", "file")
-    return "image" if binary and block.get("type") == "document" else block.get("type")
+        return "unreadable" if isinstance(block, Unreadable) else getattr(block, "type", None)
+    kind, source = block.get("type"), block.get("source")
+    held_in = source.get("type") if isinstance(source, dict) else None
+    if kind == "image":
+        return kind if held_in in ("base64", "url") else "unreadable"
+    return "unreadable" if kind == "document" and held_in in ("base64", "url", "file") else kind
 
 
 _ResultPart = Annotated[
@@ -130,7 +153,8 @@ _ResultPart = Annotated[
     | Annotated[Document, Tag("document")]
     | Annotated[SearchResult, Tag("search_result")]
     | Annotated[ToolReference, Tag("tool_reference")]
-    | Annotated[Media, Tag("image")],
+    | Annotated[Image, Tag("image")]
+    | Annotated[Unreadable, Tag("unreadable")],
     Discriminator(_kind_in_result),
 ]
 
@@ -148,21 +172,28 @@ class ToolResult(RequestModel):
 
     def to_chat(self, tools: ToolDefinitions) -> Json:
         """A reference becomes the tool's definition here, so the prompt's start stays cached."""
-        texts = [
-            tools.text(part.tool_name) if isinstance(part, ToolReference) else part.text
+        parts = [
+            tools.text(part.tool_name) if isinstance(part, ToolReference) else _to_part(part)
             for part in self.content
         ]
-        text = "Error: " * (self.is_error or self.status == "failed") + "\n".join(texts)
-        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": text}
+        if self.is_error or self.status == "failed":
+            first = parts.pop(0) if parts and isinstance(parts[0], str) else ""
+            parts.insert(0, f"Error: {first}")
+        return {
+            "role": "tool",
+            "tool_call_id": self.tool_use_id,
+            "content": media.as_content(parts),
+        }
 
 
 Part = Annotated[
-    Text | Document | SearchResult | Thinking | ToolUse | ToolResult, Field(discriminator="type")
+    Text | Image | Document | SearchResult | Thinking | ToolUse | ToolResult,
+    Field(discriminator="type"),
 ]
 
 
-def _join_text(parts: Iterable[Any]) -> str:
-    return "\n".join(p.text for p in parts if isinstance(p, Text | Document | SearchResult))
+def _to_part(block: Text | Image | Document | SearchResult | Unreadable) -> media.Part:
+    return block.to_part() if isinstance(block, Image) else block.text
 
 
 class TurnConfig(RequestModel):
@@ -202,7 +233,8 @@ class Message(RequestModel):
                 calls.append({"id": part.id, "type": "function", "function": function})
             elif isinstance(part, Thinking):
                 reasoning += part.thinking or read_signature(part.signature)
-        message: Json = {"role": self.role, "content": _join_text(self.content)}
+        said = (p for p in self.content if isinstance(p, Text | Image | Document | SearchResult))
+        message: Json = {"role": self.role, "content": media.as_content(map(_to_part, said))}
         message |= {"tool_calls": calls} if calls else {}
         message |= {"reasoning": reasoning} if reasoning else {}
         return results if results and len(results) == len(self.content) else [*results, message]

@@ -6,8 +6,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
+from core.errors import InvalidRequestError
 from core_api.errors import Json
-from core_api.protocols.fields import Items, RequestModel, media_note, text_as_part
+from core_api.media import Part, as_content, media_note
+from core_api.protocols.fields import Items, RequestModel, text_as_part
 from core_api.protocols.responses_tools import SEARCH_TOOL, AnyTool, flatten
 from core_api.tools import custom_arguments, qualified_name
 
@@ -30,10 +32,17 @@ class Refusal(RequestModel):
         return self.refusal
 
 
-class Media(RequestModel):
-    """An image, a file or a sound in a tool's output."""
+class Image(RequestModel):
+    """An image in a message or in a tool's output. One with no URL was uploaded to OpenAI."""
 
-    type: Literal["input_image", "input_file", "input_audio"]
+    type: Literal["input_image"]
+    image_url: str = ""
+
+
+class Media(RequestModel):
+    """A file or a sound in a tool's output."""
+
+    type: Literal["input_file", "input_audio"]
 
     @property
     def text(self) -> str:
@@ -44,8 +53,14 @@ _AS_PART = text_as_part("input_text")
 Texts = Annotated[Items[Annotated[Text | Refusal, Field(discriminator="type")]], _AS_PART]
 
 
-def _join_text(parts: Iterable[Text | Refusal | Media]) -> str:
+def _join_text(parts: Iterable[Text | Refusal]) -> str:
     return "\n".join(part.text for part in parts)
+
+
+def _to_part(part: Text | Refusal | Image | Media) -> Part:
+    if not isinstance(part, Image):
+        return part.text
+    return part.model_dump() if part.image_url else media_note(part.type)
 
 
 class Message(RequestModel):
@@ -53,7 +68,18 @@ class Message(RequestModel):
 
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
-    content: Texts
+    content: Annotated[
+        Items[Annotated[Text | Refusal | Image, Field(discriminator="type")]], _AS_PART
+    ]
+
+    def chat_content(self) -> Any:
+        for image in (part for part in self.content if isinstance(part, Image)):
+            if not image.image_url:
+                problem = "An input_image needs an image_url. Core keeps no files for a file_id."
+                raise InvalidRequestError(problem, "input")
+            if self.role == "assistant":
+                raise InvalidRequestError("An assistant's message takes no input_image.", "input")
+        return as_content(map(_to_part, self.content))
 
 
 class Thoughts(RequestModel):
@@ -107,11 +133,10 @@ class Result(RequestModel):
 
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str = ""
-    output: Annotated[Items[Annotated[Text | Media, Field(discriminator="type")]], _AS_PART]
+    output: Annotated[Items[Annotated[Text | Image | Media, Field(discriminator="type")]], _AS_PART]
 
-    @property
-    def text(self) -> str:
-        return _join_text(self.output)
+    def chat_content(self) -> Any:
+        return as_content(map(_to_part, self.output))
 
 
 class SearchResult(RequestModel):
@@ -121,8 +146,7 @@ class SearchResult(RequestModel):
     call_id: str = ""
     tools: Items[AnyTool]
 
-    @property
-    def text(self) -> str:
+    def chat_content(self) -> str:
         return "\n".join(tool.definition() for tool in flatten(self.tools)) or "No tool was found."
 
 
@@ -177,7 +201,8 @@ def to_chat(items: Iterable[Item]) -> list[Json]:
 
     for item in items:
         if isinstance(item, Result | SearchResult):
-            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": item.text})
+            content = item.chat_content()
+            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": content})
         elif isinstance(item, Call | CustomCall | SearchCall):
             call = {"id": item.call_id, "type": "function", "function": item.function()}
             assistant_turn().setdefault("tool_calls", []).append(call)
@@ -185,9 +210,9 @@ def to_chat(items: Iterable[Item]) -> list[Json]:
             if text := _join_text(item.content or item.summary):
                 append("reasoning", text)
         elif isinstance(item, Message) and item.role == "assistant":
-            append("content", _join_text(item.content))
+            append("content", item.chat_content())
         elif isinstance(item, Message):
-            messages.append({"role": item.role, "content": _join_text(item.content)})
+            messages.append({"role": item.role, "content": item.chat_content()})
     for (index, key), pieces in texts.items():
         messages[index][key] = "\n".join(filter(None, pieces))
     return messages
