@@ -80,13 +80,9 @@ def main() -> None:
                 for index, mix in enumerate(mixes):
                     ratios = [rates[index] / rates[0] for rates in rounds]
                     speed = statistics.median(rates[index] for rates in rounds)
-                    ratio, spread = (
-                        statistics.median(ratios),
-                        f"{min(ratios):.2f}-{max(ratios):.2f}",
-                    )
-                    print(
-                        f"| `{name}` | {mix} | {speed:.1f} | {ratio:.2f} | {spread} |", flush=True
-                    )
+                    ratio = f"{statistics.median(ratios):.2f}"
+                    spread = f"{min(ratios):.2f}-{max(ratios):.2f}"
+                    print(f"| `{name}` | {mix} | {speed:.1f} | {ratio} | {spread} |", flush=True)
 
 
 if __name__ == "__main__":

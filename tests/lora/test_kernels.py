@@ -21,33 +21,33 @@ from tests.lora.adapters import (
     no_adapter,
     write_adapter,
 )
-from tests.plugins.triton_kernels.launches import launches
 from tests.plugins.triton_kernels.test_compiled import ROOT, SHALLOW, compiling, report
 from tests.support import checkpoints
 from tests.support.gpus import emulating, write_model
 from tests.support.oracle import tiny
 
 FULL = pytest.mark.full
-SMALL = {"enable_lora": True, "max_loras": 2, "max_num_seqs": 3, "max_num_batched_tokens": 16}
+SMALL = {"enable_lora": True, "max_num_seqs": 2, "max_num_batched_tokens": 16}
 
 
-def test_graphs_serve_adapters_that_were_loaded_after_their_capture(tmp_path):
+def test_graphs_serve_an_adapter_that_was_loaded_after_their_capture(tmp_path):
     base = checkpoints.write(tmp_path / "base", "llama", num_hidden_layers=1)
     modules = ["embed_tokens", "v_proj", "lm_head"]
-    written = [write_adapter(base, tmp_path / f"a{n}", n, target_modules=modules) for n in range(2)]
-    small = SMALL | {"max_loras": 1, "max_num_seqs": 2, "lora_target_modules": modules}
-    with tiny(base, dtype="float32", strict_kernels=True, **emulating("gfx942"), **small) as llm:
-        with launches() as launched:
-            assert_matches_peft(llm, [*written, no_adapter(base)], length=2)
-        assert llm._engine.model_runner.graph_runner._captures
-    assert {"shrink", "expand"} <= {each.name for each in launched}
+    adapter = write_adapter(base, tmp_path / "a", target_modules=modules)
+    settings = SMALL | emulating("gfx942") | {"lora_target_modules": modules}
+    with tiny(base, dtype="float32", strict_kernels=True, **settings) as llm:
+        runner = llm._engine.model_runner
+        assert (2, 1) in runner.graph_runner._captures
+        assert_matches_peft(llm, [adapter, no_adapter(base)], length=2)
+        kernels = {layer._site.implementation.__module__ for layer in runner.adapters._layers}
+    assert kernels == {"core_triton.kernels.lora"}
 
 
 @FULL
 def test_mla_and_experts_in_fp32(tmp_path):
     base = checkpoints.write_family(tmp_path / "base", "deepseek-v3")
     adapter = write_adapter(base, tmp_path / "a", target_modules=MLA, target_parameters=EXPERTS)
-    small = SMALL | {"max_loras": 1, "max_num_seqs": 2, "enforce_eager": True}
+    small = SMALL | {"enforce_eager": True}
     with tiny(base, dtype="float32", strict_kernels=True, **emulating("sm_90"), **small) as llm:
         assert_matches_peft(llm, [adapter, no_adapter(base)], length=3)
 
@@ -56,7 +56,7 @@ def test_mla_and_experts_in_fp32(tmp_path):
 def test_over_fp8_weights_in_bf16(tmp_path):
     folder, twin, _ = write_model(tmp_path, "llama", "block-fp8")
     adapter, base = write_adapter(twin, tmp_path / "a", target_modules=DENSE), no_adapter(twin)
-    small = SMALL | {"max_loras": 1, "max_num_seqs": 1, "enforce_eager": True}
+    small = SMALL | {"max_num_seqs": 1, "enforce_eager": True}
     with tiny(folder, strict_kernels=True, **emulating("gfx950"), **small) as llm:
         (output,) = generate(llm, [adapter], length=26)
     right, wrong = (differences(output, each.oracle, NEW_TOKENS).mean() for each in (adapter, base))

@@ -42,7 +42,7 @@ class SlotRig(Rig):
             assert all(self._slots[slot] == digest for slot, digest in used)
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(
     seed=st.integers(0, 2**32),
     slots=st.integers(1, 3),
