@@ -44,6 +44,8 @@ class AttentionSpec(Spec, frozen=True):
     batch has those. A window still begins at the query's own position."""
     rope_positions: bool = False
     """Whether rope goes by `Batch.rope_positions`. Only a backend that `rotates` reads them."""
+    write_only: bool = False
+    """Whether some calls have None for q. Such a call caches k and v, and its result is empty."""
 
     @property
     def tolerance(self) -> float:
@@ -91,9 +93,12 @@ def _try_attention(
         q.mul_(spread / spec.scale / spec.head_dim**0.5)
         q, k, table = rotated(backend, samples, batch, q, k, spec.rotary_dim)
         other_q = -q  # taken now, since a backend may rotate q in place
+        other_kv = (-k, -v) if spec.write_only else ()
         yield backend(batch, cache, q, k, v, *extras, *table)
         if spec.shared_kv:
             yield backend(batch, cache, other_q, None, None, *extras, *table)
+        if spec.write_only:  # later steps read these in place of k and v
+            backend(batch, cache, None, *other_kv, *extras, *table)
 
 
 class ReferenceAttention(HostSideBackend):
@@ -111,6 +116,8 @@ class ReferenceAttention(HostSideBackend):
         if k is not None:
             cache.write("k", batch.slots, k)
             cache.write("v", batch.slots, v)
+        if q is None:
+            return k.new_empty(0)
 
         window, size = self.spec.cache.window, self.spec.cache.page_size
         out = torch.empty(q.shape, dtype=q.dtype, device=q.device)

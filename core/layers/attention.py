@@ -16,7 +16,7 @@ class Attention(CachingLayer):
     """Causal attention, which rotates q and k if it has a `rotary`, and caches k and v."""
 
     two_way = False
-    """Whether the tokens of an image all see each other. A vision tower sets it."""
+    """Whether the tokens of an image, or of a block of drafts, all see each other."""
 
     def __init__(
         self,
@@ -32,12 +32,13 @@ class Attention(CachingLayer):
         soft_cap: float | None = None,
         shared_kv: bool = False,
         blocks: tuple[int, int] = (0, 0),
+        write_only: bool = False,
     ) -> None:
         """A query sees the last `window` tokens or, if `chunked`, those of its own chunk of that
         size. With `sinks`, the parent module's tensor `sinks` [heads] joins each softmax; a string
         gives it another name. Scores are limited to `soft_cap` by a tanh. `shared_kv` lets a
         `SharedKVAttention` read the cache. With `blocks`, a size and a count, a query sees only the
-        blocks that a `BlockIndex` selects for it.
+        blocks that a `BlockIndex` selects for it. `write_only` lets a call have None for q.
         """
         super().__init__()
         if heads % kv_heads:
@@ -49,13 +50,15 @@ class Attention(CachingLayer):
         self.scale = float(head_dim**-0.5 if scale is None else scale)
         self.sinks = "sinks" if sinks is True else sinks or ""
         self.soft_cap, self.shared_kv = float(soft_cap or 0), shared_kv
-        self.blocks = blocks
+        self.blocks, self.write_only = blocks, write_only
         self._sink_logits: tuple[Tensor, ...] = ()
 
     def plan(self, context: Context, name: str) -> None:
         queries, keys = context.split_heads(self.heads, self.kv_heads)
         if self.rotary:
             self.rope = self.rotary.site(context, queries.width, keys.width, self.head_dim)
+            if self.write_only:
+                self._key_rope = self.rotary.site(context, keys.width, keys.width, self.head_dim)
         self.cache_shares = (keys,)
         tensors = [(each, keys.width, self.head_dim) for each in "kv"]
         cache = self.plan_cache(context, name, *tensors, window=self.window, scaled_as="kv")
@@ -75,6 +78,7 @@ class Attention(CachingLayer):
             block_size=self.blocks[0],
             top_blocks=self.blocks[1],
             two_way=self.two_way,
+            write_only=self.write_only,
             rope_positions=bool(self.rotary and self.rotary.axes),
         )
         self.site = context.site(attention, spec)
@@ -97,10 +101,21 @@ class Attention(CachingLayer):
             )
 
     def forward(
-        self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, selected: Tensor | None = None
+        self, q: Tensor | None, k: Tensor, v: Tensor, batch: Batch, selected: Tensor | None = None
     ) -> Tensor:
-        """Takes each as [tokens, heads, head_dim], and returns [tokens, heads * head_dim]."""
-        return self._attend(q, k, v, batch, selected)
+        """Takes each as [tokens, heads, head_dim], and returns [tokens, heads * head_dim].
+
+        Without q, it only caches k and v, and the result is empty.
+        """
+        return self._write(k, v, batch) if q is None else self._attend(q, k, v, batch, selected)
+
+    def _write(self, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
+        extras, rotary = self._sink_logits, self.rotary
+        if rotary and self.backend.rotates:
+            extras = (*extras, rotary.table)
+        elif rotary:  # the op needs queries, so it is given the keys twice
+            k = self._key_rope.run(k, k, batch.positions, rotary.table, rotary.interleaved)[1]
+        return self.site.run(batch, self.cache, None, k, v, *extras)
 
     def _attend(
         self,

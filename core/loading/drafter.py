@@ -74,7 +74,7 @@ def drafter_settings(settings: EngineSettings) -> EngineSettings:
     own = config.model_dump(include={"model", "revision", "quantization"})
     own["quantize_head"] = settings.quantize_head and bool(config.quantization)
     plain = {"hf_overrides": {}, "max_model_len": None, "language_model_only": True}
-    return settings.model_copy(update=own | plain)
+    return settings.model_copy(update=own | plain | {"enable_lora": False})
 
 
 def unsuitable(name: str, error: StartupError) -> StartupError:
@@ -102,8 +102,9 @@ def _recognize(
     if found:
         raise StartupError(f'It is a checkpoint for "method": "{found[0].name}". Use that method.')
     raise StartupError(
-        f"It is a {printable(str(config.get('architectures')))}, and no checkpoint for "
-        f'"{wanted.name}". For an ordinary language model, use "method": "draft_model".'
+        f'It is no checkpoint for "{wanted.name}": its config.json has the architectures '
+        f"{printable(str(config.get('architectures')))}. For an ordinary language model, use "
+        '"method": "draft_model".'
     )
 
 
@@ -120,7 +121,7 @@ def _describe_head(
     if entry.read_config:
         try:
             config = registry.load(entry.read_config)(config, target.config)
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             raise StartupError(f"Its config.json is not valid: {summarize(error)}") from None
     quantization = with_config_file(stored.quantization, repository, registry)
     config = replace(stored, levels=[config], quantization=quantization).decoder()
@@ -134,6 +135,8 @@ def _describe_language_model(
 ) -> ModelSource:
     native = settings.model_copy(update={"model_impl": "native"})
     source = describe_model(repository, settings if target.fallback else native, registry)
+    if source.pooling:
+        raise StartupError("It embeds or classifies text. Choose a model that generates.")
     own, wanted = source.config["vocab_size"], target.config["vocab_size"]
     if abs(own - wanted) > _MOST_PADDING:
         raise StartupError(

@@ -92,7 +92,7 @@ class InputBuilder:
         def zeros(count: int, size: int) -> list[Tensor]:
             return [platform.zeros((size,), torch.int32) for _ in range(count)]
 
-        self._token_ids, self._positions, self._token_rows = zeros(3, tokens)
+        self._token_ids, self._positions, self._token_rows, self._span_ends = zeros(4, tokens)
         self._slots, self._context_lens = zeros(len(groups), tokens), zeros(len(groups), requests)
         self._rope_positions = zeros(1, tokens)[0] if fill_rope_positions else None
         self._initial_slots, self._last_accepted = zeros(2, requests + 1)
@@ -171,6 +171,13 @@ class InputBuilder:
         batch = self._batch(len(rows), len(rows) * width, (), rows, self._even_starts[width - 1])
         self._fill(batch, starts)
         return batch
+
+    def two_way(self, batch: Batch) -> Batch:
+        """The same `draft_batch`, in which each request's tokens all see each other."""
+        ends = self._span_ends[: len(batch.slots)]
+        ends.view(len(batch.rows), -1).copy_(batch.context_lens[:, None])
+        groups = {group: replace(own, span_ends=ends) for group, own in batch.groups.items()}
+        return replace(batch, span_ends=ends, groups=groups)
 
     def spans(self, spans: Sequence[TokenSpan]) -> Batch:
         """As `draft_batch`, for tokens that the host has chosen. It cannot be captured."""

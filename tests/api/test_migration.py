@@ -91,6 +91,10 @@ def test_every_refusal_and_unknown_flag_is_named_at_once(parse):
         ("--method mtp --num-speculative-tokens 3", {"speculative_config": MTP}),
         ("--spec-method deepseek_mtp --spec-tokens 3", {"speculative_config": MTP}),
         (
+            "--spec-method eagle3 --spec-model a/b --spec-tokens 3",
+            {"speculative_config": MTP | {"method": "eagle3", "model": "a/b"}},
+        ),
+        (
             """-sc '{"method": "mtp", "moe_backend": "x"}' -sc.num_speculative_tokens=3""",
             {"speculative_config": MTP},
         ),
@@ -130,7 +134,7 @@ def test_what_a_line_means(parse, line, settings):
         ("--compilation-config {", "--compilation-config: It is not valid JSON"),
         ("--hf-overrides { --hf-overrides.a 1", "--hf-overrides is not valid JSON"),
         ("--hf-overrides.a", "needs a value"),
-        ("--num-speculative-tokens 3", "method is required"),
+        ("--num-speculative-tokens 3", 'needs a "method", or a "model"'),
         ("--device-ids 0", "CUDA_VISIBLE_DEVICES"),
         ("--hf-token hf_secret", r"^--hf-token: Set the variable HF_TOKEN[^_]*$"),
     ],

@@ -50,6 +50,7 @@ def kernel(op="experts", **options):
         (grouped(soft_cap=50.0), "soft_cap"),
         (grouped(8, chunked=True), "chunked"),
         (grouped(shared_kv=True), "shared_kv"),
+        (grouped(write_only=True), "write_only"),
         (grouped(ratio=4), "cache.ratio"),
         (experts("relu2"), "kind=relu2"),
         (experts(gated=False), "gated"),
@@ -148,6 +149,15 @@ def test_a_shared_kv_backend_is_tried_without_keys(fault):
 
     assert fault(attention, grouped(), AlwaysWrites) is None
     assert "differs" in fault(attention, grouped(shared_kv=True), AlwaysWrites)
+
+
+def test_a_write_only_backend_is_tried_without_queries(fault):
+    class NeedsQueries(attention.reference):
+        def __call__(self, batch, cache, q, k, v):
+            return None if q is None else super().__call__(batch, cache, q, k, v)
+
+    assert fault(attention, grouped(), NeedsQueries) is None
+    assert "differs" in fault(attention, grouped(write_only=True), NeedsQueries)
 
 
 def test_sparse_attention_is_tried_beyond_the_real_top_k(fault):

@@ -26,7 +26,26 @@ def _predictable(folder, factor):
     return model
 
 
-class _MTPCheckpoint:
+class DraftOracle:
+    """An independent drafter. A subclass has `draft_logits(tokens, drafts)`."""
+
+    reach = 0
+    """How many positions beyond the newest token every draft of a step depends on."""
+
+    def draft_errors(self, drafts_seen, outputs, every=1):
+        """The largest logit error of each draft, by how many drafts came before it in its step."""
+        finals, errors = [o.prompt_token_ids + o.outputs[0].token_ids for o in outputs], {}
+        for tokens, drafts, logits in drafts_seen[::every]:
+            # A step that is in flight when its request ends drafts from tokens that are dropped.
+            known = len(tokens) - drafts
+            end = max(len(tokens), known + self.reach)
+            if any(end < len(f) and tokens[:known] == f[:known] for f in finals):
+                error = (logits - self.draft_logits(tokens, drafts)).abs().max().item()
+                errors.setdefault(drafts, []).append(error)
+        return errors
+
+
+class _MTPCheckpoint(DraftOracle):
     """transformers has no MTP layer, so a model of one layer, `block`, stands in for its block.
 
     `folder` is the checkpoint with the MTP layer, and `plain` the one without.
@@ -58,17 +77,6 @@ class _MTPCheckpoint:
             last = self.block.model(inputs_embeds=joined).last_hidden_state[:, -1:]
             hidden = torch.cat([hidden, last], 1)
         return self.main.lm_head(last)[0, 0]
-
-    def draft_errors(self, drafts_seen, outputs, every=1):
-        """The largest logit error of each draft, by how many drafts came before it in its step."""
-        finals, errors = [o.prompt_token_ids + o.outputs[0].token_ids for o in outputs], {}
-        for tokens, drafts, logits in drafts_seen[::every]:
-            # A step that is in flight when its request ends drafts from tokens that are dropped.
-            known = len(tokens) - drafts
-            if any(len(tokens) < len(f) and tokens[:known] == f[:known] for f in finals):
-                error = (logits - self.draft_logits(tokens, drafts)).abs().max().item()
-                errors.setdefault(drafts, []).append(error)
-        return errors
 
 
 class DeepseekMTP(_MTPCheckpoint):
@@ -125,9 +133,12 @@ def watching_drafts():
         return sample(self, logits, *rest, **options)
 
     def watch_offer(self, rows, after, drafts, offered):
-        for row, position, count, logits in zip(rows, after, offered, latest[0], strict=True):
-            seen.append((self.tokens[row, : position + 1].tolist(), int(count) - 1, logits))
         offer(self, rows, after, drafts, offered)
+        blocks = latest[0].unflatten(0, drafts.shape)
+        for row, position, count, block in zip(rows, after, offered, blocks, strict=True):
+            for index, logits in enumerate(block if row != self.null_row else ()):
+                context = self.tokens[row, : position + 1 + index].tolist()
+                seen.append((context, int(count) - len(block) + index, logits))
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Sampler, "sample", watch_sample)

@@ -67,8 +67,11 @@ class DraftBacklog:
 
     def record(self, row: int, accepted: int) -> None:
         """Note that a request's oldest decode step in flight has accepted so many drafts."""
-        self._rows[row].target += accepted
-        self._rows[row].in_flight -= 1
+        progress = self._rows[row]
+        progress.target += accepted
+        progress.in_flight -= 1
+        if progress.current:  # this may be its last step, and its next turn will hit these pages
+            self._fill(progress, progress.target)
 
     def _advance(self, scheduled: SchedulerOutput) -> dict[int, _Progress]:
         """Count the step's tokens, and return the progress of its requests by row."""

@@ -73,8 +73,8 @@ class DraftPolicy:
         rates = [matched / compared for matched, compared in counts]
         best, _ = self._best(rates)
         # A step with a prefill is compute-bound already, so drafts would not be free in it.
-        decoding = len(scheduled.sampled) == sum(scheduled.token_counts)
-        to_verify = min(best, self._proposed) if decoding else 0
+        prefills = len(scheduled.sampled) < sum(scheduled.token_counts) or scheduled.image_chunks
+        to_verify = 0 if prefills else min(best, self._proposed)
         self._proposed = self._count(best)
         if not self._backlog:
             return DraftPlan(to_verify, self._proposed)

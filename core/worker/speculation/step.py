@@ -43,10 +43,13 @@ class DraftStep:
         assert self._states is not None
         return self._states[self._requests.last_accepted]
 
-    def batch(self, offset: int, width: int = 1, *, shifted: bool = False) -> Batch:
+    def batch(
+        self, offset: int, width: int = 1, *, shifted: bool = False, two_way: bool = False
+    ) -> Batch:
         """A batch of `width` positions for each request, from `offset` beyond its newest token.
 
-        If `shifted`, each position has the token that follows it. The batch lasts until the next.
+        If `shifted`, each position has the token that follows it. If `two_way`, a request's
+        positions all see each other in layers that are so. The batch lasts until the next.
         """
         starts = self._table.computed + offset
         batch = self._inputs.draft_batch(
@@ -54,7 +57,7 @@ class DraftStep:
         )
         if shifted:
             self._inputs.shift(batch, self.rows)
-        return batch
+        return self._inputs.two_way(batch) if two_way else batch
 
     def run(self, layers: Callable[..., Tensor], batch: Batch, *inputs: Tensor) -> Tensor:
         """Return `layers(batch, *inputs)`, which lasts until the next call.

@@ -50,6 +50,8 @@ class PagedAttention(AttentionBackend):
             k, v = (as_heads(x, (tokens, spec.kv_heads, spec.head_dim)) for x in (k, v))
             new = (k, k.stride(0), v, v.stride(0), batch.slots, tokens)
             launch("write_cache", *stored, *new, *layout, *scales)
+        if q is None:
+            return k.new_empty(0)
 
         q = as_heads(q, (tokens, spec.heads, spec.head_dim))
         window, chunk = (0, spec.cache.window) if spec.chunked else (spec.cache.window, 0)

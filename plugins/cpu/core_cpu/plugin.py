@@ -36,7 +36,7 @@ _SUPPORTS = {
     "indexer": ("cache.ratio",),
     "attention": (
         *("sinks", "soft_cap", "chunked", "shared_kv", "block_size", "top_blocks"),
-        *("two_way", "rope_positions"),
+        *("two_way", "rope_positions", "write_only"),
     ),
 }
 """The spec fields newer than API 1 that each kernel implements."""

@@ -23,6 +23,16 @@ _UNSUPPORTED = {
     "KimiK3For*": f"Core does not run Kimi K3: {_UNTESTABLE}. It runs Kimi K2 to K2.7.",
     "Glm5NextFor*": "Core does not run GLM-5.3-Flash, whose linear attention decays by channel. "
     "It runs GLM-5 to 5.3, which are another architecture.",
+    **dict.fromkeys(
+        ("*Eagle3*", "DFlashDraftModel", "DFlashSpeculator"),
+        "This checkpoint is a drafter, and cannot answer by itself. Serve the model that it was "
+        'trained for, and name it as the "model" of --speculative-config.',
+    ),
+    **dict.fromkeys(
+        ("*DSpark*", "DFlash2*", "DominoDraftModel", "PEagle*", "EagleSpeculator", "EagleLlama*"),
+        "Core does not run this kind of drafter. It drafts with EAGLE-3, DFlash, MTP, a smaller "
+        "model or n-grams.",
+    ),
 }
 
 HINTS = [

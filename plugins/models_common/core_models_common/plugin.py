@@ -1,9 +1,17 @@
-"""The entry module, which declares this plugin's models and output parsers."""
+"""The entry module, which declares this plugin's models, drafters and output parsers."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from core.plugins import InstallHint, ModelEntry, OutputParserEntry, VisionEntry, hookimpl
+from core.plugins import (
+    DrafterEntry,
+    InstallHint,
+    ModelEntry,
+    OutputParserEntry,
+    VisionEntry,
+    hookimpl,
+)
+from core_models_common import drafters
 from core_models_common.install_hints import HINTS
 from core_models_common.parsers import ENTRIES
 
@@ -84,6 +92,11 @@ def core_vision() -> Iterable[VisionEntry]:
         )
         for model_type, family in _VISION.items()
     ]
+
+
+@hookimpl
+def core_drafters() -> Iterable[DrafterEntry]:
+    return drafters.ENTRIES
 
 
 @hookimpl

@@ -242,7 +242,7 @@ def core_attention_backends() -> Iterable[Kernel]:
         "attention:PagedAttention",
         supports=(
             *("sinks", "soft_cap", "chunked", "shared_kv", "block_size", "top_blocks"),
-            *("two_way", "rope_positions"),
+            *("two_way", "rope_positions", "write_only"),
         ),
         trial_sizes=trial_sizes_of_attention,
     )

@@ -121,6 +121,7 @@ CASES = [
     (attention, attention_spec(8, 1, 64, "float16", window=128, sinks=True)),
     (attention, attention_spec(2, 1, 256, "float8_e4m3fn", soft_cap=50.0)),
     (attention, attention_spec(2, 1, 512, "float16", shared_kv=True)),
+    (attention, attention_spec(4, 2, 32, "float16", window=20, two_way=True, write_only=True)),
     (
         attention,
         attention_spec(6, 2, 24, "float16", window=100, chunked=True, sinks=True, soft_cap=5.0),

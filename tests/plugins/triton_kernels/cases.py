@@ -171,6 +171,11 @@ CASES = [
     ("sm_90", attention, grouped(BF16, 8, 1, 64, BF16, window=128, rotary_dim=64, sinks=True)),
     ("sm_90", attention, grouped(BF16, 3, 1, 256, BF16, rotary_dim=64, soft_cap=50)),
     ("gfx942", attention, grouped(BF16, 2, 1, 512, f"float8_{FNUZ}", shared_kv=True)),
+    (
+        "sm_90",
+        attention,
+        grouped(BF16, 2, 1, 32, BF16, rotary_dim=32, two_way=True, write_only=True),
+    ),
     *(
         (t, ops.linear, ops.LinearSpec(d, 77, 1120 if p.scale == "e8m0" else 1101, p, True))
         for t, d, p in PACKINGS

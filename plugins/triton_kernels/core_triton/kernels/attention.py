@@ -99,11 +99,11 @@ class FlashAttention(AttentionBackend):
 
         Decodes and prefills launch apart, since they want different tiles.
         """
-        # A vendor's prefill is causal, so a step with images takes Triton's.
+        # A vendor's kernels are causal, so images and blocks of drafts take Triton's.
         two_way = self._shape.two_way and batch.span_ends is not None
-        prefill = self._launch if two_way else self.prefill
+        decode, prefill = (self._launch,) * 2 if two_way else (self.decode, self.prefill)
         for run, part, own in (
-            (self.decode, self.decodes, slice(self.decode_tokens)),
+            (decode, self.decodes, slice(self.decode_tokens)),
             (prefill, self.prefills, slice(self.decode_tokens, None)),
         ):
             if part:
@@ -198,6 +198,8 @@ class PagedAttention(FlashAttention):
             q = rotate_and_store(q, keys, values, batch.slots, positions, *rope)
         elif table:  # another layer has cached the keys and values
             q = rotate(q, positions, *rope)
+        if q is None:
+            return k.new_empty(0)
         out, cached = (
             q.new_empty(q.shape),
             Keys((keys.to, values.to), (keys.scale, values.scale), sinks),

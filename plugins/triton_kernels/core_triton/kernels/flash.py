@@ -156,7 +156,8 @@ def attend(
     stop = cached + tl.minimum((first_row + ROWS - 1) // TOKEN_ROWS + 1, count)
     last_seen = position
     if S.two_way:  # steps with and without images run the same compiled kernel
-        last_seen = tl.maximum(position, tl.load(span_ends + first + token, has_spans != 0, 0) - 1)
+        ends = tl.load(span_ends + first + token, token < has_spans * count, 0)
+        last_seen = tl.maximum(position, ends - 1)
         stop = tl.max(last_seen, 0) + 1
     if S.sparse:  # the block has one token, and reads the keys that it selected
         listed = selected + (first + first_row // TOKEN_ROWS).to(tl.int64) * top_k
