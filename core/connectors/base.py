@@ -25,7 +25,8 @@ class RankContext:
     """A hash of the weights, and of each setting that changes the values in the cache. It does not
     depend on how the model is sharded. A local model's files are read in full, the first time."""
     layout_fingerprint: bytes
-    """A hash of this rank's share of the model, its kernels, and their layout of a page."""
+    """A hash of this rank's share of the model, its kernels, their layout of a page, and the code
+    of Core and its plugins."""
 
 
 class WorkerConnector(ABC):

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 
 import msgspec
@@ -15,15 +16,20 @@ from core.engine.meta_model import MetaModel
 from core.engine.rendezvous import Rendezvous
 from core.errors import StartupError
 from core.ipc import heartbeat
+from core.kernels.verdicts import hash_package
 from core.loading.source import ModelSource
+from core.plugins import Registry
 
-_VALUE_SETTINGS = {"quantization", "quantize_head", "plugin_settings", "load_format"}
+_VALUE_SETTINGS = {"block_size", "lora_dtype", "plugin_settings", "quantization", "quantize_head"}
+"""The settings that change a page's values, and that show in neither the config nor the dtypes."""
+_LIBRARIES = ("torch", "transformers")
 _SETTLED_NS = 2 * 10**9  # a file that changed since may change again with the same timestamp
 
 
 def model_fingerprint(model: MetaModel, rendezvous: Rendezvous) -> bytes:
     """Hash the weights and the settings that decide a page's values, however it is sharded."""
     settings = model.platform.settings
+    drafts = settings.speculative_config
     return _hash(
         [
             _describe_source(source, rendezvous, f"weights {number}", settings.cache_dir)
@@ -31,12 +37,17 @@ def model_fingerprint(model: MetaModel, rendezvous: Rendezvous) -> bytes:
         ],
         settings.model_dump(mode="json", include=_VALUE_SETTINGS),
         model.planned.context.precision,
-        settings.block_size,
+        drafts and drafts.quantization,
     )
 
 
-def layout_fingerprint(model: MetaModel, kernels: Mapping[str, str], plugins: list[str]) -> bytes:
-    """Hash all that decides the bytes of this rank's share of a page, given the model."""
+def layout_fingerprint(model: MetaModel, kernels: Mapping[str, str], registry: Registry) -> bytes:
+    """Hash all that decides the bytes of this rank's share of a page, given the model.
+
+    Code counts by its content: a build from source may change a kernel and keep its version.
+    """
+    packages = {plugin.package for plugin in registry.plugins if plugin.declarations}
+    code = {package: hash_package(package, thorough=True) for package in packages}
     groups, settings = model.planned.context.groups, model.platform.settings
     layers = [
         (name, type(layer.backend).__qualname__, layer.backend.layout, layer.backend.page_shapes())
@@ -46,12 +57,14 @@ def layout_fingerprint(model: MetaModel, kernels: Mapping[str, str], plugins: li
     return _hash(
         [groups.tensor.rank, groups.tensor.size, groups.stages.rank, groups.stages.size],
         [groups.attention.size, settings.enable_expert_parallel],
-        [model.platform.name, model.platform.target, plugins, kernels, layers],
+        [model.platform.name, model.platform.target, kernels, layers],
+        [code, [version(library) for library in _LIBRARIES]],
     )
 
 
 def _hash(*facts: object) -> bytes:
-    return hashlib.sha256(msgspec.json.encode(facts, order="sorted")).digest()
+    plain = msgspec.to_builtins(facts, str_keys=True)  # only such keys can be sorted
+    return hashlib.sha256(msgspec.json.encode(plain, order="sorted")).digest()
 
 
 def _describe_source(
@@ -68,7 +81,13 @@ def _describe_source(
             digests |= part
         files = [digests[each] for each in shards]
     config = {name: value for name, value in source.config.items() if name != "_name_or_path"}
-    return source.architecture, config, source.reader, source.quantizer, source.fallback, files
+    # An image's hash is of its pixels before the tower's input is normalised.
+    vision = None if isinstance(source.vision, str) else source.vision.spec
+    return (
+        [source.architecture, source.fallback, source.draft_method, config],
+        [source.reader, source.quantizer, files],
+        vision and [vision.scale, vision.shift, vision.two_way],
+    )
 
 
 def _hash_files(paths: Iterable[str], cache_dir: Path) -> dict[str, str]:

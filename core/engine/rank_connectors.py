@@ -9,6 +9,7 @@ from core.engine.connector_link import ConnectorJob, ConnectorLink, JobReply
 from core.engine.fingerprints import layout_fingerprint, model_fingerprint
 from core.engine.meta_model import MetaModel
 from core.engine.rendezvous import Rendezvous
+from core.engine.weight_files import stamp_weights
 from core.ipc.channels import Channel
 from core.layers.caching import cache_group
 from core.platforms import Stream
@@ -36,13 +37,14 @@ class RankConnectors:
         settings = model.platform.settings
         if not (entries := [e for e in registry.connectors.values() if e.enabled(settings)]):
             return
+        self._weights = stamp_weights(model.source, [])
         context = RankContext(
             settings,
             model.platform,
             model.planned.context.groups,
             gather=lambda key, value: rendezvous.gather(f"connector: {key}", value),
             model_fingerprint=cache(partial(model_fingerprint, model, rendezvous)),
-            layout_fingerprint=layout_fingerprint(model, kernels, registry.inventory()),
+            layout_fingerprint=layout_fingerprint(model, kernels, registry),
         )
         self._connectors = [registry.load(each.load, settings)(context) for each in entries]
 
@@ -50,6 +52,8 @@ class RankConnectors:
         """Give the connectors the cache, once it is allocated."""
         if not self._connectors:
             return
+        # Files that changed after they were hashed would put pages under another model's name.
+        stamp_weights(self._model.source, self._weights)
         layers = {
             name: (groups.index(cache_group(layer)), layer)
             for name, layer in self._model.caching_layers().items()

@@ -125,7 +125,9 @@ class AdapterRegistry:
                 found[request] = self._find(request)
             self._in_use[state] = found[request]
             adapter = Adapter(request.lora_name, found[request].digest)
-            salt = hashlib.sha256(adapter.digest.encode() + state.requests[0].salt).digest()
+            # No text encodes to this first byte, so no cache_salt hashes to an adapter's salt.
+            key = b"\xff" + adapter.digest.encode() + state.requests[0].salt
+            salt = hashlib.sha256(key).digest()
             state.requests = [
                 structs.replace(r, salt=salt, adapter=adapter) for r in state.requests
             ]

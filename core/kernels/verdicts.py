@@ -79,7 +79,7 @@ class VerdictCache:
 
     def _hash(self, package: str, thorough: bool) -> str:
         if (package, thorough) not in self._hashes:
-            self._hashes[package, thorough] = _hash_package(package, thorough)
+            self._hashes[package, thorough] = hash_package(package, thorough)
         return self._hashes[package, thorough]
 
 
@@ -92,7 +92,7 @@ def _lock_file(file: TextIO, seconds: float) -> None:
         time.sleep(0.05)
 
 
-def _hash_package(package: str, thorough: bool) -> str:
+def hash_package(package: str, thorough: bool) -> str:
     """Hash a package's source and binaries, without importing it.
 
     Unless `thorough`, a binary counts by its size and modification time. So does the first file of

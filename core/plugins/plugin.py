@@ -31,6 +31,8 @@ class Plugin:
     """Its `module:attribute` paths that name nothing. The rest of the plugin works."""
     disabled: str | None = None
     """The option that left it out. It was never imported."""
+    package: str = ""
+    """The top-level package that its entry point names."""
 
     def __str__(self) -> str:
         return f"{self.name} ({self.distribution})"
@@ -39,7 +41,8 @@ class Plugin:
     def from_entry_point(cls, point: EntryPoint) -> Self:
         """The plugin before it is imported."""
         dist = point.dist
-        return cls(point.name, f"{dist.name} {dist.version}" if dist else point.value)
+        distribution = f"{dist.name} {dist.version}" if dist else point.value
+        return cls(point.name, distribution, package=re.split(r"[.:]", point.value)[0].strip())
 
     def loaded(self, point: EntryPoint) -> Self:
         try:

@@ -15,6 +15,8 @@ from core.settings.speculation import SpeculativeConfig
 from core.settings.transfer import KVTransferConfig
 from core.settings.types import Count, ExpandedPath, FromJson, JsonObject, Lowercase, NameOrPath
 
+_OFFLOADING_DIR_GIB = 64
+
 
 def _assignments(value: Any) -> Any:
     if not isinstance(value, str | list):
@@ -240,7 +242,7 @@ class EngineSettings(LoraSettings, PluginSelection, ModelSettings):
     kv_offloading_dir: Annotated[ExpandedPath | None, BeforeValidator(lambda p: p or None)] = None
     """A folder on a local disk in which to keep the KV cache's pages, also across restarts."""
 
-    kv_offloading_dir_size: float = Field(default=64, gt=0, le=1 << 30)
+    kv_offloading_dir_size: float = Field(default=_OFFLOADING_DIR_GIB, gt=0, le=1 << 30)
     """The most GiB that pages may take in that folder, whichever servers wrote them."""
 
     speculative_config: Annotated[SpeculativeConfig | None, FromJson] = None
@@ -282,6 +284,8 @@ class EngineSettings(LoraSettings, PluginSelection, ModelSettings):
                 "Offloading extends the prefix cache. Drop --no-enable-prefix-caching, or "
                 "--kv-offloading-size and --kv-offloading-dir."
             )
+        if self.kv_offloading_dir_size != _OFFLOADING_DIR_GIB and not self.kv_offloading_dir:
+            raise ValueError("--kv-offloading-dir-size is for a --kv-offloading-dir. Name one.")
         return self
 
     @property

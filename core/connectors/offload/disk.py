@@ -4,11 +4,13 @@ The files are the only index. So there is nothing to rebuild after a crash, and 
 servers and models can share the folder and its budget.
 """
 
+import errno
 import fcntl
 import hashlib
 import logging
 import os
 import re
+import shutil
 import struct
 import time
 import zlib
@@ -27,6 +29,7 @@ _HEADER = struct.Struct("<6sH32sQI")
 _SUBFOLDER, _FILE = re.compile(r"[0-9a-f]{2}"), re.compile(r"[0-9a-f]{64}\.kv")
 _BLOCK = 4096  # a file counts as a whole number of these
 _FILL_AFTER_EVICTION = 0.9  # so that one scan of the folder makes room for many writes
+_MOST_LEFT_FREE = 1 << 30  # of the file system, or a twentieth of a small one
 
 
 class DiskTier:
@@ -113,20 +116,28 @@ class DiskTier:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
             count = os.pread(descriptor, 20, 0)
             used = int(count) if len(count) == 20 and count.isdigit() else None
-            if used is None or used + size > self.budget:
+            if used is None or used + size > self._limit(used):
                 used = self._evict(size)
-            os.pwrite(descriptor, b"%020d" % (used + size), 0)
+            fits = not size or used + size <= self._limit(used)
+            os.pwrite(descriptor, b"%020d" % (used + size * fits), 0)
+            if not fits:
+                raise OSError(errno.ENOSPC, "Other files have nearly filled its disk")
             yield
         finally:
             os.close(descriptor)
+
+    def _limit(self, used: int) -> int:
+        """The budget, or less if the folder would then fill its file system."""
+        total, _, free = shutil.disk_usage(self._folder)
+        return min(self.budget, used + free - min(_MOST_LEFT_FREE, total // 20))
 
     def _evict(self, wanted: int) -> int:
         """Delete the least recently used files if `wanted` bytes do not fit. Returns the usage."""
         files = sorted(self._files())
         used = sum(size for _, size, _ in files)
-        if used + wanted > self.budget:
+        if used + wanted > (limit := self._limit(used)):
             for _, size, path in files:
-                if used + wanted <= _FILL_AFTER_EVICTION * self.budget:
+                if used + wanted <= _FILL_AFTER_EVICTION * limit:
                     break
                 Path(path).unlink(missing_ok=True)
                 used -= size

@@ -83,6 +83,11 @@ class OffloadConnector(WorkerConnector):
                         f"--kv-offloading-{flag} leaves a scheduler {size(budget)}, and one page "
                         f"of the {group} cache group takes {size(sum(shares))}. Raise it."
                     )
+        if self._host_budget:
+            log.info("KV offloading: up to %s of host memory", size(self._host_budget))
+        if self._disk:
+            folder = self.context.settings.kv_offloading_dir
+            log.info("KV offloading: up to %s in %s", size(self._disk.budget), folder)
         return OffloadScheduler(context, sizes, self._host_budget, self._disk)
 
     def run(self, job: bytes, reply: Reply) -> None:
