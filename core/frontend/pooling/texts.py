@@ -114,13 +114,16 @@ class TextEncoder:
         """Tokenising a huge text could take minutes. So growing parts of it are tried, until one
         has more tokens than could be kept."""
         text, enough = _well_formed(text), self.limit(params) + _MARGIN
+
+        def end(size: int) -> str:
+            return text[:size] if params.truncation_side == "right" else text[-size:]
+
         size = _CHARACTERS_PER_TOKEN * enough
         while 2 * size < len(text):
-            part = text[:size] if params.truncation_side == "right" else text[-size:]
-            if (count := len(self._tokenizer.encode(part, False))) > enough:
+            if (count := len(self._tokenizer.encode(end(size), False))) > enough:
                 if not params.truncate_prompt_tokens:
                     raise too_long(f"{len(text)} characters", count, self._max_model_len)
-                text = part
+                text = end(2 * size)  # so that it stays longer than a text that is not clipped
             size *= 2
         return text.lower() if self._format.lower_case else text
 
