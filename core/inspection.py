@@ -8,6 +8,8 @@ from msgspec.structs import replace
 
 from core.loading.config import StoredConfig
 from core.loading.model import PlannedModel
+from core.loading.pooling import dense_weights
+from core.loading.sentence_transformers import read_pipeline
 from core.loading.source import describe_model, open_repository
 from core.parallel.layout import Groups
 from core.platforms.reference import ReferencePlatform
@@ -26,6 +28,9 @@ class Inspection:
     parts: dict[Part, Packing]
     config: dict[str, Any] = field(default_factory=dict)
     """config.json with --hf-overrides applied."""
+    module_folders: list[str] = field(default_factory=list)
+    """The subfolders of sentence-transformers' modules. The names of their tensors begin with
+    the folder's name and a dot."""
 
 
 def inspect_model(model: ModelSettings, registry: Registry) -> Inspection:
@@ -33,8 +38,13 @@ def inspect_model(model: ModelSettings, registry: Registry) -> Inspection:
     settings = EngineSettings.create(**model.model_dump(include=set(ModelSettings.model_fields)))
     repository = open_repository(settings, registry)
     source = describe_model(repository, settings, registry)
-    source = replace(source, shards=[str(path) for path in repository.download_weights()])
+    shards, dense = repository.download_weights(), dense_weights(source.pooling, repository)
+    if dense and repository.snapshot:
+        repository.snapshot.fetch(dense)
+    source = replace(source, shards=[str(path) for path in (*shards, *dense)])
     context = PlannedModel.build(source, ReferencePlatform(settings), registry, Groups()).context
     config = StoredConfig.read(repository, settings.hf_overrides).levels[0]
     folder = repository.tokenizer_folder() if repository.container else repository.folder
-    return Inspection(folder, context.format, context.parts, config)
+    pipeline = read_pipeline(repository) if source.pooling else None
+    modules = [name for name in pipeline.folders if (folder / name).is_dir()] if pipeline else []
+    return Inspection(folder, context.format, context.parts, config, modules)

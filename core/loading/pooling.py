@@ -226,6 +226,7 @@ def _as_classifier(
     tokens = pipeline.score_tokens
     if words := config.get("classifier_from_token"):
         tokens = _token_ids(repository, words)[::-1]
+        pipeline = Pipeline()  # these are vLLM's flags, whose users expect its probability
     if max(tokens, default=0) >= config["vocab_size"]:
         raise StartupError(f"{repository.name} scores by the ids {tokens}, beyond its vocabulary.")
     names = {int(index): str(label) for index, label in (config.get("id2label") or {}).items()}

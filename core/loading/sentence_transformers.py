@@ -95,6 +95,8 @@ class Pipeline:
     dense: list[DenseModule] = field(default_factory=list)
     normalizes: bool = False
     score_tokens: list[int] = field(default_factory=list)
+    folders: list[str] = field(default_factory=list)
+    """The subfolders that hold the modules' own files."""
 
 
 def read_pipeline(repository: "Repository") -> Pipeline | None:
@@ -107,6 +109,8 @@ def read_pipeline(repository: "Repository") -> Pipeline | None:
     )
     previous = ""
     for module in _read(repository, "modules.json", list[_Module]):
+        if module.path:
+            pipeline.folders.append(module.path)
         package, _, kind = module.type.rpartition(".")
         ours = package.partition(".")[0] == "sentence_transformers"
         if ours and kind == "Dropout":
@@ -117,7 +121,8 @@ def read_pipeline(repository: "Repository") -> Pipeline | None:
                 f"{f'after {previous}' if previous else 'first'}. Core runs sentence-transformers' "
                 "Transformer, and then either LogitScore, or Pooling, any Dense and Normalize."
             )
-        _add_module(pipeline, repository, previous := kind, module.path)
+        _add_module(pipeline, repository, kind, module.path)
+        previous = kind
     return pipeline
 
 

@@ -20,10 +20,11 @@ class ModelCase:
     """The mean and standard deviation of the tensors whose names match each glob."""
     settings: Mapping[str, Any] = field(default_factory=dict)
     """Keywords for `core.LLM`."""
-    role: Literal["family", "formats", "timing"] = "family"
+    role: Literal["family", "formats", "timing", "embedding"] = "family"
     """A `family` is served unquantised, and left out by --quick. A `formats` model is also served
     in every `FormatCase`, over HTTP and on two ranks; it must store each matrix as a tensor of its
-    own. A `timing` model has a real model's size, and is timed on dummy weights."""
+    own. A `timing` model has a real model's size, and is timed on dummy weights. An `embedding`
+    model is a family with no head, whose mean hidden states are compared."""
 
 
 @dataclass(frozen=True)

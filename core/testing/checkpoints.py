@@ -50,12 +50,13 @@ def seeded_model(
     config: Mapping[str, Any],
     distributions: Mapping[str, tuple[float, float]],
     matrix_std: float = _STD,
+    kind: Any = AutoModelForCausalLM,
 ) -> Any:
     """The transformers model that `write_checkpoint` saves, in fp32."""
     values = deepcopy({**_TOKENS, **_SHAPES.get(model_type, _LLAMA), **config})
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        model = AutoModelForCausalLM.from_config(
+        model = kind.from_config(
             AutoConfig.for_model(model_type, **values), dtype=torch.float32
         )
         for name, tensor in model.state_dict().items():

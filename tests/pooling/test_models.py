@@ -12,12 +12,16 @@ import transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from core import LLM, PoolingParams
+from core.cli import main
 from core.errors import ContextLengthError, InvalidRequestError, StartupError
 from tests.pooling.checkpoints import MAX_LEN, texts, write_embedder, write_model
 
 TEXTS = texts(1, 40, 7, 70, 18, 3)
 LONG = texts(200, 5000, seed=1)
 QUERY = "Why the red cat sat"
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
+)
 FULL = pytest.mark.full
 
 
@@ -84,6 +88,9 @@ def test_an_encoder_embeds_as_its_files_say(embedder):
                 call()
         assert llm.embed([]) == []
 
+        llm.get_tokenizer()(TEXTS, padding="max_length", truncation=True, max_length=9)
+        assert_close(vectors(llm.embed(TEXTS)), oracle.encode(TEXTS))
+
 
 @pytest.mark.trials
 def test_several_modes_and_dense_modules(projected, caplog):
@@ -136,8 +143,21 @@ def test_a_decoder_embeds_in_chunks_and_from_cached_prefixes(decoder):
         np.testing.assert_array_equal(vectors(llm.embed(TEXTS)), whole)
 
 
+def test_a_decoder_laid_out_as_qwen3_embedding_is(decoder, tmp_path):
+    """Its config names the class that generates, its tensors have no prefix and no head, and its
+    tokenizer has a chat template that is not meant to be used."""
+    causal = {"architectures": ["Qwen3ForCausalLM"], "tie_word_embeddings": True}
+    folder = edited_copy(decoder[0], tmp_path, "config.json", lambda config: config | causal)
+    (folder / "sentence_bert_config.json").unlink()
+    (folder / "chat_template.jinja").write_text(CHAT_TEMPLATE)
+    with start(folder) as llm:
+        assert_close(vectors(llm.embed(TEXTS)), SentenceTransformer(str(folder)).encode(TEXTS))
+
+
 @pytest.mark.parametrize(
-    "modes", [("mean", "weightedmean", "max"), ("cls", "mean_sqrt_len_tokens")], ids="-".join
+    "modes",
+    [("mean", "weightedmean", "max"), pytest.param(("cls", "mean_sqrt_len_tokens"), marks=FULL)],
+    ids="-".join,
 )
 def test_pooling_over_chunks_has_the_same_bits(tmp_path, modes):
     folder, oracle = write_embedder(tmp_path, "Qwen3Model", modes, normalize=False)
@@ -209,6 +229,29 @@ def test_files_as_older_releases_and_editors_wrote_them(embedder, tmp_path):
     with start(folder) as llm:
         assert llm.max_model_len == 32
         assert_close(vectors(llm.embed(TEXTS, truncate_prompt_tokens=-1)), oracle.encode(TEXTS))
+
+
+def test_a_quantised_copy_keeps_its_modules(projected, tmp_path):
+    (folder, oracle), copy = projected, str(tmp_path / "fp8")
+    assert main(["quantize", folder, "-q", "fp8", "-o", copy]) == 0
+    with start(folder, quantization="fp8") as llm, start(copy) as saved:
+        rounded = vectors(llm.embed(TEXTS))
+        np.testing.assert_array_equal(vectors(saved.embed(TEXTS)), rounded)
+    assert 0 < np.linalg.norm(rounded - oracle.encode(TEXTS)) < 0.2 * np.linalg.norm(rounded)
+
+
+def test_an_encoder_is_planned_with_no_cache(projected, capsys):
+    assert main(["plan", projected[0], "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["max_model_len"], report["kv_bytes_per_token_per_device"]) == (MAX_LEN, 0)
+    used = (p for name, p in projected[1].named_parameters() if ".pooler." not in name)
+    assert report["parameters"] == sum(each.numel() for each in used)
+
+
+@FULL
+def test_the_selftest_has_an_encoder(capsys):
+    assert main(["selftest", "--jobs", "1", "--only", "*/bert/*"]) == 0
+    assert "PASS  embed/bert/fp32" in capsys.readouterr().out
 
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 2}

@@ -50,7 +50,7 @@ def test_the_openai_client_gets_embeddings(server, embedder):
     for single in (TEXTS[1], ids[1]):
         (data,) = client.embeddings.create(model="bert", input=single, dimensions=8).data
         assert len(data.embedding) == 8
-    assert f"prompt_tokens={len(ids[1])} " in wait_for(server.log.read_text)
+    wait_for(lambda: f"prompt_tokens={len(ids[1])} " in server.log.read_text())
 
 
 def test_vllms_options(http, embedder):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedTokenizerFast
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedTokenizerFast
 from transformers import __version__ as transformers_version
 
 from core.cli.selftest.messages import Case, Outcome
@@ -73,7 +73,8 @@ def _write(session: Session, case: Case, folder: Path) -> None:
 
 
 def _write_seeded(case: ModelCase, folder: Path) -> None:
-    model = seeded_model(case.model_type, case.config, case.distributions, _MATRIX_STD)
+    kind = AutoModel if case.role == "embedding" else AutoModelForCausalLM
+    model = seeded_model(case.model_type, case.config, case.distributions, _MATRIX_STD, kind)
     model.to(torch.bfloat16).save_pretrained(folder)
     _write_tokenizer(folder)
 

@@ -30,7 +30,7 @@ def try_the_rest(session: Session, case: Case) -> Outcome:
     trials: dict[str, Trial] = {}
     for model in session.models.values():
         family = structs.replace(case, model=model.name)
-        if model.role == "family" and not checkpoints.unavailable(session, family):
+        if model.role in ("family", "embedding") and not checkpoints.unavailable(session, family):
             for kernel, site in _fitting(session, family)[1]:
                 if kernel.name not in session.job.tried:
                     trials.setdefault(kernel.name, (kernel, site))

@@ -36,6 +36,11 @@ def engine_settings(session: Session, case: Case) -> dict[str, Any]:
     return limits | session.settings(case)
 
 
+def modes(session: Session) -> dict[str, bool]:
+    """The ways in which this platform runs steps, each with its value of `enforce_eager`."""
+    return {"graphs": False, "eager": True} if session.platform.capturer() else {"eager": True}
+
+
 def logged_faults(session: Session) -> list[str]:
     """Warnings after which the answers are right, but not for the reason under test."""
     lines = session.log().splitlines()
@@ -47,20 +52,20 @@ def check_accuracy(session: Session, case: Case) -> Outcome:
     if skip := checkpoints.unavailable(session, case) or _too_few_devices(session, case):
         return skip
     folder, oracle = checkpoints.served(session, case), Oracle(session, case)
-    modes = {"graphs": False, "eager": True} if session.platform.capturer() else {"eager": True}
     differences, faults = {}, []
-    for mode, eager in modes.items():
+    for mode, eager in modes(session).items():
         with LLM(folder, **engine_settings(session, case) | {"enforce_eager": eager}) as llm:
             for count in oracle.request_counts:
                 label, prompts = f"{mode} at {count}", oracle.prompts(count)
                 with session.platform.watch_stalls() or nullcontext([]) as stalls:
                     outputs = llm.generate(prompts, scoring(oracle.new_tokens), use_tqdm=False)
                 differences[label], fault = oracle.compare([*map(_answer, outputs)])
-                faults += [f"{label}: {each}" for each in [fault, *_counted(stalls)] if each]
+                faults += [f"{label}: {each}" for each in [fault, *counted(stalls)] if each]
     faults += logged_faults(session)
     summary = (
         f"{oracle.measure} difference {max(differences.values()):.2g} (bound {oracle.bound:g}), "
-        f"{' and '.join(modes)} at {', '.join(map(str, oracle.request_counts))} requests"
+        f"{' and '.join(modes(session))} at "
+        f"{', '.join(map(str, oracle.request_counts))} requests"
     )
     figures = {"measure": oracle.measure, "bound": oracle.bound, "differences": differences}
     return Outcome("\n".join([summary, *faults]), "fail" if faults else "pass", figures)
@@ -85,7 +90,7 @@ def check_readiness(session: Session, case: Case) -> Outcome:
     with LLM(checkpoints.served(session, case), **settings) as llm, watch as stalls:
         for params in rounds:
             llm.generate(prompts, params, use_tqdm=False)
-    if faults := [*_counted(stalls), *logged_faults(session)]:
+    if faults := [*counted(stalls), *logged_faults(session)]:
         return Outcome("\n".join(["the engine stalled after it was ready", *faults]), "fail")
     return Outcome(f"no compilation, capture or wait in {count * len(rounds)} requests")
 
@@ -101,5 +106,5 @@ def _answer(output: RequestOutput) -> Answer:
     return Answer(output.prompt_token_ids, output.outputs[0].token_ids, scored(output))
 
 
-def _counted(stalls: list[str]) -> list[str]:
+def counted(stalls: list[str]) -> list[str]:
     return [f"{stall} ({count} times)" for stall, count in Counter(stalls).most_common(10)]

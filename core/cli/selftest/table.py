@@ -2,6 +2,7 @@
 model or a weight format, declare it in its plugin."""
 
 from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
 import msgspec
@@ -14,6 +15,7 @@ from core.platforms import host_memory, usable_cores
 _CHECKS = {
     "kernels": (Stage.KERNELS, "kernels:try_kernels"),
     "serve": (Stage.SERVING, "serving:check_accuracy"),
+    "embed": (Stage.SERVING, "embeddings:check_vectors"),
     "ready": (Stage.SERVING, "serving:check_readiness"),
     "http": (Stage.SERVING, "server:check_http"),
     "time-kernels": (Stage.TIMING, "timing:time_kernels"),
@@ -42,7 +44,7 @@ def cases(session: Session) -> Iterator[Case]:
     formats = [] if reduced else list(session.formats)
     names = {
         role: [model.name for model in session.models.values() if model.role == role]
-        for role in ("formats", "family", "timing")
+        for role in ("formats", "family", "embedding", "timing")
     }
     for path in session.declared[1]:
         yield Case(f"plugin/{path}", Stage.KERNELS, "table:report_unloadable")
@@ -57,9 +59,10 @@ def cases(session: Session) -> Iterator[Case]:
 
     if quick and not emulated:
         yield Case("kernels/other-families", Stage.SERVING, "kernels:try_the_rest")
-    for model in [] if quick else names["family"]:
-        variants = ["default"] if emulated else ["default", "fp32"]
-        yield from (_case(kind, model, each) for kind in ("kernels", "serve") for each in variants)
+    variants = ["default"] if emulated else ["default", "fp32"]
+    for role, check in () if quick else (("family", "serve"), ("embedding", "embed")):
+        for model, kind, variant in product(names[role], ("kernels", check), variants):
+            yield _case(kind, model, variant)
 
     # An emulator's speed says nothing about its GPU's.
     for model in [] if emulated else names["timing"]:

@@ -146,6 +146,7 @@ _NEMOTRON_TENSORS = {"*.A_log": (-3.5, 1.5), "*.D": (1, 0.3), "*.down_proj*": (0
 CASES = (
     ModelCase("llama", "llama", _NARROW, role="formats"),
     ModelCase("Llama-3.1-8B", "llama", _LLAMA_8B, role="timing"),
+    ModelCase("bert", "bert", {"hidden_size": 256, "intermediate_size": 512}, role="embedding"),
     ModelCase("cohere", "cohere", {"hidden_size": 256, "use_qk_norm": True, "logit_scale": 0.5}),
     ModelCase("gpt2", "gpt2", {"n_embd": 256}),
     ModelCase("mistral", "mistral", _NARROW | {"sliding_window": 24}),

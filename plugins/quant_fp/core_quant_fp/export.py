@@ -120,7 +120,8 @@ def _write_weights(model: Inspection, folder: Path, layout: layouts.Layout) -> i
         if not _becomes_untied(part, layout)
         for name in _source_tensors(part)
     }
-    kept = [name for name in checkpoint.names() if name not in replaced]
+    copied = tuple(f"{name}." for name in model.module_folders)
+    kept = [n for n in checkpoint.names() if n not in replaced and not n.startswith(copied)]
     for name in kept:
         if name.endswith((".weight_scale", ".weight_scale_inv", ".qweight")):
             raise StartupError(
@@ -146,6 +147,8 @@ def _write_small_files(
         wanted = path.suffix in _SMALL_FILE_SUFFIXES and not path.name.endswith(".index.json")
         if wanted and path.is_file() and path.name not in _NOT_COPIED:
             shutil.copyfile(path, folder / path.name)
+    for name in model.module_folders:
+        shutil.copytree(model.folder / name, folder / name, copy_function=shutil.copyfile)
 
     config = json.loads((model.folder / "config.json").read_bytes())
     config = deepcopy(model.config) if settings.hf_overrides else config
