@@ -38,6 +38,7 @@ from core.plugins.choice import platform_of_ranks
 from core.plugins.configuration import configure
 
 _UNSUPPORTED_OPTIONS = {
+    "lora_request": "A pooling model takes no adapters. Merge it into the model.",
     "mm_processor_kwargs": "They apply to every prompt. Give them to LLM(...).",
     "tokenization_kwargs": "Tokenise with get_tokenizer(), and pass the token ids.",
     "chat_template_content_format": "A template gets each message's text as one string.",
@@ -160,8 +161,10 @@ class LLM:
         pooling_params: PoolingParams | None = None,
         truncate_prompt_tokens: int | None = None,
         use_tqdm: bool = True,
+        **vllm_options: Any,
     ) -> list[PoolingRequestOutput]:
         """Return each prompt's `outputs.embedding`, in order."""
+        _refuse_unsupported(vllm_options)
         params = with_truncation(pooling_params, truncate_prompt_tokens)
         return self._pool(self._pooling.embed(prompts, params), use_tqdm)
 
@@ -172,8 +175,10 @@ class LLM:
         pooling_params: PoolingParams | None = None,
         truncate_prompt_tokens: int | None = None,
         use_tqdm: bool = True,
+        **vllm_options: Any,
     ) -> list[PoolingRequestOutput]:
         """Return each prompt's `outputs.probs` and `outputs.label`, in order."""
+        _refuse_unsupported(vllm_options)
         params = with_truncation(pooling_params, truncate_prompt_tokens)
         return self._pool(self._pooling.classify(prompts, params), use_tqdm)
 
@@ -185,8 +190,10 @@ class LLM:
         pooling_params: PoolingParams | None = None,
         truncate_prompt_tokens: int | None = None,
         use_tqdm: bool = True,
+        **vllm_options: Any,
     ) -> list[PoolingRequestOutput]:
         """Return each document's `outputs.score`, against one query or against one for each."""
+        _refuse_unsupported(vllm_options)
         params = with_truncation(pooling_params, truncate_prompt_tokens)
         return self._pool(self._pooling.score(queries, documents, params), use_tqdm)
 
@@ -232,7 +239,7 @@ class LLM:
 
     def get_tokenizer(self) -> Any:
         """Return the transformers tokenizer, or None if there is none."""
-        return self._tokenizer and self._tokenizer.pretrained
+        return self._tokenizer and self._tokenizer.for_callers
 
     def close(self) -> None:
         """Free the weights and the cache."""

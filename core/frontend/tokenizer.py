@@ -1,5 +1,6 @@
 """The tokenizer, with the per-token lookups that streaming and logprobs need."""
 
+import copy
 import re
 from collections.abc import Iterable
 from functools import cache, cached_property
@@ -57,6 +58,12 @@ class Tokenizer:
     @cached_property
     def size(self) -> int:
         return max(self._backend.get_vocab().values()) + 1
+
+    @cached_property
+    def for_callers(self) -> Any:
+        """A copy of `pretrained`. Calling one with padding or truncation leaves those switched on
+        in its backend, which would change every later prompt."""
+        return copy.deepcopy(self.pretrained)
 
     def as_json(self) -> str:
         return self._backend.to_str()

@@ -86,13 +86,12 @@ def test_an_encoder_embeds_as_its_files_say(embedder):
         ):
             with pytest.raises(InvalidRequestError, match=message):
                 call()
-        assert llm.embed([]) == []
+        assert llm.embed([], lora_request=None) == []
 
         llm.get_tokenizer()(TEXTS, padding="max_length", truncation=True, max_length=9)
         assert_close(vectors(llm.embed(TEXTS)), oracle.encode(TEXTS))
 
 
-@pytest.mark.trials
 def test_several_modes_and_dense_modules(projected, caplog):
     folder, oracle = projected
     with start(folder) as llm:
@@ -316,6 +315,7 @@ PASSAGES = [
 
 
 @FULL
+@pytest.mark.trials
 def test_all_minilm():
     name = "sentence-transformers/all-MiniLM-L6-v2"
     with LLM(name) as llm:

@@ -31,12 +31,13 @@ MINILM = {
 }
 
 
+@FULL
 @pytest.mark.parametrize(
     ("target", "spec"),
     [
         ("gfx942", ("bfloat16", 2, 1, 24)),
-        pytest.param("gfx950", ("float16", 2, 2, 64), marks=FULL),
-        pytest.param("sm_90", ("float32", 4, 2, 128), marks=FULL),
+        ("gfx950", ("float16", 2, 2, 64)),
+        ("sm_90", ("float32", 2, 1, 128)),
     ],
 )
 def test_two_way_attention(target, spec):

@@ -33,9 +33,9 @@ def atomic_folder(folder: Path) -> Iterator[Path]:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             try:
                 for stale in partial.iterdir():
-                    stale.unlink()
+                    (shutil.rmtree if stale.is_dir() else Path.unlink)(stale)
                 yield partial
-                for path in partial.iterdir():
+                for path in filter(Path.is_file, partial.rglob("*")):
                     with path.open("rb") as file:
                         os.fsync(file.fileno())
                 partial.rename(folder)
