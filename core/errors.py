@@ -37,6 +37,10 @@ class ContextLengthError(InvalidRequestError):
         self.tokens, self.limit = tokens, limit
 
 
+class RequestAbortedError(CoreError):
+    """The engine was paused or put to sleep before a pooling request had its result."""
+
+
 class EngineDeadError(CoreError):
     """The engine has stopped, and serves nothing more."""
 

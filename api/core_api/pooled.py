@@ -3,8 +3,8 @@
 import time
 
 from core import PoolingJob, PoolingOutput
-from core.errors import CoreError, EngineDeadError
-from core_api.errors import ApiError
+from core.errors import CoreError, EngineDeadError, RequestAbortedError
+from core_api.errors import ApiError, retry_later
 from core_api.request_queue import RequestQueue
 
 
@@ -27,6 +27,8 @@ class PooledOutputs:
             results = await self._job
         except EngineDeadError:
             raise
+        except RequestAbortedError as error:
+            raise retry_later(503, str(error), 1) from None
         except CoreError as error:  # a retry would fail in the same way
             raise ApiError(500, str(error), headers={"x-should-retry": "false"}) from None
         self.prompt_tokens = sum(len(each.prompt_token_ids) for each in results)

@@ -56,9 +56,7 @@ def seeded_model(
     values = deepcopy({**_TOKENS, **_SHAPES.get(model_type, _LLAMA), **config})
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        model = kind.from_config(
-            AutoConfig.for_model(model_type, **values), dtype=torch.float32
-        )
+        model = kind.from_config(AutoConfig.for_model(model_type, **values), dtype=torch.float32)
         for name, tensor in model.state_dict().items():
             gain = name.endswith("weight") and (tensor.dim() == 1 or name.endswith("_norm.weight"))
             usual = (1, _STD) if gain else (0, matrix_std if tensor.dim() > 1 else _STD)

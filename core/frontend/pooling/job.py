@@ -4,6 +4,8 @@ from collections.abc import AsyncGenerator, Callable, Generator
 from contextlib import aclosing
 from typing import Any
 
+from core.errors import RequestAbortedError
+from core.frontend.outputs import RequestOutput
 from core.frontend.pooling.outputs import PoolingRequestOutput
 from core.frontend.pooling.processor import PoolingBatch
 from core.frontend.request_state import RequestState
@@ -14,7 +16,9 @@ class PoolingJob:
     order. Cancelling that aborts them."""
 
     def __init__(
-        self, batch: PoolingBatch, run: Callable[[list[RequestState]], AsyncGenerator[Any, None]]
+        self,
+        batch: PoolingBatch,
+        run: Callable[[list[RequestState]], AsyncGenerator[RequestOutput, None]],
     ) -> None:
         self._batch, self._stream = batch, run(batch.states)
 
@@ -28,6 +32,7 @@ class PoolingJob:
 
     async def _run(self) -> list[PoolingRequestOutput]:
         async with aclosing(self._stream):
-            async for _ in self._stream:
-                pass
+            async for output in self._stream:
+                if any(choice.finish_reason == "abort" for choice in output.outputs):
+                    raise RequestAbortedError("The engine was paused. Send the request again.")
         return self._batch.outputs()
