@@ -49,10 +49,9 @@ class AccessLogMiddleware:
         try:
             await self._app(scope, receive, send_with_id)
         finally:
-            is_polled = record.path in PROBE_PATHS or (
-                record.path == "/metrics" and not record.error
-            )
-            if not is_polled and (self._log_successes or record.error):
+            is_routine = record.path == "/metrics" or record.path.startswith("/ui/")
+            is_silent = record.path in PROBE_PATHS or (is_routine and not record.error)
+            if not is_silent and (self._log_successes or record.error):
                 _log(record)
             if self._tracer and record.method == "POST":
                 self._tracer.export(record, headers)

@@ -17,6 +17,8 @@ from core_api.http_response import GenerationResponse, json_response
 from core_api.lora import add_lora_routes
 from core_api.metrics import Metrics
 from core_api.middleware import AccessMiddleware
+from core_api.page.files import PageFilesMiddleware
+from core_api.page.routes import add_page_routes
 from core_api.protocols import MODEL_ROUTES, Route
 from core_api.protocols.routes import add_model_routes, add_store_routes, add_token_routes
 from core_api.rollout_routes import add_rollout_routes
@@ -43,7 +45,11 @@ def create_app(
         max_requests=max_requests,
         statuses=metrics.statuses,
     )
-    if settings.allowed_origins:  # added later, so it runs earlier: a preflight has no API key
+    # What is added later runs earlier. Neither the page's files nor a preflight need an API key.
+    if settings.ui:
+        app.add_middleware(PageFilesMiddleware)
+        add_page_routes(app, service)
+    if settings.allowed_origins:
         app.add_middleware(
             CORSMiddleware,
             allow_origins=settings.allowed_origins,

@@ -14,6 +14,8 @@ from core_api.service import Service
 from core_api.settings import ServeSettings
 
 PROBE_PATHS = ("/health", "/ready")
+PAGE_STATUS_PATH = "/ui/status"
+_MONITORING_PATHS = ("/metrics", PAGE_STATUS_PATH)  # answered even when the server is full
 _INLINE_BYTES = 1 << 18  # a larger body is checked on a thread
 _OPEN_BODIES = (
     32  # large bodies are refused once all together have this many times the limit on one
@@ -52,14 +54,16 @@ class AccessMiddleware:
             nonlocal response_started
             if message["type"] == "http.response.start":
                 response_started = True
-                self._statuses[message["status"]] += 1
+                if (scope["path"], message["status"]) != (PAGE_STATUS_PATH, 200):
+                    self._statuses[message["status"]] += 1
             await send(message)
 
         async def replay() -> Message:
             return pending.pop() if pending else await receive()
 
         headers, body = dict(scope["headers"]), bytearray()
-        is_extra = self._open_requests >= self._max_requests and scope["path"] != "/metrics"
+        is_full = self._open_requests >= self._max_requests
+        is_extra = is_full and scope["path"] not in _MONITORING_PATHS
         self._open_requests += not is_extra
         try:
             self._check_key(headers)

@@ -34,16 +34,18 @@ def run(settings: ServeSettings, registry: Registry) -> int:
 
         service = Service(llm, settings, settings.max_queue_length, settings.max_queued_tokens)
         server = Server(service, settings, tls, tracer)
-        url = f"{'https' if tls else 'http'}://{_listen(listener, server.config.backlog)}/v1"
+        root = f"{'https' if tls else 'http'}://{_listen(listener, server.config.backlog)}"
         if not settings.api_key and not listener.getsockname()[0].startswith(("127.", "::1")):
             log.warning("Anyone who can reach this port can use it. --api-key guards it.")
         gc.freeze()
         log.info(
-            "Serving %s at %s, ready in %.1f s",
+            "Serving %s at %s/v1, ready in %.1f s",
             service.names[0],
-            url,
+            root,
             time.monotonic() - started_at,
         )
+        if settings.ui:
+            log.info("To use it in a browser, open %s/", root)
         uvloop.run(server.serve_until_stopped(listener))
     return 0
 

@@ -96,7 +96,7 @@ class ServeSettings(ServiceSettings):
     """The settings of `core serve`."""
 
     help_groups: ClassVar[dict[str, tuple[str, ...]]] = {
-        "common options": ("host", "port", "api_key"),
+        "common options": ("host", "port", "api_key", "ui"),
         "limits on requests": ("max_queue_length", "max_queued_tokens", "request_read_timeout"),
         "prompts and answers": ("max_stored_response_bytes",),
         "failures": ("shutdown_timeout",),
@@ -118,7 +118,11 @@ class ServeSettings(ServiceSettings):
     api_key: Annotated[list[str], Listed, AfterValidator(_usable_keys)] = Field(
         default_factory=lambda: [key] if (key := os.environ.get("VLLM_API_KEY")) else [], repr=False
     )
-    """Every route but /health and /ready then needs one of these keys. Unset, VLLM_API_KEY."""
+    """Every route but /health, /ready and the page's static files then needs one of these keys.
+    Unset, VLLM_API_KEY."""
+
+    ui: bool = True
+    """Serve a page at /, with a chat and a live view of the engine."""
 
     server_dev_mode: bool = Field(
         default_factory=lambda: os.environ.get("VLLM_SERVER_DEV_MODE") == "1"

@@ -1,11 +1,11 @@
 """`core kernels`."""
 
 from dataclasses import replace
-from itertools import groupby
 
 from core import log
 from core.cli.builds import report_builds
 from core.engine.meta_model import MetaModel, open_platform
+from core.engine.report import KernelReport
 from core.errors import StartupError
 from core.kernels.selection import choose_kernels
 from core.loading.source import describe_without_download
@@ -36,12 +36,9 @@ def run(settings: KernelsSettings, registry: Registry) -> int:
     untried = ", chosen without trials" if platform.absent else ""
     print(f"{source.name} on {platform.name} ({platform.target}){untried}\n")
     column = 2 + max(len(choice.site.op.name) for choice in choices)
-    for choice in sorted(choices, key=lambda choice: choice.site.op.name):
-        print(f"{choice.site.op.name:<{column}}{choice.provider:<10} {choice.site.spec}")
-        for kernel, sizes in groupby(choice.by_size, key=choice.by_size.__getitem__):
-            print(f"{'':<{column + 2}}{kernel.provider} up to {[*sizes][-1]}")
-        for provider, reason in choice.rejected.items():
-            print(f"{'':<{column + 2}}not {provider}: {reason}")
-        if choice.kernel:
-            print(f"{'':<{column + 2}}not reference: it serves only when no kernel does")
+    for report in sorted(map(KernelReport.of, choices), key=lambda report: report.op):
+        print(f"{report.op:<{column}}{report.provider:<10} {report.spec}")
+        rejections = (f"not {provider}: {reason}" for provider, reason in report.rejected.items())
+        for line in (*report.by_size, *rejections):
+            print(f"{'':<{column + 2}}{line}")
     return report_builds(meta_model, choices) if settings.compile else 0

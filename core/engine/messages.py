@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from core.engine.add_message import Add
 from core.engine.commands import Call, Reply
+from core.engine.report import RankReport
 from core.engine.weight_files import FileStamp
 from core.loading.source import ModelSource
 from core.messages import EngineOutput, SchedulerStats
@@ -58,6 +59,7 @@ class Ready(Struct, tag=True):
     kernels: dict[str, str]
     """The provider of each site's kernel."""
     kernel_fallbacks: int
+    report: RankReport
     pages_by_group: dict[str, int] = {}
     image_refusal: str = ""
     weights: list[FileStamp] = []

@@ -89,6 +89,7 @@ def serve(channel: Channel[ToEngine]) -> None:
         device=describe_device(worker.meta_model.platform),
         kernels=worker.kernels,
         kernel_fallbacks=worker.kernel_fallbacks,
+        report=worker.report,
         image_refusal=worker.meta_model.planned.image_refusal,
         pages_by_group={str(group): pages for group, pages in worker.cache.groups},
         weights=weights,

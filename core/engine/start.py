@@ -32,6 +32,7 @@ from core.engine.memory_fit import check_fit
 from core.engine.meta_model import MetaModel, open_platform
 from core.engine.rank_connectors import RankConnectors
 from core.engine.rendezvous import Rendezvous
+from core.engine.report import KernelReport, MemoryReport, RankReport
 from core.engine.rollouts.sleeper import Sleeper, check_can_sleep
 from core.engine.rollouts.updater import WeightUpdater
 from core.ipc import heartbeat
@@ -68,6 +69,7 @@ class Worker:
     sleeper: Sleeper | None
     """None without --enable-sleep-mode."""
     connectors: RankConnectors
+    report: RankReport
 
     def make_engine(self) -> Engine:
         """On a leader: put a scheduler and an executor in front of this rank and its followers."""
@@ -184,6 +186,7 @@ def start_worker(
         updater,
         sleeper,
         connectors,
+        RankReport(MemoryReport.of(budget, cache), [*map(KernelReport.of, choices)]),
     )
 
 

@@ -8,6 +8,7 @@ from typing import Any, NoReturn, Self
 
 from core.frontend.adapters import AdapterRegistry, LoRARequest, LoRARequests
 from core.frontend.async_client import AsyncEngineClient
+from core.frontend.description import describe_engine
 from core.frontend.input_processor import Conversations, InputProcessor, Params, Prompts
 from core.frontend.outputs import RequestOutput
 from core.frontend.pooling.job import PoolingJob
@@ -48,6 +49,7 @@ class AsyncLLM:
             registry,
         )
         self._rollouts = AsyncRolloutControl(self._control, self._client.gate)
+        self._source = assets.source
         self.model_name = assets.source.name
         self.tokenizer = assets.tokenizer
         self.chat_template = assets.chat_template.text if assets.chat_template else ""
@@ -201,6 +203,13 @@ class AsyncLLM:
             each.sleep_state = self._control.sleep_state
             each.ready &= not self.is_sleeping()
         return stats
+
+    def describe(self) -> dict[str, Any]:
+        """Report the model's task, the kernels, and each replica's state, restarts and memory plan.
+
+        The result is plain data for people to read, and its keys may change between releases.
+        """
+        return describe_engine(self._source, self._pool.supervisors)
 
     def check_health(self) -> None:
         """Raises EngineDeadError if the engine has stopped for good."""

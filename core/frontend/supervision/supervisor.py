@@ -25,6 +25,7 @@ from core.engine.messages import (
     Start,
     StoreAddress,
 )
+from core.engine.report import RankReport
 from core.errors import CoreError, StartupError, printable, summarize
 from core.frontend.supervision.command_queue import CommandQueue
 from core.frontend.supervision.journal import RequestJournal
@@ -39,6 +40,7 @@ log = logging.getLogger(__name__)
 
 _STABLE_SECONDS = 600.0  # after this long without a crash, earlier crashes no longer count
 _MAX_BACKOFF_SECONDS = 30.0
+_REMEMBERED_RESTARTS = 20
 _CANARY = EngineRequest(-1, [0], Sampling(max_tokens=1))
 
 
@@ -83,6 +85,10 @@ class Supervisor:
         self.failed_starts = 0
         """How many restarts in a row have failed."""
         self.restarts = 0
+        self.recent_restarts: list[tuple[float, str]] = []
+        """The time and cause of each. It is replaced, never changed, so any thread may read it."""
+        self.reports: list[RankReport] = []
+        """Each rank's, from the latest start."""
         self.scheduler_stats = [SchedulerStats()] * self._layout.dp_ranks
         self.preemptions_before_restart = 0
         self._global_ranks = range(replica * self._layout.size, (replica + 1) * self._layout.size)
@@ -94,6 +100,11 @@ class Supervisor:
         self._wake_reader, self._wake_writer = io.FileIO(reading), io.FileIO(writing, "w")
         self._thread = threading.Thread(target=self._run, name="core-supervisor", daemon=True)
         self._thread.start()
+
+    @property
+    def is_up(self) -> bool:
+        """Whether the ranks have started, and have not failed since."""
+        return self._up
 
     def start(self, source: ModelSource) -> None:
         """Tell the ranks which model to load."""
@@ -196,8 +207,8 @@ class Supervisor:
 
     def _start_ranks(self, monitor: RankMonitor) -> Ready:
         """Run the start-up handshake, and return the ranks' `Ready` messages merged into one."""
-        start_sent, ready = False, list[Ready]()
-        while len(ready) < len(monitor.handles):
+        start_sent, by_rank = False, dict[int, Ready]()
+        while len(by_rank) < len(monitor.handles):
             for rank, message in self._poll(monitor, has_work=start_sent):
                 match message:
                     case Hello(plugins):
@@ -206,10 +217,12 @@ class Supervisor:
                         for handle in monitor.handles[1:]:
                             handle.channel.post(message)
                     case Ready():
-                        ready.append(message)
+                        by_rank[rank] = message
             if self._source and not start_sent:
                 self._send_start(monitor.handles, self._source)
                 start_sent = True
+        ready = [by_rank[rank] for rank in sorted(by_rank)]
+        self.reports = [each.report for each in ready]
         kernels = {site: name for each in ready for site, name in each.kernels.items()}
         weights = list({stamp for each in ready for stamp in each.weights})
         return replace(ready[0], kernels=kernels, weights=weights)
@@ -320,6 +333,7 @@ class Supervisor:
         if not self._launcher.can_restart or len(causes) > self._settings.max_restarts:
             raise CoreError(f"The engine stopped: {causes[0]}.{_later_failures(causes)}")
         self.restarts += 1
+        self.recent_restarts = [*self.recent_restarts, (time.time(), cause)][-_REMEMBERED_RESTARTS:]
         self.commands.record_crash(cause)
         log.error("Restarting %s: %s.", self._name.lower(), printable(cause))
         running = [stats.running for stats in self.scheduler_stats]
