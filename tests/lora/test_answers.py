@@ -32,6 +32,7 @@ FULL = pytest.mark.full
 LORA = {"dtype": "float32", "enable_lora": True, "max_loras": 2}
 GREEDY = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, logprobs=0)
 LINEAR = {"target_modules": "all-linear"}
+V4 = r".*\.(q_[ab]|kv|o_b|weights|compressor.*gate|shared_experts\.\w+)_proj"
 TIED = {"target_modules": ["embed_tokens", "q_proj"], "ensure_weight_tying": True}
 WITH_EXPERTS = {"target_modules": ATTENTION, "target_parameters": EXPERTS}
 
@@ -79,7 +80,7 @@ def test_the_same_bits_with_few_slots_chunks_drafts_and_preemptions(
                 ("deepseek-v2-lite", LINEAR),
                 ("deepseek-v3.2", {"target_modules": [*MLA, "wq_b", "wk"]}),
                 ("gpt2", {"target_modules": ["c_attn", "c_proj", "c_fc", "wte", "wpe"]}),
-                ("deepseek-v4", {"target_modules": ["q_a_proj", "q_b_proj", "o_b_proj"]}),
+                ("deepseek-v4", {"target_modules": V4, "target_parameters": EXPERTS}),
                 ("llama-tied-biased", TIED),
                 ("gemma4-shared-kv", LINEAR),
                 ("cohere", {"target_modules": [*DENSE, "lm_head"]}),

@@ -64,6 +64,14 @@ class DeepseekV4(Model):
         (r"^model\.embed\b", "model.embed_tokens"),
         (r"^model\.hc_head_", "model.hc_head.hc_"),
         (r"\.attn\.kv_norm\.", ".attn.norm."),
+        # What transformers calls the modules in memory, and so what a LoRA adapter calls them.
+        (r"\.attn\.wq_([ab])$", r".self_attn.q_\1_proj"),
+        (r"\.attn\.wo_b$", ".self_attn.o_b_proj"),
+        (r"\.attn\.(compressor\.|)w(kv|gate)$", r".self_attn.\1\2_proj"),
+        (r"\.attn\.indexer\.compressor\.w(kv|gate)$", r".self_attn.compressor.indexer.\1_proj"),
+        (r"\.attn\.indexer\.wq_b$", ".self_attn.compressor.indexer.q_b_proj"),
+        (r"\.attn\.indexer\.weights_proj$", ".self_attn.compressor.indexer.scorer.weights_proj"),
+        (r"\.ffn\.(gate|\w*experts\.\w+_proj)$", r".mlp.\1"),
     )
     unused_tensors = ("model.mtp.*",)
 
