@@ -37,7 +37,11 @@ class VisionSource(Struct, frozen=True):
 
 
 class _TextOnlyError(Exception):
-    """Says why a model takes no images."""
+    """Says why a model takes no images. It is logged as a warning if something is wrong."""
+
+    def __init__(self, reason: str, level: int = logging.WARNING) -> None:
+        super().__init__(reason)
+        self.level = level
 
 
 def describe_vision(
@@ -56,7 +60,7 @@ def describe_vision(
     try:
         return _describe(source, wrapper, repository, settings, registry)
     except _TextOnlyError as reason:
-        log.warning("%s serves only text. %s", source.name, reason)
+        log.log(reason.level, "%s serves only text. %s", source.name, reason)
         return str(reason)
 
 
@@ -78,13 +82,17 @@ def _describe(
     if not (entry := registry.vision.get(model_type)):
         raise _TextOnlyError(
             f"No plugin provides the vision tower of the model type {printable(model_type)}; "
-            f"there are those of {', '.join(sorted(registry.vision)) or 'no type'}."
+            f"there are those of {', '.join(sorted(registry.vision)) or 'no type'}.",
+            logging.INFO,
         )
     if source.fallback:
-        raise _TextOnlyError("A model that runs on transformers' code takes no images.")
+        raise _TextOnlyError(
+            "A model that runs on transformers' code takes no images.", logging.INFO
+        )
+    options = _read_options(repository) | given
     if not find_spec("PIL"):
         raise _TextOnlyError("Images need Pillow: pip install 'core-llm[images]'.")
-    kind, options = registry.load(entry.processor), _read_options(repository) | given
+    kind = registry.load(entry.processor)
     for name in given.keys() - set(kind.tunable):
         raise StartupError(
             f"--mm-processor-kwargs takes {', '.join(kind.tunable)} for this model, not {name!r}."
@@ -113,7 +121,8 @@ def _read_options(repository: "Repository") -> dict[str, Any]:
     except StartupError as error:
         raise _TextOnlyError(str(error)) from None
     if not isinstance(options, dict):
-        raise _TextOnlyError("It has no preprocessor_config.json. Copy that of its base model.")
+        reason = "It has no preprocessor_config.json. Copy that of its base model."
+        raise _TextOnlyError(reason, logging.INFO)
     return options
 
 

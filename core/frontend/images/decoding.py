@@ -27,9 +27,8 @@ def decode(source: Any, max_pixels: int) -> Image.Image:
         if not 0 < min(image.size) <= max(image.size) <= _MAX_SIDE:
             raise ImageError(f"is {image.width} by {image.height}. A side is 1 to {_MAX_SIDE}.")
         image.load()  # of an animation, the first frame
-        image = image.copy() if image is source else image
         with contextlib.suppress(Exception):  # damaged metadata does not spoil the pixels
-            ImageOps.exif_transpose(image, in_place=True)
+            image = ImageOps.exif_transpose(image)
         return _to_rgb(image)
     except ImageError:
         raise

@@ -116,7 +116,12 @@ class Fetcher:
             headers={"Accept": "image/*", "Accept-Encoding": "identity"},
             auto_decompress=False,
         ) as session:
-            return await asyncio.gather(*(fetch(*each) for each in urls))
+            try:
+                async with asyncio.TaskGroup() as group:  # the first failure cancels the rest
+                    downloads = [group.create_task(fetch(*each)) for each in urls]
+            except* ImageError as failures:
+                raise failures.exceptions[0] from None
+        return [each.result() for each in downloads]
 
     async def _download(self, session: "ClientSession", url: "URL") -> bytes:
         for _ in range(_MAX_REDIRECTS + 1):

@@ -63,13 +63,14 @@ def _encoders() -> Iterable[ModelEntry]:
             )
 
 
-_VISION = {
-    "gemma3": "Gemma3",
-    "gemma4": "Gemma4",
-    "idefics3": "Idefics3",
-    "qwen3_5": "Qwen35",
-    "qwen3_5_moe": "Qwen35",
-    "smolvlm": "Idefics3",
+_VISION = {  # by model type: whose image processor, and whose tower
+    "gemma3": ("Gemma3", "Gemma3"),
+    "gemma4": ("Gemma4", "Gemma4"),
+    "gemma4_unified": ("Gemma4", "Gemma4Unified"),
+    "idefics3": ("Idefics3", "Idefics3"),
+    "qwen3_5": ("Qwen35", "Qwen35"),
+    "qwen3_5_moe": ("Qwen35", "Qwen35"),
+    "smolvlm": ("Idefics3", "Idefics3"),
 }
 
 
@@ -87,10 +88,10 @@ def core_vision() -> Iterable[VisionEntry]:
     return [
         VisionEntry(
             model_type,
-            processor=f"core_models_common.vision.processors:{family}Processor",
-            tower=f"core_models_common.vision.towers:{family}Tower",
+            processor=f"core_models_common.vision.processors:{processor}Processor",
+            tower=f"core_models_common.vision.towers:{tower}Tower",
         )
-        for model_type, family in _VISION.items()
+        for model_type, (processor, tower) in _VISION.items()
     ]
 
 

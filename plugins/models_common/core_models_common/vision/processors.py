@@ -129,13 +129,18 @@ class Gemma4Processor(PillowProcessor):
         resized = self.resize(image)
         width, height = (int(each) + 1 for each in resized["image_position_ids"][0].max(axis=0))
         patches = resized["pixel_values"][0, : width * height].astype(np.uint8)  # the rest pads
-        pixels = patches.reshape(height, width, self.patch, self.patch, 3).transpose(0, 4, 2, 1, 3)
+        pixels = patches.reshape(height, width, self.patch, self.patch, 3).transpose(4, 0, 2, 1, 3)
         grid = height // self.pool, width // self.pool
-        return [Tile(pixels, grid)], [self._begin, *[self.image_token] * math.prod(grid), self._end]
+        tile = Tile(pixels.reshape(self._shape(grid)), grid)
+        return [tile], [self._begin, *[self.image_token] * math.prod(grid), self._end]
 
     def largest_tile(self, max_tokens: int) -> Largest:
-        rows, columns = grid = 14, self.pil.max_soft_tokens // 14  # which divides every choice
-        return (rows * self.pool, 3, self.patch, columns * self.pool, self.patch), grid
+        grid = 14, self.pil.max_soft_tokens // 14  # which divides every choice
+        return self._shape(grid), grid
+
+    def _shape(self, grid: tuple[int, int]) -> tuple[int, ...]:
+        """A tile is the whole picture, which each tower cuts in its own way."""
+        return 1, 3, *(tokens * self.pool * self.patch for tokens in grid)
 
 
 class Idefics3Processor(SquareTileProcessor):

@@ -72,16 +72,38 @@ class Gemma4Tower(TransformersTower):
         return {"vision_tower": self.encoder(), "embed_vision": embedder}
 
     def encode(self, modules: nn.ModuleDict, pixels: Tensor, grid: tuple[int, int]) -> Tensor:
-        patches = pixels.permute(0, 3, 2, 4, 1)  # [rows, columns, patch, patch, colours]
-        rows, columns = (torch.arange(size, device=pixels.device) for size in patches.shape[:2])
-        positions = torch.cartesian_prod(rows, columns).flip(1)
-        encoded = modules["vision_tower"](
-            pixel_values=patches.reshape(1, len(positions), -1), pixel_position_ids=positions[None]
-        )
+        patches, positions = _patches(pixels, self.parsed.vision_config.patch_size)
+        encoded = modules["vision_tower"](pixel_values=patches, pixel_position_ids=positions)
         return modules["embed_vision"](encoded.last_hidden_state)
 
     def attends_both_ways(self, layer: Attention) -> bool:
         return layer.window is not None
+
+
+class Gemma4UnifiedTower(Gemma4Tower):
+    """Gemma 4 12B has no encoder. It projects the pixels of each token's square."""
+
+    def build(self) -> dict[str, nn.Module]:
+        configs = (self.parsed.vision_config, self.parsed.text_config)
+        return {"embed_vision": self.module("Gemma4UnifiedVisionEmbedder")(*configs)}
+
+    def spellings(self, name: str) -> Sequence[str]:
+        if ".multimodal_embedder." in name:
+            return [name.replace(".multimodal_embedder.", "."), name]
+        return [name.replace("embed_vision.", "vision_embedder."), name]
+
+    def encode(self, modules: nn.ModuleDict, pixels: Tensor, grid: tuple[int, int]) -> Tensor:
+        squares = _patches(pixels, self.parsed.vision_config.model_patch_size)
+        return modules["embed_vision"](*squares).pooler_output[0]
+
+
+def _patches(picture: Tensor, side: int) -> tuple[Tensor, Tensor]:
+    """Cut a picture [1, colours, height, width] into squares, row after row. Returns their pixels
+    [1, squares, side * side * colours], and their columns and rows [1, squares, 2]."""
+    squares = picture[0].unfold(1, side, side).unfold(2, side, side).permute(1, 2, 3, 4, 0)
+    rows, columns = (torch.arange(size, device=picture.device) for size in squares.shape[:2])
+    positions = torch.cartesian_prod(rows, columns).flip(1)
+    return squares.reshape(1, len(positions), -1), positions[None]
 
 
 class Idefics3Tower(TransformersTower):
