@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support.packages import write_plugin
 from tests.support.scheduling import SLOWEST, Scheduling
 from tests.support.startup import skip_trials
 
@@ -94,14 +95,7 @@ def install_plugin(tmp_path, monkeypatch):
 
     def install(name, source, **modules):
         site = tmp_path / f"site-{name}"
-        info = site / f"{name}-1.0.dist-info"
-        info.mkdir(parents=True)
-        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n")
-        (info / "entry_points.txt").write_text(f"[core.plugins]\n{name} = {name}\n")
-        if "CORE_API" not in source:
-            source += "\nCORE_API = 1\n"
-        for module, text in {name: source, **modules}.items():
-            (site / f"{module}.py").write_text(text)
+        write_plugin(site, name, source, **modules)
         monkeypatch.syspath_prepend(site)
         monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
         return site

@@ -28,13 +28,13 @@ TEMPLATE = """<|begin|>
 {%- else %}<|ask|>{% endif %}"""
 
 
-def write_actor(folder):
+def write_actor(folder, scripts=SCRIPTS, template=TEMPLATE):
     splitter = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
 
     def spelt(piece):
         return splitter.pre_tokenize_str(piece)[0][0]
 
-    pieces = dict.fromkeys(["<|begin|>", *itertools.chain(*SCRIPTS)])
+    pieces = dict.fromkeys(["<|begin|>", *itertools.chain(*scripts)])
     tags = [piece for piece in pieces if piece.startswith("<")]
     words = [*sorted(splitter.alphabet()), *(spelt(p) for p in pieces if p not in tags)]
     backend = Tokenizer(models.BPE({word: i for i, word in enumerate(words)}, []))
@@ -43,7 +43,7 @@ def write_actor(folder):
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=backend, bos_token="<|begin|>", eos_token="<|end|>", add_bos_token=True
     )
-    tokenizer.chat_template = TEMPLATE
+    tokenizer.chat_template = template
     tokenizer.save_pretrained(folder)
 
     config = LlamaConfig(
@@ -65,7 +65,7 @@ def write_actor(folder):
         head = model.lm_head.weight
         for rank, way_out in enumerate(["<|end|>", "}", '"']):  # for when a grammar leads it astray
             head[token(way_out)] = 3 - rank
-        for script in SCRIPTS:
+        for script in scripts:
             for piece, following in itertools.pairwise(script):
                 head[token(following), token(piece)] = 5
     model.save_pretrained(folder)

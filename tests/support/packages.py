@@ -17,6 +17,18 @@ def pip(*arguments):
     run(sys.executable, "-m", "pip", *arguments, *flags)
 
 
+def write_plugin(site, name, source, **modules):
+    """Puts a plugin's modules in `site` as a wheel would, without the seconds that pip takes."""
+    info = site / f"{name}-1.0.dist-info"
+    info.mkdir(parents=True)
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text(f"[core.plugins]\n{name} = {name}\n")
+    if "CORE_API" not in source:
+        source += "\nCORE_API = 1\n"
+    for module, text in {name: source, **modules}.items():
+        (site / f"{module}.py").write_text(text)
+
+
 def seeing(site):
     """An environment in which what is in `site` is installed."""
     paths = filter(None, [str(site), os.environ.get("PYTHONPATH")])
