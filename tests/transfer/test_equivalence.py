@@ -1,0 +1,85 @@
+"""A prefiller and a decoder that move pages by NIXL, against one engine."""
+
+import pytest
+import torch
+
+from core import SamplingParams
+from tests.parallel.test_equivalence import MTP, NGRAM, ranks
+from tests.support.checkpoints import random_tokens
+from tests.support.oracle import tiny
+from tests.transfer.pairs import bits, decode, decoder_config, free_port, prefill, prefiller_config
+
+PROMPTS = [random_tokens(length, seed=length) for length in (150, 3, 97, 64)]
+PARAMS = SamplingParams(n=2, max_tokens=12, temperature=1, seed=1, ignore_eos=True, logprobs=1)
+
+
+def case(model, prefiller="", decoder="", quick=False, **settings):
+    name = f"{model} [{prefiller}] [{decoder}] {' '.join(settings)}".strip()
+    marks = [pytest.mark.full] * (not quick)
+    return pytest.param(model, ranks(prefiller), ranks(decoder), settings, id=name, marks=marks)
+
+
+def disaggregated(model, prefiller, decoder, settings):
+    """Returns the decoder's outputs, once it is sure that their prompts came from the prefiller."""
+    port = free_port()
+    # The small buffer makes a transfer of several reads, and the small budget a prefill of chunks.
+    sender = prefiller | {
+        "kv_transfer_config": prefiller_config(port),
+        "max_num_batched_tokens": 40,
+    }
+    receiver = decoder | {"kv_transfer_config": decoder_config(f"{port}-{port + 3}", buffer="64K")}
+    with tiny(model, **settings, **sender) as first, tiny(model, **settings, **receiver) as second:
+        transfers = prefill(first, PROMPTS, PARAMS)
+        outputs = decode(second, PROMPTS, PARAMS, transfers)
+    for prompt, transfer, output in zip(PROMPTS, transfers, outputs, strict=True):
+        assert len(prompt) > output.num_cached_tokens == transfer["remote_num_tokens"]
+        assert len(prompt) - output.num_cached_tokens < 32
+    return outputs
+
+
+@pytest.mark.parametrize(
+    ("model", "prefiller", "decoder", "settings"),
+    [
+        case("llama", quick=True),
+        case("qwen3-next", quick=True),
+        case("llama", kv_cache_dtype="fp8"),
+        case("llama", **NGRAM),
+        case("mtp", **MTP),
+        *map(case, ("gpt-oss", "mistral", "gemma4-shared-kv", "nemotron3", "minimax-m3")),
+        *map(case, ("deepseek-v3.2", "deepseek-v4")),
+        case("llama", "pp2", ""),
+        case("qwen3-next", "", "pp2"),
+        case("llama", "dp2", "dp2"),
+    ],
+)
+def test_two_engines_give_the_same_bits_as_one(models, model, prefiller, decoder, settings):
+    expected = tiny(models(model), **settings).generate(PROMPTS, PARAMS)
+    assert bits(disaggregated(models(model), prefiller, decoder, settings)) == bits(expected)
+
+
+@pytest.mark.parametrize(
+    ("model", "prefiller", "decoder", "settings"),
+    [
+        case("qwen3-next", "", "tp2", quick=True),
+        case("qwen3-next", "tp2", ""),
+        case("nemotron3", "tp2", ""),
+        case("odd-heads", "tp2", "tp4"),
+        case("gpt-oss", "tp2 pp2", ""),
+        case("minimax-m3", "", "tp2"),
+        case("deepseek-v3.2", "tp2", "tp2 dpa"),
+        case("deepseek-v4", "", "tp2"),
+        case("llama", "", "tp2", platform="reference"),
+    ],
+)
+def test_the_two_sides_may_differ_in_tp_size(models, model, prefiller, decoder, settings):
+    """TP sums in another order, so the bound is that of the ranks' own test."""
+    settings = settings | {"dtype": "float32"}
+    expected = tiny(models(model), **settings).generate(PROMPTS, PARAMS)
+    outputs = disaggregated(models(model), prefiller, decoder, settings)
+    for output, wanted in zip(outputs, expected, strict=True):
+        for pair in zip(output.outputs, wanted.outputs, strict=True):
+            assert pair[0].token_ids == pair[1].token_ids
+            scores = [
+                [p[t].logprob for t, p in zip(c.token_ids, c.logprobs, strict=True)] for c in pair
+            ]
+            torch.testing.assert_close(*map(torch.tensor, scores), atol=4e-5, rtol=0)
