@@ -11,6 +11,7 @@ def _tcp_on_loopback():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("UCX_TLS", "tcp")
         patch.setenv("UCX_NET_DEVICES", "lo")
+        patch.setenv("NIXL_TELEMETRY_ENABLE", "n")
         for name in ("VLLM_NIXL_SIDE_CHANNEL_HOST", "NIXL_ETCD_ENDPOINTS"):
             patch.delenv(name, raising=False)
         yield

@@ -2,6 +2,8 @@
 
 import socket
 
+from tests.support.processes import wait_for
+
 HOLD = {"do_remote_decode": True, "do_remote_prefill": False, "remote_host": None}
 
 
@@ -40,6 +42,18 @@ def prefill(llm, prompts, params):
 
 def decode(llm, prompts, params, transfers):
     return llm.generate(prompts, [with_transfer(params, each) for each in transfers])
+
+
+def stats(llm):
+    """An `LLM`'s engine runs only within `generate`, so this gives it a turn."""
+    llm._engine.step()
+    found = llm._engine.scheduler.stats
+    return found.connectors | {"held": found.held_pages}
+
+
+def wait_until_free(llm):
+    wait_for(lambda: not stats(llm)["held"], seconds=60)
+    assert not stats(llm).get("transfer_leases")
 
 
 def bits(outputs):

@@ -2,7 +2,8 @@
 behind the real vllm-router, kills the prefiller in mid-transfer, and prints what it saw as JSON. It
 is a program so that it can run in a network namespace of its own.
 
-The VICTIM is the prefiller's whole `server`, or only its `engine`, which then restarts.
+The VICTIM is the prefiller's whole `server`; or its `engine`, which then restarts; or `nobody`, and
+then the engine only hangs until the decoder has given up on it.
 """
 
 import http.client
@@ -44,6 +45,12 @@ REQUESTS = [
     ("completions", SAMPLED | {"prompt": [text("salt"), text("iron")], "logprobs": 2}),
     ("messages", {"messages": chat("bees")[1]["messages"], "max_tokens": 8, "temperature": 0}),
     ("responses", {"input": text("wind"), "max_output_tokens": 8, "temperature": 0}),
+]
+UNUSUAL_REQUESTS = [
+    ("completions", SAMPLED | {"prompt": "Less than a page", "min_tokens": 4}),
+    ("completions", SAMPLED | {"prompt": text("tin"), "structured_outputs": {"regex": "[0-9]+"}}),
+    ("completions", {"prompt": text("fog"), "logprobs": 1, "echo": True, "max_tokens": 0}),
+    ("completions", SAMPLED | {"prompt": text("ice"), "logprobs": 1, "prompt_logprobs": 1}),
 ]
 
 
@@ -131,9 +138,12 @@ def kill_in_mid_transfer(url, prefiller, decoder, port, victim):
             )
             reserved = metric(decoder, "core:cache_held_pages")
         finally:
-            for process in family(prefiller.process.pid) if victim == "server" else [engine]:
+            victims = {"server": family(prefiller.process.pid), "engine": [engine], "nobody": []}
+            for process in victims[victim]:
                 process.kill()
         answers = [answer.result() for answer in answers]
+    if victim == "nobody":
+        engine.resume()
     expected = [ask(decoder.url, *request, cache_salt="alone") for request in requests]
     return {"after the kill": [answers, expected], "pages reserved at the kill": reserved}
 
@@ -157,6 +167,11 @@ def play(stack, folder, victim, flags):
         seen["tokens computed by the decoder"].append([prompt - cached, prompt])
     # With a salt and no router, the decoder computes everything itself: it is one server.
     seen["answers"] = [answers, [ask(decoder.url, *each, cache_salt="alone") for each in REQUESTS]]
+    if victim == "engine":  # in a slow case, since a grammar starts more processes
+        seen["unusual answers"] = [
+            [ask(url, *each) for each in UNUSUAL_REQUESTS],
+            [ask(decoder.url, *each, cache_salt="alone") for each in UNUSUAL_REQUESTS],
+        ]
     wait_for(lambda: not metric(prefiller, "core:cache_held_pages"), 20)
     seen["leases expired"] = metric(prefiller, "core:connector_transfer_expired_leases_total")
     seen["failures before"] = metric(decoder, "core:connector_transfer_failures_total")
@@ -168,9 +183,9 @@ def play(stack, folder, victim, flags):
 
     seen |= kill_in_mid_transfer(url, prefiller, decoder, port, victim)
     seen["failures after"] = metric(decoder, "core:connector_transfer_failures_total")
-    if victim == "engine":
+    if victim != "server":
         before = metric(decoder, "core:connector_transfer_received_bytes_total")
-        seen["after the restart"] = [
+        seen["after its return"] = [
             ask(url, *chat("snow")),
             ask(decoder.url, *chat("snow"), cache_salt="alone"),
         ]

@@ -6,6 +6,9 @@ from core import SamplingParams
 from core.errors import InvalidRequestError, StartupError
 from core.frontend.kv_transfer import read_params
 from core.settings import EngineSettings
+from core_api.protocols.completions import CompletionRequest
+from core_api.protocols.responses import ResponsesRequest
+from tests.transfer.pairs import HOLD
 
 
 def config(role="kv_both", **options):
@@ -91,3 +94,13 @@ def test_bad_params_are_refused_by_a_server_that_transfers_and_ignored_by_others
     with pytest.raises(InvalidRequestError, match=message):
         read_params(params, 0, config(role, allowed_peers="127.0.0.1"))
     assert read_params(params, 0, None) is None
+
+
+def test_a_prefill_request_leaves_the_answer_to_the_decoder():
+    body = {"prompt": "a", "min_tokens": 5, "echo": True, "prompt_logprobs": 1}
+    for transfer, expected in ((HOLD, (0, False, None)), ({}, (5, True, 1))):
+        request = CompletionRequest.model_validate(body | {"kv_transfer_params": transfer})
+        assert (request.min_tokens, request.echo, request.prompt_logprobs) == expected
+    assert not ResponsesRequest.model_validate({"input": "a", "kv_transfer_params": HOLD}).store
+    with pytest.raises(InvalidRequestError, match="drop stream"):
+        CompletionRequest.model_validate(body | {"kv_transfer_params": HOLD, "stream": True})

@@ -4,10 +4,20 @@ import pytest
 import torch
 
 from core import SamplingParams
+from tests.core.test_batching import stress
 from tests.parallel.test_equivalence import MTP, NGRAM, ranks
 from tests.support.checkpoints import random_tokens
 from tests.support.oracle import tiny
-from tests.transfer.pairs import bits, decode, decoder_config, free_port, prefill, prefiller_config
+from tests.transfer.pairs import (
+    bits,
+    decode,
+    decoder_config,
+    free_port,
+    prefill,
+    prefiller_config,
+    wait_until_free,
+    with_transfer,
+)
 
 PROMPTS = [random_tokens(length, seed=length) for length in (150, 3, 97, 64)]
 PARAMS = SamplingParams(n=2, max_tokens=12, temperature=1, seed=1, ignore_eos=True, logprobs=1)
@@ -40,7 +50,8 @@ def disaggregated(model, prefiller, decoder, settings):
 @pytest.mark.parametrize(
     ("model", "prefiller", "decoder", "settings"),
     [
-        case("llama", quick=True),
+        case("llama"),
+        case("qwen3-next", kv_offloading_size=0.05),
         case("qwen3-next", quick=True),
         case("llama", kv_cache_dtype="fp8"),
         case("llama", **NGRAM),
@@ -83,3 +94,34 @@ def test_the_two_sides_may_differ_in_tp_size(models, model, prefiller, decoder, 
                 [p[t].logprob for t, p in zip(c.token_ids, c.logprobs, strict=True)] for c in pair
             ]
             torch.testing.assert_close(*map(torch.tensor, scores), atol=4e-5, rtol=0)
+
+
+@pytest.mark.full
+def test_pages_move_between_processes_by_the_transport_that_ucx_prefers(models, monkeypatch):
+    monkeypatch.delenv("UCX_TLS")
+    outputs = disaggregated(models("llama"), ranks("pp2"), {}, {})
+    assert bits(outputs) == bits(tiny(models("llama")).generate(PROMPTS, PARAMS))
+
+
+@pytest.mark.parametrize(
+    ("model", "seed"), [("llama", 0), pytest.param("qwen3-next", 1, marks=pytest.mark.full)]
+)
+def test_arrivals_aborts_shared_prefixes_and_a_starved_decoder(models, model, seed):
+    port, model = free_port(), models(model)
+    solo = tiny(model, enable_prefix_caching=False, enforce_eager=True, async_scheduling=False)
+    starved = {"num_gpu_blocks_override": 26, "max_num_batched_tokens": 64}
+    with (
+        tiny(model, kv_transfer_config=prefiller_config(port)) as prefiller,
+        tiny(model, kv_transfer_config=decoder_config(port), **starved) as decoder,
+    ):
+        accept = decoder._input_processor.accept
+
+        def route(prompt, params, priority):
+            (transfer,) = prefill(prefiller, [prompt], params)
+            return accept(prompt, with_transfer(params, transfer), priority)
+
+        decoder._input_processor.accept = route
+        stress(decoder, solo, seed)
+        counts = decoder._engine.scheduler.stats.connectors
+        assert counts["loaded_tokens_total"] > counts["transfer_failures_total"] == 0
+        wait_until_free(prefiller)

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from types import SimpleNamespace
 
 import msgspec
+import psutil
 import pytest
 
 from core import SamplingParams
@@ -25,6 +26,8 @@ from tests.transfer.pairs import (
     free_port,
     prefill,
     prefiller_config,
+    stats,
+    wait_until_free,
 )
 
 PARAMS = SamplingParams(max_tokens=4, temperature=0, ignore_eos=True, logprobs=1)
@@ -33,18 +36,6 @@ SEEDS = itertools.count(1000)
 
 def new_prompt():
     return random_tokens(70, seed=next(SEEDS))
-
-
-def stats(llm):
-    """An `LLM`'s engine runs only within `generate`, so this gives it a turn."""
-    llm._engine.step()
-    found = llm._engine.scheduler.stats
-    return found.connectors | {"held": found.held_pages}
-
-
-def wait_until_free(llm):
-    wait_for(lambda: not stats(llm)["held"], seconds=60)
-    assert not stats(llm).get("transfer_leases")
 
 
 @pytest.fixture(scope="module")
@@ -84,6 +75,7 @@ def recomputes(reference, caplog):
         assert stats(decoder)["transfer_failures_total"] == before + 1
         assert stats(decoder)["held"] == 0
         assert reason in caplog.text
+        caplog.clear()
 
     return check
 
@@ -104,6 +96,18 @@ def claim(transfer, version=VERSION):
     channel = Channel(connection, Offer | Refusal)
     channel.send(Claim(version, transfer["remote_request_id"]))
     return channel, channel.receive(60)
+
+
+def test_a_prefiller_that_was_given_no_address_listens_on_loopback_alone(start, monkeypatch):
+    def listening():
+        return {c.laddr for c in psutil.Process().net_connections() if c.status == "LISTEN"}
+
+    monkeypatch.delenv("UCX_NET_DEVICES")
+    before, port = listening(), free_port()
+    start(prefiller_config(port))
+    opened = listening() - before
+    assert {each.port for each in opened} > {port}  # UCX's and the side channel's
+    assert {each.ip for each in opened} == {"127.0.0.1"}
 
 
 def test_a_decoder_connects_to_an_allowed_peer_and_to_no_other(start, recomputes):
@@ -175,9 +179,8 @@ def test_pages_of_another_prompt_or_salt_are_never_used(pair, recomputes):
     (prefiller, decoder), prompt = pair, new_prompt()
     for other in (new_prompt(), {"prompt_token_ids": prompt, "cache_salt": "theirs"}):
         (transfer,) = prefill(prefiller, [other], PARAMS)
-        recomputes(
-            decoder, prompt if isinstance(other, dict) else new_prompt(), transfer, "tokens differ"
-        )
+        asked = prompt if isinstance(other, dict) else new_prompt()
+        recomputes(decoder, asked, transfer, "are of other tokens")
         wait_until_free(prefiller)
 
 

@@ -20,6 +20,7 @@ FULL = pytest.mark.full
     [
         ("llama", "server"),
         pytest.param("qwen3-next", "engine", marks=FULL),
+        pytest.param("llama", "nobody", marks=FULL),
         pytest.param(SMOL, "server", marks=FULL),
     ],
 )
@@ -36,9 +37,12 @@ def test_two_servers_give_the_bits_of_one_even_if_the_prefiller_dies_in_mid_tran
     assert done.returncode == 0, done.stderr
     seen = json.loads(done.stdout.splitlines()[-1])
 
-    for name in ("answers", "after the kill", *["after the restart"] * (victim == "engine")):
+    compared = ["answers", "after the kill"]
+    compared += ["after its return"] * (victim != "server")
+    compared += ["unusual answers"] * (victim == "engine")
+    for name in compared:
         through_router, alone = seen.pop(name)
-        assert through_router == alone
+        assert through_router == alone, name
     print(seen)
     for computed, prompt in seen["tokens computed by the decoder"]:
         assert computed < prompt / 4

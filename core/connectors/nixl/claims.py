@@ -35,6 +35,10 @@ log = logging.getLogger(__name__)
 
 _MAX_OFFER_BYTES = 64 << 20
 _RENEWALS_PER_DURATION = 4
+_OTHER_PROMPT = (
+    "its pages are of other tokens, or of another image, LoRA adapter, cache_salt or version of "
+    "the weights. Give both the same tokenizer, chat template and adapters"
+)
 
 
 def patience(settings: EngineSettings) -> float:
@@ -129,7 +133,7 @@ class ClaimTable:
         if not claim or claim.stage is not _Stage.OFFERED:
             return None
         if not {digest for _, digest in claim.pages}.issubset(request.hashes):
-            self._fail(claim, "its tokens differ, so give both the same tokenizer and template")
+            self._fail(claim, _OTHER_PROMPT)
         if claim.failure or all(cache.find(*each) for each in claim.pages):
             self._release(claim)
             return None
