@@ -16,11 +16,13 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import httpx
+import numpy as np
 import psutil
 
 from tests.support.processes import serve, wait_for
 from tests.transfer.pairs import decoder_config, free_port, prefiller_config
 
+CLIENT = httpx.Client(timeout=240, trust_env=False, headers={"Connection": "close"})
 IN_FLIGHT = 4
 SAMPLED = {"temperature": 0.8, "seed": 7, "max_tokens": 8}
 
@@ -54,25 +56,28 @@ UNUSUAL_REQUESTS = [
 ]
 
 
+def parse(text):
+    """Logprobs are float32. The router rewrites JSON, and may change their seventeenth digit."""
+    return json.loads(text, parse_float=lambda number: float(np.float32(number)))
+
+
 def ask(url, route, body, **more):
     """Return all of an answer that must repeat: its text, and its logprobs if it has any."""
-    reply = httpx.post(
-        f"{url}/v1/{route}", json=body | {"model": "m"} | more, timeout=240, trust_env=False
-    )
+    reply = CLIENT.post(f"{url}/v1/{route}", json=body | {"model": "m"} | more)
     assert reply.status_code == 200, reply.text
     if body.get("stream"):
-        chunks = [json.loads(each) for each in re.findall(r"^data: (\{.*)", reply.text, re.M)]
+        chunks = [parse(each) for each in re.findall(r"^data: (\{.*)", reply.text, re.M)]
         choices = [choice for chunk in chunks for choice in chunk["choices"]]
         scores = [each for c in choices for each in (c["logprobs"] or {}).get("content", ())]
         return ["".join(c["delta"].get("content", "") for c in choices), scores]
-    answer = reply.json()
+    answer = parse(reply.text)
     return (
         answer.get("choices") or answer.get("content") or [o["content"] for o in answer["output"]]
     )
 
 
 def metric(server, name):
-    page = httpx.get(f"{server.url}/metrics", timeout=60, trust_env=False).text
+    page = CLIENT.get(f"{server.url}/metrics").text
     return sum(map(float, re.findall(rf"^{name}\{{.*\}} (\S+)$", page, re.M)))
 
 
@@ -93,7 +98,7 @@ def router(folder, prefiller, decoder):
     def answers():
         assert process.poll() is None, log.read_text()
         with suppress(httpx.TransportError):
-            return httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False).is_success
+            return CLIENT.get(f"http://127.0.0.1:{port}/health").is_success
 
     try:
         wait_for(answers)

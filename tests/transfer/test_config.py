@@ -102,5 +102,5 @@ def test_a_prefill_request_leaves_the_answer_to_the_decoder():
         request = CompletionRequest.model_validate(body | {"kv_transfer_params": transfer})
         assert (request.min_tokens, request.echo, request.prompt_logprobs) == expected
     assert not ResponsesRequest.model_validate({"input": "a", "kv_transfer_params": HOLD}).store
-    with pytest.raises(InvalidRequestError, match="drop stream"):
+    with pytest.raises(ValueError, match="drop stream"):
         CompletionRequest.model_validate(body | {"kv_transfer_params": HOLD, "stream": True})

@@ -1,14 +1,19 @@
 """A prefiller and a decoder that move pages by NIXL, against one engine."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from core import SamplingParams
 from tests.core.test_batching import stress
+from tests.lora.adapters import DENSE, save_adapter
 from tests.parallel.test_equivalence import MTP, NGRAM, ranks
 from tests.support.checkpoints import random_tokens
-from tests.support.oracle import tiny
+from tests.support.drafters import drafter
+from tests.support.oracle import reference_model, tiny
 from tests.transfer.pairs import (
+    HOLD,
     bits,
     decode,
     decoder_config,
@@ -29,7 +34,7 @@ def case(model, prefiller="", decoder="", quick=False, **settings):
     return pytest.param(model, ranks(prefiller), ranks(decoder), settings, id=name, marks=marks)
 
 
-def disaggregated(model, prefiller, decoder, settings):
+def disaggregated(model, prefiller, decoder, settings, params=PARAMS):
     """Returns the decoder's outputs, once it is sure that their prompts came from the prefiller."""
     port = free_port()
     # The small buffer makes a transfer of several reads, and the small budget a prefill of chunks.
@@ -39,8 +44,8 @@ def disaggregated(model, prefiller, decoder, settings):
     }
     receiver = decoder | {"kv_transfer_config": decoder_config(f"{port}-{port + 3}", buffer="64K")}
     with tiny(model, **settings, **sender) as first, tiny(model, **settings, **receiver) as second:
-        transfers = prefill(first, PROMPTS, PARAMS)
-        outputs = decode(second, PROMPTS, PARAMS, transfers)
+        transfers = prefill(first, PROMPTS, params)
+        outputs = decode(second, PROMPTS, params, transfers)
     for prompt, transfer, output in zip(PROMPTS, transfers, outputs, strict=True):
         assert len(prompt) > output.num_cached_tokens == transfer["remote_num_tokens"]
         assert len(prompt) - output.num_cached_tokens < 32
@@ -71,7 +76,7 @@ def test_two_engines_give_the_same_bits_as_one(models, model, prefiller, decoder
 @pytest.mark.parametrize(
     ("model", "prefiller", "decoder", "settings"),
     [
-        case("qwen3-next", "", "tp2", quick=True),
+        case("qwen3-next", "", "tp2"),
         case("qwen3-next", "tp2", ""),
         case("nemotron3", "tp2", ""),
         case("odd-heads", "tp2", "tp4"),
@@ -94,6 +99,36 @@ def test_the_two_sides_may_differ_in_tp_size(models, model, prefiller, decoder, 
                 [p[t].logprob for t, p in zip(c.token_ids, c.logprobs, strict=True)] for c in pair
             ]
             torch.testing.assert_close(*map(torch.tensor, scores), atol=4e-5, rtol=0)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["copy of llama", "eagle3", "dflash"])
+def test_a_drafters_pages_move_too(always_draft, name):
+    model, greedy = drafter(name), PARAMS.model_copy(update={"n": 1, "temperature": 0})
+    settings = {"speculative_config": model.config(), "dtype": "float32"}
+    expected = tiny(model.target.folder, **settings).generate(PROMPTS, greedy)
+    outputs = disaggregated(model.target.folder, {}, {}, settings, greedy)
+    assert bits(outputs) == bits(expected)
+    accepted = [[each.num_accepted_tokens for each in side] for side in (outputs, expected)]
+    assert accepted[0] == accepted[1] != [0] * len(PROMPTS)
+
+
+@pytest.mark.full
+def test_an_adapters_pages_serve_that_adapter_alone(tiny_llama, tmp_path):
+    port, prompt = free_port(), PROMPTS[0]
+    adapter = save_adapter(reference_model(tiny_llama), tmp_path, target_modules=DENSE)
+    start = partial(tiny, tiny_llama, enable_lora=True)
+    with (
+        start() as alone,
+        start(kv_transfer_config=prefiller_config(port)) as prefiller,
+        start(kv_transfer_config=decoder_config(port)) as decoder,
+    ):
+        for asked, cached in ((None, 0), (adapter, 144)):
+            (held,) = prefiller.generate(prompt, with_transfer(PARAMS, HOLD), lora_request=adapter)
+            params = with_transfer(PARAMS, held.kv_transfer_params)
+            outputs = decoder.generate(prompt, params, lora_request=asked)
+            assert bits(outputs) == bits(alone.generate(prompt, PARAMS, lora_request=asked))
+            assert outputs[0].num_cached_tokens == cached
 
 
 @pytest.mark.full

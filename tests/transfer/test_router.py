@@ -41,8 +41,8 @@ def test_two_servers_give_the_bits_of_one_even_if_the_prefiller_dies_in_mid_tran
     compared += ["after its return"] * (victim != "server")
     compared += ["unusual answers"] * (victim == "engine")
     for name in compared:
-        through_router, alone = seen.pop(name)
-        assert through_router == alone, name
+        for through_router, alone in zip(*seen.pop(name), strict=True):
+            assert through_router == alone, name
     print(seen)
     for computed, prompt in seen["tokens computed by the decoder"]:
         assert computed < prompt / 4
