@@ -79,7 +79,7 @@ def compare(model: str, send: Any, rival: Callable[..., Any], args: argparse.Nam
             call = partial(over_http, partial(send, server.port), size, clients)
             runs[f"Core, {size} to a request, {clients} at once"] = call
         seconds: dict[str, list[float]] = {name: [] for name in runs}
-        results = {name: run(texts[:64]) for name, run in runs.items()}  # to warm up
+        results = {name: run(texts[:32]) for name, run in runs.items()}  # to warm up
         for _ in range(args.rounds):
             for name, run in runs.items():
                 began = time.perf_counter()
@@ -99,9 +99,9 @@ def compare(model: str, send: Any, rival: Callable[..., Any], args: argparse.Nam
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--texts", type=int, default=512)
+    parser.add_argument("--texts", type=int, default=256)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[16, 32])
+    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[8, 16, 32])
     parser.add_argument("--only", choices=["embed", "rerank"])
     args = parser.parse_args()
     if args.only != "rerank":

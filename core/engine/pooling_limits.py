@@ -6,6 +6,9 @@ from core.platforms import Platform
 from core.plugins import Registry
 from core.settings import EngineSettings
 
+_ENCODER_STEP_TOKENS = 2048
+"""An encoder has no decodes for a long step to delay, and whole prompts fill a long one better."""
+
 
 def settings_for_pooling(
     source: ModelSource, platform: Platform, registry: Registry
@@ -23,7 +26,8 @@ def settings_for_pooling(
         settings = settings.model_copy(update={"enable_prefix_caching": False})
     if not pooling.encoder:
         return settings
-    budget = settings.max_num_batched_tokens or max(platform.max_num_batched_tokens, source.max_len)
+    default = max(platform.max_num_batched_tokens, source.max_len, _ENCODER_STEP_TOKENS)
+    budget = settings.max_num_batched_tokens or default
     if budget < source.max_len:
         raise StartupError(
             f"--max-num-batched-tokens is {budget}, but an encoder takes a whole prompt in one "
