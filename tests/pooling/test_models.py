@@ -22,6 +22,11 @@ QUERY = "Why the red cat sat"
 CHAT_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
 )
+AS_CLASSIFIER = {
+    "architectures": ["Qwen3ForSequenceClassification"],
+    "classifier_from_token": ["no", "yes"],
+    "is_original_qwen3_reranker": True,
+}
 FULL = pytest.mark.full
 
 
@@ -197,18 +202,24 @@ def test_a_reranker_scores_by_its_template_and_two_logits(reranker):
         assert hostile.prompt_token_ids.count(end) == 1
 
 
+def test_vllms_flags_give_a_rerankers_probability(reranker, tmp_path):
+    """Its files ask for the logit, as Qwen3-Reranker's do."""
+    (folder, oracle), raw = reranker, {"activation_fn": "torch.nn.modules.linear.Identity"}
+    folder = edited_copy(folder, tmp_path, "config_sentence_transformers.json", lambda c: c | raw)
+    logits = CrossEncoder(str(folder)).predict([(QUERY, TEXTS[2])])
+    with start(folder) as llm:
+        assert_close(scores(llm.score(QUERY, TEXTS[2])), logits)
+    with start(folder, hf_overrides=AS_CLASSIFIER) as llm:
+        assert_close(scores(llm.score(QUERY, TEXTS[2])), oracle.predict([(QUERY, TEXTS[2])]))
+
+
 def test_vllms_flags_convert_a_model_that_generates(tmp_path):
     folder = write_model(tmp_path, "Qwen3ForCausalLM")
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     with torch.no_grad():
         result = model(**tokenizer("Why the cat", return_tensors="pt"), output_hidden_states=True)
-    overrides = {
-        "architectures": ["Qwen3ForSequenceClassification"],
-        "classifier_from_token": ["no", "yes"],
-        "is_original_qwen3_reranker": True,
-    }
-    with start(folder, hf_overrides=overrides) as llm:
+    with start(folder, hf_overrides=AS_CLASSIFIER) as llm:
         logits = result.logits[0, -1, tokenizer.convert_tokens_to_ids(["no", "yes"])]
         assert_close(scores(llm.score("Why the", " cat")), logits.softmax(0)[1:])
     pooler = {"pooling_type": "MEAN", "normalize": False}
@@ -245,6 +256,19 @@ def test_an_encoder_is_planned_with_no_cache(projected, capsys):
     assert (report["max_model_len"], report["kv_bytes_per_token_per_device"]) == (MAX_LEN, 0)
     used = (p for name, p in projected[1].named_parameters() if ".pooler." not in name)
     assert report["parameters"] == sum(each.numel() for each in used)
+
+
+@FULL
+def test_an_encoder_sleeps_and_takes_new_weights(embedder):
+    folder, oracle = embedder[0], SentenceTransformer(embedder[0])
+    with start(folder, enable_sleep_mode=True) as llm:
+        llm.sleep()
+        llm.wake_up()
+        assert_close(vectors(llm.embed(TEXTS)), oracle.encode(TEXTS))
+        body = oracle[0].auto_model
+        body.encoder.layer[0].output.dense.weight.data.neg_()
+        llm.update_weights(body.state_dict())
+        assert_close(vectors(llm.embed(TEXTS)), oracle.encode(TEXTS))
 
 
 @FULL

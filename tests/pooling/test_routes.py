@@ -5,6 +5,7 @@ import json
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 
 import httpx
 import numpy as np
@@ -13,13 +14,14 @@ import pytest
 
 from core.cli import main
 from tests.pooling.checkpoints import texts
-from tests.pooling.test_models import LONG, QUERY, TEXTS, assert_close
+from tests.pooling.test_models import CHAT_TEMPLATE, LONG, QUERY, TEXTS, assert_close
 from tests.support.processes import serve, wait_for
 
 
 @pytest.fixture(scope="module")
 def server(embedder, tmp_path_factory):
     flags = ["--served-model-name", "bert", "--max-choices", "600", "--max-body-bytes", "1M"]
+    flags += ["--server-dev-mode"]
     with serve(tmp_path_factory.mktemp("server"), embedder[0], *flags) as running:
         yield running
 
@@ -110,17 +112,49 @@ def test_a_bad_request_is_told_why(http, path, body, status, message):
     assert message in answer.json()["error"]["message"]
 
 
+def metric(http, name):
+    lines = http.get("/metrics").text.splitlines()
+    return sum(float(line.split()[-1]) for line in lines if line.startswith(f"vllm:{name}{{"))
+
+
+def test_the_metrics_count_prompt_tokens(http):
+    before = metric(http, "prompt_tokens_total")
+    usage = post(http, "/v1/embeddings", input=TEXTS)["usage"]
+    assert metric(http, "prompt_tokens_total") - before == usage["prompt_tokens"]
+
+
+@contextmanager
+def held_up(server, http, inputs):
+    """A request that waits in a stopped engine, as a future of its response."""
+    with ThreadPoolExecutor() as threads:
+        os.kill(engine := server.engine, signal.SIGSTOP)
+        try:
+            answer = threads.submit(http.post, "/v1/embeddings", json={"input": inputs})
+            wait_for(lambda: metric(http, "num_requests_waiting") == len(inputs), 30)
+            yield answer, threads
+        finally:
+            with suppress(ProcessLookupError):
+                os.kill(engine, signal.SIGCONT)
+
+
+def test_a_request_that_sleep_aborts_may_be_sent_again(server, http):
+    before = post(http, "/v1/embeddings", input=TEXTS)["data"]
+    with held_up(server, http, TEXTS) as (answer, threads):
+        asleep = threads.submit(http.post, "/sleep?level=0")
+        assert answer.result().status_code == 503
+        assert "retry-after" in answer.result().headers
+    asleep.result().raise_for_status()
+    http.post("/wake_up").raise_for_status()
+    assert post(http, "/v1/embeddings", input=TEXTS)["data"] == before
+
+
 @pytest.mark.full
 def test_requests_outlive_the_engine(server, http):
     inputs = texts(*[90] * 600)
-    before, engine = post(http, "/v1/embeddings", input=inputs)["data"], server.engine
-    os.kill(engine, signal.SIGSTOP)
-    with ThreadPoolExecutor() as threads:
-        after = threads.submit(post, http, "/v1/embeddings", input=inputs)
-        waiting = 'vllm:num_requests_waiting{engine="0",model_name="bert"} 600'
-        wait_for(lambda: waiting in http.get("/metrics").text, 30)
-        os.kill(engine, signal.SIGKILL)
-        assert after.result()["data"] == before
+    before = post(http, "/v1/embeddings", input=inputs)["data"]
+    with held_up(server, http, inputs) as (answer, _):
+        os.kill(server.engine, signal.SIGKILL)
+        assert answer.result().json()["data"] == before
 
 
 def test_a_batch_scores_reranks_and_classifies(cross_encoder, tmp_path, capsys, monkeypatch):
@@ -147,3 +181,13 @@ def test_a_batch_scores_reranks_and_classifies(cross_encoder, tmp_path, capsys, 
     assert_close(classify["data"][0]["probs"], logits[0].sigmoid().tolist())
     assert (classify["data"][0]["label"], classify["data"][0]["num_classes"]) == ("LABEL_0", 1)
     assert "--convert embed" in embed["error"]["message"]
+
+
+@pytest.mark.full
+def test_a_conversation_is_embedded_as_its_template_writes_it(decoder, tmp_path):
+    (folder, oracle), chat = decoder, [{"role": "user", "content": "Why the cat"}]
+    (template := tmp_path / "template.jinja").write_text(CHAT_TEMPLATE)
+    with serve(tmp_path, folder, "--chat-template", str(template), "--dtype", "float32") as server:
+        answer = httpx.post(f"{server.url}/v1/embeddings", json={"messages": chat}, timeout=120)
+    expected = oracle.encode("<|im_start|>user\nWhy the cat<|im_end|>")
+    assert_close(answer.json()["data"][0]["embedding"], expected)
