@@ -238,12 +238,14 @@ class Scheduler:
         """Let short prefills overtake a long one, the shortest first, in half of its budget.
 
         A short one has the same priority, and under half as many tokens left to compute. It then
-        gains more time than the long one loses.
+        gains more time than the long one loses. One that was preempted waits its turn, or the two
+        could take the same pages from each other for ever.
         """
         left = {r: r.prefill_left for r in partial if r.status is Status.RUNNING}
         if admitting and self._free_rows:
             for request in self._waiting.requests[:_OVERTAKING_REQUESTS]:
-                if long < request and (match := self._match(request)):
+                never_admitted = request.cached_tokens < 0
+                if never_admitted and long < request and (match := self._match(request)):
                     left[request] = request.sequence.length - match.hit_pages * self.cache.page_size
         short = [r for r in left if r.priority == long.priority and 2 * left[r] < long.prefill_left]
         reserved = min(step.token_budget, max(cdiv(step.token_budget, 2), long.smallest_chunk))
