@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from core.plugins.hooks import API_VERSION
-from tests.support import api_check, interface
+from tests.support import api_check, interface, snapshot
 from tests.support.packages import pip, run_tests
 from tests.support.processes import run_core, serve
-from tests.support.releases import BATCH, SERVER_FLAGS, releases
+from tests.support.releases import BATCH, SERVER_FLAGS, Release, releases
 
 RELEASES = releases()
 each_release = pytest.mark.parametrize("release", RELEASES, ids=str)
@@ -117,3 +117,22 @@ def test_its_batch_results_are_resumed(release, tmp_path, torn):
     old, new = ([*map(json.loads, each.splitlines())] for each in (written, results.read_bytes()))
     assert (new[0], new[2]) == (old[0], old[2])
     assert new[3]["response"]["body"]["choices"] == old[3]["response"]["body"]["choices"]
+
+
+@pytest.mark.parametrize(
+    "release", [*(each for each in RELEASES if (each.folder / "offload").exists()), "next"], ids=str
+)
+def test_its_offloaded_pages_do_no_harm_and_make_way(release, tmp_path):
+    """Other code may compute other bits, so it need not find them. It must share their folder."""
+    if release == "next":
+        release = Release(tmp_path / "next")
+        shutil.copytree(RELEASES[0].folder / "checkpoints", release.folder / "checkpoints")
+        snapshot.write_offloaded_pages(release)
+    folder, case = tmp_path / "offload", release.json("offload.json")
+    old = {*shutil.copytree(release.folder / "offload", folder).rglob("*.kv")}
+    budget = {"kv_offloading_dir_size": int((folder / "pages/usage").read_text()) / 2**30}
+    assert len(old) == 4
+    assert release.offloading(folder, case["prompt"]).outputs[0].token_ids == case["tokens"]
+    release.offloading(folder, case["prompt"][::-1], **budget)
+    assert len(new := {*folder.rglob("*.kv")}) == 4
+    assert not old & new

@@ -54,6 +54,12 @@ class Release:
             )
         return [site, *projects]
 
+    def offloading(self, folder, prompt, **settings):
+        """Its plain checkpoint's output for a prompt, with this folder as the disk tier."""
+        settings |= {"kv_offloading_dir": folder, "dtype": "float32"}
+        with tiny(self.folder / "checkpoints/plain", **settings) as llm:
+            return llm.generate(prompt, SamplingParams(temperature=0, max_tokens=6))[0]
+
     def answer(self, case):
         """A case's greedy tokens, and the logprobs of its prompt and of those tokens."""
         params = SamplingParams(

@@ -158,6 +158,12 @@ def write_batch(folder):
     core_command(*BATCH, "-o", "batch/results.jsonl", cwd=folder)
 
 
+def write_offloaded_pages(release):
+    prompt = random_tokens(70, vocabulary=TINY["vocab_size"])
+    tokens = release.offloading(release.folder / "offload", prompt).outputs[0].token_ids
+    save_records(release.folder / "offload.json", {"prompt": prompt, "tokens": tokens})
+
+
 def write_plugins_and_answers(release, scratch):
     for kind in ("model", "quant", "platform"):
         core_command("new-plugin", release.folder / "plugins" / f"frozen_{kind}", "--kind", kind)
@@ -186,6 +192,7 @@ def main():
         write_interface(release, scratch)
         write_settings(release.folder / "settings")
         write_batch(release.folder)
+        write_offloaded_pages(release)
         write_plugins_and_answers(release, scratch)
         save(release.folder / "SHA256SUMS", "\n".join(release.checksums()) + "\n")
         shutil.copytree(release.folder, target)
