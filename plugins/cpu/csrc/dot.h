@@ -24,13 +24,13 @@ struct WideningDot {
     // How many steps may be summed in 16 bits.
     constexpr int RUN =
         std::min<int>(STEPS, std::bit_floor(32767u / (2 * 127 * std::min(128, Codes::LARGEST))));
-    CORE_UNROLL for (int first = 0; first < STEPS; first += RUN)
-      CORE_UNROLL for (int side = 0; side < SIDES; side++) {
-        Int16s run{};
-        CORE_UNROLL for (int step = first; step < first + RUN; step++)
-          run += pairs<SHIFT<Codes> != 0>(weights[step][side], splat_four(x + 4 * step));
-        sums[side] += widen(run);
-      }
+    CORE_UNROLL for (int first = 0; first < STEPS; first += RUN) {
+      Int16s runs[SIDES] = {};
+      CORE_UNROLL for (int step = first; step < first + RUN; step++)
+        CORE_UNROLL for (int side = 0; side < SIDES; side++)
+          runs[side] += pairs<SHIFT<Codes> != 0>(weights[step][side], splat_four(x + 4 * step));
+      CORE_UNROLL for (int side = 0; side < SIDES; side++) sums[side] += widen(runs[side]);
+    }
   }
 
  private:

@@ -13,9 +13,6 @@ constexpr int BLOCK_ROWS = 64;  // the most rows of a task
 constexpr int64_t BLOCK_INPUTS = 256
                                  << 10;  // and the most inputs, so that they stay in the L2 cache
 
-// How many sides of a panel's group fit in registers.
-constexpr int SIDES = ACCUMULATORS >= 16 ? 2 : 1;
-
 // GROUP rounded inputs of one row.
 template <int GROUP>
 struct Inputs {
@@ -82,14 +79,14 @@ void multiply_slice(Vec (*__restrict all_sums)[2], const Inputs<GROUP>* __restri
                     const char* __restrict weights, const PanelScales& slice, int64_t groups) {
   constexpr int STEPS = GROUP / 4, BYTES = GROUP / UNIT * Codes::BYTES;
   constexpr uint32_t SIGN_FLIP = 0x01010101u * Dot::template SHIFT<Codes>;
-  // One row of bytes takes so little arithmetic that prefetching every line, or from farther, only
-  // disturbs the hardware prefetcher.
-  constexpr bool SPARSE = SINGLE && Codes::LARGEST > 127;
+  // How many sides of a group fit in registers. A single row uses each vector as it is decoded.
+  constexpr int SIDES = SINGLE || ACCUMULATORS >= 16 ? 2 : 1;
   const bool has_offsets = slice.has_offsets();
   Vec single[2] = {all_sums[0][0], all_sums[0][1]};
   for (int64_t g = 0; g < groups; g++, weights += BYTES, x += rows) {
-    CORE_UNROLL for (int line = 0; line < BYTES; line += SPARSE ? 2 * LINE : LINE)
-      __builtin_prefetch(weights + (SPARSE ? 4096 : 8192) + line, 0, 2);
+    // Every line is prefetched: skipping each second one halves a Zen 3's bandwidth.
+    CORE_UNROLL for (int line = 0; line < BYTES; line += LINE)
+      __builtin_prefetch(weights + 8192 + line, 0, 2);
     CORE_UNROLL for (int first = 0; first < 2; first += SIDES) {
       Bits codes[STEPS][SIDES];
       CORE_UNROLL for (int step = 0; step < STEPS; step++) {

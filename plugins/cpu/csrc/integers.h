@@ -25,15 +25,18 @@ struct Planes {
 
   static CORE_INLINE Bits get(const char* unit, int v) {
     if constexpr (BITS == 8) return load_as<Bits>(unit + v * sizeof(Bits));
-    Bits codes{};
-    CORE_UNROLL for (int width = 4, low = 0; width; low += BITS & width, width /= 2) {
-      if (!(BITS & width)) continue;
-      Bits plane = load_as<Bits>(unit + (low + v * width / 8) * sizeof(Bits));
-      int shift = v * width % 8 - low;
-      codes |= (shift < 0 ? plane << -shift : plane >> shift) & 0x01010101u * ((1 << width) - 1)
-                                                                    << low;
-    }
-    return codes;
+    return field<4>(unit, v) | field<2>(unit, v) | field<1>(unit, v);
+  }
+
+ private:
+  // The bits of vector v that are in the plane of this width, in their place in a code.
+  template <int WIDTH>
+  static CORE_INLINE Bits field(const char* unit, int v) {
+    if constexpr (!(BITS & WIDTH)) return Bits{};
+    constexpr int LOW = BITS & 7 & -2 * WIDTH;  // the bits in wider planes
+    const Bits plane = load_as<Bits>(unit + (LOW + v * WIDTH / 8) * sizeof(Bits));
+    const int shift = v * WIDTH % 8 - LOW;
+    return (shift < 0 ? plane << -shift : plane >> shift) & 0x01010101u * ((1 << WIDTH) - 1) << LOW;
   }
 };
 
