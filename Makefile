@@ -133,9 +133,11 @@ endif
 	$(if $(filter rocm,$(PLATFORM)),sh requirements/aiter.sh $(ENV))
 	touch $@
 
+# The tests import little of these packages, so their bytecode is written on first use.
+unexport PYTHONDONTWRITEBYTECODE
 $(ENV)/.test: requirements/test.txt requirements/emulate.txt $(ENV)/.run
-	$(PIP) -r $< -c $(ENV)/kept.txt $(if $(SYSTEM),,-c $(ENV)/pins.txt)
-	$(if $(NATIVE),$(PIP) -r requirements/emulate.txt -c $(ENV)/kept.txt)
+	$(PIP) --no-compile -r $< -c $(ENV)/kept.txt $(if $(SYSTEM),,-c $(ENV)/pins.txt)
+	$(if $(NATIVE),$(PIP) --no-compile -r requirements/emulate.txt -c $(ENV)/kept.txt)
 	touch $@
 
 # By path, so that pip never looks up one of our names.
