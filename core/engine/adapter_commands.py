@@ -4,6 +4,7 @@ They carry the tensors themselves. A rank therefore needs no access to an adapte
 restart brings back what was loaded, even if those have changed or gone.
 """
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from core.engine.commands import Command
@@ -45,7 +46,8 @@ class CompareWithBase(Command, frozen=True):
         from core.worker.adapter_shards import changed_copies
 
         planned = worker.meta_model.planned
-        return changed_copies({self.name: self.tensor}, planned.model, planned.context)
+        context = replace(planned.context, checkpoint=worker.updater.checkpoint)
+        return changed_copies({self.name: self.tensor}, planned.model, context)
 
 
 class UnloadAdapter(Command, frozen=True):

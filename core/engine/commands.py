@@ -4,6 +4,7 @@ A command goes to each leader, which finishes its steps in flight and passes it 
 So every rank runs it after the same step. Each rank then replies to the supervisor.
 """
 
+from collections.abc import Callable, Sequence
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, Self
 
@@ -34,6 +35,10 @@ class Command(Struct, frozen=True):
         CoreError to refuse: the rank serves on. Any other exception restarts the replica.
         """
         raise NotImplementedError
+
+
+CallRanks = Callable[[Command, str | None, Sequence[str]], list[Any]]
+"""Runs a command as `ReplicaPool.call` does, and waits for the ranks' results."""
 
 
 class Call(Struct, tag=True):

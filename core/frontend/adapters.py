@@ -7,13 +7,12 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from msgspec import structs
 
 from core.engine.adapter_commands import CompareWithBase, LoadAdapter, UnloadAdapter
-from core.engine.commands import Command
+from core.engine.commands import CallRanks
 from core.errors import CoreError, EngineDeadError, InvalidRequestError, StartupError, printable
 from core.frontend.input_processor import per_prompt
 from core.frontend.request_state import RequestState
@@ -26,9 +25,6 @@ log = logging.getLogger(__name__)
 MAX_NAMED_ADAPTERS = 4096
 MAX_NAME_LENGTH = 256
 _COMMAND_BYTES = 64 << 20  # steps run between the commands that bring a large adapter
-
-CallRanks = Callable[[Command, str | None, Sequence[str]], list[Any]]
-"""Runs a command as `ReplicaPool.call` does, and waits for the ranks' results."""
 
 
 @dataclass(frozen=True)

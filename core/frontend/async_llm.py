@@ -6,6 +6,7 @@ import weakref
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import Any, NoReturn, Self
 
+from core.engine.commands import Command
 from core.frontend.adapters import AdapterRegistry, LoRARequest, LoRARequests
 from core.frontend.async_client import AsyncEngineClient
 from core.frontend.description import describe_engine
@@ -38,16 +39,13 @@ class AsyncLLM:
         self._client, assets, self.max_model_len = start_ranks(
             AsyncEngineClient, engine_settings, registry
         )
-        self._pool = self._client.pool
-        self._close_pool = weakref.finalize(self, self._pool.close)
-        pool = self._pool
-        self._control = RolloutControl(
-            lambda *call: pool.call(*call).result(),
-            pool.close,
-            assets.source,
-            engine_settings,
-            registry,
-        )
+        self._pool = pool = self._client.pool
+        self._close_pool = weakref.finalize(self, pool.close)
+
+        def call(command: Command, keep_as: str | None, forget: Sequence[str]) -> list[Any]:
+            return pool.call(command, keep_as, forget).result()
+
+        self._control = RolloutControl(call, pool.close, assets.source, engine_settings, registry)
         self._rollouts = AsyncRolloutControl(self._control, self._client.gate)
         self._source = assets.source
         self.model_name = assets.source.name
@@ -59,8 +57,7 @@ class AsyncLLM:
             assets, engine_settings, self.max_model_len, self._input_processor
         )
         self._close_input_processor = weakref.finalize(self, self._input_processor.close)
-        call = self._pool.call
-        self._adapters.start(lambda *command: call(*command).result(), self.close)
+        self._adapters.start(call, self.close)
 
     def generate(
         self,
@@ -169,7 +166,7 @@ class AsyncLLM:
 
     async def reset_prefix_cache(self) -> bool:
         """Keep later prompts from reusing anything that is cached now. It always succeeds."""
-        self._control.reset_prefix_cache()
+        await asyncio.to_thread(self._control.reset_prefix_cache)
         return True
 
     @property

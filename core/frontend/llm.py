@@ -96,8 +96,7 @@ class LLM:
         self._output_processor = OutputProcessor()
         # Ctrl-C is raised in the main thread, so on this one it cannot interrupt a step halfway.
         self._thread = ThreadPoolExecutor(1, "core-engine")
-        llm = weakref.proxy(self)  # so that dropping this object frees the engine
-        self._adapters.start(lambda *command: llm._call(*command), self.close)
+        self._adapters.start(lambda *command: this._call(*command), self.close)
 
     def generate(
         self,
@@ -203,7 +202,7 @@ class LLM:
 
     def reset_prefix_cache(self) -> bool:
         """Keep later prompts from reusing anything that is cached now. It always succeeds."""
-        self._control.reset_prefix_cache()
+        self._thread.submit(self._control.reset_prefix_cache).result()
         return True
 
     def sleep(self, level: int = 1, mode: PauseMode = "abort") -> None:

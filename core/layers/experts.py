@@ -87,6 +87,7 @@ class Experts(Layer):
         self.weight_inputs = weight_inputs
         self.siblings = (shared, shared_gate, router)  # in a tuple, so as not to be submodules
         self._routed = count
+        self._stacks = ("gate_up_proj" if gated else "up_proj", "down_proj")  # in transformers
 
     def hold_shared(self, count: int, parts: Mapping[int, Part]) -> None:
         """Take the shared expert as `count` more experts. `parts` are its projections."""
@@ -95,6 +96,9 @@ class Experts(Layer):
 
     def plan(self, context: Context, name: str) -> None:
         self.group = context.groups.experts
+        if not (self.stacked or self.joined) and f"{name}.down_proj" in context.checkpoint:
+            # Whatever the family's checkpoints have, transformers stacks the experts in memory.
+            self.stacked = StackedLayout(names=self._stacks)
         self.local, inner = whole(self.count), split(self.width, context.format.granule, self.group)
         if context.platform.settings.enable_expert_parallel:
             self.local, inner = split(self.count, 1, self.group), whole(self.width)
@@ -163,7 +167,6 @@ class Experts(Layer):
         """Under DP attention there is none: tokens come from ranks whose slots differ."""
         if not adapts(context, "experts") or context.groups.attention.size > 1:
             return []
-        parameters = ("gate_up_proj" if self.gated else "up_proj", "down_proj")
         top_k = 1 if self.weight_inputs else self.top_k
         return [
             ExpertsLora(
@@ -172,7 +175,7 @@ class Experts(Layer):
                 local=self.local,
                 top_k=top_k,
             )
-            for matrix, parameter in zip(self.matrices, parameters, strict=True)
+            for matrix, parameter in zip(self.matrices, self._stacks, strict=True)
         ]
 
     def _plan_sites(self, context: Context, inner: int) -> None:

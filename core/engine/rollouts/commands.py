@@ -44,6 +44,14 @@ class SetSleep(Command, frozen=True):
         worker.sleeper.restore(MEMORY_TAGS - self.released)
 
 
+class ForgetPrefixes(Command, frozen=True):
+    """Empties the prefix cache on the device. Running requests keep their pages."""
+
+    def run(self, worker: "Worker", scheduler: "Scheduler | None") -> None:
+        if scheduler:
+            scheduler.cache.forget_prefixes()
+
+
 class CheckWeights(Command, frozen=True):
     """The first step of an update. Returns the tensors that a rank has no use for."""
 

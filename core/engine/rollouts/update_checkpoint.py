@@ -1,6 +1,7 @@
 """The checkpoint and the format through which a model reads an update of its weights."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ from core.errors import CoreError
 from core.weights import Checkpoint, Packing, Part, Weight, WeightFormat, Window
 
 _PIECE_ELEMENTS = 1 << 23
+_OF_ONE_EXPERT = re.compile(r"(.*\.experts)\.\d+\.\w+\.weight")
 
 
 class UpdateCheckpoint(Checkpoint):
@@ -59,7 +61,12 @@ class UpdateCheckpoint(Checkpoint):
             each.close()
 
     def _holder(self, name: str) -> Checkpoint:
-        return next((each for each in self._checkpoints if name in each), self._checkpoints[-1])
+        """The newest that has a tensor. A stack of experts hides older files' separate ones."""
+        expert = _OF_ONE_EXPERT.fullmatch(name)
+        for each in self._checkpoints:
+            if name in each or (expert and f"{expert[1]}.down_proj" in each):
+                return each
+        return self._checkpoints[-1]
 
 
 class ServedDtypes(WeightFormat):

@@ -40,6 +40,7 @@ from core.log import size
 from core.platforms import ReleasableMemory, host_memory
 from core.platforms.resources import release_freed_memory
 from core.plugins import Registry
+from core.weights import Checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -52,13 +53,17 @@ class WeightUpdater:
 
     def __init__(self, meta_model: MetaModel, registry: Registry, loaded_len: int) -> None:
         """`loaded_len` is the `max_model_len` for which the served model was loaded."""
-        self._served, self._source = meta_model.planned, meta_model.source
+        self._served = meta_model.planned
+        self._source = structs.replace(meta_model.source, drafter=None)  # which is not updated
         if refusal := self._served.image_refusal:
             self._source = structs.replace(self._source, vision=refusal)
         self._platform, self._registry, self._loaded_len = meta_model.platform, registry, loaded_len
+        self.checkpoint = self._served.context.checkpoint
+        """The checkpoint of the weights that are served."""
+        self._warned_of_rounding = False
         self._start_stamps = stamp_weights(self._source, [])
         self._checked: tuple[WeightVersion, PlannedModel] | None = None
-        self._staged: WeightVersion | None = None
+        self._staged: tuple[WeightVersion, Checkpoint] | None = None
         # The pairs of a new and a served tensor, by the address of the new one's storage.
         self._copies: defaultdict[int, list[tuple[Tensor, Tensor]]] = defaultdict(list)
         self._staged_weights: dict[int, Tensor] = {}
@@ -80,12 +85,13 @@ class WeightUpdater:
             for name in newest.names()[rank::ranks]:
                 check_values(newest, name, narrowest)
             self._check_tied_head(checkpoint)
+            self._warn_of_rounding(newest)
             self._checked = version, planned
             return self._unused(checkpoint, partial=version.is_partial)
 
     def stage(self, version: WeightVersion) -> None:
         """Load an update beside the served weights, unless that is done already."""
-        if self._staged == version:
+        if self._staged and self._staged[0] == version:
             return
         checked = self._checked
         self.discard()
@@ -97,12 +103,13 @@ class WeightUpdater:
             except Exception:
                 self.discard()
                 raise
-        self._staged = version
+        self._staged = version, planned.context.checkpoint
 
     @torch.no_grad()
     def apply(self) -> None:
         """Copy what is staged over the served tensors, freeing each piece as it goes."""
         assert self._staged
+        _, self.checkpoint = self._staged
         while self._copies:
             address, pairs = self._copies.popitem()
             for new, served in pairs:
@@ -191,6 +198,24 @@ class WeightUpdater:
             for rows in row_spans(newest, _HEAD)
         ):
             raise CoreError(f"Its {_HEAD} differs from {name}, but the model ties the two.")
+
+    def _warn_of_rounding(self, newest: Checkpoint) -> None:
+        """An engine that computes in fp32 may still store 16-bit matrices, as it found them."""
+        context = self._served.context
+        rounded = [
+            packing.element
+            for part, packing in context.parts.items()
+            if packing.element in ("bfloat16", "float16") and part.tensor in newest
+            if newest.describe(part.tensor)[0] == torch.float32
+        ]
+        if rounded and context.dtype == "float32" and not self._warned_of_rounding:
+            self._warned_of_rounding = True
+            log.warning(
+                "The update's fp32 matrices are rounded to %s, which the engine started with, so "
+                "its logprobs will differ from the trainer's. To keep fp32, start from an fp32 "
+                "checkpoint, or with --load-format dummy --hf-overrides %r.",
+                *(rounded[0], '{"dtype": "float32"}'),
+            )
 
     def _unused(self, checkpoint: UpdateCheckpoint, partial: bool) -> list[str]:
         """A whole checkpoint may also hold what the model ignored at start-up."""

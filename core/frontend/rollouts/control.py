@@ -1,19 +1,20 @@
 """Decides what the ranks must do to sleep, wake and change weights, for `LLM` and `AsyncLLM`."""
 
+import hashlib
 import logging
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
 
 from msgspec.structs import replace
 
-from core.engine.commands import Command, CommandError
+from core.engine.commands import CallRanks, CommandError
 from core.engine.rollouts.commands import (
     MEMORY_TAGS,
     ApplyWeights,
     CheckWeights,
+    ForgetPrefixes,
     SetSleep,
     StageWeights,
     WeightVersion,
@@ -27,9 +28,6 @@ from core.settings import EngineSettings
 
 log = logging.getLogger(__name__)
 
-CallRanks = Callable[[Command, str | None, Sequence[str]], list[Any]]
-"""Runs a command on every rank and waits for it, with the arguments of `ReplicaPool.call`."""
-
 _TAGS = ("weights", "kv_cache", "scheduling")
 
 
@@ -39,6 +37,8 @@ class Update:
 
     version: WeightVersion
     files: tuple[UpdateFiles, ...] = ()
+    salt: bytes = b""
+    """Joins the salt of its requests, so that they match no page of other weights in any tier."""
 
 
 class RolloutControl:
@@ -76,8 +76,15 @@ class RolloutControl:
 
     def reset_prefix_cache(self) -> None:
         """Change the salt of every later request, so that nothing cached before can match it in
-        any tier. The salt is random, since a tier may outlive this process."""
-        self._salt = secrets.token_bytes(16)
+        any tier. The salt is random, since a tier may outlive this process.
+
+        Servers that transfer pages must keep the same salt, so theirs empty the device's cache.
+        Unlike the other methods, this may be called at any time.
+        """
+        if self._settings.kv_transfer_config:
+            self._call(ForgetPrefixes(), None, ())
+        else:
+            self._salt = secrets.token_bytes(16)
 
     def add_salt(self, states: Iterable[RequestState]) -> None:
         for state in states if self._salt else ():
@@ -141,11 +148,6 @@ class RolloutControl:
                 )
             if self._source.pooling and self._source.pooling.dense:
                 raise CoreError("A model with Dense modules takes no updates. Restart the engine.")
-            if self._settings.kv_transfer_config:
-                raise CoreError(
-                    "With --kv-transfer-config, another server could continue a request with other "
-                    "weights. Restart the prefill and decode servers on the new ones."
-                )
             return open_update(weights, self._source, self._settings, self._registry)
 
     def stage(self, files: UpdateFiles, partial: bool) -> Update:
@@ -186,7 +188,7 @@ class RolloutControl:
                 reason := f"The engine stopped, since its ranks' weights may differ. {error}"
             )
             raise EngineDeadError(reason) from None
-        self.reset_prefix_cache()
+        self._salt = update.salt
         previous, self._current, self._weights_lost = self._current, update, False
         for files in previous.files:
             if files not in update.files:
@@ -207,7 +209,9 @@ class RolloutControl:
                 replaced |= older.names or set()
         includes_start = partial and current.version.includes_start
         stamps = [each.stamps for each in files]
-        return Update(WeightVersion(current.version.number + 1, stamps, includes_start), (*files,))
+        version = WeightVersion(current.version.number + 1, stamps, includes_start)
+        salt = hashlib.sha256(newest.identity + current.salt * partial).digest()
+        return Update(version, (*files,), salt)
 
     def _set_released(self, tags: frozenset[str]) -> None:
         # It is kept last, so that a restart loads the weights before it releases their memory.

@@ -1,6 +1,8 @@
 """Turns a weight update, from tensors or a folder, into files that every rank can read."""
 
+import hashlib
 import os
+import secrets
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -8,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from msgspec import structs
+from safetensors import SafetensorError, safe_open
 
 from core.engine.weight_files import FileStamp, stamp_weights
 from core.errors import CoreError, summarize
@@ -36,8 +39,10 @@ class UpdateFiles:
     """The files of one update."""
 
     stamps: list[FileStamp]
-    names: frozenset[str] | None = None
-    """The tensors in them, if they were written here."""
+    names: frozenset[str] | None
+    """The tensors in them, or None for PyTorch's files, which only the ranks can read."""
+    identity: bytes
+    """It differs for different weights. With --kv-transfer-config, it is equal for equal files."""
     folder: "tempfile.TemporaryDirectory[str] | None" = None
 
     def delete(self) -> None:
@@ -50,25 +55,57 @@ def open_update(
     weights: Weights, source: ModelSource, settings: EngineSettings, registry: Registry
 ) -> UpdateFiles:
     if isinstance(weights, str | os.PathLike):
-        return _open_folder(os.fspath(weights), source, settings, registry)
+        paths = _find_shards(os.fspath(weights), source, settings, registry)
+        return UpdateFiles(_stamp(source, paths), _read_names(paths), _identify(paths, settings))
     if not isinstance(weights, Iterable):
         raise CoreError(f"It is a {type(weights).__name__}. Pass a folder, or a state_dict().")
     folder = tempfile.TemporaryDirectory(prefix="core-weights-")
     try:
         paths, names = _write_shards(weights, Path(folder.name))
-        return UpdateFiles(_stamp(source, paths), frozenset(names), folder)
+        return UpdateFiles(
+            _stamp(source, paths), frozenset(names), _identify(paths, settings), folder
+        )
     except BaseException:
         folder.cleanup()
         raise
 
 
 def _stamp(source: ModelSource, paths: list[Path]) -> list[FileStamp]:
-    return stamp_weights(structs.replace(source, shards=[*map(str, paths)], commit=None), [])
+    update = structs.replace(source, shards=[*map(str, paths)], commit=None, drafter=None)
+    return stamp_weights(update, [])
 
 
-def _open_folder(
+def _identify(paths: list[Path], settings: EngineSettings) -> bytes:
+    """Hashing takes about as long as loading, so it is done only if another server must agree."""
+    if not settings.kv_transfer_config:
+        return secrets.token_bytes(32)
+    digests = hashlib.sha256()
+    for path in paths:
+        with path.open("rb") as file:
+            digests.update(hashlib.file_digest(file, "sha256").digest())
+    return digests.digest()
+
+
+def _read_names(paths: list[Path]) -> frozenset[str] | None:
+    if paths[0].suffix != ".safetensors":
+        return None
+    names = set[str]()
+    for path in paths:
+        try:
+            with safe_open(path, framework="numpy") as file:
+                names.update(file.keys())
+        except (OSError, SafetensorError) as error:
+            raise CoreError(
+                f"{path} is truncated or damaged ({summarize(error)}). Update only once the "
+                "trainer has finished saving."
+            ) from None
+    return frozenset(names)
+
+
+def _find_shards(
     name: str, source: ModelSource, settings: EngineSettings, registry: Registry
-) -> UpdateFiles:
+) -> list[Path]:
+    """Return the weight files of a folder, unless its config shows it to be another model's."""
     if not (name and os.path.isdir(folder := expand(name))):  # noqa: PTH112 (it never raises)
         raise CoreError(f"There is no folder {name[:300]!r}. Check the path.")
     repository = Repository(str(folder.absolute()), None, None)
@@ -85,12 +122,11 @@ def _open_folder(
         for key in _CONFIG_KEYS:
             if (found := new.config.get(key)) != (served := source.config.get(key)):
                 raise CoreError(f"Its config has {key} {found!r}, and the model has {served!r}.")
-    return UpdateFiles(_stamp(source, shards))
+    return shards
 
 
 def _write_shards(weights: Iterable[Any], folder: Path) -> tuple[list[Path], set[str]]:
     """Write the tensors a shard at a time, so that a generator need never hold them all."""
-    from safetensors import SafetensorError
     from safetensors.torch import save_file
 
     paths, names = list[Path](), set[str]()
