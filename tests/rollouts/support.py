@@ -9,13 +9,17 @@ from tests.support.oracle import reference_model, scored
 PROMPT = random_tokens(40)
 
 
-def trained(folder, seed=1):
-    """transformers' model of a folder, with every parameter changed."""
-    model, generator = reference_model(folder), torch.Generator().manual_seed(seed)
+def perturbed(model, seed=1, size=0.05):
+    generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for tensor in model.parameters():
-            tensor += 0.05 * torch.randn(tensor.shape, generator=generator)
+            tensor += size * torch.randn(tensor.shape, generator=generator)
     return model
+
+
+def trained(folder, seed=1):
+    """transformers' model of a folder, with every parameter changed."""
+    return perturbed(reference_model(folder), seed)
 
 
 def answer(llm, decode=6, prompt=PROMPT):

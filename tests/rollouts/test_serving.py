@@ -6,10 +6,13 @@ import signal
 
 import httpx
 import pytest
+from starlette.testclient import TestClient
 
 from core import AsyncLLM, SamplingParams
 from core.errors import EngineDeadError, InvalidRequestError
-from tests.api.mock_engine import mock_server
+from core_api.app import create_app
+from core_api.service import Service
+from core_api.settings import ServeSettings
 from tests.parallel.commands import Note
 from tests.parallel.test_equivalence import ranks
 from tests.rollouts.support import PROMPT, answer, trained
@@ -171,48 +174,60 @@ def test_every_rank_and_replica_is_updated(tmp_path, family, flags, settings):
         assert logprobs(llm) == pytest.approx(expected, abs=2e-4)
 
 
-def test_the_routes_are_off_by_default(tiny_llama):
-    with mock_server(tiny_llama, skip_tokenizer_init=True, enable_sleep_mode=True) as server:
+def client(llm, **flags):
+    settings = ServeSettings.create(model=llm.model_name, **flags)
+    return TestClient(create_app(Service(llm, settings, None), settings), "http://127.0.0.1")
+
+
+def test_the_routes_are_off_by_default(engine):
+    with client(engine) as http:
         for path in ("/sleep", "/wake_up", "/reset_prefix_cache", "/update_weights_from_disk"):
-            assert server.http.post(path).status_code == 404
+            assert http.post(path).status_code == 404
 
 
-def test_a_trainer_drives_a_server(tiny_llama, tmp_path):
-    (model := trained(tiny_llama)).save_pretrained(tmp_path / "new")
+def drive(http, folder, scratch):
+    """What a trainer does with the server of the model in `folder`."""
+
+    def serves(model):
+        body = {"prompt": PROMPT, "max_tokens": 5, "logprobs": 0, "return_token_ids": True}
+        (choice,) = http.post("/v1/completions", json=body).json()["choices"]
+        expected = expected_logprobs(model, PROMPT + choice["token_ids"])[len(PROMPT) - 1 :]
+        return choice["logprobs"]["token_logprobs"] == pytest.approx(expected.tolist(), abs=1e-4)
+
+    def update(path):
+        return http.post("/update_weights_from_disk", json={"model_path": str(path)})
+
+    (model := trained(folder, seed=4)).save_pretrained(scratch / "new")
+    version = update(folder).json()["weight_version"]
+    assert http.post("/sleep?level=2").json() == {"status": "sleeping"}
+    assert [http.get(path).status_code for path in ("/health", "/ready")] == [200, 503]
+    assert 'sleep_state="discard_all"} 1.0' in http.get("/metrics").text
+    http.post("/wake_up?tags=weights").raise_for_status()
+    assert http.get("/is_sleeping").json() == {"is_sleeping": True}
+    assert update(scratch / "new").json() == {"success": True, "weight_version": version + 1}
+    assert http.post("/wake_up?tags=kv_cache").json() == {"status": "awake"}
+    for path in ("/sleep?level=3", "/sleep?mode=never", "/wake_up?tags=all"):
+        assert http.post(path).status_code == 400, path
+    for path in (scratch / "absent", scratch, "~nobody-here/\0" + "x" * 5000):
+        assert update(path).status_code == 400, path
+    assert http.post("/collective_rpc", json={"method": "sleep"}).status_code == 400
+    assert http.post("/reset_prefix_cache").json() == {"success": True}
+    assert serves(model)
+    http.post("/collective_rpc", json={"method": "reload_weights"}).raise_for_status()
+    assert serves(reference_model(folder))
+
+
+def test_a_trainer_drives_the_routes(engine, tiny_llama, tmp_path):
+    with client(engine, server_dev_mode=True) as http:
+        drive(http, tiny_llama, tmp_path)
+
+
+@pytest.mark.full
+def test_a_trainer_drives_a_server_that_was_started_as_vllm_is(tiny_llama, tmp_path):
     flags = ["--skip-tokenizer-init", "--dtype=float32", "--enable-sleep-mode", "--max-num-seqs=4"]
     environment = os.environ | {"VLLM_SERVER_DEV_MODE": "1"}
     with (
         serve(tmp_path, tiny_llama, *flags, env=environment) as server,
         httpx.Client(base_url=server.url, timeout=120) as http,
     ):
-
-        def serves(model):
-            body = {"prompt": PROMPT, "max_tokens": 5, "logprobs": 0, "return_token_ids": True}
-            (choice,) = http.post("/v1/completions", json=body).json()["choices"]
-            expected = expected_logprobs(model, PROMPT + choice["token_ids"])[len(PROMPT) - 1 :]
-            return choice["logprobs"]["token_logprobs"] == pytest.approx(
-                expected.tolist(), abs=1e-4
-            )
-
-        assert http.post("/sleep?level=2").json() == {"status": "sleeping"}
-        assert [http.get(path).status_code for path in ("/health", "/ready")] == [200, 503]
-        assert 'sleep_state="discard_all"} 1.0' in http.get("/metrics").text
-        http.post("/wake_up?tags=weights").raise_for_status()
-        assert http.get("/is_sleeping").json() == {"is_sleeping": True}
-        updated = http.post("/update_weights_from_disk", json={"model_path": "new"})
-        assert updated.json() == {"success": True, "weight_version": 1}
-        assert http.post("/wake_up?tags=kv_cache").json() == {"status": "awake"}
-        for path, body in (
-            ("/sleep?level=3", None),
-            ("/sleep?mode=never", None),
-            ("/wake_up?tags=all", None),
-            ("/update_weights_from_disk", {"model_path": "absent"}),
-            ("/update_weights_from_disk", {"model_path": "~nobody-here/\0" + "x" * 5000}),
-            ("/update_weights_from_disk", {"model_path": "."}),
-            ("/collective_rpc", {"method": "sleep"}),
-        ):
-            assert http.post(path, json=body).status_code == 400, path
-        assert http.post("/reset_prefix_cache").json() == {"success": True}
-        assert serves(model)
-        http.post("/collective_rpc", json={"method": "reload_weights"}).raise_for_status()
-        assert serves(reference_model(tiny_llama))
+        drive(http, tiny_llama, tmp_path)

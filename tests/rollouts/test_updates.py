@@ -12,6 +12,7 @@ from core.errors import InvalidRequestError
 from tests.rollouts.support import PROMPT, answer, trained
 from tests.support import checkpoints
 from tests.support import quantized as q
+from tests.support.families import FAMILIES
 from tests.support.oracle import errors, tiny
 
 FULL = pytest.mark.full
@@ -63,6 +64,19 @@ def test_partial_updates_add_up_and_keep_only_the_files_that_they_need(
     assert len(list(tmp_path.iterdir())) == 3
     llm.update_weights(tied)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_trainer_may_delete_a_folder_once_a_partial_update_has_replaced_it(llm, tied, tmp_path):
+    llm.update_weights(tied)
+    for step in (1, 2, 3):
+        (model := trained(tied, seed=step)).save_pretrained(tmp_path / str(step))
+        shutil.rmtree(tmp_path / str(step - 1), ignore_errors=True)
+        llm.update_weights(tmp_path / str(step), partial=True)
+    assert errors(llm, model, PROMPT, 6).max() < 1e-4
+    shutil.rmtree(tmp_path / "3")
+    with pytest.raises(InvalidRequestError, match=r"3/model\.safetensors has changed"):
+        llm.update_weights({NORM: torch.ones(96)}, partial=True)
+    llm.update_weights(tied)
 
 
 def poisoned(tensor, value):
@@ -133,7 +147,7 @@ def case(family, quick=False, **settings):
     [
         case("llama", quantization="fp8", quick=True),
         case("deepseek-v3", quick=True),
-        case("qwen3-next", quick=True),
+        case("qwen3-next"),
         case("llama", dtype="bfloat16"),
         case("llama", model_impl="transformers"),
         case("llama", platform="reference"),
@@ -156,7 +170,7 @@ def test_an_update_gives_the_bits_of_a_start_on_it(tmp_path, family, settings):
         assert answer(llm) == expected
 
 
-def test_a_wider_update_is_rounded_to_the_served_dtype(tmp_path):
+def test_a_wider_update_is_rounded_to_the_served_dtype(tmp_path, caplog):
     old = checkpoints.write(tmp_path / "old", "llama", torch.bfloat16)
     state = {k: v if v.dim() > 1 else v.bfloat16() for k, v in trained(old).state_dict().items()}
     shutil.copytree(old, tmp_path / "new")
@@ -165,7 +179,9 @@ def test_a_wider_update_is_rounded_to_the_served_dtype(tmp_path):
         with pytest.raises(InvalidRequestError, match="whole update before a partial"):
             llm.update_weights(state, partial=True)
         llm.update_weights(state)
+        llm.update_weights(state)
         assert answer(llm) == answer(fresh)
+    assert caplog.text.count("rounded to bfloat16") == 1
 
 
 def test_a_quantised_checkpoint_takes_updates_in_its_own_format(tmp_path):
@@ -194,10 +210,17 @@ def test_a_new_static_scale_is_refused(tmp_path):
             llm.update_weights({name: torch.tensor(0.25)}, partial=True)
 
 
-@FULL
-def test_experts_are_taken_as_transformers_holds_them_in_memory(tmp_path):
-    for family in ("qwen3-moe", "mixtral", "deepseek-v3"):
-        model = trained(folder := checkpoints.write_family(tmp_path / family, family))
-        with tiny(folder, dtype="float32") as llm:
-            llm.update_weights(model.state_dict())
-            assert errors(llm, model, PROMPT, 6).max() < 2e-4
+@pytest.mark.parametrize(
+    "family",
+    [pytest.param(e, marks=[FULL] * (e != "mixtral")) for e in FAMILIES if e != "deepseek-v4"],
+)
+def test_tensors_are_taken_as_transformers_holds_them_in_memory(tmp_path, family):
+    """It renames some of them when it saves, and takes its stacks of experts apart."""
+    model = trained(folder := checkpoints.write_family(tmp_path / "old", family))
+    model.save_pretrained(tmp_path / "new")
+    with tiny(folder) as llm:
+        llm.update_weights(model.state_dict(), partial=True)
+        from_memory = answer(llm, 2)
+        for weights in (model.state_dict(), tmp_path / "new"):
+            llm.update_weights(weights)
+            assert answer(llm, 2) == from_memory
