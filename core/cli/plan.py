@@ -187,6 +187,9 @@ def _as_text(r: Report) -> str:
     lines.append("")
     if r.problem:
         return "\n".join([*lines, f"It does not fit. {printable(r.problem)}"])
+    if not r.cache_bytes_per_request_per_device:  # an encoder, which has no decoding either
+        lines.append(f"There is no cache. A request may have {r.max_model_len:,} tokens.")
+        return "\n".join(lines)
     lines += [
         f"Cache: {r.kv_tokens:,} tokens, at {size(r.kv_bytes_per_token_per_device)} on a device",
         *(

@@ -251,6 +251,8 @@ def test_a_quantised_copy_keeps_its_modules(projected, tmp_path):
 
 
 def test_an_encoder_is_planned_with_no_cache(projected, capsys):
+    assert main(["plan", projected[0]]) == 0
+    assert f"no cache. A request may have {MAX_LEN} tokens" in capsys.readouterr().out
     assert main(["plan", projected[0], "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert (report["max_model_len"], report["kv_bytes_per_token_per_device"]) == (MAX_LEN, 0)
