@@ -18,14 +18,10 @@ from torch import nn
 from core.errors import CoreError, StartupError, UnsupportedModelError, summarize
 from core.ipc import heartbeat
 from core.layers import CachingLayer, Context, Experts, Layer, Model, ModelConfig, Stack
-from core.layers.lora import LoraLayers
 from core.layers.shared_experts import join_shared_experts
-from core.loading.checkpoints import open_checkpoint
+from core.loading.context import drafter_context, open_context
 from core.loading.drafter import drafter_settings, unsuitable
-from core.loading.dummy import DummyFormat
-from core.loading.older_formats import OriginalPackings
 from core.loading.pooling_head import add_pooler
-from core.loading.quantization import method_of, readers_of
 from core.loading.read_ahead import ReadAhead
 from core.loading.refusal import Obstacles, cause
 from core.loading.shards import ShardedCheckpoint
@@ -38,7 +34,7 @@ from core.platforms.reference import ReferencePlatform
 from core.platforms.resources import release_freed_memory, usable_cores
 from core.plugins import Registry
 from core.settings import EngineSettings
-from core.weights import Checkpoint, Unquantized, WeightFormat
+from core.weights import Checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -83,13 +79,13 @@ class PlannedModel:
         if make_context:
             context: Context | None = make_context(model)
         else:
-            context = obstacles.check(_context, source, model, platform, registry, groups)
+            context = obstacles.check(open_context, source, model, platform, registry, groups)
         if not context:  # the layers can still be checked against the config
             plain = structs.replace(source, shards=None, reader=None, quantizer=None)
-            context = _context(plain, model, platform, registry, groups)
+            context = open_context(plain, model, platform, registry, groups)
 
         if target:
-            context = _beside(context, target.context)
+            context = drafter_context(context, target.context)
 
         planned, checkpoint = cls(model, context, mtp), context.checkpoint
         planned = replace(planned, image_refusal=add_vision_tower(model, source, context, registry))
@@ -219,16 +215,6 @@ def _model_class(
     return lambda config: kind(config, target.model)
 
 
-def _beside(context: Context, target: Context) -> Context:
-    """A drafter computes in its target's precision, and shares its kernels where it is loaded.
-    It takes none of the target's adapters."""
-    context = replace(context, lora=LoraLayers(allowed=False))
-    sites = target.sites if target.groups.stages.last else {}
-    return replace(
-        context, precision=target.precision, max_model_len=target.max_model_len, sites=sites
-    )
-
-
 @contextmanager
 def _building(source: ModelSource, final: bool = True) -> Iterator[None]:
     """Run a model's own code on the meta device. A `final` failure is one that no flag mends."""
@@ -314,42 +300,3 @@ def _add_mtp(model: Model, source: ModelSource, settings: EngineSettings) -> nn.
             "with any model."
         )
     return layer
-
-
-def _context(
-    source: ModelSource, model: Model, platform: Platform, registry: Registry, groups: Groups
-) -> Context:
-    settings = platform.settings
-    # A quantised checkpoint whose config names no dtype has its other tensors in bf16.
-    stored = source.config.get("dtype") or ("bfloat16" if source.reader else "float32")
-    precision = platform.precision(stored)
-    if settings.kv_cache_dtype == "fp8":
-        precision = replace(precision, cache=f"float8_{platform.quantization.fp8}")
-    elif settings.kv_cache_dtype != "auto":
-        precision = replace(precision, cache=settings.kv_cache_dtype)
-
-    checkpoint = open_checkpoint(source, model, registry, stored)
-    weights = open_format(source, checkpoint, settings, registry)
-    max_len = settings.max_model_len or source.max_len
-    return Context(platform, precision, checkpoint, weights, max_len, groups)
-
-
-def open_format(
-    source: ModelSource, checkpoint: Checkpoint, settings: EngineSettings, registry: Registry
-) -> WeightFormat:
-    """Return the format that reads a checkpoint's matrices, and quantises them if -q asks."""
-    weights: WeightFormat = Unquantized(checkpoint)
-    if source.reader:
-        config = source.config["quantization_config"]
-        earlier: list[WeightFormat] = []
-        for entry in readers_of(str(method_of(config)), registry):
-            weights = registry.load(str(entry.reads))(checkpoint, config, *earlier)
-            earlier = [weights]
-    if source.quantizer:
-        quantizer = registry.load(source.quantizer)
-        if source.reader and not getattr(quantizer, "knows_all_packings", False):
-            weights = OriginalPackings(weights, str(settings.quantization))
-        weights = quantizer(weights, settings)
-    if checkpoint.synthetic:
-        weights = DummyFormat(weights)
-    return weights

@@ -33,7 +33,8 @@ from core.layers.lora import LoraLayers
 from core.layers.quantized_inputs import QuantizedInputs
 from core.layers.vision import find_tower
 from core.loading.checkpoints import open_checkpoint
-from core.loading.model import PlannedModel, open_format
+from core.loading.context import open_format
+from core.loading.model import PlannedModel
 from core.loading.shards import ShardedCheckpoint
 from core.loading.source import ModelSource
 from core.log import size
