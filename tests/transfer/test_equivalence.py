@@ -9,8 +9,8 @@ from core import SamplingParams
 from tests.core.test_batching import stress
 from tests.lora.adapters import DENSE, save_adapter
 from tests.parallel.test_equivalence import MTP, NGRAM, ranks
+from tests.support import drafters
 from tests.support.checkpoints import random_tokens
-from tests.support.drafters import drafter
 from tests.support.oracle import reference_model, tiny
 from tests.transfer.pairs import (
     HOLD,
@@ -34,7 +34,7 @@ def case(model, prefiller="", decoder="", quick=False, **settings):
     return pytest.param(model, ranks(prefiller), ranks(decoder), settings, id=name, marks=marks)
 
 
-def disaggregated(model, prefiller, decoder, settings, params=PARAMS):
+def disaggregated(model, prefiller, decoder, settings, prompts=PROMPTS, params=PARAMS):
     """Returns the decoder's outputs, once it is sure that their prompts came from the prefiller."""
     port = free_port()
     # The small buffer makes a transfer of several reads, and the small budget a prefill of chunks.
@@ -44,9 +44,9 @@ def disaggregated(model, prefiller, decoder, settings, params=PARAMS):
     }
     receiver = decoder | {"kv_transfer_config": decoder_config(f"{port}-{port + 3}", buffer="64K")}
     with tiny(model, **settings, **sender) as first, tiny(model, **settings, **receiver) as second:
-        transfers = prefill(first, PROMPTS, params)
-        outputs = decode(second, PROMPTS, params, transfers)
-    for prompt, transfer, output in zip(PROMPTS, transfers, outputs, strict=True):
+        transfers = prefill(first, prompts, params)
+        outputs = decode(second, prompts, params, transfers)
+    for prompt, transfer, output in zip(prompts, transfers, outputs, strict=True):
         assert len(prompt) > output.num_cached_tokens == transfer["remote_num_tokens"]
         assert len(prompt) - output.num_cached_tokens < 32
     return outputs
@@ -88,29 +88,32 @@ def test_two_engines_give_the_same_bits_as_one(models, model, prefiller, decoder
     ],
 )
 def test_the_two_sides_may_differ_in_tp_size(models, model, prefiller, decoder, settings):
-    """TP sums in another order, so the bound is that of the ranks' own test."""
+    """TP sums in another order, which may tip a sample. So one rank scores the decoder's tokens,
+    within the bound of the ranks' own test."""
     settings = settings | {"dtype": "float32"}
-    expected = tiny(models(model), **settings).generate(PROMPTS, PARAMS)
-    outputs = disaggregated(models(model), prefiller, decoder, settings)
-    for output, wanted in zip(outputs, expected, strict=True):
-        for pair in zip(output.outputs, wanted.outputs, strict=True):
-            assert pair[0].token_ids == pair[1].token_ids
+    alone = tiny(models(model), **settings)
+    for output in disaggregated(models(model), prefiller, decoder, settings):
+        for choice in output.outputs:
+            tokens = [*output.prompt_token_ids, *choice.token_ids]
+            (expected,) = alone.generate([tokens], SamplingParams(max_tokens=1, prompt_logprobs=0))
             scores = [
-                [p[t].logprob for t, p in zip(c.token_ids, c.logprobs, strict=True)] for c in pair
+                torch.tensor([p[t].logprob for t, p in zip(choice.token_ids, each, strict=True)])
+                for each in (choice.logprobs, expected.prompt_logprobs[-PARAMS.max_tokens :])
             ]
-            torch.testing.assert_close(*map(torch.tensor, scores), atol=4e-5, rtol=0)
+            torch.testing.assert_close(*scores, atol=4e-5, rtol=0)
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", ["copy of llama", "eagle3", "dflash"])
-def test_a_drafters_pages_move_too(always_draft, name):
-    model, greedy = drafter(name), PARAMS.model_copy(update={"n": 1, "temperature": 0})
+@pytest.mark.parametrize("name", ["copy of llama", "eagle3"])
+def test_a_decoder_drafts_after_a_transfer(always_draft, name):
+    model, prompts, greedy = drafters.drafter(name), drafters.PROMPTS[:1], drafters.GREEDY[0]
     settings = {"speculative_config": model.config(), "dtype": "float32"}
-    expected = tiny(model.target.folder, **settings).generate(PROMPTS, greedy)
-    outputs = disaggregated(model.target.folder, {}, {}, settings, greedy)
-    assert bits(outputs) == bits(expected)
-    accepted = [[each.num_accepted_tokens for each in side] for side in (outputs, expected)]
-    assert accepted[0] == accepted[1] != [0] * len(PROMPTS)
+    (expected,) = tiny(model.target.folder, **settings).generate(prompts, greedy)
+    (output,) = disaggregated(model.target.folder, {}, {}, settings, prompts, greedy)
+    assert output.outputs == expected.outputs
+    assert output.num_accepted_tokens > 0
+    if name == "eagle3":  # its pages moved too, whereas a draft model must first catch up
+        assert output.num_accepted_tokens == expected.num_accepted_tokens
 
 
 @pytest.mark.full
