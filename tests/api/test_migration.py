@@ -127,7 +127,7 @@ def test_what_a_line_means(parse, line, settings):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("--dspark-config '{}'", "DSpark drafters are not supported"),
+        ('--dspark-config {"a":1}', "DSpark drafters are not supported"),
         ("--limit-mm-per-prompt.video 4", "Core serves no .video."),
         ("--load-format mistral", "Mistral's own format"),
         ("--generation-config ./folder", "--override-generation-config"),

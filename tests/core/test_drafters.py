@@ -139,7 +139,7 @@ def test_a_draft_model_that_sits_steps_out_catches_up_exactly(monkeypatch, overl
     monkeypatch.setattr(DraftPolicy, "_best", lambda *_: (DRAFTS, 99.0 * next(paying)))
     monkeypatch.setattr(InputBuilder, "spans", lambda *call: passes.append(call) or spans(*call))
     oracle, requests = drafter("copy of llama"), crowd(8)
-    llm = drafting(oracle, num_gpu_blocks_override=22, max_model_len=128, async_scheduling=overlap)
+    llm = drafting(oracle, num_gpu_blocks_override=18, max_model_len=128, async_scheduling=overlap)
     for _ in range(2):  # the second round hits pages that the draft model may never have filled
         outputs = check_drafts(oracle, llm, *requests, every=5)
         assert answers(outputs) == answers(oracle.target.llm.generate(*requests))
