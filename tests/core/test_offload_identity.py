@@ -3,6 +3,7 @@
 Each test first shows a hit, and then that one change turns it into a miss.
 """
 
+import json
 import os
 import shutil
 
@@ -15,6 +16,8 @@ from core.loading.model import PlannedModel
 from core.loading.peft import read_adapter
 from core.settings import EngineSettings
 from tests.core.test_offload import GREEDY, HOST, PROMPT, SMALL
+from tests.images.checkpoints import checkpoint
+from tests.images.pictures import noise
 from tests.lora.adapters import ATTENTION, rewrite, save_adapter
 from tests.rollouts.support import trained
 from tests.support import checkpoints
@@ -156,3 +159,18 @@ def test_adapters(tiny_llama, restart, tmp_path):
         assert found == [HIT, 0, 0, 0]
         assert cached(llm, {"prompt_token_ids": PROMPT, "cache_salt": digest}) == 0
     assert restart(tiny_llama, lora_request=renamed, enable_lora=True, lora_dtype="bfloat16") == 0
+
+
+def test_images(restart, tmp_path):
+    model = checkpoint("idefics3")
+    folder = shutil.copytree(model.folder, tmp_path / "model")
+
+    def found(seed):
+        text = f"{model.family.written}What is in this picture? Answer at length."
+        prompt = {"prompt": text, "multi_modal_data": {"image": [noise(seed=seed)]}}
+        return bool(restart(folder, prompt, skip_tokenizer_init=False))
+
+    assert [found(0), found(0), found(1)] == [False, True, False]
+    options = model.family.options | {"image_mean": [0.5, 0.5, 0.5]}
+    (folder / "preprocessor_config.json").write_text(json.dumps(options))
+    assert not found(0)
