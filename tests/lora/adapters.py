@@ -76,7 +76,9 @@ def assert_matches_peft(llm, adapters, limit=LIMIT, **options):
     """The last of `adapters` is the base model, from which every other must be far."""
     outputs = generate(llm, adapters, **options)
     for output, adapter in zip(outputs, adapters, strict=True):
-        assert differences(output, adapter.oracle, NEW_TOKENS).max() < limit
+        error = differences(output, adapter.oracle, NEW_TOKENS).max()
+        print(f"{adapter.request and adapter.request.lora_name}: {error:.1e}")
+        assert error < limit
         if adapter.request:
             assert differences(output, adapters[-1].oracle, NEW_TOKENS).max() > max(0.02, 3 * limit)
     return outputs

@@ -15,6 +15,7 @@ from tests.lora.adapters import (
     ATTENTION,
     DENSE,
     EXPERTS,
+    LIMIT,
     MLA,
     Adapter,
     assert_matches_peft,
@@ -23,6 +24,7 @@ from tests.lora.adapters import (
     rewrite,
     write_adapter,
 )
+from tests.lora.conftest import CONFIGS
 from tests.support import checkpoints
 from tests.support.checkpoints import random_tokens, write_family
 from tests.support.gpus import write_model
@@ -37,12 +39,27 @@ TIED = {"target_modules": ["embed_tokens", "q_proj"], "ensure_weight_tying": Tru
 WITH_EXPERTS = {"target_modules": ATTENTION, "target_parameters": EXPERTS}
 
 
-def test_four_adapters_and_the_base_in_one_batch(llm, adapters):
-    together = assert_matches_peft(llm, adapters)
+def assert_right_together_and_alone(llm, adapters, limit):
+    together = assert_matches_peft(llm, adapters, limit)
     for output, adapter in zip(together, adapters, strict=True):
         llm.reset_prefix_cache()
         (alone,) = llm.generate(output.prompt_token_ids, scoring(6), lora_request=adapter.request)
         assert torch.equal(scored(alone), scored(output))
+
+
+def test_four_adapters_and_the_base_in_one_batch(llm, adapters):
+    assert_right_together_and_alone(llm, adapters, LIMIT)
+
+
+@FULL
+def test_a_real_model(tmp_path):
+    model = checkpoints.SMOL
+    written = [
+        write_adapter(model, tmp_path / name, seed, std=0.02, **config)
+        for seed, (name, config) in enumerate(CONFIGS.items())
+    ]
+    with tiny(model, **LORA | {"max_loras": 4}, max_model_len=256) as engine:
+        assert_right_together_and_alone(engine, [*written, no_adapter(model)], 2e-3)
 
 
 def test_the_base_has_the_bits_of_an_engine_without_lora(llm, tiny_llama, adapters):

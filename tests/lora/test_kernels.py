@@ -23,6 +23,7 @@ from tests.lora.adapters import (
 )
 from tests.plugins.triton_kernels.test_compiled import ROOT, SHALLOW, compiling, report
 from tests.support import checkpoints
+from tests.support.families import DEEPSEEK
 from tests.support.gpus import emulating, write_model
 from tests.support.oracle import tiny
 
@@ -45,7 +46,9 @@ def test_graphs_serve_an_adapter_that_was_loaded_after_their_capture(tmp_path):
 
 @FULL
 def test_mla_and_experts_in_fp32(tmp_path):
-    base = checkpoints.write_family(tmp_path / "base", "deepseek-v3")
+    few = {"n_routed_experts": 2, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
+    few |= {"num_hidden_layers": 1, "first_k_dense_replace": 0}
+    base = checkpoints.write(tmp_path / "base", "deepseek_v3", **DEEPSEEK | few)
     adapter = write_adapter(base, tmp_path / "a", target_modules=MLA, target_parameters=EXPERTS)
     small = SMALL | {"enforce_eager": True}
     with tiny(base, dtype="float32", strict_kernels=True, **emulating("sm_90"), **small) as llm:
@@ -87,4 +90,5 @@ def test_no_step_reads_the_device_or_needs_a_variant_that_was_not_tried_and_warm
     output = subprocess.check_output([*command, json.dumps(settings)], env=compiling(), cwd=ROOT)
     found = json.loads(output)
     assert any("shrink" in variant for variant in found["served"])
-    assert (found["unwarmed"], found["untried"]) == ([], [])
+    assert not found["unwarmed"], "\n".join(found["unwarmed"])
+    assert not found["untried"], "\n".join(found["untried"])

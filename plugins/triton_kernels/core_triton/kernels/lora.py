@@ -26,24 +26,27 @@ def _find_rows(
     ids: tl.tensor,
     places: tl.tensor,
     tokens: tl.tensor,
-    WIDTH: tl.constexpr,
-    MATRICES: tl.constexpr,
+    width: tl.tensor,
+    count: tl.tensor,
     ROWS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Return this program's matrix or -1, which of its tile's rows use that, and their places."""
+    """Return this program's matrix or -1, which of its tile's rows use that, and their places.
+
+    A token has `width` rows, and a slot has `count` matrices.
+    """
     token = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    j, nth = tl.program_id(1) % WIDTH, tl.program_id(1) // WIDTH
-    place, own = token * WIDTH + j, tl.zeros((ROWS,), tl.int32) + j
+    j, nth = tl.program_id(1) % width, tl.program_id(1) // width
+    place, own = token * width + j, tl.zeros((ROWS,), tl.int32) + j
     if ids is not None:
         own = tl.load(ids + place, token < tokens, 0)
     if places is not None:
         place = tl.load(places + place, token < tokens, 0)
     slot = tl.load(slots + token, token < tokens, -1)
-    matrices = tl.where((slot >= 0) & (own < MATRICES), slot * MATRICES + own, -1)
+    matrices = tl.where((slot >= 0) & (own < count), slot * count + own, -1)
     matrix = tl.max(matrices)
     for _ in range(nth):
         matrix = tl.max(tl.where(matrices < matrix, matrices, -1))
-    return matrix.to(tl.int64), (matrices == matrix)[:, None], place.to(tl.int64)[:, None]
+    return matrix.to(tl.int64), (matrices == matrix)[:, None], place[:, None]
 
 
 @kernel
@@ -58,8 +61,8 @@ def shrink(
     ids: tl.pointer_type,
     places: tl.pointer_type,
     tokens: tl.int32,
-    WIDTH: tl.constexpr,
-    MATRICES: tl.constexpr,
+    width: tl.int32,
+    count: tl.int32,
     SECTIONS: tl.constexpr,
     MAX_RANK: tl.constexpr,
     SPLITS: tl.constexpr,
@@ -69,13 +72,13 @@ def shrink(
     DEPTH: tl.constexpr,
 ) -> None:
     """Fill low [rows, sections, splits, rank] with each split's part of x times A."""
-    matrix, used, place = _find_rows(slots, ids, places, tokens, WIDTH, MATRICES, ROWS)
+    matrix, used, place = _find_rows(slots, ids, places, tokens, width, count, ROWS)
     split, section = tl.program_id(2) % SPLITS, tl.program_id(2) // SPLITS % SECTIONS
     first = tl.program_id(2) // (SPLITS * SECTIONS) * RANKS
     rank = tl.load(ranks + matrix * SECTIONS + section, matrix >= 0, 0)
     if first < rank:
         r = first + tl.arange(0, RANKS)[None, :]
-        rows = x + place // WIDTH * token_stride + place % WIDTH * row_stride
+        rows = x + place // width * token_stride + place % width * row_stride
         factor = a + ((matrix * SECTIONS + section) * MAX_RANK + r) * INPUTS
         sums = tl.zeros((ROWS, RANKS), tl.float32)
         for start in range(split * DEPTH, INPUTS, SPLITS * DEPTH):
@@ -86,7 +89,7 @@ def shrink(
                 sums = dot(values.to(tl.float32), weights.to(tl.float32), sums)
             else:
                 sums = dot(values, weights, sums)
-        at = ((place * SECTIONS + section) * SPLITS + split) * MAX_RANK + r
+        at = ((place.to(tl.int64) * SECTIONS + section) * SPLITS + split) * MAX_RANK + r
         tl.store(low + at, sums, used & (r < rank))
 
 
@@ -103,8 +106,8 @@ def expand(
     ids: tl.pointer_type,
     places: tl.pointer_type,
     tokens: tl.int32,
-    WIDTH: tl.constexpr,
-    MATRICES: tl.constexpr,
+    width: tl.int32,
+    count: tl.int32,
     SECTIONS: tl.constexpr,
     MAX_RANK: tl.constexpr,
     SPLITS: tl.constexpr,
@@ -115,7 +118,7 @@ def expand(
     ALIGNMENT: tl.constexpr,
 ) -> None:
     """Add the sum of low's splits, times B, to out."""
-    matrix, used, place = _find_rows(slots, ids, places, tokens, WIDTH, MATRICES, ROWS)
+    matrix, used, place = _find_rows(slots, ids, places, tokens, width, count, ROWS)
     section = tl.program_id(2) % SECTIONS
     # The rounding changes no bound. It shows the compiler that wide loads are aligned.
     start = tl.load(bounds + section) // ALIGNMENT * ALIGNMENT
@@ -124,7 +127,7 @@ def expand(
     rank = tl.load(ranks + matrix * SECTIONS + section, matrix >= 0, 0)
     if (rank > 0) & (start < stop):
         column = start + tl.arange(0, COLUMNS)[None, :]
-        parts = low + (place * SECTIONS + section) * SPLITS * MAX_RANK
+        parts = low + (place.to(tl.int64) * SECTIONS + section) * SPLITS * MAX_RANK
         sums = tl.zeros((ROWS, COLUMNS), tl.float32)
         for first in range(0, rank, RANKS):
             r = first + tl.arange(0, RANKS)
@@ -138,7 +141,7 @@ def expand(
                 sums = dot(values, weights.to(tl.float32), sums)
             else:
                 sums = dot(narrow(values, weights.dtype), weights, sums)
-        at = out + place // WIDTH * token_stride + place % WIDTH * row_stride + column
+        at = out + place // width * token_stride + place % width * row_stride + column
         total = tl.load(at, used & (column < stop), 0.0).to(tl.float32) + sums
         tl.store(at, narrow(total, out.dtype.element_ty), used & (column < stop))
 
@@ -157,8 +160,9 @@ def lora(
     distinct = min(_ROWS, slot_count * (1 if ids is None else matrices))
     grid = (cdiv(tokens, _ROWS), width * distinct)
     low = x.new_empty(tokens * width, sections, splits, max_rank, dtype=torch.float32)
-    rows = (weight.ranks, slots, None if ids is None else ids.contiguous(), places, tokens)
-    shape = {"WIDTH": width, "MATRICES": matrices, "SECTIONS": sections, "MAX_RANK": max_rank}
+    ids = None if ids is None else ids.contiguous()
+    rows = (weight.ranks, slots, ids, places, tokens, width, matrices)
+    shape = {"SECTIONS": sections, "MAX_RANK": max_rank}
     shape |= {"SPLITS": splits, "ROWS": _ROWS, "RANKS": ranks}
     launch(
         shrink,
