@@ -107,7 +107,7 @@ def test_a_partial_update_keeps_the_mtp_layer_that_a_trainer_lacks(tmp_path):
         assert output.num_accepted_tokens > 0.2 * output.num_drafted_tokens
 
 
-@pytest.mark.parametrize("tier", ["host", "disk"])
+@pytest.mark.parametrize("tier", [pytest.param("host", marks=FULL), "disk"])
 def test_offloaded_pages_outlast_sleep_and_serve_no_other_weights(tiny_llama, tmp_path, tier):
     def run(llm):
         """Answer the prompt, and then push its pages off the device."""
@@ -158,9 +158,8 @@ def test_pages_are_transferred_only_between_servers_with_the_same_weights(tiny_l
         assert run() == (0, new)
 
 
-@pytest.mark.parametrize(
-    "name", ["qwen3.5", *(pytest.param(each, marks=FULL) for each in ("gemma3", "idefics3"))]
-)
+@FULL
+@pytest.mark.parametrize("name", ["qwen3.5", "gemma3", "idefics3"])
 def test_a_vision_tower_is_updated_and_encodes_its_images_again(name):
     old, picture = vision.checkpoint(name), noise(40, 40)
     new, chat = copy.copy(old), [said("What is ", picture)]

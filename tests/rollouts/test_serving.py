@@ -141,14 +141,13 @@ def test_a_restart_refuses_if_the_current_version_is_gone(tiny_llama, tmp_path):
             answer(llm)
 
 
-@pytest.mark.full
 @pytest.mark.parametrize(
     ("family", "flags", "settings"),
     [
         ("llama-tied-biased", "tp2", {"quantization": "fp8"}),
-        ("llama-tied-biased", "pp2", {}),
-        ("llama", "dp2", {}),
-        ("mixtral", "dp2 dpa ep", {}),
+        pytest.param("llama-tied-biased", "pp2", {}, marks=pytest.mark.full),
+        pytest.param("llama", "dp2", {}, marks=pytest.mark.full),
+        pytest.param("mixtral", "dp2 dpa ep", {}, marks=pytest.mark.full),
     ],
 )
 def test_every_rank_and_replica_is_updated(tmp_path, family, flags, settings):

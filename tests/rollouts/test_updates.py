@@ -146,7 +146,7 @@ def case(family, quick=False, **settings):
     ("family", "settings"),
     [
         case("llama", quantization="fp8", quick=True),
-        case("deepseek-v3", quick=True),
+        case("deepseek-v3"),
         case("qwen3-next"),
         case("llama", dtype="bfloat16"),
         case("llama", model_impl="transformers"),
