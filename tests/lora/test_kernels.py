@@ -21,7 +21,8 @@ from tests.lora.adapters import (
     no_adapter,
     write_adapter,
 )
-from tests.plugins.triton_kernels.test_compiled import ROOT, SHALLOW, compiling, report
+from tests.lora.builds import SPECS
+from tests.plugins.triton_kernels.test_compiled import ROOT, SHALLOW, compiling
 from tests.support import checkpoints
 from tests.support.families import DEEPSEEK
 from tests.support.gpus import emulating, write_model
@@ -69,17 +70,12 @@ def test_over_fp8_weights_in_bf16(tmp_path):
 
 @FULL
 @pytest.mark.parametrize("target", ["gfx942", "gfx950", "sm_90"])
-@pytest.mark.parametrize(
-    ("model", "flags"),
-    [("llama-3.1-8b", "--max-lora-rank 64"), ("deepseek-r1", "-tp 8")],
-)
-def test_the_kernels_compile(model, flags, target):
-    flags += f" --target {target} --strict-kernels --enable-lora --max-loras 4"
-    rows, _ = report(model, f"{flags} --max-num-batched-tokens 32 --max-num-seqs 1")
-    rows = [row for row in rows if row["op"] == "lora"]
-    assert {row["kernel"] for row in rows} == {"shrink", "expand"}
-    assert all(row["spills"] == "0" for row in rows), rows
-    print(len(rows), {(row["kernel"], row["matrix"], row["loads"]) for row in rows})
+def test_the_kernels_compile(target):
+    command = [sys.executable, "-m", "tests.lora.builds", target]
+    builds = json.loads(subprocess.check_output(command, env=compiling(), cwd=ROOT))
+    assert len({(each["layer"], each["kernel"]) for each in builds}) == 2 * len(SPECS)
+    assert not [each for each in builds if each["fault"] or each["spills"]]
+    assert all(each["matrix"] for each in builds if each["layer"] != "router")  # that is in fp32
 
 
 @FULL

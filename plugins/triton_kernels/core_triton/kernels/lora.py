@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from core.ops import LoraWeight
-from core_triton.kernels.launch import cdiv, ceil_pow2, kernel, launch, unit_stride
+from core_triton.kernels.launch import cdiv, ceil_pow2, kernel, launch, register_limit, unit_stride
 from core_triton.kernels.numerics import dot, narrow
 
 _ROWS, _DEPTH, _COLUMNS = 16, 64, 128
@@ -163,7 +163,7 @@ def lora(
     ids = None if ids is None else ids.contiguous()
     rows = (weight.ranks, slots, ids, places, tokens, width, matrices)
     shape = {"SECTIONS": sections, "MAX_RANK": max_rank}
-    shape |= {"SPLITS": splits, "ROWS": _ROWS, "RANKS": ranks}
+    shape |= {"SPLITS": splits, "ROWS": _ROWS, "RANKS": ranks} | register_limit(warps=4)
     launch(
         shrink,
         (*grid, splits * sections * cdiv(max_rank, ranks)),
