@@ -4,8 +4,7 @@
 
 Each distinct line for a family that Core serves is checked for its flags, their values, its parsers
 and its -q. No model is read. A shell variable stands for a plausible value, and a `--config` file,
-which the recipes do not ship, is left out. Lines that need a feature that Core lacks
-altogether (images, draft models, LoRA, pooling, offloading, KV transfer) are counted apart.
+which the recipes do not ship, is left out.
 """
 
 import logging
@@ -31,7 +30,6 @@ SERVED = re.compile(
     r"|Qwen(2\.5|3)(?!-TTS|-ASR)|Nemotron-(3|Nano)(?!.*VL)",
     re.IGNORECASE,
 )
-MISSING_FEATURE = re.compile(r"Images, audio|Draft models|LoRA|Embedding, s|KV transfer|Offloading")
 
 
 def launch_lines(path: Path) -> Iterator[tuple[str, ...]]:
@@ -76,12 +74,9 @@ def main(root: Path) -> None:
             check(with_values(line), registry)
             counts["accepted"] += 1
         except StartupError as refusal:
-            apart = MISSING_FEATURE.search(str(refusal))
-            counts["need a missing feature" if apart else "refused"] += 1
-            if not apart:
-                print(f"{page.relative_to(root)}: {str(refusal)[:100]}")
-    share = counts["accepted"] / (counts["accepted"] + counts["refused"])
-    print(f"{dict(counts)}: {share:.1%} of the rest are accepted")
+            counts["refused"] += 1
+            print(f"{page.relative_to(root)}: {str(refusal)[:100]}")
+    print(f"{dict(counts)}: {counts['accepted'] / counts.total():.1%} are accepted")
 
 
 if __name__ == "__main__":

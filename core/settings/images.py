@@ -20,9 +20,10 @@ def _counts(value: Any) -> Any:
     return {kind: count for kind, count in counts.items() if count is not None}
 
 
-def _only_images(counts: dict[str, int]) -> dict[str, int]:
-    for kind in (kind for kind, count in counts.items() if count and kind != "image"):
-        raise ValueError(f'takes a limit for "image". Core serves no {kind!r}, so set that to 0')
+def _known_kinds(counts: dict[str, int]) -> dict[str, int]:
+    """Limits on audio and video change nothing, since a prompt that has either is refused."""
+    for kind in counts.keys() - {"image", "audio", "video"}:
+        raise ValueError(f'has a limit for {kind!r}. The kinds are "image", "audio" and "video"')
     return counts
 
 
@@ -44,6 +45,6 @@ MediaLimits = Annotated[
     dict[str, Annotated[int, Field(ge=0)]],
     BeforeValidator(_counts),
     FromJson,
-    AfterValidator(_only_images),
+    AfterValidator(_known_kinds),
 ]
 Hosts = Annotated[list[Annotated[str, AfterValidator(_host)]], BeforeValidator(_split)]

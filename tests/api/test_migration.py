@@ -128,7 +128,7 @@ def test_what_a_line_means(parse, line, settings):
     ("line", "message"),
     [
         ('--dspark-config {"a":1}', "DSpark drafters are not supported"),
-        ("--limit-mm-per-prompt.video 4", "Core serves no .video."),
+        ("--limit-mm-per-prompt.images 4", "has a limit for .images."),
         ("--load-format mistral", "Mistral's own format"),
         ("--generation-config ./folder", "--override-generation-config"),
         ("--compilation-config {", "--compilation-config: It is not valid JSON"),
