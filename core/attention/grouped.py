@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -58,13 +57,11 @@ def _random_blocks(spec: AttentionSpec, batch: Batch, samples: Samples) -> Tenso
     return best_blocks(scores, batch.positions // spec.block_size, spec.top_blocks)
 
 
-def _image_spans(batch: Batch, samples: Samples) -> Tensor:
+def _image_spans(batch: Batch) -> Tensor:
     """`span_ends` for images of 45 tokens with a little text between, cut off by a chunk's end."""
-    ends, positions = [], batch.positions.tolist()
-    for start, stop in pairwise(batch.query_starts.tolist()):
-        own = positions[start:stop]
-        ends += [min(at // 50 * 50 + 45, own[-1] + 1) * (at % 50 < 45) for at in own]
-    return samples.tensor(ends)
+    at, counts = batch.positions, batch.query_starts.diff()
+    chunk_ends = batch.context_lens.repeat_interleave(counts, output_size=len(at))
+    return (at // 50 * 50 + 45).minimum(chunk_ends) * (at % 50 < 45)
 
 
 def _attention_steps(
@@ -76,7 +73,7 @@ def _attention_steps(
             batch = replace(batch, rope_positions=batch.positions // 2)
         yield batch, cache
         if spec.two_way and len(batch.slots) > len(batch.rows):
-            backend.prepare(batch := replace(batch, span_ends=_image_spans(batch, samples)))
+            backend.prepare(batch := replace(batch, span_ends=_image_spans(batch)))
             yield batch, cache
 
 

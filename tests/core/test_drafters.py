@@ -267,7 +267,7 @@ def test_a_real_model_drafts_for_itself_quantised_and_under_a_grammar():
     chat = [{"role": "user", "content": "Name three rivers."}]
     grammar = StructuredOutputsParams(regex=r"[A-Za-z ,]+\.")
     params = [
-        SamplingParams(max_tokens=24, seed=1, temperature=0.8, logprobs=1),
+        SamplingParams(max_tokens=24, seed=1, temperature=0.8, logprobs=1, ignore_eos=True),
         SamplingParams(max_tokens=16, temperature=0, structured_outputs=grammar),
     ]
     results = []
@@ -275,7 +275,7 @@ def test_a_real_model_drafts_for_itself_quantised_and_under_a_grammar():
         with LLM(checkpoints.SMOL, speculative_config=each, max_model_len=256) as llm:
             results.append(llm.chat([chat, chat], params))
     assert answers(results[0]) == answers(results[1])
-    assert acceptance(results[0]) > 0.6
+    assert acceptance(results[0][:1]) > 0.6  # drafts are made without the other's grammar
 
 
 REPEATER = """
