@@ -73,8 +73,8 @@ def drafter_settings(settings: EngineSettings) -> EngineSettings:
     assert config
     own = config.model_dump(include={"model", "revision", "quantization"})
     own["quantize_head"] = settings.quantize_head and bool(config.quantization)
-    plain = {"hf_overrides": {}, "max_model_len": None, "language_model_only": True}
-    return settings.model_copy(update=own | plain | {"enable_lora": False})
+    own |= {"hf_overrides": {}, "max_model_len": None, "language_model_only": True}
+    return settings.model_copy(update=own | {"enable_lora": False})
 
 
 def unsuitable(name: str, error: StartupError) -> StartupError:

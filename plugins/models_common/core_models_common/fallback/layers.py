@@ -38,7 +38,7 @@ class GatheredAttention(Attention):
         self.sum = context.collective(ops.all_reduce, self.heads * self.head_dim)
         self.dtype = getattr(torch, context.dtype)
 
-    def forward(
+    def forward(  # type: ignore[override]
         self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, selected: Tensor | None = None
     ) -> Tensor:
         """Takes each as [tokens, heads, 1, width], and returns [tokens, 1, heads, width]."""
