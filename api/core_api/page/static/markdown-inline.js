@@ -20,7 +20,7 @@ const SYNTAX = new RegExp(
   "g",
 );
 
-const link = (href, ...children) => element("a", { href, target: "_blank", rel: "noopener noreferrer" }, ...children);
+const link = (href, label) => element("a", { href, target: "_blank", rel: "noopener noreferrer" }, label);
 
 /** Whether a run of marks can open or close emphasis, by CommonMark's rules on its neighbours. */
 function flanks(mark, before = " ", after = " ") {
@@ -67,7 +67,7 @@ function readCode(text, ticks, start) {
 }
 
 /** Return a list of nodes and strings. An image becomes a link, so that nothing is fetched. */
-export function renderInline(text) {
+export function renderInline(text, isInLink = false) {
   const nodes = new Nodes();
   let done = 0;
   while (true) {
@@ -84,9 +84,9 @@ export function renderInline(text) {
       nodes.list.push(node);
       done = end;
     } else if (target) {
-      nodes.list.push(SAFE_URL.test(target) ? link(target, label ? renderInline(label) : target) : match[0]);
+      nodes.list.push(SAFE_URL.test(target) && !isInLink ? link(target, renderInline(label || target, true)) : match[0]);
     } else if (bracketed ?? bare) {
-      nodes.list.push(link(bracketed ?? bare, bracketed ?? bare));
+      nodes.list.push(isInLink ? match[0] : link(bracketed ?? bare, bracketed ?? bare));
     } else {
       nodes.list.push(math ? element("span.math", {}, math) : escaped);
     }

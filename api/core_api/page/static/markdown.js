@@ -14,8 +14,8 @@ const QUOTE = /^ {0,3}> ?/;
 const ITEM = /^( {0,3})(?:[-*+]|(\d{1,9})[.)])(?: {1,4}|$)/;
 const ALIGNMENT = /^:?-+:?$/;
 
-const indentOf = (line) => line.search(/[^ ]|$/);
-const dedent = (line, most) => line.slice(Math.min(indentOf(line), most));
+const indentOf = (line) => (line[0] === "\t" ? 4 : line.search(/[^ ]|$/));
+const dedent = (line, most) => line.slice(Math.min(line[0] === "\t" ? 1 : indentOf(line), most));
 const isBlank = (line) => !line.trim();
 const startsBlock = (line) => [FENCE, HEADING, RULE, QUOTE, ITEM].some((each) => each.test(line));
 
@@ -70,8 +70,9 @@ function readList(lines, start, depth) {
   const first = ITEM.exec(lines[start]);
   if (!first) return null;
   const [items, isOrdered] = [[], Boolean(first[2])];
+  const kindOf = (marker) => marker[0].trim().at(-1); // another bullet or delimiter starts another list
   let [end, marker] = [start, first];
-  while (marker && Boolean(marker[2]) === isOrdered && !RULE.test(lines[end])) {
+  while (marker && kindOf(marker) === kindOf(first) && !RULE.test(lines[end])) {
     // Models often indent by two under "1. ", which is less than CommonMark asks for.
     const [from, width, least] = [end, marker[0].length, marker[1].length + 2];
     const continues = (line, index) => !isBlank(lines[index - 1]) && !startsBlock(line);
