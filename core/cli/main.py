@@ -49,6 +49,7 @@ def _silence_closed_pipes() -> bool:
 
 def _run(argv: Sequence[str], stack: ExitStack) -> int:
     from core.cli.flags import parse_settings, select_plugins  # late, so that Ctrl-C is caught
+    from core.loading.refusal import RefusalError
     from core.plugins.configuration import announce
     from core.settings import EngineSettings, ModelSettings
 
@@ -72,7 +73,8 @@ def _run(argv: Sequence[str], stack: ExitStack) -> int:
         if getattr(settings, "log_format", None) == "json":
             logging.getLogger("core").error("%s: %s", program, error)
         else:
-            print(f"{program}: {printable(str(error))}", file=sys.stderr)
+            lines = error.lines if isinstance(error, RefusalError) else [str(error)]
+            print(f"{program}:", "\n".join(map(printable, lines)), file=sys.stderr)
         return 1
 
 

@@ -31,9 +31,9 @@ class RefusalError(StartupError):
             lines.append(cause(each) if final else str(each))
         if len(lines) > _MOST_LISTED:
             lines[_MOST_LISTED:] = [f"And {len(lines) - _MOST_LISTED} more."]
-        super().__init__(
-            "\n- ".join([f"{model} cannot start, for {len(obstacles)} reasons:", *lines])
-        )
+        heading = f"{model} cannot start, for {len(obstacles)} reasons:"
+        self.lines = [heading, *(f"- {line}" for line in lines)]
+        super().__init__("\n".join(self.lines))
 
 
 class Obstacles:

@@ -4,7 +4,6 @@ import logging
 import re
 from dataclasses import replace
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct, structs
@@ -105,10 +104,10 @@ def describe_model(
         formats = {"reader": reader, "quantizer": quantizer}
         source = structs.replace(source, **formats, container=repository.container)
         if obstacles:
-            # No rank will start and find the rest. This imports torch, so it is done only now.
-            obstacles.check(
-                resolve_name("core.loading.model:check_build"), source, settings, registry
-            )
+            # No rank will start and find the rest. This needs torch, so it is done only now.
+            from core.loading.build_check import add_build_obstacles
+
+            add_build_obstacles(obstacles, source, settings, registry)
     obstacles.refuse()
     assert source
     return source

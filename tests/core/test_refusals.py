@@ -11,6 +11,7 @@ from core.errors import StartupError
 from tests.support import checkpoints, hub
 from tests.support import quantized as q
 from tests.support.oracle import tiny
+from tests.support.processes import run_core
 
 UNREADABLE = {"quantization_config": {"quant_method": "acme"}}
 MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}
@@ -83,6 +84,16 @@ def test_no_advice_leads_to_a_fallback_that_would_refuse(tmp_path):
         assert obstacle in message
     for advice in ("drop --model-impl", "Use -tp", "--tokenizer"):
         assert advice not in message
+
+
+@pytest.mark.parametrize("family", ["llama", pytest.param("mamba", marks=pytest.mark.full)])
+def test_the_server_refuses_in_the_same_words_although_it_cannot_import_torch(tmp_path, family):
+    folder = checkpoints.write(tmp_path / family, family)
+    message = refusal(folder, pipeline_parallel_size=3)  # which only building the model finds
+    served = run_core("serve", folder, "--port=0", "-pp=3")
+    assert "reasons:\n- " in message
+    assert (served.returncode, "Traceback" in served.stderr) == (1, False)
+    assert f"core serve: {message}\n" in served.stderr
 
 
 def test_the_fallback_names_all_that_it_lacks(tmp_path):
