@@ -45,7 +45,7 @@ def test_tables_are_current_and_links_lead_to_what_they_name(page):
     text = page.read_text()
     assert text == regenerated(text), "run `python -m tests.test_docs`"
     for label, target in re.findall(r"\[([^\]]+)\]\(([^)#:]+)[^):]*\)", text):
-        source = (page.parent / target).read_text()
+        source = (page.parent / target).read_text(errors="replace")  # it may be a picture
         if target.endswith(".py") and label.startswith("`"):
             for name in label.strip("`").split("."):
                 assert re.search(rf"(def|class) {name}\b", source), f"{name} is not in {target}"

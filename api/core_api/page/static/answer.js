@@ -49,7 +49,7 @@ export class Answer {
     );
     this.element = element(
       "div.answer",
-      { ariaBusy: "true" },
+      {},
       [this.#reasoningBox, this.#markdown.element, this.#tokens.element, this.#calls.element],
       [this.#note, this.#error, element("footer", {}, this.#figures, actions)],
     );
@@ -84,7 +84,6 @@ export class Answer {
     }
     this.isOpen = false;
     this.#draw();
-    this.element.ariaBusy = "false";
   }
 
   /** Closing the connection is what makes the server abort the request. */
@@ -131,6 +130,7 @@ export class Answer {
       this.#calls.draw();
       showText(this.#note, [...this.#notes].join(" "));
       setText(this.#figures, this.#describeFigures());
+      this.element.ariaBusy = String(this.isOpen);
     });
   }
 

@@ -115,6 +115,7 @@ export class ChatView {
     const turn = { inputs, answer, element: element("article.turn", {}, question, answer.element) };
     this.#turns.push(turn);
     byId("turns").append(turn.element);
+    if (!this.#transcript.clientHeight) this.#settings.show(false); // on a phone they hide it
     this.#transcript.scrollTop = this.#transcript.scrollHeight;
     this.#prompt.focus();
     answer.run().then(() => this.#showButton());

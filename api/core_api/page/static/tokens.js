@@ -45,7 +45,7 @@ export class TokenView {
   constructor() {
     const show = ({ target }) => this.#tokens.has(target) && showAlternatives(target, this.#tokens.get(target));
     const hide = () => (byId("alternatives").hidden = true);
-    this.element.addEventListener("pointerover", show);
+    this.element.addEventListener("mouseover", show);
     this.element.addEventListener("focusin", show);
     this.element.addEventListener("mouseout", hide);
     this.element.addEventListener("focusout", hide);
