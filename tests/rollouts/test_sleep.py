@@ -61,11 +61,17 @@ def test_discarded_weights_are_never_served_from_files_that_have_changed(tmp_pat
         assert errors(llm, model, PROMPT, 6).max() < 1e-4
 
 
-def test_level_2_comes_back_with_the_latest_update(tiny_llama):
+def test_level_2_comes_back_with_the_latest_update_or_says_why_not(tiny_llama, monkeypatch):
     with tiny(tiny_llama, dtype="float32", enable_sleep_mode=True) as llm:
         llm.sleep(1)
         llm.update_weights((model := trained(tiny_llama)).state_dict())
         llm.sleep(2)
+        with monkeypatch.context() as patch:
+            patch.setattr("core.engine.rollouts.updater.host_memory", lambda: (0, 0))
+            with pytest.raises(CoreError, match="staged in host memory"):
+                llm.wake_up()
+        with pytest.raises(InvalidRequestError, match="wake_up"):
+            answer(llm)
         llm.wake_up()
         assert errors(llm, model, PROMPT, 6).max() < 1e-4
 

@@ -79,6 +79,20 @@ def test_a_trainer_may_delete_a_folder_once_a_partial_update_has_replaced_it(llm
     llm.update_weights(tied)
 
 
+def test_a_tied_head_that_is_stored_too_is_never_left_behind_its_embedding(tied, tmp_path):
+    head, embedding = "lm_head.weight", "model.embed_tokens.weight"
+    folder, model = shutil.copytree(tied, tmp_path / "both"), trained(tied)
+    stored = load_file(folder / "model.safetensors")
+    save_file(stored | {head: stored[embedding].clone()}, folder / "model.safetensors")
+    state = model.state_dict()
+    with tiny(folder, dtype="float32") as llm:
+        with pytest.raises(InvalidRequestError, match=f"unchanged.*but no {head}"):
+            llm.update_weights({embedding: state[embedding]}, partial=True)
+        llm.update_weights({name: state.pop(name) for name in (head, embedding)}, partial=True)
+        llm.update_weights(state, partial=True)
+        assert errors(llm, model, PROMPT, 6).max() < 1e-4
+
+
 def poisoned(tensor, value):
     tensor.view(-1)[-1] = value
     return tensor

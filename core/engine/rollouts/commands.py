@@ -88,3 +88,12 @@ class ApplyWeights(Command, frozen=True):
         worker.updater.apply()
         if scheduler:
             scheduler.cache.forget_prefixes()
+
+
+class HaveFilesChanged(Command, frozen=True):
+    """Returns whether any file of a version has changed or gone since it was first read."""
+
+    version: WeightVersion
+
+    def run(self, worker: "Worker", scheduler: "Scheduler | None") -> bool:
+        return worker.updater.files_changed(self.version)

@@ -28,7 +28,7 @@ from core.engine.rollouts.update_checkpoint import (
 from core.engine.weight_files import FileStamp, stamp_weights
 from core.errors import CoreError, StartupError, summarize
 from core.ipc import heartbeat
-from core.layers import Context, Embedding, Layer, Model
+from core.layers import Context, Embedding, Layer, LMHead, Model
 from core.layers.lora import LoraLayers
 from core.layers.quantized_inputs import QuantizedInputs
 from core.layers.vision import find_tower
@@ -86,6 +86,7 @@ class WeightUpdater:
             for name in newest.names()[rank::ranks]:
                 check_values(newest, name, narrowest)
             self._check_tied_head(checkpoint)
+            _check_stored_head(planned, newest)
             self._warn_of_rounding(newest)
             self._checked = version, planned
             return self._unused(checkpoint, partial=version.is_partial)
@@ -128,6 +129,13 @@ class WeightUpdater:
         for address in list(self._staged_weights):
             self._free(address)
         release_freed_memory()
+
+    def files_changed(self, version: WeightVersion) -> bool:
+        try:
+            self._check_files(version)
+        except CoreError:
+            return True
+        return False
 
     def _plan(self, version: WeightVersion) -> PlannedModel:
         """Plan a second copy of the model, on the served one's sites and the version's files."""
@@ -269,6 +277,20 @@ class WeightUpdater:
         """Dropping the tensor would not do: it may lie in an arena that the served model keeps."""
         if (tensor := self._staged_weights.pop(address, None)) is not None:
             ReleasableMemory.on_host([tensor]).release()
+
+
+def _check_stored_head(planned: PlannedModel, newest: Checkpoint) -> None:
+    """Older files may store a head that the config ties. It would not follow a new embedding."""
+    context, alone = planned.context, replace(planned.context, checkpoint=newest)
+    for head in (each for each in planned.model.modules() if isinstance(each, LMHead)):
+        if not head.is_tied(alone) or head.is_tied(context):
+            continue
+        if (name := head.embedding[0].part.tensor) in newest:
+            raise CoreError(
+                f"It has {name} but no {_HEAD}. The config ties the two, but the served "
+                "checkpoint stores both, so the head would stay as it is. Send both, as "
+                "state_dict() does."
+            )
 
 
 def _of(source: ModelSource, files: list[FileStamp]) -> ModelSource:

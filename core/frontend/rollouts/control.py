@@ -15,6 +15,7 @@ from core.engine.rollouts.commands import (
     ApplyWeights,
     CheckWeights,
     ForgetPrefixes,
+    HaveFilesChanged,
     SetSleep,
     StageWeights,
     WeightVersion,
@@ -130,13 +131,16 @@ class RolloutControl:
             self._set_released(self._released - set(tags))
         if self._released:
             return
-        self._paused = False
         if self._weights_lost:
             try:
                 self._call(ApplyWeights(self._current.version), None, ())
                 self._weights_lost = False
-            except CommandError as error:  # a trainer may have written the next version over them
+            except CommandError as error:
+                if not any(self._call(HaveFilesChanged(self._current.version), None, ())):
+                    raise  # as for lack of memory, so the call may be repeated
+                # A trainer may have written the next version over them.
                 log.warning("%s The engine sleeps on until update_weights.", printable(str(error)))
+        self._paused = False
 
     def open(self, weights: Weights) -> UpdateFiles:
         """Find or write the files of an update. Unlike the rest, this may be called at any time."""
