@@ -175,6 +175,22 @@ def test_a_decoder_reads_only_the_pages_that_it_lacks_and_returns_a_lease_it_doe
     assert stats(prefiller)["transfer_expired_leases_total"] == expired
 
 
+def test_every_choice_of_a_prompt_starts_from_the_pages_that_one_of_them_read(pair, monkeypatch):
+    (prefiller, decoder), prompt, hits = pair, new_prompt(), []
+    admit = decoder._engine.scheduler._admit
+
+    def record(request, match, step):
+        if admitted := admit(request, match, step):
+            hits.append(match.hit_pages)
+        return admitted
+
+    monkeypatch.setattr(decoder._engine.scheduler, "_admit", record)
+    params = PARAMS.model_copy(update={"n": 3, "temperature": 1})
+    decode(decoder, [prompt], params, prefill(prefiller, [prompt], params))
+    assert hits == [4, 4, 4]
+    wait_until_free(prefiller)
+
+
 def test_pages_of_another_prompt_or_salt_are_never_used(pair, recomputes):
     (prefiller, decoder), prompt = pair, new_prompt()
     for other in (new_prompt(), {"prompt_token_ids": prompt, "cache_salt": "theirs"}):

@@ -125,8 +125,9 @@ class ClaimTable:
                 self._release(claim)
 
     def ready(self, request: ConnectorRequest) -> bool:
+        """A prompt's other choices wait for the one that loads it. Each wait ends by `patience`."""
         claim = self._by_request.get(request)
-        return not claim or claim.stage is not _Stage.CLAIMING
+        return not claim or not (claim.stage in (_Stage.CLAIMING, _Stage.READING) or claim.load)
 
     def match(self, request: ConnectorRequest) -> HasPage | None:
         claim, cache = self._by_request.get(request), self._context.cache
