@@ -35,10 +35,11 @@ class OutputStream:
         n: int,
         queue: RequestQueue,
         max_logprobs: int,
+        image_bytes: int,
     ) -> None:
         """It frees its places in the `queue` as its choices start and end."""
         self._outputs, self._n, self._queue = outputs, n, queue
-        self._max_logprobs = max_logprobs
+        self._max_logprobs, self._image_bytes = max_logprobs, image_bytes
         self._unfinished = len(prompt_lengths) * n
         self._waiting_tokens = dict(enumerate(prompt_lengths))
         self._latest: dict[int, RequestOutput] = {}
@@ -107,8 +108,8 @@ class OutputStream:
         return [merged[index] for index in sorted(merged)]
 
     async def aclose(self) -> None:
-        self._queue.release(self._unfinished, sum(self._waiting_tokens.values()))
-        self._unfinished, self._waiting_tokens = 0, {}
+        self._queue.release(self._unfinished, sum(self._waiting_tokens.values()), self._image_bytes)
+        self._unfinished, self._waiting_tokens, self._image_bytes = 0, {}, 0
         await self._outputs.aclose()
 
 

@@ -6,14 +6,19 @@ from core_api.errors import ApiError, retry_later
 
 
 class RequestQueue:
-    """Counts the open choices and the waiting prompt tokens, and refuses what would be too much."""
+    """Counts open choices and images, and waiting prompt tokens. It refuses what is too much."""
 
     def __init__(
-        self, max_choices: int | None, max_tokens: int | None, running: Callable[[], int]
+        self,
+        max_choices: int | None,
+        max_tokens: int | None,
+        max_image_bytes: int | None,
+        running: Callable[[], int],
     ) -> None:
         """`running` returns the number of choices that the engine is running. None is no limit."""
         self._max_choices, self._max_tokens, self._running = max_choices, max_tokens, running
-        self._open_choices = self._waiting_tokens = 0
+        self._max_image_bytes = max_image_bytes
+        self._open_choices = self._waiting_tokens = self._image_bytes = 0
 
     def add_choices(self, choices: int) -> None:
         """This comes before tokenising, so that a full queue refuses at no cost."""
@@ -37,7 +42,20 @@ class RequestQueue:
                 raise retry_later(429, f"{message} Try again shortly.", 1)
         self._waiting_tokens += tokens
 
-    def release(self, choices: int, tokens: int) -> None:
-        """Count off choices that have ended, and the tokens of prompts that no longer wait."""
+    def add_images(self, nbytes: int) -> None:
+        """A request holds its resized pixels until it ends, for a preemption or a restart."""
+        if self._max_image_bytes:
+            limit = f"--max-open-image-bytes is {self._max_image_bytes}"
+            if nbytes > self._max_image_bytes:
+                message = f"The images have {nbytes} bytes once resized, and {limit}. Send fewer."
+                raise ApiError(400, message, "messages")
+            if self._image_bytes + nbytes > self._max_image_bytes:
+                message = f"Open requests hold {self._image_bytes} bytes of images, and {limit}."
+                raise retry_later(429, f"{message} Try again shortly.", 1)
+        self._image_bytes += nbytes
+
+    def release(self, choices: int, tokens: int, image_bytes: int = 0) -> None:
+        """Count off choices and images that have ended, and the tokens that no longer wait."""
+        self._image_bytes -= image_bytes
         self._open_choices -= choices
         self._waiting_tokens -= tokens

@@ -56,7 +56,8 @@ class Service:
         max_queued_tokens: int | None = None,
     ) -> None:
         self.llm, self.settings = llm, settings
-        self._queue = RequestQueue(max_queue, max_queued_tokens, lambda: llm.stats.running)
+        images = settings.max_open_image_bytes if isinstance(settings, ServeSettings) else None
+        self._queue = RequestQueue(max_queue, max_queued_tokens, images, lambda: llm.stats.running)
         self.names = settings.served_model_name or [llm.model_name]
         self.draining = False
         # A batch stores nothing, since none of its lines can know another's id.
@@ -94,6 +95,8 @@ class Service:
         self._check_limits(params, choices)
         self._admit(choices)
         lengths: list[int] = []
+        image_sizes: list[int] = []
+        image_bytes = 0  # once the queue has counted them
 
         def accept() -> AsyncGenerator[RequestOutput, None]:
             self._check_grammar(params)
@@ -101,6 +104,8 @@ class Service:
             for prompt in salted:
                 lengths.append(len(prompt["prompt_token_ids"]))
                 self._check_context(options, lengths[-1])
+                images = getattr(prompt.get("prompt"), "images", ())  # a rendered chat has them
+                image_sizes.extend(image.nbytes for image in images)
             if params.prompt_logprobs is not None:
                 entries = (1 + params.prompt_logprobs) * sum(lengths)
                 self._check("prompt_logprobs", entries, "prompt logprobs", "max_response_logprobs")
@@ -123,13 +128,14 @@ class Service:
                 size += len(params.allowed_token_ids or ()) + len(params.dry_sequence_breaker_ids)
                 size += _WORK_PER_WORD * (len(params.bad_words) + len(params.dry_sequence_breakers))
                 outputs = await offload_if_large(accept, size + _WORK_PER_CHOICE * choices)
+            self._queue.add_images(sum(image_sizes))
+            image_bytes = sum(image_sizes)
             self._queue.add_tokens(sum(lengths))
         except BaseException:
-            self._queue.release(choices, 0)
+            self._queue.release(choices, 0, image_bytes)
             raise
-        generation = OutputStream(
-            outputs, lengths, params.n, self._queue, self.settings.max_response_logprobs
-        )
+        logprobs = self.settings.max_response_logprobs
+        generation = OutputStream(outputs, lengths, params.n, self._queue, logprobs, image_bytes)
         if record := current_request.get():
             record.params, record.generation = params, generation
         return generation

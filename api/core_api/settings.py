@@ -97,7 +97,10 @@ class ServeSettings(ServiceSettings):
 
     help_groups: ClassVar[dict[str, tuple[str, ...]]] = {
         "common options": ("host", "port", "api_key", "ui"),
-        "limits on requests": ("max_queue_length", "max_queued_tokens", "request_read_timeout"),
+        "limits on requests": (
+            *("max_queue_length", "max_queued_tokens", "max_open_image_bytes"),
+            "request_read_timeout",
+        ),
         "prompts and answers": ("max_stored_response_bytes",),
         "failures": ("shutdown_timeout",),
         "LoRA adapters": ("allow_runtime_lora_updating",),
@@ -159,6 +162,9 @@ class ServeSettings(ServiceSettings):
 
     max_queued_tokens: Count = 16_000_000
     """The most prompt tokens that may wait to run. A request beyond that gets 429."""
+
+    max_open_image_bytes: Count = 4 << 30
+    """The memory for the resized images of all open requests. A request beyond that gets 429."""
 
     request_read_timeout: float = Field(default=30, gt=0)
     """The seconds that a client gets to send its headers, and then each MiB of its body."""

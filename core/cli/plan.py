@@ -82,7 +82,8 @@ class Report:
 def run(settings: PlanSettings, registry: Registry) -> int:
     log.configure("debug" if settings.log_level == "debug" else "error")
     entry = choose_platform(registry, settings.platform, settings.gpu or settings.emulate)
-    source = describe_without_download(settings, registry)
+    as_planned = settings.model_copy(update={"platform": entry.name})  # and not this host's own
+    source = describe_without_download(as_planned, registry)
     _check_prompt_settings(source, settings, registry)
     if settings.gpu:
         platform = registry.load(entry.load).stand_in(settings, settings.gpu)

@@ -5,6 +5,7 @@ the reason.
 """
 
 import logging
+import math
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,7 @@ from msgspec import Struct
 
 from core.errors import StartupError, printable, summarize
 from core.plugins import Registry
+from core.plugins.choice import platform_of_ranks
 from core.settings import EngineSettings
 from core.step.images import VisionSpec
 
@@ -24,6 +26,8 @@ log = logging.getLogger(__name__)
 
 NO_TOWER = "It has no vision tower."
 _COLOURS = 3
+_MAX_CPU_PIXELS = 1 << 20
+"""The default `max_pixels` on a CPU. A tower's attention grows with the square of the pixels."""
 
 
 class VisionSource(Struct, frozen=True):
@@ -100,6 +104,16 @@ def _describe(
     try:
         processor: ImageProcessor = kind(wrapper, options)
         shape, grid = processor.largest_tile(source.max_len)
+        limit = max(_MAX_CPU_PIXELS, options.get("min_pixels") or 0)
+        by_default = "max_pixels" in kind.tunable and not given.keys() & {"max_pixels", "size"}
+        if by_default and math.prod(shape) > _COLOURS * limit and _runs_on_cpu(settings, registry):
+            processor = kind(wrapper, options := options | {"max_pixels": limit})
+            shape, grid = processor.largest_tile(source.max_len)
+            log.info(
+                "On a CPU, images are scaled down to at most %d pixels. For more, set max_pixels "
+                "in --mm-processor-kwargs, and raise --step-timeout.",
+                limit,
+            )
         spec = VisionSpec(
             *_scale_and_shift(processor.normalization), shape, grid, processor.two_way
         )
@@ -111,6 +125,13 @@ def _describe(
     if not 0 <= processor.image_token < source.config["vocab_size"]:
         raise _TextOnlyError(f"Its image token, {processor.image_token}, is not in its vocabulary.")
     return VisionSource(model_type, options, spec)
+
+
+def _runs_on_cpu(settings: EngineSettings, registry: Registry) -> bool:
+    try:
+        return platform_of_ranks(registry, settings).count is None
+    except StartupError:  # `core plan` may be asked about a GPU that this host lacks
+        return False
 
 
 def _read_options(repository: "Repository") -> dict[str, Any]:

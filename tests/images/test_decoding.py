@@ -11,7 +11,10 @@ import pytest
 from PIL import Image, ImageFile
 
 from core.errors import InvalidRequestError
+from core.frontend.assets import Assets
 from core.frontend.images.decoding import decode
+from core.plugins.configuration import configure
+from tests.images.checkpoints import checkpoint
 from tests.images.pictures import as_base64, as_file, data_url, noise, said, url_part
 
 PICTURE = noise(12, 8)
@@ -189,3 +192,21 @@ def test_a_file_that_comes_again_is_decoded_once_while_there_is_room(front_end, 
     for seeds, count in (([0, 1, 0, 1], 2), ([2, 1], 3), ([0], 4)):
         tiles(server, *(noise(seed=seed) for seed in seeds))
         assert len(calls) == count
+
+
+@pytest.mark.parametrize(
+    ("flags", "tokens"),
+    [
+        ({"platform": "reference"}, 9),
+        ({"platform": "reference", "mm_processor_kwargs": {"max_pixels": 1024}}, 16),
+        ({"emulate": "sm_90"}, 36),
+    ],
+    ids=["a CPU", "a CPU with max_pixels", "a GPU"],
+)
+def test_a_cpu_scales_large_images_down_by_default(monkeypatch, caplog, flags, tokens):
+    monkeypatch.setattr("core.loading.vision._MAX_CPU_PIXELS", 576)  # a token has 8 x 8
+    settings, registry = configure(model=checkpoint("qwen3.5").folder, **flags)
+    with caplog.at_level("INFO", "core"):
+        (image,) = Assets.load(settings, registry).images.load([noise(96, 96)], "prompt")
+    assert image.tokens == tokens
+    assert ("scaled down to at most 576 pixels" in caplog.text) == (tokens == 9)

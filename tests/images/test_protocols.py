@@ -10,6 +10,11 @@ import anthropic
 import openai
 import pytest
 
+from core import SamplingParams
+from core_api.conversation import Conversation, start_chat
+from core_api.errors import ApiError
+from core_api.service import RequestOptions, Service
+from core_api.settings import ServeSettings
 from tests.api.actor import write_actor
 from tests.api.mock_engine import mock_server, write_checkpoint
 from tests.images.checkpoints import checkpoint
@@ -170,6 +175,25 @@ def test_what_cannot_be_served_is_refused(front_end, route, body, message):
     response = front_end().http.post(f"/v1/{route}", json={"model": "mock"} | body)
     assert response.status_code == 400
     assert message in response.json()["error"]["message"]
+
+
+async def test_the_images_of_open_requests_have_a_limit(front_end):
+    settings = ServeSettings.create(max_open_image_bytes=3 * 32 * 32 * 3)  # three, once resized
+    service = Service(front_end("gemma3").llm, settings, None)
+
+    async def start(count):
+        chat = Conversation([said("Look: ", *(noise(1, 1, seed) for seed in range(count)))])
+        return (await start_chat(service, chat, RequestOptions(SamplingParams())))[0]
+
+    held = await start(2)
+    for count, status in ((2, 429), (4, 400)):
+        with pytest.raises(ApiError, match="--max-open-image-bytes is 9216") as refused:
+            await start(count)
+        assert refused.value.status == status
+    await held.aclose()
+    held = await start(3)
+    await (await start(0)).aclose()
+    await held.aclose()
 
 
 @pytest.mark.parametrize("name", [None, pytest.param("gemma3", marks=pytest.mark.full)])
