@@ -6,9 +6,11 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import msgspec
+import regex
 import safetensors
 from msgspec import Struct
 
@@ -22,6 +24,8 @@ DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat1
 
 _FACTOR = re.compile(r"(.+)\.lora_(?:([AB])(?:\.default)?\.weight|embedding_([AB])(?:\.default)?)")
 _WRAPPER = ".base_layer"
+_MATCH_SECONDS = 1
+_MAX_REPEATS = 10_000
 _UNSUPPORTED = {
     "use_dora": "DoRA",
     "use_qalora": "QALoRA",
@@ -206,8 +210,20 @@ def _first_match(patterns: dict[str, Any] | None, path: str, default: Any) -> An
     """As in PEFT, a pattern is a regular expression for the last components of a module's path."""
     for pattern, value in (patterns or {}).items():
         try:
-            if re.fullmatch(rf"(.*\.)?({pattern})", path):
+            if _compile(pattern).fullmatch(path, timeout=_MATCH_SECONDS):
                 return value
-        except re.error as error:
+        except TimeoutError:
+            message = f"Its pattern {pattern[:200]!r} takes too long to match. Simplify it."
+            raise AdapterError(message) from None
+        except (regex.error, ValueError, OverflowError, RecursionError) as error:
             raise AdapterError(f"Its pattern {pattern[:200]!r} is not valid: {error}.") from None
     return default
+
+
+@lru_cache(4096)  # an adapter may have a pattern for each of its modules
+def _compile(pattern: str) -> Any:
+    """`regex` unrolls counted repeats as it compiles, which its timeout does not cover."""
+    counts = re.findall(r"\{\s*(\d+)", pattern)
+    if math.prod(max(1, int(count)) for count in counts) > _MAX_REPEATS:
+        raise AdapterError(f"Its pattern {pattern[:200]!r} repeats too often. Simplify it.")
+    return regex.compile(rf"(.*\.)?({pattern})")

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor
 
+from core.errors import summarize
 from core.ipc import heartbeat
 from core.layers import Context, Model
 from core.layers.lora import Factors, LoraLayer, LoraShard
@@ -98,7 +99,15 @@ def _is_copy(stored: StoredTensor, context: Context, name: str) -> bool:
     """Whether it equals the checkpoint's tensor, but for a rounding to 16 bits."""
     for index, copy in enumerate(_tensor(stored).split(_COMPARED_ROWS)):
         original = torch.empty(copy.shape)
-        context.checkpoint.read_into(original, name, index * _COMPARED_ROWS)
+        try:
+            context.checkpoint.read_into(original, name, index * _COMPARED_ROWS)
+        except Exception as error:  # the served weights are untouched, so the rank can serve on
+            context.checkpoint.close()
+            raise AdapterError(
+                f"Its tensor {list_names([stored.name])} cannot be compared with the base model's, "
+                "whose files have changed or gone. Restore them, or save the adapter with "
+                f"save_embedding_layers=False. Reading them failed with {summarize(error)}"
+            ) from None
         heartbeat.tick()
         if not torch.allclose(copy.float(), original, rtol=2**-7, atol=1e-6):
             return False

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from core import LoRARequest
 from core.errors import InvalidRequestError, StartupError
@@ -62,6 +62,8 @@ def test_a_bad_tensor_is_named(llm, adapters, tmp_path, message):
         ({"r": 0}, "the rank 0"),
         ({"r": "many"}, r"not valid.*\$\.r"),
         ({"rank_pattern": {"(": 4}}, r"pattern '\(' is not valid"),
+        ({"rank_pattern": {r"(.|.)*\d": 4}}, "pattern .* takes too long"),
+        ({"alpha_pattern": {"a{99999999999}": 4}}, "pattern .* repeats too often"),
     ],
 )
 def test_a_bad_config(llm, adapters, tmp_path, config, message):
@@ -95,6 +97,15 @@ def test_a_trained_copy_of_the_head_is_refused(llm, tiny_llama, tmp_path):
     llm.generate([1, 2], lora_request=untrained.request)
     trained = rewrite(untrained.folder, tmp_path / "b", lambda t: t | {head: t[head] * 1.05})
     assert_refused(llm, trained, r"lm_head\.weight is neither")
+
+
+def test_a_copy_of_the_embedding_once_the_base_files_are_replaced(tiny_llama, adapters, tmp_path):
+    folder = shutil.copytree(tiny_llama, tmp_path / "base")
+    with tiny(folder, dtype="float32", enable_lora=True) as llm:
+        (folder / "model.safetensors").unlink()
+        save_file({"other": torch.ones(1)}, folder / "model.safetensors")
+        assert_refused(llm, adapters[3].request, "files have changed or gone")
+        assert_matches_peft(llm, [adapters[0], adapters[-1]])
 
 
 def test_files_as_other_tools_write_them(llm, adapters, tmp_path):
