@@ -89,7 +89,8 @@ def add_rollout_routes(app: FastAPI, service: Service) -> None:
     @app.post("/collective_rpc")
     async def collective_rpc(body: RpcRequest) -> Response:
         # A hub model's files cannot have changed, and waking up reads those by itself.
-        if (path := body.kwargs.weights_path) or os.path.isdir(path := llm.model_name):  # noqa: PTH112
+        path = body.kwargs.weights_path or llm.model_name
+        if body.kwargs.weights_path or os.path.isdir(path):  # noqa: PTH112
             with _reporting_shortage():
                 await llm.update_weights(path)
         return json_response({"results": [None]})

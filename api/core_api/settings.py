@@ -87,7 +87,7 @@ class ServiceSettings(EngineSettings):
     @model_validator(mode="after")
     def _check_adapter_names(self) -> Self:
         for name, _, _ in (module.partition("=") for module in self.lora_modules):
-            if name in (self.served_model_name or [self.model]):
+            if name in (self.served_model_name or (self.model,)):
                 raise ValueError(f"--lora-modules: {name!r} is the base model's name. Rename it.")
         return self
 

@@ -5,7 +5,7 @@ Flags come first, then sentence-transformers' files, and then the name of the ar
 
 import logging
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 from msgspec import Struct, structs
 
@@ -271,7 +271,7 @@ def _token_ids(repository: "Repository", words: Any) -> list[int]:
             'classifier_from_token should be one or two tokens of the vocabulary, such as ["no", '
             f'"yes"], and not {words!r}.'
         )
-    return ids
+    return cast("list[int]", ids)
 
 
 def _trained_length(repository: "Repository", pipeline: Pipeline) -> int | None:

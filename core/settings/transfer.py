@@ -3,7 +3,7 @@
 import ipaddress
 import os
 import re
-from typing import Annotated, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
@@ -15,6 +15,11 @@ SIDE_CHANNEL_PORTS = 100
 
 _NAME = re.compile(r"(?=.*[a-z])[a-z0-9_]([a-z0-9_.-]{0,252})")
 _PEER = re.compile(r"(?:\[(?P<bracketed>[^]]+)]|(?P<plain>[^:]+))(?::(\d{1,5})(?:-(\d{1,5}))?)?")
+
+
+def _default_port() -> Any:
+    """The variable's text is validated as the field's value is."""
+    return os.environ.get("VLLM_NIXL_SIDE_CHANNEL_PORT") or SIDE_CHANNEL_PORT
 
 
 class AllowedPeer(NamedTuple):
@@ -84,7 +89,7 @@ class NixlOptions(BaseModel):
         default_factory=lambda: os.environ.get("VLLM_NIXL_SIDE_CHANNEL_HOST") or "127.0.0.1"
     )
     side_channel_port: int = Field(
-        default_factory=lambda: os.environ.get("VLLM_NIXL_SIDE_CHANNEL_PORT") or SIDE_CHANNEL_PORT,
+        default_factory=_default_port,
         ge=1,
         le=65535,
     )

@@ -215,7 +215,7 @@ class ClaimTable:
         except EOFError:
             failure = "it has stopped, or has ended the lease"
         except OSError as error:
-            failure = os.strerror(error.errno) if (error.errno or 0) > 0 else str(error)
+            failure = os.strerror(error.errno) if error.errno and error.errno > 0 else str(error)
         except side_channel.FAILURES:
             failure = "what answers there is no side channel of Core"
         finally:

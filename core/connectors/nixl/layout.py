@@ -140,7 +140,7 @@ def _spans(tensor: TensorLayout) -> list[tuple[int, int, int]]:
 def _sharded_axis(name: str, ours: TensorLayout, theirs: TensorLayout) -> int:
     widths = tuple(sum(share.width for share in each.shares or ()) for each in (ours, theirs))
     if len(ours.shape) == len(theirs.shape):
-        lengths = [*zip(ours.shape, theirs.shape, strict=True)]
+        lengths: list[tuple[int, ...]] = [*zip(ours.shape, theirs.shape, strict=True)]
         if [pair for pair in lengths if pair[0] != pair[1]] == [widths]:
             return lengths.index(widths)
     raise TransferError(

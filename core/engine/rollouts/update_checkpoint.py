@@ -105,7 +105,7 @@ def row_spans(checkpoint: Checkpoint, name: str) -> list[slice]:
 def check_values(checkpoint: Checkpoint, name: str, dtype: torch.dtype) -> None:
     """Refuse a tensor with a NaN, or with a value that `dtype` cannot hold."""
     stored, shape = checkpoint.describe(name)
-    if not (stored.is_floating_point and math.prod(shape)):
+    if not stored.is_floating_point or 0 in shape:
         return
     for rows in row_spans(checkpoint, name):
         values = checkpoint.read(name, rows)

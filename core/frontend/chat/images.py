@@ -44,7 +44,7 @@ def take_images(messages: Sequence[Message]) -> tuple[Sequence[Message], list[An
         for part in content:
             if is_image := _is_image(part):
                 sources.append(_source(part))
-                text = _mark(len(sources) - 1)
+                text: object = _mark(len(sources) - 1)
             else:
                 text = part.get("text") if isinstance(part, Mapping) else None
             if not isinstance(text, str):

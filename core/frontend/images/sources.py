@@ -64,7 +64,7 @@ class Fetcher:
 
     def fetch(self, urls: Sequence[tuple[int, str]]) -> dict[str, bytes]:
         """Return the content of each URL, which comes with the number of its image."""
-        checked = {}
+        checked: dict[str, tuple[int, URL]] = {}
         for number, url in urls:
             try:
                 checked.setdefault(url, (number, self._allowed(url)))

@@ -150,9 +150,9 @@ def _shards(items: Iterable[Any], names: set[str]) -> Iterator[dict[str, "Tensor
 
     shard, nbytes = dict[str, torch.Tensor](), 0
     for item in items:
-        name, tensor = item if isinstance(item, tuple | list) and len(item) == 2 else (None, None)
-        if not isinstance(name, str):
+        if not (isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[0], str)):
             raise CoreError("It should be pairs of a name and a tensor, as in a state_dict().")
+        name, tensor = item
         if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_meta:
             raise CoreError(
                 f"{name} is a {type(tensor).__name__} without plain values. Send whole tensors, "

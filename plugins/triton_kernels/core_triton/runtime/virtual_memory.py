@@ -131,7 +131,7 @@ class VirtualMemory(ReleasableMemory):
                 f"Cannot take back {size(self._range.nbytes)} of the GPU's memory: {error}. Free "
                 "what the trainer holds, and wake up again."
             ) from None
-        self._storage(0, self._range.nbytes).fill_(0)
+        self._storage(0, self._range.nbytes).fill_(0)  # type: ignore[attr-defined]
 
     def _storage(self, start: int, nbytes: int) -> torch.UntypedStorage:
         address = self._range.address + start
