@@ -50,7 +50,7 @@ def test_each_wheel_declares_what_it_imports_in_a_range_that_is_tested():
     providers = packages_distributions()
     providers |= {Path(p).name: [name] for name, (_, each) in PROJECTS.items() for p in each}
     pinned = "".join(path.read_text() for path in ROOT.glob("requirements/[ret]*.txt"))
-    pins = dict(re.findall(r"^([\w-]+)==([\w.]+)$", pinned, re.M))
+    pins = dict(re.findall(r"^([\w-]+)==([\w.]+)(?: ;.*)?$", pinned, re.M))
     for name, (folder, packages) in PROJECTS.items():
         project = tomllib.loads((ROOT / folder / "pyproject.toml").read_text())["project"]
         needed = [*map(Requirement, project["dependencies"])]
