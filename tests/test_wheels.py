@@ -32,6 +32,8 @@ PROJECTS = {
 """Each wheel's folder and packages, after the wheels that it needs."""
 FROM_THE_VENDOR = {"aiter", "triton"}
 """They come with a GPU's torch, under names that vary, so no wheel may ask for them."""
+NEVER_INSTALLED = {"flashinfer": "flashinfer-python"}
+"""The module and distribution of each extra that needs a GPU, so that no version is tested."""
 
 
 def imported_by(package):
@@ -49,6 +51,7 @@ def test_each_wheel_declares_what_it_imports_in_a_range_that_is_tested():
     }
     providers = packages_distributions()
     providers |= {Path(p).name: [name] for name, (_, each) in PROJECTS.items() for p in each}
+    providers |= {module: [name] for module, name in NEVER_INSTALLED.items()}
     pinned = "".join(path.read_text() for path in ROOT.glob("requirements/[ret]*.txt"))
     pins = dict(re.findall(r"^([\w-]+)==([\w.]+)(?: ;.*)?$", pinned, re.M))
     for name, (folder, packages) in PROJECTS.items():
@@ -58,8 +61,10 @@ def test_each_wheel_declares_what_it_imports_in_a_range_that_is_tested():
         declared = [*needed, *(Requirement(each) for extra in extras for each in extra)]
         assert not FROM_THE_VENDOR & {each.name for each in needed}
         for each in declared:
-            version = project["version"] if each.name in PROJECTS else pins[each.name]
             assert each.specifier, f"{name} takes any {each.name}"
+            if each.name in NEVER_INSTALLED.values():
+                continue
+            version = project["version"] if each.name in PROJECTS else pins[each.name]
             assert version in each.specifier, f"{name} needs {each}, but {version} is tested"
         modules = {module for each in packages for module in imported_by(ROOT / folder / each)}
         for module in modules - sys.stdlib_module_names - FROM_THE_VENDOR:

@@ -110,7 +110,7 @@ class AdapterRegistry:
         if lora_request is None:
             return states
         found: dict[LoRARequest, _Loaded] = {}
-        each: Sequence[LoRARequest | None] = per_prompt(lora_request, len(states), "lora_request")
+        each = per_prompt(lora_request, len(states), "lora_request")  # type: ignore[arg-type]
         for state, request in zip(states, each, strict=True):
             if request is None:
                 continue

@@ -93,7 +93,7 @@ def _describe(
         raise _TextOnlyError(
             "A model that runs on transformers' code takes no images.", logging.INFO
         )
-    options = _read_options(repository) | given
+    options: dict[str, Any] = _read_options(repository) | given
     if not find_spec("PIL"):
         raise _TextOnlyError("Images need Pillow: pip install 'core-llm[images]'.")
     kind = registry.load(entry.processor)
