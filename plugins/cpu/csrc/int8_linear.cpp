@@ -71,12 +71,35 @@ void round_inputs(Inputs<GROUP>* to, const Block& block, int64_t stride,
     }
 }
 
+// Prefetches as many bytes as a group has. Skipping each second line would halve a Zen 3's speed.
+template <int BYTES>
+CORE_INLINE void prefetch_ahead(const char* weights) {
+  CORE_UNROLL for (int line = 0; line < BYTES; line += LINE)
+    __builtin_prefetch(weights + 8192 + line, 0, 2);
+}
+
+// The same for a single row, which waits for memory. Memory serves four streams faster than one, so
+// while one WINDOW of the weights is read, the four quarters of the next are fetched side by side.
+// A thread fetches past the end of its part, which costs too much unless the matrix is large.
+constexpr int64_t WINDOW = 64 << 10;
+
+template <int BYTES>
+CORE_INLINE void prefetch_in_streams(const char* weights) {
+  CORE_UNROLL for (int done = 0; done < BYTES; done += 4 * LINE) {
+    const int64_t within = uintptr_t(weights + done) % WINDOW;
+    const char* first = weights + done - within + WINDOW + within / 4;
+    CORE_UNROLL for (int quarter = 0; quarter < 4; quarter++)
+      __builtin_prefetch(first + quarter * (WINDOW / 4), 0, 2);
+  }
+}
+
 // The microkernel, which adds one slice of one panel to the sums of every row. A group's weights
 // are decoded into registers once, and then the rows pass by. The sums of a SINGLE row stay in
 // registers too.
 template <class Dot, class Codes, int GROUP, bool SINGLE>
 void multiply_slice(Vec (*__restrict all_sums)[2], const Inputs<GROUP>* __restrict x, int64_t rows,
-                    const char* __restrict weights, const PanelScales& slice, int64_t groups) {
+                    const char* __restrict weights, const PanelScales& slice, int64_t groups,
+                    bool large) {
   constexpr int STEPS = GROUP / 4, BYTES = GROUP / UNIT * Codes::BYTES;
   constexpr uint32_t SIGN_FLIP = 0x01010101u * Dot::template SHIFT<Codes>;
   // How many sides of a group fit in registers. A single row uses each vector as it is decoded.
@@ -84,9 +107,7 @@ void multiply_slice(Vec (*__restrict all_sums)[2], const Inputs<GROUP>* __restri
   const bool has_offsets = slice.has_offsets();
   Vec single[2] = {all_sums[0][0], all_sums[0][1]};
   for (int64_t g = 0; g < groups; g++, weights += BYTES, x += rows) {
-    // Every line is prefetched: skipping each second one halves a Zen 3's bandwidth.
-    CORE_UNROLL for (int line = 0; line < BYTES; line += LINE)
-      __builtin_prefetch(weights + 8192 + line, 0, 2);
+    SINGLE && large ? prefetch_in_streams<BYTES>(weights) : prefetch_ahead<BYTES>(weights);
     CORE_UNROLL for (int first = 0; first < 2; first += SIDES) {
       Bits codes[STEPS][SIDES];
       CORE_UNROLL for (int step = 0; step < STEPS; step++) {
@@ -138,12 +159,13 @@ struct Int8Gemm {
       for (int64_t r = 0; r < block.rows; r++) sums[r][side] = first;
     }
     const auto microkernel = block.rows == 1 ? for_one : for_many;
+    const bool large = panels.per_matrix() * panels.panel_bytes >= 8 * WINDOW * thread_count();
     PanelScales slice(panels, panel, 0);
     for (int64_t k = 0; k < inputs; k += SLICE) {
       const int64_t depth = std::min<int64_t>(SLICE, inputs - k);
       slice.next(depth, GROUP);
       microkernel(sums, x + k / GROUP * block.rows, block.rows, panels.at(panel, k), slice,
-                  depth / GROUP);
+                  depth / GROUP, large);
     }
     for (int64_t r = 0; r < block.rows; r++)
       for (int side = 0; side < 2; side++)

@@ -55,6 +55,20 @@ CORE_INLINE void expand(Vec (*to)[2], ScaleCursor& inner, ScaleCursor& outer, fl
     const Vec left = common[0] * factor, right = common[1] * factor;
     const int64_t stop = outer.item == outer.last ? end : std::min(end, outer.until);
     with_scale_type(cursor.type, [&]<class T>(T) {
+      // Most formats have an item for every step, and those are read without the cursor.
+      if (cursor.group == step && stop - k == SLICE) {
+        cursor.move_to(k);
+        if (const int64_t count = SLICE / step; cursor.item + count - 1 <= cursor.last) {
+          const T* at = reinterpret_cast<const T*>(cursor.array) + cursor.item * PANEL;
+          for (int64_t done = 0; done < count; done += SLICE / CHUNK) {
+            CORE_UNROLL for (int i = 0; i < SLICE / CHUNK; i++, at += PANEL, to++) {
+              if (i * PANEL * sizeof(T) % LINE == 0) __builtin_prefetch(at + 32 * PANEL);
+              (*to)[0] = load_scale(at) * left, (*to)[1] = load_scale(at + LANES) * right;
+            }
+          }
+          cursor.item += count - 1, cursor.until += SLICE - step, k = stop;
+        }
+      }
       for (Vec values[2]; k < stop; k += step, to++) {
         cursor.move_to(k), read<T>(values, cursor);
         (*to)[0] = values[0] * left, (*to)[1] = values[1] * right;
