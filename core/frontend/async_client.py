@@ -101,9 +101,10 @@ class AsyncEngineClient:
                 await collector.wait(loop)
             try:
                 self.gate.on_entry(states)
+                arrived_at = time.monotonic()  # before the engine has them, and may answer
                 routes = self.pool.add(request for state in states for request in state.requests)
                 stats = {key: self._replica_stats[replica] for key, replica in routes.items()}
-                self._output_processor.add(states, collector.put, stats)
+                self._output_processor.add(states, collector.put, stats, arrived_at)
                 while remaining:
                     while not collector.ready:
                         await collector.wait(loop)

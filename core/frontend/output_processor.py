@@ -32,15 +32,17 @@ class OutputProcessor:
         states: Iterable[RequestState],
         on_output: OnOutput | None = None,
         stats: Mapping[int, Stats] | None = None,
+        arrived_at: float = 0.0,
     ) -> list[EngineRequest]:
         """Start tracking these prompts, and return their requests.
 
-        They are counted and timed if there are `stats`: by request id, those of its replica.
+        They are counted, and timed from `arrived_at`, if there are `stats`: by request id, those
+        of its replica.
         """
         requests = []
         for state in states:
             for request in state.requests:
-                timer = RequestTimer(stats[request.id], request) if stats else None
+                timer = RequestTimer(stats[request.id], request, arrived_at) if stats else None
                 self._unfinished[request.id] = (state, on_output, timer)
             requests += state.requests
         return requests

@@ -1,7 +1,6 @@
 """Counters and latency histograms, updated as the engine's outputs arrive."""
 
 import bisect
-import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields
@@ -177,9 +176,9 @@ class RequestTimer:
         "_stats",
     )
 
-    def __init__(self, stats: Stats, request: EngineRequest) -> None:
+    def __init__(self, stats: Stats, request: EngineRequest, arrived_at: float) -> None:
         self._stats, self._prompt_len = stats, len(request.prompt)
-        self._arrived_at = time.monotonic()
+        self._arrived_at = arrived_at
         self._first_token_at = self._last_token_at = self._queue_seconds = 0.0
         self._num_tokens = 0
 
