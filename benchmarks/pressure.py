@@ -36,8 +36,10 @@ async def events(
 ) -> AsyncIterator[float]:
     """Stream a completion, and yield the time of each event."""
     body = {"prompt": prompt, "stream": True, "ignore_eos": True, "temperature": 0, **more}
+    body["logprobs"] = 0  # or a token without text makes no event
     async with http.post("/v1/completions", json=body) as reply:
-        reply.raise_for_status()
+        if not reply.ok:
+            raise SystemExit(await reply.text())
         async for line in reply.content:
             if line.startswith(b'data: {"error'):
                 raise SystemExit(line)
@@ -59,7 +61,7 @@ async def many_choices(server: Server, tokens: int) -> dict[str, float]:
             await asyncio.sleep(0.1)
         before = peak = server.resident()
         prompt, sent = random.choices(range(CONFIG["vocab_size"]), k=tokens), time.perf_counter()
-        huge = asyncio.create_task(record(events(http, prompt, n=1024, max_tokens=50), []))
+        huge = asyncio.create_task(record(events(http, prompt, n=1024, max_tokens=16), []))
         while not huge.done():
             await asyncio.sleep(0.1)
             peak = max(peak, server.resident())
