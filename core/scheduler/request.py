@@ -35,7 +35,8 @@ class Request:
         self.sampling = new.sampling
         self.priority = new.priority
         self.adapter = new.adapter
-        self._order = (new.priority, not new.resume.output, new.id)
+        self.resumed = bool(new.resume.output)  # it was answering on an engine that failed
+        self._order = (new.priority, not self.resumed, new.id)
         self.prompt_len, self.images = len(new.prompt), prompt.images
         self.max_len = self.prompt_len + new.sampling.max_tokens
         output = list(new.resume.output)

@@ -123,8 +123,11 @@ class Scheduler:
     def schedule(self) -> SchedulerOutput | None:
         """Decodes come first, so that streams keep flowing. Prefills get the remaining budget."""
         step = _Step(self._token_budget)
-        starved = self._schedule_decodes(step)
-        self._schedule_prefills(step, admitting=not starved)
+        if self._recomputing_after_restart():
+            self._schedule_prefills(step, admitting=True)
+        if not step.requests:
+            starved = self._schedule_decodes(step)
+            self._schedule_prefills(step, admitting=not starved)
         if not step.requests:
             return None
         self._in_flight.append(step)
@@ -178,6 +181,17 @@ class Scheduler:
         self.cache.commit(request.sequence, computed)
         if self._connectors:
             self._connectors.published(request, start)
+
+    def _recomputing_after_restart(self) -> bool:
+        """Whether a resumed request still waits for its prefill, and only resumed ones are running.
+
+        Their decodes then wait, since they would delay every request that has yet to resume, and
+        every new one. A healthy replica's own streams never wait for requests that moved to it.
+        """
+        waiting = self._waiting.requests
+        if not (waiting and waiting[0].resumed and not waiting[0].prefill_len):
+            return False
+        return all(request.resumed for request in self._running)
 
     def _schedule_decodes(self, step: _Step) -> bool:
         """Add a token for each request that can decode. Returns whether any lacked pages."""

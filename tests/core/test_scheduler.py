@@ -284,6 +284,29 @@ def test_resumed_requests_come_first_and_the_rest_by_id_whenever_they_are_added(
     assert [each.tokens for each in scheduler.schedule().admissions] == [[2, 9], [0], [1]]
 
 
+@pytest.mark.parametrize(
+    ("rows", "has_own_stream", "second_step"),
+    [(8, False, [8]), (8, True, [1, 1, 6]), (1, False, [1])],
+    ids=["restarted", "a healthy replica", "no free row"],
+)
+def test_after_a_restart_decodes_wait_until_every_request_has_resumed(
+    rows, has_own_stream, second_step
+):
+    rig = Rig(seqs=rows, budget=8)
+    if has_own_stream:
+        rig.add([1], max_tokens=9)
+        rig.step()
+    for request_id in (10, 11, 12):
+        prompt = [request_id] * (6 if has_own_stream else 7)
+        rig.outputs[request_id], rig.scores[request_id] = [], []
+        rig.scheduler.add(EngineRequest(request_id, prompt, Sampling(5), resume=ResumeState([9])))
+    rig.step()
+    rig.step()
+    assert rig.plans[-1].token_counts == second_step
+    rig.drain()
+    assert {10, 11, 12} <= {*rig.finished}
+
+
 def test_a_pipeline_keeps_a_disjoint_batch_in_each_stage():
     rig = Rig(depth=2, stages=3)
     for index in range(6):
