@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Print docs/quantization.md's table: a model's size, perplexity and speed in each format.
+"""Print a model's size, perplexity and speed in each format.
 
     formats.py [MODEL] [--rounds 3] [--tokens 4096]
 
