@@ -35,7 +35,7 @@ class Request:
         self.sampling = new.sampling
         self.priority = new.priority
         self.adapter = new.adapter
-        self.resumed = bool(new.resume.output)  # it was answering on an engine that failed
+        self.resumed = bool(new.resume.output)  # it was submitted again with earlier output
         self._order = (new.priority, not self.resumed, new.id)
         self.prompt_len, self.images = len(new.prompt), prompt.images
         self.max_len = self.prompt_len + new.sampling.max_tokens
