@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from core.frontend.stats import Stats
     from core.loading.image_processor import ImageProcessor, Tile
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "LLM",
     "AsyncLLM",

@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 from importlib.util import spec_from_file_location
 
 import pytest
@@ -48,7 +49,7 @@ def listing(capsys, *flags):
 
 def test_our_plugins_are_listed_and_sound(capsys):
     text = listing(capsys)
-    assert "cpu (core-llm-cpu 0.1.0): ready" in text
+    assert f"cpu (core-llm-cpu {version('core-llm-cpu')}): ready" in text
     for item in ("platform reference", "LlamaForCausalLM", "linear=cpu", "commands: serve"):
         assert item in text
     assert "fix:" not in text
