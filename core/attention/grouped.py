@@ -35,6 +35,7 @@ class AttentionSpec(Spec, frozen=True):
     """Whether some calls have None for k and v. Such a call writes nothing: an earlier one has
     cached the step's tokens."""
     block_size: int = 0
+    """The positions in a block, for `top_blocks`."""
     top_blocks: int = 0
     """If not 0, a query sees only that many blocks of `block_size` positions. The input after v and
     any sinks lists them for each KV head, as `block_indexer` returns them."""

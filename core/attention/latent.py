@@ -32,9 +32,9 @@ class LatentSpec(Spec, frozen=True):
     cache: CacheSpec
     interleaved: bool = False
     key_dim: int = 0
+    """The width of a head's expanded key without its rope part, for a backend that `absorbs`."""
     value_dim: int = 0
-    """The widths of a head's expanded key, without its rope part, and of its value. Only a backend
-    that `absorbs` needs them."""
+    """The width of a head's expanded value, for a backend that `absorbs`."""
 
 
 class IndexSpec(Spec, frozen=True):

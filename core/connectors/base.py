@@ -30,7 +30,8 @@ class RankContext:
 
 
 class WorkerConnector(ABC):
-    """The class that a `ConnectorEntry` names. Each rank has an instance."""
+    """The half of a KV connector that moves the bytes. A `ConnectorEntry` names it, and each rank
+    has an instance."""
 
     def __init__(self, context: RankContext) -> None:
         """Runs before the weights load. Raise StartupError to refuse the settings."""

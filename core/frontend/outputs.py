@@ -53,8 +53,9 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     num_cached_tokens: int
     num_drafted_tokens: int
+    """With speculation: the draft tokens verified so far, over all choices."""
     num_accepted_tokens: int
-    """With speculation: the draft tokens verified so far, over all choices, and those accepted."""
+    """How many of those were accepted."""
     finished: bool
     kv_transfer_params: dict[str, Any] | None = None
     """From a prefill server, once the first choice has finished: what to give the decode server."""

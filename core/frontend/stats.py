@@ -117,8 +117,9 @@ class Stats:
     connectors: dict[str, int] = field(default_factory=dict)
     """What the KV connectors report, by name, since the engine last started."""
     running_loras: list[str] = field(default_factory=list)
+    """The names of the running requests' LoRA adapters."""
     waiting_loras: list[str] = field(default_factory=list)
-    """The names of the LoRA adapters that running requests have, and that waiting ones have."""
+    """The names of the waiting requests' LoRA adapters."""
     sleep_state: str = "awake"
     """Whether memory is released: "awake", "weights_offloaded" or "discard_all", as in vLLM."""
 

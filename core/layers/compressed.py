@@ -25,7 +25,8 @@ from core.ops import Site
 
 
 class Compressor(CachingLayer):
-    """Pools every `ratio` tokens into one entry. The unfinished entry is a request's state.
+    """A layer that pools every `ratio` tokens into one entry of a `CompressedAttention`'s cache.
+    The unfinished entry is a request's state.
 
     Channels are pooled apart, so one layer serves several compressors of a checkpoint.
     """

@@ -16,6 +16,7 @@ Parameters = Mapping[str, Any]
 
 
 def yarn_magnitude(factor: float, strength: float = 1) -> float:
+    """Return YaRN's scale of attention (`mscale`) for a context stretched by `factor`."""
     return 1 + 0.1 * strength * math.log(factor) if factor > 1 else 1
 
 

@@ -21,6 +21,7 @@ class _Norm(Layer):
 
     op: ClassVar[ops.Op]
     offset = 0.0
+    """What is added to the weight before it multiplies, such as 1 in Gemma."""
     weighted = True
 
     def __init__(

@@ -165,7 +165,7 @@ class Stack(nn.ModuleList, Layer):
     def run(
         self, x: Tensor, residual: Tensor | None, batch: Batch, *extras: Tensor | None
     ) -> tuple[Any, ...]:
-        """As a call, but it returns the last block's extras too."""
+        """Like `forward`, but it returns the last block's extras too."""
         state: Sequence[Any] = (x, residual, *extras) if self.first else self._inbox.read(len(x))
         for block in self._local_blocks:
             state = block(state[0], state[1], batch, *state[2:])

@@ -20,7 +20,8 @@ class Tile(NamedTuple):
 
 
 class ImageProcessor:
-    """Resizes images for one family of models, and writes what stands for them in a prompt.
+    """The preprocessing of one model family's images: it resizes each, and writes the tokens that
+    stand for it in a prompt.
 
     It runs in the front end, on several threads at once.
     """

@@ -17,9 +17,11 @@ class NormPairSpec(Spec, frozen=True):
     """The spec of `rms_norm_pair`."""
 
     first: int
+    """The width of the first norm."""
     second: int
-    """The widths of the two norms."""
+    """The width of the second norm."""
     fp32_weight: bool = False
+    """Whether the weights are fp32 although the activations are not."""
     scheme: Activations | None = None
     """If set, the first result is also quantised."""
 

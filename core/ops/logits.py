@@ -31,8 +31,9 @@ class LogitsRow(NamedTuple):
     prompt_len: int
     seed: int
     ints: list[int]
+    """The request's arguments, read as integers."""
     floats: list[float]
-    """The request's arguments, read as integers and as floats."""
+    """The same arguments, read as floats."""
 
     def lists(self, at: int) -> list[list[int]]:
         """Return the list of lists that begins at argument `at`."""

@@ -22,7 +22,7 @@ class QuantizeSpec(Spec, frozen=True):
 
 
 class NormQuantizeSpec(QuantizeSpec, frozen=True):
-    """The spec of `rms_norm_quantize` where a `QuantizeSpec` does not say enough."""
+    """The spec of `rms_norm_quantize` for a weight that may be in fp32."""
 
     fp32_weight: bool = False
     """Whether the weight is fp32 although the activations are not."""

@@ -16,6 +16,7 @@ class Place:
 
 
 ALONE = Place()
+"""The place of the only rank on a host."""
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ _BETWEEN_TAGS = re.compile(r"(?<=>)\n?(?=<)")
 
 @dataclass(frozen=True)
 class ParameterTags:
-    """Reads, forces and writes parameters of the form `open` KEY `middle` VALUE `close`.
+    """A syntax for a call's arguments, in which each is `open` KEY `middle` VALUE `close`.
 
     A string is bare and any other value is JSON, so the tool's schema tells `"1"` from `1`.
     Newlines around the tags are forced as they are given here, and optional when read.

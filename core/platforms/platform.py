@@ -50,8 +50,9 @@ class Platform(ABC):
     target: str
     """The instruction set or chip that kernels are built for."""
     max_num_seqs: int
+    """The default for the setting of the same name."""
     max_num_batched_tokens: int
-    """Defaults for the settings of the same names."""
+    """The default for the setting of the same name."""
     macs_per_byte: float
     """Roughly, the multiply-adds that it does in the time that it reads a byte of weights."""
     launch_bytes = 0.0

@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 def host_memory(root: Path = Path("/")) -> tuple[int, int]:
-    """Total and available bytes."""
+    """Return the total and the available bytes of host memory, within any cgroup's limit."""
     info = _table(root / "proc/meminfo")
     if info:
         total, available = info["MemTotal"] * 1024, info["MemAvailable"] * 1024

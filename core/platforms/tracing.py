@@ -16,6 +16,7 @@ aten = torch.ops.aten
 
 
 def tensors(tree: Any) -> list[Tensor]:
+    """Return the tensors in a nest of lists, tuples and dicts."""
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 

@@ -36,7 +36,7 @@ def package_folder(name: str) -> Path | None:
 
 
 def torch_build() -> TorchBuild | None:
-    """Read without importing torch. None if it is not installed."""
+    """Describe the installed torch without importing it. Returns None if there is none."""
     if not (folder := package_folder("torch")):
         return None
     facts = runpy.run_path(str(folder / "version.py"))

@@ -2,7 +2,8 @@
 
 
 def packing_features(*fields: str) -> tuple[str, ...]:
-    """For `Kernel.supports`: all that API 2 adds to the `Packing` in those fields of a spec.
+    """Return the names, for `Kernel.supports`, of all that API 2 adds to the `Packing` in those
+    fields of a spec.
 
     It covers integer elements, offsets, outer scales, permuted columns, and scales in bfloat16,
     e4m3fn and int8. A later addition will not join it.

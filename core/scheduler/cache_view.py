@@ -48,12 +48,15 @@ class ConnectorRequest:
 
 
 class CacheView:
-    """Lets a connector find pages in the prefix cache, and keep them there."""
+    """The device's prefix cache, in which a connector can find pages and keep them. A `boundary` is
+    a position in a request, counted in whole pages."""
 
     def __init__(self, cache: KVCacheManager) -> None:
         self._cache = cache
         self.groups = [each.group for each in cache.allocators]
+        """The cache groups, in the order of their numbers."""
         self.page_size = cache.page_size
+        """The tokens between two boundaries."""
 
     def find(self, group: int, digest: bytes) -> int:
         """Where a page is on the device, or 0."""
@@ -85,5 +88,6 @@ class CacheView:
             self._cache.allocators[each.group].pool.acquire(each.page)
 
     def release(self, pages: Sequence[Page]) -> None:
+        """Let pages that `hold` kept be evicted again."""
         for each in reversed(pages):  # so that a prefix is evicted from its end
             self._cache.allocators[each.group].pool.release(each.page)

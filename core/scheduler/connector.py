@@ -42,8 +42,8 @@ class Load:
 
 
 class SchedulerConnector:
-    """Tells the scheduler which pages can be loaded, and decides which to keep. Each method does
-    nothing by default."""
+    """The half of a KV connector that tells the scheduler which pages can be loaded, and decides
+    which to keep. It runs between steps and must never wait. By default it does nothing."""
 
     @property
     def busy(self) -> bool:

@@ -29,13 +29,16 @@ def _json(value: Any) -> Any:
 
 
 Listed = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
-"""For a list, which may be given as its one item."""
+"""A validator for a list field, which lets a single item be given in place of the list."""
 
 Lowercase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 FromJson = BeforeValidator(_json)
 
 Count = Annotated[int, BeforeValidator(_count), Field(gt=0)]
+"""A positive integer, which may be written with a suffix: 8k is 8,000 and 8K is 8,192."""
 ExpandedPath = Annotated[Path, AfterValidator(expand)]
+"""A path that may begin with `~`."""
 JsonObject = Annotated[dict[str, JsonValue], BeforeValidator(_json)]
+"""A dict, which may be given as JSON text."""
 NameOrPath = Annotated[str, BeforeValidator(lambda v: os.fspath(v) if isinstance(v, Path) else v)]
 GpuName = Annotated[str | None, BeforeValidator(lambda name: name and str(name).lower())]

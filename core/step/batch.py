@@ -43,7 +43,8 @@ class Batch:
     """The last requests of the batch, which run prompts. Those before them decode, all with the
     same number of tokens, and only the device knows their lengths. None if nothing is known.
 
-    A backend that is called with any prefills is never captured, so it may depend on them.
+    A backend may depend on them, since its call is not captured. One that sets `splits_itself` may
+    read them only within `outside_graph`.
     """
 
     rope_positions: Tensor | None = None

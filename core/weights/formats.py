@@ -31,8 +31,9 @@ class Part:
     slab: tuple[str, int, int] | None = None
     """Set if it is stored in a stack of matrices: the tensor's name, its index, and the count."""
     row_share: Share | None = None
+    """The rows that this rank holds. None means all."""
     column_share: Share | None = None
-    """The rows and the columns that this rank holds. None means all."""
+    """The columns that this rank holds. None means all."""
     section: tuple[int, int] = (0, 1)
     """If its matrix in `slab` holds several parts, such as gate and up: its index and the count."""
     interleaved: bool = False

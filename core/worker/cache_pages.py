@@ -13,8 +13,9 @@ from core.platforms.stream import Tensors
 
 
 class CachePages:
-    """A page's bytes are those of every tensor of every layer in its group, one after another, in
-    the layout of their backends. A rank with no layer in a group has pages of 0 bytes there."""
+    """One rank's cache, which a connector reads and writes as whole pages of bytes. A page's bytes
+    are those of every tensor of every layer in its group, one after another, in the layout of their
+    backends. A rank with no layer in a group has pages of 0 bytes there."""
 
     def __init__(
         self,

@@ -34,24 +34,37 @@ MODULES = {
 
 INTERNAL = {
     "Batch": "groups",
+    "CachePages": "__init__",
+    "CacheView": "__init__",
     "CachingLayer": "page_bytes",
     "CallReader": "feed claim",
+    "Capabilities": "rounds_input",
     "Checkpoint": "bytes_read close",
-    "Context": "sites parts quantized_inputs dp_step",
+    "CompressedSpec": "entry_group",
+    "ConnectorRequest": "__init__",
+    "Context": "sites parts quantized_inputs dp_step lora",
     "Drafter": "lazy has_cache extra_hashed_tokens",
     "DraftStep": "__init__",
     "Experts": "hold_shared",
-    "Router": "choose_shared",
-    "Part": "as_stored expect_bias read_bias",
+    "GateSpec": "gate_shape",
+    "GatedDeltaNet": "plan_state",
     "LMHead": "is_tied",
-    "LayerNorm": "op",
-    "RMSNorm": "op",
+    "LayerNorm": "op offset weighted",
+    "Mamba2": "plan_state",
+    "Part": "as_stored expect_bias read_bias",
+    "PoolingJob": "__init__",
+    "PoolingParams": "model_config",
+    "RMSNorm": "op weighted",
     "Registry": "plugins discover owner blame overrides inventory explain wheel_for "
-    "containers foreign_flags",
-    "Rotary": "site",
+    "why_unsupported containers foreign_flags vision logits_processors connectors drafters",
+    "Rotary": "site axes",
+    "Router": "choose_shared",
     "Settings": "model_config settings_customise_sources",
+    "SharedKVAttention": "source",
     "Site": "__init__ implementation repack",
-    "Stack": "keep receive send",
+    "Stack": "keep receive send first",
+    "VisionTower": "rotary find_tensors attach workspace_bytes embeddings",
+    "Weight": "zero_codes group_scales",
 }
 """Members that only Core's own modules use, and that therefore may change."""
 
@@ -59,6 +72,8 @@ ATTRIBUTES = {
     "AsyncLLM": "*",
     "AttentionBackend": "*",
     "Block": "input_layernorm self_attn post_attention_layernorm",
+    "CachePages": "page_bytes",
+    "CacheView": "groups page_size",
     "Decoder": "embed_tokens layers norm",
     "Drafter": "*",
     "DraftStep": "*",
@@ -68,6 +83,8 @@ ATTRIBUTES = {
     "LLM": "*",
     "Platform": "*",
     "Samples": "*",
+    "VisionTower": "config",
+    "WorkerConnector": "context",
 }
 """The public ones among the attributes that a constructor sets. Other classes have none."""
 
@@ -189,7 +206,7 @@ def is_set_by_constructor(member):
 def op_backend(attribute):
     """For `name = Op("name", Backend, Spec, ...)`, the spec's name and the backend. Else None."""
     call = attribute.value
-    if isinstance(call, griffe.ExprCall) and str(call.function) == "Op":
+    if isinstance(call, griffe.ExprCall) and str(call.function) in ("Op", "_stateful"):
         _, backend, spec, *_ = call.arguments
         return str(spec), find(backend.canonical_path)
     return None

@@ -66,8 +66,16 @@ def _class(name, cls):
             continue
         if member.name in keyword_only and "    _: KW_ONLY" not in lines:
             lines.append("    _: KW_ONLY")
-        lines += [*_comment(member, "    "), f"    {_line(member)}"]
+        lines += [*_comment(member, "    "), f"    {_line(member)}{_remark(member)}"]
     return lines
+
+
+def _remark(member):
+    """The comment at the end of a field's line, which gives a tensor's shape."""
+    if not (member.is_attribute and member.annotation and "declared" in member.labels):
+        return ""
+    found = re.search(r"  # \[.*", member.source)
+    return found[0] if found else ""
 
 
 def _place(member, keyword_only):

@@ -29,7 +29,7 @@ class DraftContext:
 
 
 class Drafter(ABC):
-    """Guesses the tokens that follow each request's newest.
+    """A method of speculative decoding, which guesses the tokens after each request's newest.
 
     Both `ingest` and `propose` are captured as graphs, so they may not upload anything or read a
     tensor's value.
