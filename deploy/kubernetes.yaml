@@ -24,7 +24,7 @@ spec:
     spec:
       terminationGracePeriodSeconds: 150  # the preStop sleep, --shutdown-timeout, and time to exit
       automountServiceAccountToken: false
-      enableServiceLinks: false  # a Service named core-X would set the variables CORE_X_*
+      enableServiceLinks: false  # or the Service below would set CORE_PORT, which Core reads
       containers:
         - name: core
           image: registry.example.com/core:cuda  # build it from docker/, and push it to your own

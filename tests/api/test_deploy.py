@@ -1,6 +1,5 @@
 """The files in deploy/, against Core's own flags and a live server."""
 
-import configparser
 import json
 import re
 import shlex
@@ -21,7 +20,7 @@ DEPLOY = Path(__file__).parents[2] / "deploy"
 EXIT_SECONDS = 10  # what a server may take beyond its drain, to close its ranks and connections
 
 
-def test_the_manifest_starts_probes_and_drains_a_server(actor, monkeypatch):
+def test_the_manifest_has_valid_flags_and_probes_and_time_to_drain(actor, monkeypatch):
     deployment, *selecting = yaml.safe_load_all((DEPLOY / "kubernetes.yaml").read_text())
     template = deployment["spec"]["template"]
     pod, (container,) = template["spec"], template["spec"]["containers"]
@@ -45,13 +44,19 @@ def test_the_manifest_starts_probes_and_drains_a_server(actor, monkeypatch):
     assert drain + EXIT_SECONDS <= pod["terminationGracePeriodSeconds"]
 
 
-def test_the_unit_starts_and_drains_a_server():
-    unit = configparser.ConfigParser(interpolation=None)
-    unit.read_string((DEPLOY / "core.service").read_text())
-    _, command, *arguments = shlex.split(unit["Service"]["ExecStart"])
-    assert command == "serve"
-    drain = settings_of(*arguments).shutdown_timeout
-    assert drain + EXIT_SECONDS <= unit["Service"].getint("TimeoutStopSec")
+def test_the_unit_takes_its_settings_from_variables_and_has_time_to_drain(monkeypatch):
+    def values(key):
+        return re.findall(rf"^{key}=(.*)", (DEPLOY / "core.service").read_text(), re.M)
+
+    (start,), (stop_seconds,) = values("ExecStart"), values("TimeoutStopSec")
+    _, command, *arguments = shlex.split(start)
+    for line in [*values("Environment"), "CORE_MODEL=some/model"]:
+        monkeypatch.setenv(*line.split("="))
+    settings = settings_of(*arguments)
+    assert (command, settings.model, settings.shutdown_timeout) == ("serve", "some/model", 120)
+    assert settings.shutdown_timeout + EXIT_SECONDS <= int(stop_seconds)
+    monkeypatch.setenv("CORE_SHUTDOWN_TIMEOUT", "5")  # as the environment file may
+    assert settings_of(*arguments).shutdown_timeout == 5
 
 
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="systemd is not installed")
