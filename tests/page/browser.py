@@ -22,7 +22,7 @@ _UNUSED_FEATURES = """OptimizationHints OptimizationGuideOnDeviceModel MediaRout
     AutofillServerCommunication BackForwardCache SpareRendererForSitePerProcess WebUIOmniboxPopup
     WebUIOmniboxAimPopup InitialWebUI"""
 _ONLY_LOOPBACK = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-_KEY_CODES = {"Enter": 13, "Tab": 9, "Escape": 27, "ArrowRight": 39}
+_KEY_CODES = {"Enter": 13, "Tab": 9, "Escape": 27, "ArrowLeft": 37, "ArrowRight": 39}
 
 
 class Browser:
@@ -69,7 +69,10 @@ class Browser:
                     self.problems.append(problem)
 
     def run(self, script):
-        """Return the value of a JavaScript expression, in which `$` is `querySelector`."""
+        """Return the value of a JavaScript expression, or of the promise that it makes.
+
+        `$` is `querySelector` and `$$` is `querySelectorAll`, but not in a later callback.
+        """
         options = {"awaitPromise": True, "returnByValue": True, "includeCommandLineAPI": True}
         reply = self.call("Runtime.evaluate", expression=script, **options)
         if details := reply.get("exceptionDetails"):

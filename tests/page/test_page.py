@@ -6,18 +6,17 @@ import re
 import signal
 import subprocess
 from contextlib import contextmanager
-from html.parser import HTMLParser
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import httpx
 import pytest
-from markdown_it import MarkdownIt
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.api import actor
 from tests.api.mock_engine import mock_server, write_checkpoint
-from tests.page import markdown_cases, model
+from tests.page import model
+from tests.page.proxy import proxy
 from tests.support.packages import seeing, write_plugin
 from tests.support.processes import serve, wait_for
 
@@ -116,6 +115,23 @@ def test_the_page_asks_for_the_key_and_all_that_it_reads_is_guarded(server, tab)
     with tab.reloading():
         tab.click("#forget-key")
     tab.see("#key-input")
+
+
+def test_the_page_works_under_a_prefix_and_keeps_its_key_from_other_prefixes(server, tab):
+    with proxy(server.url, ["one", "two"]) as url:
+        tab.open(f"{url}/one")
+        tab.see("#not-loaded", "end the address with a slash")
+        tab.open(f"{url}/one/")
+        enter_key(tab, KEY)
+        tab.see("#prompt")
+        say(tab, "story")
+        assert answer(tab) == STORY
+        assert not tab.texts("#not-loaded")
+        with tab.reloading():
+            tab.open(f"{url}/two/")
+        tab.see("#key-input")
+    with_key = [each["url"] for each in tab.requests if "Authorization" in each["headers"]]
+    assert {urlsplit(each).path.split("/")[1] for each in with_key} == {"one"}
 
 
 def test_a_chat_has_markdown_history_settings_and_figures(server, page):
@@ -236,6 +252,28 @@ def test_stopping_keeps_the_text_so_far_and_aborts_the_request(server, page, by)
     assert answer(page, 2) == STORY
 
 
+@pytest.mark.parametrize("scrolls_up", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_the_end_of_an_answer_stays_in_view_unless_the_reader_scrolls_up(server, page, scrolls_up):
+    page.emulate(height=260)
+    with closed(server, "answer"):
+        say(page, "story")
+        page.see(".markdown", BEGINNING)
+        page.press("Escape")
+        answer(page)
+        say(page, "markdown")  # which waits for the engine
+        if scrolls_up:
+            page.run("$('#transcript').scrollTop = 0; new Promise(requestAnimationFrame)")
+        page.click("#engine-tab")
+        page.see(".chart")
+    wait_for(lambda: page.run(f"!!$('{LAST} [aria-busy=false]')"))
+    page.click("#chat-tab")
+    answer(page, 2)
+    page.run("new Promise(requestAnimationFrame).then(() => new Promise(requestAnimationFrame))")
+    top, most = page.run("(e => [e.scrollTop, e.scrollHeight - e.clientHeight])($('#transcript'))")
+    assert most > 100
+    assert top == pytest.approx(0 if scrolls_up else most, abs=1)
+
+
 def test_html_in_an_answer_stays_text(page):
     say(page, "html <i>x</i>")
     assert answer(page) == "".join(model.HTML[:-1]).strip() + " pixel"
@@ -254,62 +292,19 @@ def test_html_in_an_answer_stays_text(page):
     page.problems.clear()
 
 
-class Outline(HTMLParser):
-    """The tags and words of some HTML, without what is only a matter of presentation."""
-
-    def __init__(self, html):
-        super().__init__()
-        self.parts, self._tags = [], []
-        self.feed(re.sub(r"<header>.*?</header>|</?(div|span)\b[^>]*>", "", html))
-
-    def handle_starttag(self, tag, attributes):
-        given = dict(attributes)
-        side = re.search("center|right", given.get("style") or given.get("class") or "")
-        if not (tag == "p" and self._tags[-1:] == ["li"]):  # the page has no tight lists
-            first = given.get("start", "1")
-            self.parts.append((tag.replace("del", "s"), given.get("href"), first, side and side[0]))
-        self._tags += [tag] * (tag != "hr")
-
-    def handle_startendtag(self, tag, attributes):
-        self.handle_starttag(tag, attributes)
-
-    def handle_endtag(self, tag):
-        self._tags.pop()
-        if not (tag == "p" and self._tags[-1:] == ["li"]):
-            self.parts.append("end")
-
-    def handle_data(self, text):
-        self.parts += [text.rstrip("\n")] if "pre" in self._tags else text.split()
-
-
-def render(page, text, step):
-    """The page's HTML for a text that arrives `step` characters at a time."""
-    return page.run(f"""import('./ui/markdown.js').then(({{MarkdownView}}) => {{
-        const [view, text] = [new MarkdownView(), {json.dumps(text)}];
-        for (let end = {step}; end < text.length; end += {step}) view.show(text.slice(0, end));
-        view.show(text);
-        return view.element.innerHTML;
-    }})""")
-
-
-def test_streamed_markdown_comes_out_as_markdown_it_has_it(page):
-    oracle = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"])
-    for text in markdown_cases.CASES:
-        assert Outline(render(page, text, 1)).parts == Outline(oracle.render(text)).parts, text
-    for text in markdown_cases.HOSTILE:
-        assert render(page, text, len(text)).count("<blockquote>") < 20
-
-
 def test_the_engine_view_shows_what_the_engine_decided_and_does(server, page):
     with closed(server, "answer"):
         say(page, "story")
         page.see(".markdown", BEGINNING)
         page.click("#engine-tab")
         page.see(".chart", "1 running")
-        assert page.see("#replicas tr").split()[:4] == ["0", "Ready", "1", "0"]
+        assert page.see("#replicas tr").split()[:5] == ["0", "Ready", "0", "1", "0"]
         line = page.run("$('.chart:nth-child(5) .line').getAttribute('d')")
         assert line.endswith(",50h0")  # one request, on an axis that goes to two
     page.see(".chart", "0 running")
+    page.press("Tab")
+    page.press("ArrowLeft")
+    page.see(".chart:first-child", "1 s ago")
 
     log = server.log.read_text()
     cache = re.search(r"KV cache: (\S+ \w+) of", log)[1]

@@ -1,20 +1,24 @@
 // One answer: it streams a request, and shows its reasoning, text, tool calls and figures.
 
 import { ApiError, asCurl, streamChat } from "./api.js";
-import { button, copyButton, element, setText, showText } from "./dom.js";
+import { button, copyButton, element, patch, setText, showText } from "./dom.js";
 import { count, duration, plural } from "./format.js";
 import { MarkdownView } from "./markdown.js";
 import { TokenView } from "./tokens.js";
 import { ToolCalls } from "./tool-calls.js";
+
+const LEAST_REST_MS = 30;
+const REST_PER_DRAWING = 3; // so that drawing a long answer takes about a quarter of the time
 
 const now = () => performance.now() / 1000;
 
 export class Answer {
   isOpen = true;
   #body;
-  #whileGrowing;
+  #onDrawn;
   #aborter = new AbortController();
-  #frame = 0;
+  #drawTimer = 0;
+  #restMs = 0; // between one drawing and the next
 
   #content = "";
   #reasoning = "";
@@ -34,10 +38,10 @@ export class Answer {
   #error = element("p.error", { hidden: true });
   #figures = element("span.figures");
 
-  /** `whileGrowing` runs each change to the element. `onResults` gets the tools' messages. */
-  constructor(body, { whileGrowing, onRetry, onResults }) {
+  /** `onDrawn` is called after each change to the element. `onResults` gets the tools' messages. */
+  constructor(body, { onDrawn, onRetry, onResults }) {
     this.#body = body;
-    this.#whileGrowing = whileGrowing;
+    this.#onDrawn = onDrawn;
     this.#calls = new ToolCalls(onResults);
     const actions = element(
       "span.actions",
@@ -80,7 +84,7 @@ export class Answer {
       if (this.isEmpty && !this.#notes.size) this.#notes.add("The answer is empty.");
     } catch (error) {
       if (this.#aborter.signal.aborted) this.#notes.add("Stopped.");
-      else this.#fail(error instanceof ApiError ? error.message : "The connection to the server was lost.");
+      else showText(this.#error, error instanceof ApiError ? error.message : "The connection to the server was lost.");
     }
     this.isOpen = false;
     this.#draw();
@@ -94,10 +98,6 @@ export class Answer {
   noteRestart() {
     this.#notes.add("An engine restarted during this answer.");
     this.#drawSoon();
-  }
-
-  #fail(message) {
-    this.#whileGrowing(() => showText(this.#error, message));
   }
 
   #add({ choices: [choice], usage }) {
@@ -115,23 +115,24 @@ export class Answer {
     }
   }
 
-  /** Chunks can come faster than the screen changes, so drawing waits for the next frame. */
+  /** Chunks can come faster than the screen changes, so several are drawn at once. */
   #drawSoon() {
-    this.#frame ||= requestAnimationFrame(() => this.#draw());
+    this.#drawTimer ||= setTimeout(() => this.#draw(), this.#restMs);
   }
 
   #draw() {
-    cancelAnimationFrame(this.#frame);
-    this.#frame = 0;
-    this.#whileGrowing(() => {
-      this.#drawReasoning();
-      this.#markdown.show(this.#content);
-      this.#tokens.draw();
-      this.#calls.draw();
-      showText(this.#note, [...this.#notes].join(" "));
-      setText(this.#figures, this.#describeFigures());
-      this.element.ariaBusy = String(this.isOpen);
-    });
+    const began = performance.now();
+    clearTimeout(this.#drawTimer);
+    this.#drawTimer = 0;
+    this.#drawReasoning();
+    this.#markdown.show(this.#content);
+    this.#tokens.draw();
+    this.#calls.draw();
+    showText(this.#note, [...this.#notes].join(" "));
+    this.#drawFigures();
+    this.element.ariaBusy = String(this.isOpen);
+    this.#onDrawn();
+    this.#restMs = Math.max(LEAST_REST_MS, REST_PER_DRAWING * (performance.now() - began));
   }
 
   #drawReasoning() {
@@ -142,8 +143,13 @@ export class Answer {
     setText(this.#reasoningText, this.#reasoning.trim());
   }
 
+  #drawFigures() {
+    const parts = this.#describeFigures().flatMap((text, index) => [index && " · ", element("span", {}, text)]);
+    patch(this.#figures, element("span.figures", {}, parts));
+  }
+
   #describeFigures() {
-    if (!this.#first) return this.isOpen ? "Waiting for the first token…" : "";
+    if (!this.#first) return this.isOpen ? ["Waiting for the first token…"] : [];
     const { completion_tokens, prompt_tokens, prompt_tokens_details } = this.#usage;
     const { accepted_prediction_tokens: accepted, rejected_prediction_tokens: rejected } =
       this.#usage.completion_tokens_details;
@@ -155,7 +161,7 @@ export class Answer {
       `${count(prompt_tokens_details.cached_tokens)} of ${plural(prompt_tokens, "prompt token")} cached`,
       accepted + rejected > 0 && `${count(accepted)} of ${plural(accepted + rejected, "draft")} accepted`,
     ];
-    return figures.filter(Boolean).join(" · ");
+    return figures.filter(Boolean);
   }
 
   /** A button that switches between the Markdown and the tokens, if the request asks for those. */

@@ -1,5 +1,7 @@
 // Requests to the server, with the API key.
 
+import { stored } from "./storage.js";
+
 const CHAT_PATH = "v1/chat/completions";
 const PATIENCE_MS = 10_000;
 
@@ -11,12 +13,8 @@ export class ApiError extends Error {
   }
 }
 
-/** The API key. It lasts as long as the tab, and is sent only in a header. */
-export const key = {
-  get: () => sessionStorage.getItem("core-key"),
-  set: (value) => sessionStorage.setItem("core-key", value),
-  forget: () => sessionStorage.removeItem("core-key"),
-};
+/** The API key. It is sent only in a header. */
+export const key = stored("key");
 
 async function request(path, options) {
   const headers = { ...options.headers };

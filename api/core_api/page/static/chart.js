@@ -55,9 +55,15 @@ export class Chart {
       this.#point(((right - clientX) / width) * CHART_SECONDS);
     };
     this.#plot.onpointerleave = () => this.#point(null);
+    const onkeydown = (event) => {
+      const step = { ArrowLeft: 1, ArrowRight: -1 }[event.key];
+      if (!step) return;
+      const age = Math.min(this.#pointedAge + step, CHART_SECONDS);
+      this.#point(age > 0 ? age : null);
+    };
     this.element = element(
       "figure.card.chart",
-      {},
+      { tabIndex: 0, onkeydown, onblur: () => this.#point(null) },
       element("figcaption", {}, title),
       element("p.values", {}, this.#series.map((each) => each.legend)),
       element("p.axis", {}, this.#top),
@@ -92,7 +98,9 @@ export class Chart {
     this.#pointedAge = age;
     const sample = this.#samples.findLast(({ time }) => time <= this.#now - (age ?? 0)) ?? {};
     for (const { key, value } of this.#series) {
-      setText(value, (sample[key] ?? null) === null ? "–" : this.#format(sample[key]));
+      const isMissing = (sample[key] ?? null) === null;
+      setText(value, isMissing ? "–" : this.#format(sample[key]));
+      value.classList.toggle("missing", isMissing);
     }
     setText(this.#when, age === null ? "now" : `${Math.round(age)} s ago`);
     this.#cursor.setAttribute("d", age === null ? "" : `M${this.#x({ time: this.#now - age })},0V${SIZE}`);

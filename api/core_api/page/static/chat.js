@@ -3,10 +3,9 @@
 import { Answer } from "./answer.js";
 import { Attachments } from "./attachments.js";
 import { button, byId, element, setText, showText } from "./dom.js";
+import { EndFollower } from "./end-follower.js";
 import { bytes, plural } from "./format.js";
 import { SettingError, Settings } from "./settings.js";
-
-const NEAR_END_PIXELS = 40;
 
 function userMessage(text, imageUrls) {
   if (!imageUrls.length) return { role: "user", content: text };
@@ -31,6 +30,7 @@ export class ChatView {
   #attachments = new Attachments((problem) => showText(byId("composer-error"), problem));
   #prompt = byId("prompt");
   #transcript = byId("transcript");
+  #follower = new EndFollower(this.#transcript);
   #server = null;
   #restarts = 0;
 
@@ -70,7 +70,8 @@ export class ChatView {
     const names = [model, ...adapters];
     if (JSON.stringify(names) !== JSON.stringify([...select.options].map((each) => each.value))) {
       const chosen = select.value;
-      const label = (name) => (name === model ? name : `${name} (adapter)`);
+      // A phone has room for the model's own name, but not for its owner or folder too.
+      const label = (name) => (name === model ? name.split("/").findLast(Boolean) : `${name} (adapter)`);
       select.replaceChildren(...names.map((name) => new Option(label(name), name)));
       if (names.includes(chosen)) select.value = chosen;
     }
@@ -108,7 +109,7 @@ export class ChatView {
     if (!body) return false;
     this.#keepTurns(kept);
     const answer = new Answer(body, {
-      whileGrowing: (change) => this.#followingEnd(change),
+      onDrawn: () => this.#follower.keepUp(),
       onRetry: () => this.#ask(inputs, question, kept),
       onResults: (results) => this.#ask(results),
     });
@@ -116,7 +117,7 @@ export class ChatView {
     this.#turns.push(turn);
     byId("turns").append(turn.element);
     if (!this.#transcript.clientHeight) this.#settings.show(false); // on a phone they hide it
-    this.#transcript.scrollTop = this.#transcript.scrollHeight;
+    this.#follower.follow();
     this.#prompt.focus();
     answer.run().then(() => this.#showButton());
     this.#showButton();
@@ -143,15 +144,6 @@ export class ChatView {
     for (const turn of this.#turns.splice(number)) {
       turn.answer.stop();
       turn.element.remove();
-    }
-  }
-
-  /** Make a change, and keep the end in view unless the reader has scrolled away from it. */
-  #followingEnd(change) {
-    const { scrollHeight, scrollTop, clientHeight } = this.#transcript;
-    change();
-    if (scrollHeight - scrollTop - clientHeight < NEAR_END_PIXELS) {
-      this.#transcript.scrollTop = this.#transcript.scrollHeight;
     }
   }
 

@@ -13,9 +13,30 @@ export function element(name, properties = {}, ...children) {
 
 export const button = (name, label, onclick) => element(name, { type: "button", onclick }, label);
 
-/** Set a node's text only if it differs, which keeps a selection and a screen reader's place. */
+/**
+ * Make `shown` equal to `wanted` with as little change as possible. A node that stays keeps its
+ * layout, selection, focus and scroll position, and also its old event handlers.
+ */
+export function patch(shown, wanted) {
+  if (shown.isEqualNode(wanted)) return;
+  if (shown instanceof Text && wanted instanceof Text && wanted.data.startsWith(shown.data)) {
+    shown.appendData(wanted.data.slice(shown.length));
+  } else if (!shown.cloneNode().isEqualNode(wanted.cloneNode())) {
+    shown.replaceWith(wanted); // its tag or attributes differ
+  } else if (shown.localName !== "button") { // which may be saying "Copied"
+    patchChildren(shown, [...wanted.childNodes]);
+  }
+}
+
+function patchChildren(parent, wanted) {
+  const shown = [...parent.childNodes];
+  wanted.forEach((node, index) => (shown[index] ? patch(shown[index], node) : parent.append(node)));
+  for (const node of shown.slice(wanted.length)) node.remove();
+}
+
+/** Set an element's text. If that only adds to it, a selection and a screen reader's place last. */
 export function setText(node, text) {
-  if (node.textContent !== text) node.textContent = text;
+  patchChildren(node, text ? [new Text(text)] : []);
 }
 
 /** Show a message, or hide its element if it is empty. */

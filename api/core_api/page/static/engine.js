@@ -77,7 +77,7 @@ function kernelRow({ op, spec, provider, by_size, rejected, fell_back }) {
 function replicaRow({ state, running, waiting, cache_usage, preemptions, restarts }, index) {
   const label = element("span.state", {}, STATES[state].label);
   label.dataset.tone = STATES[state].tone;
-  const cells = [`${index}`, label, count(running), count(waiting), percent(cache_usage), count(preemptions), count(restarts)];
+  const cells = [`${index}`, label, count(restarts), count(running), count(waiting), percent(cache_usage), count(preemptions)];
   return element("tr", {}, cells.map((cell) => element("td", {}, cell)));
 }
 

@@ -1,4 +1,4 @@
-// Renders the Markdown within a block: code, emphasis and links.
+// Renders the Markdown within a block: code, emphasis, links and TeX.
 
 import { element } from "./dom.js";
 
@@ -8,12 +8,14 @@ const SAFE_URL = /^(https?:\/\/|mailto:)/i;
 const SYNTAX = new RegExp(
   [
     /(?<math>\\\(.{1,500}?\\\)|\\\[[^]{1,2000}?\\\]|\$\$[^$]{1,2000}\$\$)/,
+    /(?<dollars>\$(?:[^\s$`][^$`\n]{0,500}(?<=\S)| [^$`\n]{1,500} )\$(?!\d))/, // $x$ or $ x $, but not $5 to $9
+    /(?<lineBreak><br ?\/?>)/,
     /\\(?<escaped>[!-/:-@[-`{-~])/,
     /(?<ticks>`+)/,
     /(?<marks>\*+|_+|~+)/,
     /!?\[(?<label>[^[\]]{0,500})\]\((?<target>(?:[^\s()]|\([^\s()]{0,200}\)){1,2000})(?: +"[^"]{0,200}")?\)/,
     /<(?<bracketed>https?:\/\/[^\s<>]+)>/,
-    /(?<bare>\bhttps?:\/\/(?:[^\s<>()`"]|\([^\s<>()]{0,200}\))+(?<![.,:;!?'*_~\]]))/,
+    /(?<bare>\bhttps?:\/\/(?:[^\s<>()`"\u3000-\u303f\uff00-\uff65]|\([^\s<>()]{0,200}\))+(?<![.,:;!?'*_~\]]))/, // ends at CJK punctuation too
   ]
     .map((each) => each.source)
     .join("|"),
@@ -22,11 +24,17 @@ const SYNTAX = new RegExp(
 
 const link = (href, label) => element("a", { href, target: "_blank", rel: "noopener noreferrer" }, label);
 
-/** Whether a run of marks can open or close emphasis, by CommonMark's rules on its neighbours. */
+const isSpace = (character) => /\s/.test(character);
+const isWord = (character) => !/[\s\p{P}\p{S}]/u.test(character);
+const isCjk = (character) => /[\p{sc=Han}\p{sc=Hiragana}\p{sc=Katakana}\p{sc=Hangul}]/u.test(character);
+
+/**
+ * Whether a run of marks can open or close emphasis, by CommonMark's rules on its neighbours.
+ * Those expect a space beside punctuation, which CJK text lacks, so it is exempt.
+ */
 function flanks(mark, before = " ", after = " ") {
-  const [isSpace, isWord] = [(c) => /\s/.test(c), (c) => !/[\s\p{P}\p{S}]/u.test(c)];
-  const opens = !isSpace(after) && (isWord(after) || !isWord(before));
-  const closes = !isSpace(before) && (isWord(before) || !isWord(after));
+  const opens = !isSpace(after) && (isWord(after) || !isWord(before) || isCjk(before));
+  const closes = !isSpace(before) && (isWord(before) || !isWord(after) || isCjk(after));
   if (mark !== "_") return { opens, closes };
   return { opens: opens && !isWord(before), closes: closes && !isWord(after) }; // as in snake_case
 }
@@ -67,7 +75,7 @@ function readCode(text, ticks, start) {
 }
 
 /** Return a list of nodes and strings. An image becomes a link, so that nothing is fetched. */
-export function renderInline(text, isInLink = false) {
+export function renderInline(text, { isInLink = false, isInCell = false } = {}) {
   const nodes = new Nodes();
   let done = 0;
   while (true) {
@@ -75,7 +83,7 @@ export function renderInline(text, isInLink = false) {
     const match = SYNTAX.exec(text);
     nodes.list.push(text.slice(done, match?.index));
     if (!match) return nodes.list;
-    const { math, escaped, ticks, marks, label, target, bracketed, bare } = match.groups;
+    const { math, dollars, lineBreak, escaped, ticks, marks, label, target, bracketed, bare } = match.groups;
     done = match.index + match[0].length;
     if (marks) {
       nodes.addMarks(marks, text[match.index - 1], text[done]);
@@ -84,11 +92,16 @@ export function renderInline(text, isInLink = false) {
       nodes.list.push(node);
       done = end;
     } else if (target) {
-      nodes.list.push(SAFE_URL.test(target) && !isInLink ? link(target, renderInline(label || target, true)) : match[0]);
+      const isLink = SAFE_URL.test(target) && !isInLink;
+      nodes.list.push(isLink ? link(target, renderInline(label || target, { isInLink: true })) : match[0]);
     } else if (bracketed ?? bare) {
       nodes.list.push(isInLink ? match[0] : link(bracketed ?? bare, bracketed ?? bare));
+    } else if (lineBreak) {
+      nodes.list.push(isInCell ? element("br") : lineBreak); // a cell has no other way to start a line
+    } else if (math ?? dollars) {
+      nodes.list.push(element("span.math", {}, match[0]));
     } else {
-      nodes.list.push(math ? element("span.math", {}, math) : escaped);
+      nodes.list.push(escaped);
     }
   }
 }

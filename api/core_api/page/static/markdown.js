@@ -1,12 +1,13 @@
 // Renders the blocks of Markdown as elements. It builds nodes, and never a string of HTML, so any
 // HTML in the source is shown as text. The source may be unfinished, as it is during a stream.
 
-import { copyButton, element } from "./dom.js";
+import { copyButton, element, patch } from "./dom.js";
 import { highlight } from "./highlight.js";
 import { renderInline } from "./markdown-inline.js";
 
 const MAX_DEPTH = 16; // of lists and quotes. Anything deeper is shown as it was written.
 const FENCE = /^( {0,3})(`{3,}(?=[^`]*$)|~{3,})\s*(\S*)/;
+const MATH = /^ {0,3}(\$\$|\\\[) *$/;
 const HEADING = /^ {0,3}(#{1,6})(?: +(.*))?$/;
 const UNDERLINE = /^ {0,3}(=+|-{2,}) *$/;
 const RULE = /^ {0,3}([-*_])(?: *\1){2,} *$/;
@@ -17,7 +18,7 @@ const ALIGNMENT = /^:?-+:?$/;
 const indentOf = (line) => (line[0] === "\t" ? 4 : line.search(/[^ ]|$/));
 const dedent = (line, most) => line.slice(Math.min(line[0] === "\t" ? 1 : indentOf(line), most));
 const isBlank = (line) => !line.trim();
-const startsBlock = (line) => [FENCE, HEADING, RULE, QUOTE, ITEM].some((each) => each.test(line));
+const startsBlock = (line) => [FENCE, MATH, HEADING, RULE, QUOTE, ITEM].some((each) => each.test(line));
 
 /** The index of the first line from `start` on for which `holds` is false. */
 function skip(lines, start, holds) {
@@ -45,9 +46,18 @@ function readIndentedCode(lines, start) {
 }
 
 function codeBlock(code, language) {
-  const title = element("header", {}, element("span", {}, language), copyButton("button.quiet", "Copy", () => code));
   const body = element("pre", { tabIndex: 0 }, element("code", {}, highlight(code, language)));
-  return element("div.code", {}, title, body);
+  const copy = copyButton("button.quiet", "Copy", () => body.textContent); // which grows with the stream
+  return element("div.code", {}, element("header", {}, element("span", {}, language), copy), body);
+}
+
+/** Displayed TeX is shown as its source, in which a line such as "+ b" is not a list. */
+function readMath(lines, start) {
+  const opening = MATH.exec(lines[start])?.[1];
+  if (!opening) return null;
+  const closing = opening === "$$" ? "$$" : "\\]";
+  const last = skip(lines, start + 1, (line) => !isBlank(line) && !line.includes(closing));
+  return [last + 1, () => element("pre.math", {}, lines.slice(start, last + 1).join("\n").trim())];
 }
 
 function readHeading(lines, start) {
@@ -66,6 +76,17 @@ function readQuote(lines, start, depth) {
   return end > start && [end, () => element("blockquote", {}, render(inner(), depth + 1))];
 }
 
+/** The lines of the list item at `lines[start]`, without its marker and their common indent. */
+function linesOfItem(lines, start, [marker, spaces]) {
+  // Models often indent by two under "1. ", which is less than CommonMark asks for.
+  const isIndented = (line) => !isBlank(line) && indentOf(line) >= spaces.length + 2;
+  const continues = (line, index) => !isBlank(lines[index - 1]) && !startsBlock(line);
+  const end = skip(lines, start + 1, (line, index) => isBlank(line) || isIndented(line) || continues(line, index));
+  const rest = lines.slice(start + 1, end);
+  const indent = rest.filter(isIndented).reduce((least, line) => Math.min(least, indentOf(line)), marker.length);
+  return [lines[start].slice(marker.length), ...rest.map((line) => dedent(line, indent))];
+}
+
 function readList(lines, start, depth) {
   const first = ITEM.exec(lines[start]);
   if (!first) return null;
@@ -73,11 +94,8 @@ function readList(lines, start, depth) {
   const kindOf = (marker) => marker[0].trim().at(-1); // another bullet or delimiter starts another list
   let [end, marker] = [start, first];
   while (marker && kindOf(marker) === kindOf(first) && !RULE.test(lines[end])) {
-    // Models often indent by two under "1. ", which is less than CommonMark asks for.
-    const [from, width, least] = [end, marker[0].length, marker[1].length + 2];
-    const continues = (line, index) => !isBlank(lines[index - 1]) && !startsBlock(line);
-    end = skip(lines, from + 1, (line, i) => isBlank(line) || indentOf(line) >= least || continues(line, i));
-    items.push([lines[from].slice(width), ...lines.slice(from + 1, end).map((line) => dedent(line, width))]);
+    items.push(linesOfItem(lines, end, marker));
+    end += items.at(-1).length;
     marker = ITEM.exec(lines[end] ?? "");
   }
   const build = () => items.map((item) => element("li", {}, render(item, depth + 1)));
@@ -98,7 +116,7 @@ function readTable(lines, start) {
     const cells = cellsOf(line).map((text, column) => {
       const marks = alignments[column] ?? "";
       const side = !marks.endsWith(":") ? "" : marks.startsWith(":") ? ".center" : ".right";
-      return element(tag + side, {}, renderInline(text));
+      return element(tag + side, {}, renderInline(text, { isInCell: true }));
     });
     return element("tr", {}, cells);
   };
@@ -118,15 +136,21 @@ function readParagraph(lines, start) {
   return [end + 1, () => element(lines[end].includes("=") ? "h1" : "h2", {}, text())];
 }
 
-const READERS = [readIndentedCode, readFence, readHeading, readRule, readQuote, readList, readTable, readParagraph];
+const READERS = [readIndentedCode, readFence, readMath, readHeading, readRule, readQuote, readList, readTable];
+
+function readBlock(lines, start, depth) {
+  for (const read of READERS) {
+    const block = read(lines, start, depth);
+    if (block) return block;
+  }
+  return readParagraph(lines, start);
+}
 
 /** Yield each block's source, and the function that builds it. */
 function* blocksOf(lines, depth) {
   let start = 0;
   while ((start = skip(lines, start, isBlank)) < lines.length) {
-    let block;
-    READERS.some((read) => (block = read(lines, start, depth)));
-    const [end, build] = block;
+    const [end, build] = readBlock(lines, start, depth);
     yield { source: lines.slice(start, end).join("\n"), build };
     start = end;
   }
@@ -137,16 +161,19 @@ function render(lines, depth) {
   return Array.from(blocksOf(lines, depth), (block) => block.build());
 }
 
-/** Shows a text that grows. Only blocks that have changed are built again. */
+/** Shows a text that grows. Only blocks whose source has changed are built again, and patched in. */
 export class MarkdownView {
   element = element("div.markdown");
   #sources = [];
 
   show(text) {
     const blocks = [...blocksOf(text.split(/\r\n?|\n/), 0)];
-    const same = skip(blocks, 0, (block, index) => block.source === this.#sources[index]);
-    for (let extra = this.#sources.length - same; extra > 0; extra--) this.element.lastChild.remove();
-    for (const block of blocks.slice(same)) this.element.append(block.build());
+    const shown = [...this.element.children];
+    blocks.forEach(({ source, build }, index) => {
+      if (!shown[index]) this.element.append(build());
+      else if (source !== this.#sources[index]) patch(shown[index], build());
+    });
+    for (const extra of shown.slice(blocks.length)) extra.remove();
     this.#sources = blocks.map((block) => block.source);
   }
 }

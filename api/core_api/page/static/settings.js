@@ -1,8 +1,10 @@
 // The chat's settings form, and the request that it makes of a conversation.
 
 import { byId } from "./dom.js";
+import { stored } from "./storage.js";
 
 const ALTERNATIVES = 5;
+const saved = stored("settings");
 
 /** A setting that cannot be sent, with the field that holds it. */
 export class SettingError extends Error {
@@ -44,8 +46,7 @@ export class Settings {
   #toggle = byId("toggle-settings");
 
   constructor() {
-    const saved = JSON.parse(sessionStorage.getItem("core-settings")) ?? {};
-    for (const [name, value] of Object.entries(saved)) {
+    for (const [name, value] of Object.entries(JSON.parse(saved.get()) ?? {})) {
       const field = this.#form.elements[name];
       if (field) field[field.type === "checkbox" ? "checked" : "value"] = value;
     }
@@ -92,7 +93,6 @@ export class Settings {
   }
 
   #save() {
-    const values = Object.fromEntries(new FormData(this.#form));
-    sessionStorage.setItem("core-settings", JSON.stringify(values));
+    saved.set(JSON.stringify(Object.fromEntries(new FormData(this.#form))));
   }
 }
