@@ -14,6 +14,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from core.errors import StartupError, printable
+from core.ipc.leftovers import remove_after_exit
 from core.loading.repository import Repository
 from core.plugins import ContainerEntry, Registry
 from core.settings import EngineSettings
@@ -45,6 +46,7 @@ class ContainerRepository(Repository):
         self._entry, self._registry = entry, registry
         self.folder = Path(tempfile.mkdtemp(prefix="core-model-"))
         atexit.register(shutil.rmtree, self.folder, ignore_errors=True)
+        remove_after_exit(self.folder)
         if (hub := self.snapshot) and not all(path.exists() for path in self._paths):
             whole = self._paths
             if length := entry.header_bytes:  # so that an unsupported model costs no download

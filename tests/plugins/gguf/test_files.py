@@ -1,7 +1,9 @@
 """Naming, finding and refusing GGUF files."""
 
 import json
+import os
 import random
+import signal
 import subprocess
 import sys
 from dataclasses import replace
@@ -21,6 +23,7 @@ from tests.support import checkpoints
 from tests.support.fake_hub import fake_hub
 from tests.support.gguf_files import convert, write_gguf
 from tests.support.oracle import errors, reference_model, scored, tiny
+from tests.support.processes import wait_for
 
 PROMPT = checkpoints.random_tokens(20)
 
@@ -109,6 +112,30 @@ def test_a_hub_file_is_planned_or_refused_from_its_header(model, tmp_path, monke
         with pytest.raises(StartupError, match="is a rwkv7 model"):
             assets("some/model:F32")
     assert not list(tmp_path.glob("cache/**/*.gguf"))
+
+
+def test_a_killed_process_leaves_no_unpacked_files(repository, tmp_path):
+    script = f"""
+import os, signal
+from core.loading.source import open_repository
+from core.plugins.configuration import configure
+for _ in range(2):
+    folder = open_repository(*configure(model="{repository}:F32")).folder
+    print(folder / "config.json", (folder / "config.json").exists(), flush=True)
+os.killpg(0, signal.SIGKILL)
+"""
+    (temporary := tmp_path / "a b\nc").mkdir()
+    (kept := temporary / "core-model-of-another").mkdir()
+    ended = subprocess.run(
+        [sys.executable, "-c", script],
+        env=os.environ | {"TMPDIR": str(temporary)},
+        capture_output=True,
+        text=True,
+        process_group=0,
+    )
+    assert ended.returncode == -signal.SIGKILL, ended.stderr
+    assert ended.stdout.count(str(temporary)) == ended.stdout.count("config.json True") == 2
+    wait_for(lambda: list(temporary.iterdir()) == [kept], seconds=30)
 
 
 def without(mapping, key):
