@@ -12,7 +12,7 @@ from starlette.middleware.cors import CORSMiddleware
 import core
 from core.errors import CoreError
 from core_api.access_log import ID_HEADERS, AccessLogMiddleware
-from core_api.errors import as_api_error, retry_later
+from core_api.errors import ApiError, as_api_error, retry_later
 from core_api.http_response import GenerationResponse, json_response
 from core_api.lora import add_lora_routes
 from core_api.metrics import Metrics
@@ -61,6 +61,8 @@ def create_app(
     app.add_middleware(AccessLogMiddleware, log_successes=settings.access_log, tracer=tracer)
     for kind in (CoreError, RequestValidationError, ValidationError, HTTPException):
         app.add_exception_handler(kind, _error_response)
+    for status in (404, 405):
+        app.add_exception_handler(status, _no_route_response)
     for path, route in MODEL_ROUTES.items():
         _add_generation_route(app, service, path, route)
     add_model_routes(app, service)
@@ -75,6 +77,14 @@ def create_app(
 
 async def _error_response(request: Request, error: Exception) -> Response:
     return as_api_error(error).response(request.scope["path"])
+
+
+async def _no_route_response(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    asked = f"{request.method} {request.scope['path'][:200]}"
+    message = f"There is no route {asked}. /openapi.json lists those that this server has."
+    failure = ApiError(error.status_code, message, headers=error.headers)
+    return await _error_response(request, failure)
 
 
 def _add_generation_route(app: FastAPI, service: Service, path: str, route: Route) -> None:

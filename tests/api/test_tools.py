@@ -234,7 +234,8 @@ def test_responses_options(gpt):
         ("chat/completions", {"guided_grammar": "root ::= root"}, "cannot be enforced"),
         ("responses", {"temperature": -1}, "temperature"),
         ("messages", {"tool_choice": {"type": "tool", "name": "a"}}, "not among the tools"),
-        ("messages", {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "bash_20250124"),
+        ("messages", {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "type bash_2025"),
+        ("chat/completions", {"echo": True}, "echo is not supported"),
     ],
 )
 def test_what_cannot_be_done_is_refused(http, route, change, message):
@@ -243,6 +244,27 @@ def test_what_cannot_be_done_is_refused(http, route, change, message):
     reply = http.post(f"/v1/{route}", json=body)
     assert reply.status_code == 400
     assert message in reply.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(("path", "status"), [("/chat/completions", 404), ("/v1/models", 405)])
+def test_a_route_that_does_not_exist_is_named(http, path, status):
+    reply = http.post(path, json={})
+    assert (reply.status_code, "allow" in reply.headers) == (status, status == 405)
+    assert f"no route POST {path}. /openapi.json" in reply.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("usage", [{}, {"include_usage": True, "continuous_usage_stats": True}])
+def test_a_chats_prompt_is_at_the_top_level_as_in_vllm(gpt, http, usage):
+    tokens = http.post("/tokenize", json={"messages": ASK}).json()["tokens"]
+    options = {"messages": ASK, "max_tokens": 2, "n": 2} | ACT
+    options["extra_body"] = {"return_token_ids": True, "prompt_logprobs": 0}
+    whole = gpt.chat.completions.create(**options)
+    assert whole.prompt_token_ids == tokens
+    assert [int(*position) for position in whole.prompt_logprobs[1:]] == tokens[1:]
+
+    first, *others = gpt.chat.completions.create(**options, stream=True, stream_options=usage)
+    assert first.prompt_token_ids == tokens
+    assert not any(hasattr(chunk, "prompt_token_ids") for chunk in others)
 
 
 def test_vllms_fields_reach_the_engine(gpt, http):

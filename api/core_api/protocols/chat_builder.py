@@ -37,6 +37,7 @@ class ChatBuilder(ChoicesBuilder):
         "chat.completion.chunk",
     )
     first_chunk: ClassVar[Json] = {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
+    has_one_prompt = True
     _request: ChatRequest
 
     def __init__(

@@ -192,6 +192,11 @@ class Chat(RequestModel):
 class ChatRequest(GenerationRequest, Chat):
     """The body of a chat completion request."""
 
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = GenerationRequest.unsupported | {
+        "echo": (False,),
+        "add_special_tokens": (False,),
+    }
+
     max_tokens: int | None = Field(default=None, ge=0)
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0)

@@ -47,6 +47,8 @@ class ChoicesBuilder(ResponseBuilder):
     chunk_object_name: ClassVar[str]
     first_chunk: ClassVar[Json | None] = None
     """The fields of a chunk that a stream sends for each choice, before any of its output."""
+    has_one_prompt: ClassVar[bool] = False
+    """If so, the prompt's ids and logprobs are also at the top level, where vLLM has them."""
 
     def __init__(
         self, llm: AsyncLLM, request: GenerationRequest, model: str, generation: OutputStream
@@ -76,6 +78,7 @@ class ChoicesBuilder(ResponseBuilder):
         def write() -> bytes:
             choices = [choice for delta in deltas for choice in self._choices(delta)]
             body = self._envelope | {"choices": choices, "usage": self._usage()}
+            body |= self._prompt_fields(deltas[0].prompt) if self.has_one_prompt else {}
             return msgspec.json.encode(body | self.generation.transfer())
 
         scored = deltas[0].output.logprobs is not None or deltas[0].prompt.prompt_logprobs
@@ -95,12 +98,18 @@ class ChoicesBuilder(ResponseBuilder):
                 return sse_event(self._envelope | {"choices": [choice], "usage": self._usage()})
             return frame + encode(choice) + tail
 
+        def with_prompt_ids(event: bytes, prompt: RequestOutput) -> bytes:
+            ids = encode(prompt.prompt_token_ids)
+            return event.removesuffix(b"}\n\n") + b',"prompt_token_ids":' + ids + b"}\n\n"
+
         num_opened = 0
         async for delta in self.generation.deltas():
             output = delta.output
             # The openai client needs each choice's first chunk to come in the order of the indices.
             while self.first_chunk and num_opened <= delta.index:
-                yield chunk({"index": num_opened, **self.first_chunk, "finish_reason": None})
+                opening = chunk({"index": num_opened, **self.first_chunk, "finish_reason": None})
+                adds_ids = self.has_one_prompt and request.return_token_ids and not num_opened
+                yield with_prompt_ids(opening, delta.prompt) if adds_ids else opening
                 num_opened += 1
             has_content = output.text or output.finish_reason or output.logprobs
             if delta.first and delta.prompt.prompt_logprobs:
@@ -129,10 +138,17 @@ class ChoicesBuilder(ResponseBuilder):
         body["stop_reason"] = output.stop_reason
         if self._request.return_token_ids:
             body["token_ids"] = output.token_ids
-            body |= {"prompt_token_ids": prompt.prompt_token_ids} if delta.first else {}
-        if delta.first and (top := self._request.prompt_logprobs) is not None:
-            body["prompt_logprobs"] = self._prompt_logprobs(prompt, top)
+        if delta.first:
+            body |= self._prompt_fields(prompt)
         return choices
+
+    def _prompt_fields(self, prompt: RequestOutput) -> Json:
+        fields: Json = {}
+        if self._request.return_token_ids:
+            fields["prompt_token_ids"] = prompt.prompt_token_ids
+        if (top := self._request.prompt_logprobs) is not None:
+            fields["prompt_logprobs"] = self._prompt_logprobs(prompt, top)
+        return fields
 
     def _prompt_logprobs(self, prompt: RequestOutput, top: int) -> msgspec.Raw:
         if prompt.prompt_index not in self._encoded_prompt_logprobs:

@@ -5,7 +5,7 @@ import re
 from itertools import takewhile
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Discriminator, Field, Tag
+from pydantic import BeforeValidator, Discriminator, Field, Tag
 
 from core import SamplingParams
 from core.errors import InvalidRequestError
@@ -30,10 +30,17 @@ _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
 _HOSTED_TOOLS = ("web_search_", "web_fetch_", "code_execution_", "tool_search_tool_", "advisor_")
 
 
+def _not_predefined(kind: Any) -> Any:
+    if kind != "custom":
+        problem = f"Tools of the type {str(kind)[:100]} are not supported."
+        raise InvalidRequestError(f"{problem} Send one with an input_schema and no type.", "tools")
+    return kind
+
+
 class ClientTool(RequestModel):
     """The definition of a tool that the client runs."""
 
-    type: Literal["custom"] = "custom"
+    type: Annotated[Literal["custom"], BeforeValidator(_not_predefined)] = "custom"
     name: Name
     description: str | None = None
     input_schema: Json
