@@ -66,7 +66,8 @@ class SamplingParams(BaseModel):
     """How many choices to generate."""
 
     max_tokens: int | None = Field(default=16, ge=0)
-    """The most tokens per choice. None allows as many as the context has room for."""
+    """The most tokens per choice. None is the model's `max_new_tokens` if it has one, and
+    otherwise as many as the context has room for."""
 
     min_tokens: int = Field(default=0, ge=0)
     """Nothing stops a choice before it has this many tokens."""

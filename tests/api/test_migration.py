@@ -83,6 +83,7 @@ def test_every_refusal_and_unknown_flag_is_named_at_once(parse):
         ("-cc.pass_config.fuse True -dcp 8 --load_format runai_streamer", {"load_format": "auto"}),
         ("""-cc '{"cudagraph_mode": "NONE"}'""", {"enforce_eager": True}),
         ("-ep -dpb ray", {"enable_expert_parallel": True, "distributed_executor_backend": "ray"}),
+        ("--exclude-tools-when-tool-choice-none", {}),
         ("--disable-uvicorn-access-log", {"access_log": False}),
         (
             "--max-num-queued-reqs 5 --tensor-parallel 4",

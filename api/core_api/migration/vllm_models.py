@@ -80,7 +80,7 @@ ROWS = (
     ),
     refused(
         "chat-template-content-format=",
-        "A template gets each message's text as one string. Drop it.",
+        "Core learns from the template whether it takes text or parts. Drop it.",
         "auto string",
     ),
     refused("config-format=", "Core reads config.json. Drop it.", "auto hf"),
