@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from core.cli import main
-from core.cli.selftest import accuracy, checkpoints, serving, table, timing
+from core.cli.selftest import accuracy, checkpoints, kernels, serving, table, timing
 from core.cli.selftest.messages import Job
 from core.cli.selftest.session import Session
 from core.cli.selftest.settings import SelftestSettings
@@ -147,6 +147,11 @@ def test_the_quick_table_has_both_kinds_of_model_in_every_format(session):
     assert "time-model/Llama-3.1-8B/default" in names
 
 
+def test_the_lora_kernel_is_among_those_tried(session):
+    _, trials = kernels._fitting(session, case_named(session, "kernels/llama/lora"))
+    assert "lora=cpu" in {kernel.name for kernel, _ in trials}
+
+
 @pytest.mark.parametrize(
     ("requests", "tokens", "error", "message"),
     [
@@ -197,5 +202,5 @@ def test_a_model_that_fits_is_timed(session):
     steps = timing.time_model(session, case).figures["timings"]
     assert (steps[0]["phase"], steps[0]["tokens"]) == ("prefill", 2048)
     assert "decode" in {row["phase"] for row in steps}
-    kernels = timing.time_kernels(session, case).figures["timings"]
-    assert {"linear", "attention"} < {row["op"] for row in kernels}
+    rows = timing.time_kernels(session, case).figures["timings"]
+    assert {"linear", "attention"} < {row["op"] for row in rows}

@@ -26,6 +26,7 @@ _VARIANTS: dict[str, dict[str, Any]] = {
     "fp32": {"dtype": "float32"},
     "bf16": {"dtype": "bfloat16"},  # on a CPU, this has kernels of its own
     "drafts": {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
+    "lora": {"enable_lora": True},
     "two-ranks": {"tensor_parallel_size": 2},
 }
 """Engine settings, by the last part of a case's name. Any other name there is a weight format's."""
@@ -51,7 +52,8 @@ def cases(session: Session) -> Iterator[Case]:
 
     for model in names["formats"]:
         served = ["default"] if reduced else ["default", "fp32", *formats, "two-ranks"]
-        yield from (_case("kernels", model, each) for each in [*served, "bf16", "drafts"])
+        tried = [*served, "bf16", "drafts", *([] if emulated else ["lora"])]
+        yield from (_case("kernels", model, each) for each in tried)
         yield from (_case("serve", model, each) for each in served)
         yield _case("ready", model, "drafts")
         over_http = ["default"] if quick or emulated else ["default", *formats]
