@@ -133,8 +133,12 @@ def _describe_head(
 def _describe_language_model(
     repository: Repository, target: ModelSource, settings: EngineSettings, registry: Registry
 ) -> ModelSource:
-    native = settings.model_copy(update={"model_impl": "native"})
-    source = describe_model(repository, settings if target.fallback else native, registry)
+    source = describe_model(repository, settings, registry)
+    if source.fallback and not target.fallback:
+        raise StartupError(
+            f"It is a {printable(source.architecture)}, which has no native class, and the target "
+            'has one. Choose a family that `core plugins` lists, or use "method": "ngram".'
+        )
     if source.pooling:
         raise StartupError("It embeds or classifies text. Choose a model that generates.")
     own, wanted = source.config["vocab_size"], target.config["vocab_size"]

@@ -336,6 +336,7 @@ def edited(source, root, **changes):
         ("dflash", {"architectures": ["DSparkDraftModel"]}, {}, "does not run this kind"),
         ("copy of llama", {}, {"method": "eagle3"}, 'use "method": "draft_model"'),
         ("copy of llama", {"vocab_size": 5000}, {}, "5000 tokens, and the target 301"),
+        ("copy of llama", {"architectures": ["Olmo2ForCausalLM"]}, {}, "has no native class"),
         ("copy of llama", {"intermediate_size": 64}, {}, "gate_proj"),
     ],
 )
