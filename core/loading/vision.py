@@ -95,7 +95,7 @@ def _describe(
         )
     options: dict[str, Any] = _read_options(repository) | given
     if not find_spec("PIL"):
-        raise _TextOnlyError("Images need Pillow: pip install 'core-llm[images]'.")
+        raise _TextOnlyError("Images need Pillow, the `images` extra: pip install pillow")
     kind = registry.load(entry.processor)
     for name in given.keys() - set(kind.tunable):
         raise StartupError(

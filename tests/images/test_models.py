@@ -199,6 +199,15 @@ def test_a_model_that_cannot_take_images_serves_text_and_says_why(
     ).abs().max() < LIMIT
 
 
+def test_without_pillow_the_advice_names_a_published_package(monkeypatch):
+    monkeypatch.setattr("core.loading.vision.find_spec", lambda _: None)
+    with (
+        checkpoint("gemma3").llm() as llm,
+        pytest.raises(InvalidRequestError, match=r"takes only text.*pip install pillow"),
+    ):
+        llm.chat([said(WIDE)])
+
+
 def test_options_nested_in_the_whole_processors_file_are_found(tmp_path, llm):
     folder = shutil.copytree(checkpoint("idefics3").folder, tmp_path / "model")
     (folder / "preprocessor_config.json").unlink()
