@@ -36,6 +36,7 @@ class Request:
         self.priority = new.priority
         self.adapter = new.adapter
         self.resumed = bool(new.resume.output)  # it was submitted again with earlier output
+        self.awaits_resumption = self.resumed  # until its turn for admission first comes
         self._order = (new.priority, not self.resumed, new.id)
         self.prompt_len, self.images = len(new.prompt), prompt.images
         self.max_len = self.prompt_len + new.sampling.max_tokens
@@ -61,6 +62,11 @@ class Request:
         pending = self.pending_outputs
         most = self.sequence.length + pending + uncommitted_drafts(lookahead, pending)
         return most if most < self.max_len else self.max_len
+
+    @property
+    def never_admitted(self) -> bool:
+        """Whether it has yet to run, here or on an engine that had it before."""
+        return self.cached_tokens < 0
 
     @property
     def prefill_left(self) -> int:

@@ -121,14 +121,8 @@ class Scheduler:
                 self._finish(request)
 
     def schedule(self) -> SchedulerOutput | None:
-        """Decodes come first, so that streams keep flowing. Prefills get the remaining budget."""
-        step = _Step(self._token_budget)
-        if self._recomputing_after_restart():
-            self._schedule_prefills(step, admitting=True)
-        if not step.requests:
-            starved = self._schedule_decodes(step)
-            self._schedule_prefills(step, admitting=not starved)
-        if not step.requests:
+        """The next step, or None if no request can run now."""
+        if not (step := self._recovery_step() or self._regular_step()):
             return None
         self._in_flight.append(step)
         return step.output
@@ -182,16 +176,27 @@ class Scheduler:
         if self._connectors:
             self._connectors.published(request, start)
 
-    def _recomputing_after_restart(self) -> bool:
-        """Whether a resumed request still waits for its prefill, and only resumed ones are running.
+    def _regular_step(self) -> _Step | None:
+        """Decodes come first, so that streams keep flowing. Prefills get the remaining budget."""
+        step = _Step(self._token_budget)
+        starved = self._schedule_decodes(step)
+        self._schedule_prefills(step, admitting=not starved)
+        return step if step.requests else None
 
-        Their decodes then wait, since they would delay every request that has yet to resume, and
-        every new one. A healthy replica's own streams never wait for requests that moved to it.
+    def _recovery_step(self) -> _Step | None:
+        """Prefills alone, while a resumed request is next in line and only resumed ones run.
+
+        That is so after a restart. Their decodes would delay every request that has yet to resume,
+        and every new one. A healthy replica's own streams never wait for requests that moved to it.
         """
         waiting = self._waiting.requests
-        if not (waiting and waiting[0].resumed and not waiting[0].prefill_len):
-            return False
-        return all(request.resumed for request in self._running)
+        if not (waiting and waiting[0].awaits_resumption):
+            return None
+        if not all(request.resumed for request in self._running):
+            return None
+        step = _Step(self._token_budget)
+        self._schedule_prefills(step, admitting=True)
+        return step if step.requests else None
 
     def _schedule_decodes(self, step: _Step) -> bool:
         """Add a token for each request that can decode. Returns whether any lacked pages."""
@@ -258,8 +263,7 @@ class Scheduler:
         left = {r: r.prefill_left for r in partial if r.status is Status.RUNNING}
         if admitting and self._free_rows:
             for request in self._waiting.requests[:_OVERTAKING_REQUESTS]:
-                never_admitted = request.cached_tokens < 0
-                if never_admitted and long < request and (match := self._match(request)):
+                if request.never_admitted and long < request and (match := self._match(request)):
                     left[request] = request.sequence.length - match.hit_pages * self.cache.page_size
         short = [r for r in left if r.priority == long.priority and 2 * left[r] < long.prefill_left]
         reserved = min(step.token_budget, max(cdiv(step.token_budget, 2), long.smallest_chunk))
@@ -296,6 +300,7 @@ class Scheduler:
             return False
         if not self._chunked_prefill and request.sequence.length > step.token_budget:
             return False
+        request.awaits_resumption = False  # even if there is no room, which only decodes can make
         sequence, cached = request.sequence, match.hit_pages * self.cache.page_size
         request.prefill_len, request.scheduled_tokens = sequence.length, cached
         if (smallest := request.smallest_chunk) > step.token_budget:
@@ -315,7 +320,7 @@ class Scheduler:
         sampling = replace(request.sampling, stop_token_ids=frozenset())  # only we need those
         step.admitted_tokens += sequence.length + sum(map(len, sampling.processors.values())) // 4
         request.status, request.row = Status.RUNNING, self._free_rows.pop()
-        if request.cached_tokens < 0:
+        if request.never_admitted:
             request.cached_tokens = cached
             request.queue_time = time.monotonic() - request.arrival_time
         bisect.insort(self._running, request)
