@@ -194,6 +194,8 @@ class Scheduler:
             return None
         if not all(request.resumed for request in self._running):
             return None
+        if not self._adapters.admits(waiting[0]):  # only their decodes can free a slot
+            return None
         step = _Step(self._token_budget)
         self._schedule_prefills(step, admitting=True)
         return step if step.requests else None
@@ -227,6 +229,7 @@ class Scheduler:
         """Serve partly computed and waiting prompts together, in order of urgency."""
         partial = deque(r for r in self._running if r.scheduled_tokens < r.prefill_len)
         waiting, skipped = self._waiting.requests, 0
+        kept_rows = 0  # for the skipped requests that wait only for a prefix
         while step.token_budget:
             can_admit = admitting and skipped < len(waiting)
             if can_admit and (not partial or waiting[skipped] < partial[0]):
@@ -235,8 +238,8 @@ class Scheduler:
                     skipped, admitting = skipped + 1, bool(self._free_rows)
                     continue
                 if not (match := self._match(request)):
-                    skipped += 1
-                    admitting = skipped < len(self._free_rows)
+                    skipped, kept_rows = skipped + 1, kept_rows + 1
+                    admitting = kept_rows < len(self._free_rows)
                     continue
                 if not self._admit(request, match, step):
                     # Unless it has its pages, admit nothing behind it: a long prompt would starve.

@@ -11,7 +11,7 @@ from core.connectors import CacheView, SchedulerContext
 from core.connectors.offload.jobs import Job, Keep, Restore, Save, Touch, key_of
 from core.connectors.offload.scheduler import OffloadScheduler
 from core.engine.cache_split import RequestLimits
-from core.messages import EngineRequest, Sampling
+from core.messages import Adapter, EngineRequest, Sampling
 from core.scheduler.cache_manager import KVCacheManager
 from core.scheduler.connector_manager import ConnectorManager
 from core.scheduler.scheduler import Scheduler
@@ -36,8 +36,9 @@ class Rig:
         self.scheduler = Scheduler(self.cache, seqs, budget, lookahead, connectors=self.manager)
         self.results, self.outputs, self.cached = deque(), {}, {}
 
-    def add(self, prompt, max_tokens=1, priority=0):
-        request = EngineRequest(len(self.outputs), prompt, Sampling(max_tokens), priority)
+    def add(self, prompt, max_tokens=1, priority=0, adapter=None):
+        fields = (len(self.outputs), prompt, Sampling(max_tokens), priority)
+        request = EngineRequest(*fields, adapter=adapter and Adapter(adapter, adapter))
         self.outputs[request.id] = []
         self.scheduler.add(request)
         return request
@@ -182,6 +183,19 @@ def test_a_load_holds_up_no_other_request_and_is_shared():
     rig.drain()
     assert rig.cached[first.id] == rig.cached[second.id] == 40
     assert rig.manager.stats()["loaded_tokens_total"] == 40
+
+
+def test_a_load_holds_up_no_other_request_while_some_wait_for_an_adapter_slot():
+    rig = evicted(prompt := text(41, 0), {FULL: 24})
+    rig.stalled = True
+    for adapter in "abbb":
+        rig.add([7], 20, adapter=adapter)
+    loading, other = rig.add(prompt), rig.add([1, 2, 3], 5)
+    for _ in range(10):
+        rig.step()
+    assert [len(rig.outputs[each.id]) for each in (loading, other)] == [0, 5]
+    rig.stalled = False
+    rig.drain()
 
 
 def test_an_aborted_load_holds_its_pages_until_it_ends():

@@ -5,7 +5,7 @@ import random
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from core.messages import Adapter, EngineRequest, Sampling
+from core.messages import Adapter, EngineRequest, ResumeState, Sampling
 from core.scheduler.scheduler import Scheduler
 from tests.core.test_scheduler import Rig, alone
 
@@ -18,10 +18,11 @@ class SlotRig(Rig):
         self.scheduler = Scheduler(self.scheduler.cache, self.seqs, self.budget, max_loras=slots)
         self._slots, self._rows, self._names = [None] * slots, {}, {}
 
-    def add(self, name, length=3, max_tokens=6, priority=0):
+    def add(self, name, length=3, max_tokens=6, priority=0, output=()):
         number = len(self.outputs)
         request = EngineRequest(
             *(number, [number + 1] * length, Sampling(max_tokens), priority, b""),
+            resume=ResumeState(list(output)),
             adapter=name and Adapter(name, f"digest of {name}"),
         )
         self.outputs[number], self.scores[number], self._names[number + 1] = [], [], name
@@ -82,6 +83,15 @@ def test_a_busy_adapter_does_not_starve_another():
         rig.add("busy")
         rig.step()
     assert rare.id in rig.finished
+
+
+def test_resumed_requests_decode_while_another_waits_for_their_slot():
+    rig = SlotRig(1)
+    resumed = [rig.add(name, output=[9]).id for name in "ab"]
+    for _ in range(12):  # there is always a prompt to compute
+        rig.add(None, max_tokens=1)
+        rig.step()
+    assert {*resumed} <= {*rig.finished}
 
 
 def test_unloading_ends_requests_whose_abort_is_still_on_its_way():
