@@ -5,7 +5,7 @@ restart brings back what was loaded, even if those have changed or gone.
 """
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from core.engine.commands import Command
 from core.loading.peft import StoredTensor, StoredUpdate
@@ -16,7 +16,13 @@ if TYPE_CHECKING:
     from core.worker.adapter_table import AdapterTable
 
 
-class LoadAdapter(Command, frozen=True):
+class _AdapterCommand(Command, frozen=True):
+    """A command that a request may cause while others stream. It touches no page of the cache."""
+
+    waits_for_loads: ClassVar[bool] = False
+
+
+class LoadAdapter(_AdapterCommand, frozen=True):
     """Some of an adapter's updates. With the `last`, a rank keeps its own part of them all, and
     returns the names of the tensors for which it has no layer."""
 
@@ -36,7 +42,7 @@ class LoadAdapter(Command, frozen=True):
         return unused
 
 
-class CompareWithBase(Command, frozen=True):
+class CompareWithBase(_AdapterCommand, frozen=True):
     """A tensor that is no LoRA factor. A rank returns its name unless the base model has it too."""
 
     name: str
@@ -50,7 +56,7 @@ class CompareWithBase(Command, frozen=True):
         return changed_copies({self.name: self.tensor}, planned.model, context)
 
 
-class UnloadAdapter(Command, frozen=True):
+class UnloadAdapter(_AdapterCommand, frozen=True):
     """Frees the host memory of an adapter that no request needs."""
 
     digest: str

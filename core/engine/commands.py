@@ -6,7 +6,7 @@ So every rank runs it after the same step. Each rank then replies to the supervi
 
 from collections.abc import Callable, Sequence
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import msgspec
 from msgspec import Struct
@@ -27,6 +27,10 @@ class Command(Struct, frozen=True):
 
     The front end imports a command's module, so that module must import torch only within `run`.
     """
+
+    waits_for_loads: ClassVar[bool] = True
+    """Whether the KV connectors must first finish filling pages. No step runs while they do, so a
+    command that leaves the cache alone should not wait."""
 
     def run(self, worker: "Worker", scheduler: "Scheduler | None") -> Any:
         """Do the work on one rank, and return plain data. Only a leader has a `scheduler`.

@@ -79,16 +79,16 @@ class Engine:
             outputs += self._commit()
         return outputs
 
-    def finish_steps(self) -> list[EngineOutput]:
+    def finish_steps(self, and_loads: bool = True) -> list[EngineOutput]:
         """Commit every step in flight, before a command. DP ranks first step on together until
-        each has been sent that command."""
+        each has been sent that command. `and_loads` also waits for the connectors' loads."""
         outputs: list[EngineOutput] = []
         self._executor.wake()
         while not self._executor.dp_caught_up:
             outputs += self.step()
         while self._in_flight:
             outputs += self._commit()
-        if self.connectors:
+        if and_loads and self.connectors:
             self.connectors.finish_loads()
         return outputs
 

@@ -113,9 +113,10 @@ def _lead(channel: Channel[ToEngine], engine: "Engine") -> NoReturn:
                 case Abort(ids):
                     engine.abort(ids)
                 case Call() as call:
-                    outputs = engine.finish_steps()
+                    command = call.unpack()
+                    outputs = engine.finish_steps(command.waits_for_loads)
                     channel.send(EngineOutputs(outputs, reported := engine.scheduler.stats))
-                    channel.send(engine.call(call.unpack()))
+                    channel.send(engine.call(command))
         if inbox.empty():
             outputs = engine.step() if engine.busy else []
             if (stats := engine.scheduler.stats) != reported or outputs:

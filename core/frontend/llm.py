@@ -268,7 +268,8 @@ class LLM:
             raise EngineDeadError("This LLM was closed. Create another.")
         if isinstance(engine, SyncEngineClient):
             return engine.pool.call(command, keep_as, forget).result()
-        engine.finish_steps()  # of an interrupted call, whose outputs nobody wants
+        # Any steps are those of an interrupted call, whose outputs nobody wants.
+        engine.finish_steps(command.waits_for_loads)
         return [engine.call(command).result()]
 
     def _with_template(self, template: str) -> InputProcessor:

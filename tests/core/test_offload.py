@@ -15,10 +15,11 @@ from core.connectors.offload.disk import DiskTier
 from core.errors import StartupError
 from tests.core.test_batching import stress
 from tests.core.test_cache_groups import NGRAM, STARVED, alone
+from tests.lora.adapters import ATTENTION, save_adapter
 from tests.support import hub
 from tests.support.checkpoints import random_tokens
 from tests.support.deepseek_v4_mtp import V4MTP
-from tests.support.oracle import assert_no_leak, tiny
+from tests.support.oracle import assert_no_leak, reference_model, tiny
 
 FULL = pytest.mark.full
 GREEDY = SamplingParams(max_tokens=20, temperature=0, logprobs=1, ignore_eos=True)
@@ -193,6 +194,27 @@ def test_a_disk_that_hangs_holds_up_no_other_request(tiny_llama, written, warm, 
     assert order[0] is states[1]
     assert states[0].take().outputs == written[1]
     assert_no_leak(llm)
+
+
+def test_an_adapter_loads_without_waiting_for_pages_and_sleep_waits_for_them(
+    tiny_llama, tmp_path, monkeypatch
+):
+    """No step runs while a command waits, so a slow load would stop every stream."""
+    adapter = save_adapter(reference_model(tiny_llama), tmp_path, target_modules=ATTENTION)
+    with tiny(tiny_llama, enable_lora=True, enable_sleep_mode=True, **SMALL, **HOST) as llm:
+        for prompt in (PROMPT, *(random_tokens(270, seed) for seed in (1, 2))):
+            llm.generate(prompt, GREEDY)
+        engine, release = llm._engine, threading.Event()
+        monkeypatch.setattr("core.worker.cache_pages.CachePages.write", lambda *_: release.wait(10))
+        (request,) = llm._input_processor.accept(PROMPT, GREEDY, 0)[0].requests
+        engine.add([request])
+        engine.step()
+        llm._adapters.add(adapter)
+        assert engine.connectors.manager.loading
+        engine.abort([request.id])
+        release.set()
+        llm.sleep(1)
+        assert not engine.connectors.manager.loading
 
 
 def test_a_full_disk_costs_only_the_cache(tiny_llama, written, tmp_path, monkeypatch, caplog):
