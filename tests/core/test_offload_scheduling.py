@@ -236,3 +236,21 @@ def test_the_host_and_the_device_hold_nearly_the_sum_of_their_sizes():
         rig.add(prompt)
         rig.drain()
     assert list(rig.cached.values())[7:] == [40] * 14
+
+
+def test_a_disk_that_stalls_leaves_a_bounded_backlog(monkeypatch):
+    monkeypatch.setattr("core.connectors.offload.scheduler._MAX_WRITING_BYTES", 5)
+    monkeypatch.setattr("core.connectors.offload.scheduler._MAX_QUEUED_PAGES", 30)
+    rig = Rig({FULL: 24}, host=0, disk=True)
+    rig.stalled = True
+    for seed in range(40):
+        request = rig.add(text(41, seed))
+        while not rig.outputs[request.id]:
+            rig.step()
+    (offload,) = rig.manager._connectors
+    assert len(offload._unsaved) <= 30
+    assert len(rig.late) < 10  # the jobs that the ranks have yet to answer
+    rig.stalled = False
+    rig.drain()
+    assert rig.manager.stats()["offload_disk_skipped_bytes_total"] > 0
+    assert not offload._touching

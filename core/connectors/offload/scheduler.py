@@ -13,6 +13,7 @@ from core.messages import EngineOutput
 
 _AHEAD_PAGES, _AHEAD_BYTES = 64, 64 << 20  # the most to copy to the host ahead of its eviction
 _MAX_WRITING_BYTES = 128 << 20  # on each rank; further pages wait where they are
+_MAX_QUEUED_PAGES = 1 << 18  # to write, and as many to touch; a stalled disk misses the rest
 _SAVE_EVERY_PAGES = 16  # of an answer
 
 
@@ -34,6 +35,7 @@ class OffloadScheduler(SchedulerConnector):
         self._unsaved: dict[Key, Page] = {}  # the pages to write to disk, oldest first
         self._writing: set[Key] = set()
         self._writing_bytes, self._max_writing = 0, _MAX_WRITING_BYTES * len(ranks)
+        self._touching = 0  # how many pages are in unanswered `Touch` jobs
         self._saved_up_to: dict[ConnectorRequest, int] = {}
         self._on_disk: dict[ConnectorRequest, dict[Key, bool]] = {}  # lookups of waiting requests
         names = ("host_stored", "host_loaded", "disk_stored", "disk_loaded", "disk_skipped")
@@ -120,8 +122,18 @@ class OffloadScheduler(SchedulerConnector):
         self._save(self._checkpoints(request, [before]))
         self.poll()
         earlier = {before, *(each for each in request.checkpoints if each < before)}
-        pages = cache.pages_at(request, end) + self._checkpoints(request, earlier)
-        self._submit(Touch(pages), lambda _, missing: self._save(missing, even_if_found=True))
+        self._touch(cache.pages_at(request, end) + self._checkpoints(request, earlier))
+
+    def _touch(self, pages: list[Page]) -> None:
+        """Mark pages on disk as just used, and queue those that are not there."""
+
+        def touched(_: list[Page], missing: list[Page]) -> None:
+            self._touching -= len(pages)
+            self._save(missing, even_if_found=True)
+
+        if pages and self._touching < _MAX_QUEUED_PAGES:
+            self._touching += len(pages)
+            self._submit(Touch(pages), touched)
 
     def _checkpoints(self, request: ConnectorRequest, boundaries: Iterable[int]) -> list[Page]:
         """The pages of windows and states that the device has at these boundaries."""
@@ -147,8 +159,13 @@ class OffloadScheduler(SchedulerConnector):
         assert self._disk
         for each in pages:
             key = key_of(each)
-            if key not in self._writing and (even_if_found or key not in self._disk):
-                self._unsaved.setdefault(key, each)
+            if key in self._writing or key in self._unsaved:
+                continue
+            if even_if_found or key not in self._disk:
+                if len(self._unsaved) < _MAX_QUEUED_PAGES:
+                    self._unsaved[key] = each
+                else:
+                    self._count("disk_skipped", [each])
 
     def _write(self, queued: Iterable[Page], limit: int, evicted: bool = False) -> None:
         """Start to write queued pages, until `limit` bytes are under way. Those that were just
