@@ -41,7 +41,7 @@ _UNSUPPORTED_OPTIONS = {
     "lora_request": "A pooling model takes no adapters. Merge it into the model.",
     "mm_processor_kwargs": "They apply to every prompt. Give them to LLM(...).",
     "tokenization_kwargs": "Tokenise with get_tokenizer(), and pass the token ids.",
-    "chat_template_content_format": "A template gets each message's text as one string.",
+    "chat_template_content_format": "Core learns from the template whether it takes text or parts.",
 }
 
 
