@@ -21,7 +21,8 @@ def table(fields, spell):
     for name, field in fields.items():
         unset = field.default_factory or field.default in (None, {}, [], ())
         default = "" if unset else f"`{field.default}`"
-        rows.append(f"| `{spell(name)}` | {default} | {' '.join(field.description.split())} |")
+        meaning = " ".join(field.description.split()).replace("|", r"\|")  # a bare one ends a cell
+        rows.append(f"| `{spell(name)}` | {default} | {meaning} |")
     return "\n".join(rows)
 
 

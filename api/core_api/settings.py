@@ -46,7 +46,7 @@ class ServiceSettings(EngineSettings):
     }
 
     served_model_name: Annotated[list[str], Listed] = []
-    """The names that requests may give as their model. Unset, the model's own."""
+    """The names that requests may give as their model. Default: the model's own."""
 
     enable_auto_tool_choice: bool = True
     """Let the model decide whether to call a tool, if its syntax is known."""
@@ -122,7 +122,7 @@ class ServeSettings(ServiceSettings):
         default_factory=lambda: [key] if (key := os.environ.get("VLLM_API_KEY")) else [], repr=False
     )
     """Every route but /health, /ready and the page's static files then needs one of these keys.
-    Unset, VLLM_API_KEY."""
+    Default: VLLM_API_KEY."""
 
     ui: bool = True
     """Serve a page at /, with a chat and a live view of the engine."""
@@ -131,7 +131,7 @@ class ServeSettings(ServiceSettings):
         default_factory=lambda: os.environ.get("VLLM_SERVER_DEV_MODE") == "1"
     )
     """Serve /sleep, /wake_up, /reset_prefix_cache and the routes that replace the weights, to
-    anyone who may send a request. Unset, whether VLLM_SERVER_DEV_MODE is 1."""
+    anyone who may send a request. Default: on if VLLM_SERVER_DEV_MODE is 1."""
 
     allowed_origins: StringList = []
     """Turns CORS on, for web pages from these origins. * is any."""
@@ -177,7 +177,7 @@ class ServeSettings(ServiceSettings):
     allow_runtime_lora_updating: bool = Field(
         default_factory=lambda: os.environ.get(_LORA_UPDATING, "").strip().lower() in ("1", "true")
     )
-    """Let any client load adapters from this host's folders or the hub, and unload them. Unset,
+    """Let any client load adapters from this host's folders or the hub, and unload them. Default:
     VLLM_ALLOW_RUNTIME_LORA_UPDATING."""
 
     shutdown_timeout: float = Field(default=25, ge=0)
