@@ -224,8 +224,8 @@ def process_logits(
 
 
 def _process(op: str, logits: Tensor, batch: LogitsBatch) -> None:
-    count = logits.shape[1]
-    block = min(ceil_pow2(count), 4096)
+    count, xtc = logits.shape[1], op == "exclude_top_choices"
+    block = min(ceil_pow2(count), 2048 if xtc else 4096)  # more would spill XTC's registers
     launch(
         process_logits,
         (len(batch.indices), -(-count // block) if op == "mask_logits" else 1),
@@ -234,7 +234,7 @@ def _process(op: str, logits: Tensor, batch: LogitsBatch) -> None:
         OP=op,
         COUNT=count,
         BLOCK=block,
-        num_warps=8 if op == "exclude_top_choices" else 4,
+        num_warps=8 if xtc else 4,
     )
 
 
