@@ -4,7 +4,7 @@ from importlib import import_module
 
 import pytest
 
-from core_cpu import launch, library, panels, plugin
+from core_cpu import launch, library, panels, plugin, torch_ops
 from tests.plugins.cpu import emulation
 
 
@@ -38,6 +38,6 @@ def isa(request, monkeypatch):
         replacements["int8_units"] = lambda: "dotprod"
     kernels = [*plugin.core_kernels(), *plugin.core_attention_backends()]
     modules = {kernel.load.partition(":")[0] for kernel in kernels if kernel.provider == "cpu"}
-    for module in [launch, panels, *map(import_module, modules)]:
+    for module in [launch, panels, torch_ops, *map(import_module, modules)]:
         for name in replacements.keys() & vars(module).keys():
             monkeypatch.setattr(module, name, replacements[name])
