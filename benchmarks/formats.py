@@ -3,7 +3,8 @@
 
     formats.py [MODEL] [--rounds 3] [--tokens 4096]
 
-Every server stays up, and they are timed in turn, so that drift affects all equally.
+To be timed in turn, so that drift affects all equally, every server stays up. That takes about
+16 GiB with the default model. With `--rounds 0`, only one is up at a time.
 """
 
 import argparse
@@ -39,6 +40,8 @@ def main() -> None:
             server = stack.enter_context(serve_core([args.model, *flags.split()]))
             engines.append(engine := over_http(f"Core `{flags}`" if flags else "Core", server))
             engine.perplexity = perplexity(engine.logprobs, windows)
+            if not workloads:
+                stack.close()
         time_in_turn(engines, workloads, args.rounds)
     report([engines], workloads)
 
