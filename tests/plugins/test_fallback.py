@@ -240,7 +240,7 @@ def test_rope_that_follows_the_batch_runs_only_where_it_is_fixed(tmp_path, monke
     assert error_in_a_batch(folder, platform="reference", max_model_len=128).max() < 2e-4
     assert main(["plan", str(folder), "--max-model-len=128", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["max_model_len"] == 128
-    monkeypatch.setattr("core_models_common.fallback.model.check_rope", lambda *_: None)
+    monkeypatch.setattr("core_models_common.fallback.model.rope_limit", lambda _, n: (n, ""))
     with pytest.raises(StartupError, match="o_proj differs from"):
         tiny(folder, platform="reference")
 
