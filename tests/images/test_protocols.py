@@ -208,6 +208,6 @@ def test_a_server_starts_without_pillow(tmp_path, name):
     with serve(tmp_path, folder, "--served-model-name", "text", env=environment) as server:
         chat = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused").chat.completions
         assert chat.create(model="text", messages=[said("Hi.")], max_tokens=2).usage.total_tokens
-        reason = r"pip install .{1,2}core-llm\[images\]" if name else "no vision tower"
+        reason = "pip install pillow" if name else "no vision tower"
         with pytest.raises(openai.BadRequestError, match=reason):
             chat.create(model="text", messages=CHAT)
