@@ -67,8 +67,7 @@ def test_a_draft_model_keeps_its_weights_and_refills_its_cache(tiny_llama, tmp_p
             assert output.num_accepted_tokens >= output.num_drafted_tokens - 3 > 0
 
 
-@FULL
-@pytest.mark.parametrize("name", ["eagle3 small", "dflash small"])
+@pytest.mark.parametrize("name", ["eagle3 small", pytest.param("dflash small", marks=FULL)])
 @pytest.mark.usefixtures("always_draft")
 def test_a_drafter_goes_on_reading_the_layers_of_an_updated_target(name, tmp_path):
     def run(llm):

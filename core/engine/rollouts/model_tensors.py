@@ -24,6 +24,8 @@ _NOT_MODEL_STATE = (
     *(Cache, Checkpoint, Context, Group, LoraLayer, Matrix, Part, Platform, Site),
 )
 _REGISTRIES = ("_modules", "_parameters", "_buffers")
+# A norm's link to the layer before it. A drafter that reads that layer's output cuts the link.
+_LINKS = ("_summands",)
 
 
 def _children(value: object) -> Mapping[Any, object]:
@@ -38,7 +40,8 @@ def _children(value: object) -> Mapping[Any, object]:
     attributes = getattr(value, "__dict__", {})
     if isinstance(value, nn.Module):  # under the names by which its code knows them
         registered = {name: each for key in _REGISTRIES for name, each in attributes[key].items()}
-        return registered | {k: each for k, each in attributes.items() if k not in _REGISTRIES}
+        skipped = _REGISTRIES + _LINKS
+        return registered | {k: each for k, each in attributes.items() if k not in skipped}
     return attributes
 
 
