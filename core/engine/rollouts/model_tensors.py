@@ -24,7 +24,8 @@ _NOT_MODEL_STATE = (
     *(Cache, Checkpoint, Context, Group, LoraLayer, Matrix, Part, Platform, Site),
 )
 _REGISTRIES = ("_modules", "_parameters", "_buffers")
-# A norm's link to the layer before it. A drafter that reads that layer's output cuts the link.
+# A norm refers to the layer before it, to fuse that layer's all-reduce. EAGLE-3 and DFlash clear
+# the reference in the served model only. That layer's tensors are found under its own name.
 _LINKS = ("_summands",)
 
 
