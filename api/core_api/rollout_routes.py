@@ -13,6 +13,8 @@ from core_api.errors import ApiError
 from core_api.http_response import json_response
 from core_api.service import Service
 
+_UpdateMode = Literal["wait", "abort"]
+
 
 class UpdateRequest(BaseModel):
     """The body of /update_weights_from_disk, whose name and first field are SGLang's."""
@@ -21,7 +23,7 @@ class UpdateRequest(BaseModel):
 
     model_path: str
     partial: bool = False
-    mode: Literal["wait", "abort"] = "wait"
+    mode: _UpdateMode = "wait"
 
 
 class ReloadArguments(BaseModel):
@@ -53,7 +55,14 @@ def _reporting_shortage() -> Iterator[None]:
 
 
 def add_rollout_routes(app: FastAPI, service: Service) -> None:
-    llm = service.llm
+    llm, updated = service.llm, False
+
+    async def update(path: str, partial: bool = False, mode: _UpdateMode = "wait") -> int:
+        nonlocal updated
+        with _reporting_shortage():
+            version = await llm.update_weights(path, partial=partial, mode=mode)
+        updated = True
+        return version
 
     def status() -> Response:
         return json_response({"status": "sleeping" if llm.is_sleeping() else "awake"})
@@ -80,17 +89,15 @@ def add_rollout_routes(app: FastAPI, service: Service) -> None:
 
     @app.post("/update_weights_from_disk")
     async def update_weights(body: UpdateRequest) -> Response:
-        with _reporting_shortage():
-            version = await llm.update_weights(
-                body.model_path, partial=body.partial, mode=body.mode
-            )
+        version = await update(body.model_path, body.partial, body.mode)
         return json_response({"success": True, "weight_version": version})
 
     @app.post("/collective_rpc")
     async def collective_rpc(body: RpcRequest) -> Response:
-        # A hub model's files cannot have changed, and waking up reads those by itself.
         path = body.kwargs.weights_path or llm.model_name
         if body.kwargs.weights_path or os.path.isdir(path):  # noqa: PTH112
-            with _reporting_shortage():
-                await llm.update_weights(path)
+            await update(path)
+        elif updated:
+            raise ApiError(400, f"{path} is no folder to reload. Pass kwargs.weights_path.")
+        # Otherwise it serves a hub model's own files, which cannot have changed.
         return json_response({"results": [None]})

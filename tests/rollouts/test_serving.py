@@ -221,6 +221,19 @@ def test_a_trainer_drives_the_routes(engine, tiny_llama, tmp_path):
         drive(http, tiny_llama, tmp_path)
 
 
+def test_a_hub_models_reload_is_refused_once_it_would_have_an_effect(
+    engine, tiny_llama, monkeypatch
+):
+    monkeypatch.setattr(engine, "model_name", "owner/model")
+    reload = {"method": "reload_weights"}
+    with client(engine, server_dev_mode=True) as http:
+        http.post("/collective_rpc", json=reload).raise_for_status()
+        named = reload | {"kwargs": {"weights_path": str(tiny_llama)}}
+        http.post("/collective_rpc", json=named).raise_for_status()
+        refusal = http.post("/collective_rpc", json=reload)
+    assert (refusal.status_code, "weights_path" in refusal.text) == (400, True)
+
+
 @pytest.mark.full
 def test_a_trainer_drives_a_server_that_was_started_as_vllm_is(tiny_llama, tmp_path):
     flags = ["--skip-tokenizer-init", "--dtype=float32", "--enable-sleep-mode", "--max-num-seqs=4"]
