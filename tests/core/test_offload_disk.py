@@ -1,7 +1,9 @@
 """The disk tier's files and budget."""
 
+import fcntl
 import hashlib
 import shutil
+import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 
@@ -87,6 +89,19 @@ def test_writers_share_one_budget_and_delete_nothing_else(tmp_path):
     DiskTier(tmp_path, 10 * BLOCK, b"a smaller budget")
     assert len(files(tmp_path)) == 9
     assert bystander.read_text() == "mine"
+
+
+def test_a_lock_that_is_never_released_fails_writes_after_one_wait(tmp_path, monkeypatch):
+    tier = DiskTier(tmp_path, 10 * BLOCK, b"", lock_timeout=0.02)
+    with (tmp_path / "pages/usage").open() as suspended:
+        fcntl.flock(suspended, fcntl.LOCK_EX)
+        with pytest.raises(TimeoutError, match="kept it locked"):
+            tier.write([page(0)])
+        with monkeypatch.context() as patch, pytest.raises(TimeoutError):  # noqa: PT012
+            patch.setattr(time, "sleep", lambda _: pytest.fail("it waited again"))
+            tier.write([page(1)])
+    tier.write([page(2)])
+    assert [read(tier, number) for number in range(3)] == [False, False, True]
 
 
 def test_the_folder_may_be_deleted_while_in_use(tmp_path):

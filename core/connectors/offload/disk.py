@@ -29,14 +29,18 @@ _HEADER = struct.Struct("<6sH32sQI")
 _SUBFOLDER, _FILE = re.compile(r"[0-9a-f]{2}"), re.compile(r"[0-9a-f]{64}\.kv")
 _BLOCK = 4096  # a file counts as a whole number of these
 _FILL_AFTER_EVICTION = 0.9  # so that one scan of the folder makes room for many writes
+_LOCK_RETRY_SECONDS = 0.001
 _MOST_LEFT_FREE = 1 << 30  # of the file system, or a twentieth of a small one
 
 
 class DiskTier:
     """Reads and writes one rank's files. Any thread may use it."""
 
-    def __init__(self, folder: Path, budget: int, namespace: bytes) -> None:
+    def __init__(
+        self, folder: Path, budget: int, namespace: bytes, lock_timeout: float = 15
+    ) -> None:
         """`namespace` stands for the weights and the layout. Raises OSError for a bad folder."""
+        self._lock_timeout, self._locked_out = lock_timeout, False
         self._folder, self.budget, self._namespace = folder / "pages", budget, namespace
         self._prefix = f"{self._folder}/"
         with self._reserved(0):
@@ -113,7 +117,7 @@ class DiskTier:
         self._folder.mkdir(0o700, parents=True, exist_ok=True)
         descriptor = _open_privately(self._folder / "usage", os.O_RDWR | os.O_CREAT)
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            self._lock(descriptor)
             count = os.pread(descriptor, 20, 0)
             used = int(count) if len(count) == 20 and count.isdigit() else None
             if used is None or used + size > self._limit(used):
@@ -125,6 +129,21 @@ class DiskTier:
             yield
         finally:
             os.close(descriptor)
+
+    def _lock(self, descriptor: int) -> None:
+        """Wait for the other writers, or raise TimeoutError. A suspended server may hold the lock
+        for good, so after one timeout the writes that are queued fail at once."""
+        deadline = time.monotonic() + (0 if self._locked_out else self._lock_timeout)
+        while True:
+            with suppress(BlockingIOError):
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                self._locked_out = False
+                return
+            if time.monotonic() >= deadline:
+                self._locked_out = True
+                reason = f"Another process has kept it locked for {self._lock_timeout:g} s"
+                raise TimeoutError(errno.ETIMEDOUT, reason)
+            time.sleep(_LOCK_RETRY_SECONDS)
 
     def _limit(self, used: int) -> int:
         """The budget, or less if the folder would then fill its file system."""

@@ -222,10 +222,13 @@ def _open_disk(context: RankContext) -> DiskTier | None:
     if not (folder := settings.kv_offloading_dir):
         return None
     namespace = hashlib.sha256(context.model_fingerprint() + context.layout_fingerprint).digest()
+    budget = math.ceil(settings.kv_offloading_dir_size * _GIB)
     try:
-        return DiskTier(folder, math.ceil(settings.kv_offloading_dir_size * _GIB), namespace)
+        return DiskTier(folder, budget, namespace, lock_timeout=settings.step_timeout / 4)
     except OSError as error:
+        fix = "Name a folder that this user can write to."
+        if isinstance(error, TimeoutError):
+            fix = "Resume or end the suspended server that shares it."
         raise StartupError(
-            f"Cannot use {folder} as --kv-offloading-dir: {error.strerror}. Name a folder that "
-            "this user can write to."
+            f"Cannot use {folder} as --kv-offloading-dir: {error.strerror}. {fix}"
         ) from None
