@@ -5,6 +5,7 @@ import subprocess
 import sys
 from contextlib import suppress
 from functools import cache
+from tempfile import TemporaryDirectory
 
 # Its input ends when the last process that can write to it does, however that ends.
 _REMOVER = """
@@ -18,15 +19,14 @@ for folder in folders:
 """
 
 
-def remove_after_exit(folder: str | os.PathLike[str]) -> None:
-    """Have a child process remove a folder from `tempfile`, if it outlasts this process.
-
-    The caller should still remove it itself, since the child does not survive its container.
-    """
+def temporary_folder(prefix: str) -> "TemporaryDirectory[str]":
+    """Make a `TemporaryDirectory`. If it outlasts this process, a child process removes it."""
+    folder = TemporaryDirectory(prefix=prefix)
     with suppress(OSError):  # serving goes on if the child was killed, or cannot be started
         names = _remover().stdin
         assert names
-        names.write(os.fsencode(folder) + b"\0")
+        names.write(os.fsencode(folder.name) + b"\0")
+    return folder
 
 
 @cache

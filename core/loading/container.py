@@ -7,14 +7,12 @@ so that the rest of the front end reads them as it does any model's.
 import atexit
 import logging
 import re
-import shutil
-import tempfile
 from collections.abc import Iterable
 from fnmatch import fnmatch
 from pathlib import Path
 
 from core.errors import StartupError, printable
-from core.ipc.leftovers import remove_after_exit
+from core.ipc.leftovers import temporary_folder
 from core.loading.repository import Repository
 from core.plugins import ContainerEntry, Registry
 from core.settings import EngineSettings
@@ -44,9 +42,9 @@ class ContainerRepository(Repository):
         self.name, self.snapshot, self.container = name, place.snapshot, entry.name
         self._paths = [place.folder / part for part in _parts(file)]
         self._entry, self._registry = entry, registry
-        self.folder = Path(tempfile.mkdtemp(prefix="core-model-"))
-        atexit.register(shutil.rmtree, self.folder, ignore_errors=True)
-        remove_after_exit(self.folder)
+        folder = temporary_folder("core-model-")
+        atexit.register(folder.cleanup)  # this also keeps it for as long as the process lives
+        self.folder = Path(folder.name)
         if (hub := self.snapshot) and not all(path.exists() for path in self._paths):
             whole = self._paths
             if length := entry.header_bytes:  # so that an unsupported model costs no download

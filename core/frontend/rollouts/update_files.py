@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 
 from core.engine.weight_files import FileStamp, stamp_weights
 from core.errors import CoreError, summarize
-from core.ipc.leftovers import remove_after_exit
+from core.ipc.leftovers import temporary_folder
 from core.loading.repository import Repository
 from core.loading.source import ModelSource, describe_model
 from core.plugins import Registry
@@ -60,8 +60,7 @@ def open_update(
         return UpdateFiles(_stamp(source, paths), _read_names(paths), _identify(paths, settings))
     if not isinstance(weights, Iterable):
         raise CoreError(f"It is a {type(weights).__name__}. Pass a folder, or a state_dict().")
-    folder = tempfile.TemporaryDirectory(prefix="core-weights-")
-    remove_after_exit(folder.name)
+    folder = temporary_folder("core-weights-")
     try:
         paths, names = _write_shards(weights, Path(folder.name))
         return UpdateFiles(

@@ -3,7 +3,6 @@
 import os
 import secrets
 import signal
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -16,7 +15,7 @@ from core.engine.messages import FromEngine
 from core.errors import StartupError, summarize
 from core.frontend.supervision.launchers.base import LOOPBACK, RANK_MODULE, Launcher, RankHandle
 from core.ipc.channels import Listener, dial
-from core.ipc.leftovers import remove_after_exit
+from core.ipc.leftovers import temporary_folder
 from core.ipc.process import descendants, describe_exit, kill_on_exit, spawn
 from core.parallel.layout import Place
 
@@ -72,8 +71,7 @@ class RayLauncher(Launcher):
         self._world, self._visibility, self._timeout = world, visibility, timeout
         self._address = os.environ.get("RAY_ADDRESS")
         self._environment = {} if self._address else dict(os.environ)
-        self._home = tempfile.TemporaryDirectory(prefix="core-ray-")
-        remove_after_exit(self._home.name)
+        self._home = temporary_folder("core-ray-")
         before = descendants(os.getpid())
         self._ray = ray = self._connect()
         # Some of a local Ray's agents would linger for a minute after this process was killed.
