@@ -3,6 +3,7 @@
 #include <nanobind/nanobind.h>
 
 #include <functional>
+#include <string_view>
 #include <type_traits>
 
 #include "encoder.h"
@@ -38,6 +39,12 @@ template <class T>
 using PythonType = std::conditional_t<std::is_pointer_v<T>, uintptr_t,
                                       std::conditional_t<std::is_enum_v<T>, int, T>>;
 
+// These kernels start a step, take microseconds, and keep the GIL. If they released it, the engine's
+// thread would take it to commit the last step, and the forward pass would wait for that.
+bool keeps_gil(std::string_view name) {
+  return name == "advance" || name == "paged_slots" || name == "state_slots";
+}
+
 // Binds `kernel`. A call runs at once, and is also appended to any program that is being recorded.
 template <class... Arguments>
 void expose(nb::module_& module, const char* name, void (*kernel)(Arguments...)) {
@@ -46,7 +53,8 @@ void expose(nb::module_& module, const char* name, void (*kernel)(Arguments...))
     if (recording) recording->push_back(call);
     call();
   };
-  module.def(name, launch, nb::call_guard<nb::gil_scoped_release>());
+  if (keeps_gil(name)) module.def(name, launch);
+  else module.def(name, launch, nb::call_guard<nb::gil_scoped_release>());
 }
 
 }  // namespace
