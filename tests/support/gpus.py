@@ -3,6 +3,7 @@
 import torch
 
 from core.engine.meta_model import open_platform
+from core.layers.compressed import _Storage
 from core.ops import Site
 from core.plugins import Registry
 from core.settings import EngineSettings
@@ -53,4 +54,5 @@ def providers(llm):
     values = [value for module in modules for value in vars(module).values()]
     values += [each for value in values if isinstance(value, list) for each in value]
     bound = [each for each in values if isinstance(each, Site) and hasattr(each, "run")]
+    bound = [site for site in bound if not isinstance(site.run, _Storage)]  # which computes nothing
     return {(site.op.name, site.implementation.__module__.partition(".")[0]) for site in bound}
