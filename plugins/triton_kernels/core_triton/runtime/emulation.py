@@ -5,7 +5,7 @@ The platform's own streams, graphs and memory accounting run on top of it unchan
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from functools import cache, partial
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -21,24 +21,11 @@ def _no_op(*_: object, **__: object) -> None:
 
 
 def _interpret(kernel: Any, grid: tuple[int, ...], arguments: Any, constants: Any) -> None:
-    _speed_up_interpreter()
+    from core_triton.runtime.interpreter import speed_up_interpreter  # it imports Triton
+
+    speed_up_interpreter()
     with np.errstate(all="ignore"):  # a GPU overflows in silence
         kernel[grid](*arguments, **constants)
-
-
-@cache
-def _speed_up_interpreter() -> None:
-    """Turn off two things that take most of the interpreter's time and change no result."""
-    from triton import language
-    from triton.runtime import interpreter
-
-    # It redefines the language at each launch, and again for each function that a kernel calls.
-    if callable(patch := getattr(interpreter, "_patch_lang", None)):
-        scope = SimpleNamespace(restore=_no_op)
-        patch(SimpleNamespace(__globals__={"tl": language, "core": language.core}))
-        interpreter._patch_lang = lambda function: scope
-    # It repeats integer arithmetic in 64 bits, for a check that is off.
-    object.__setattr__(interpreter.interpreter_builder.options, "sanitize_overflow", False)
 
 
 class _EmulatedGraph(Tracer):
