@@ -144,7 +144,8 @@ def test_a_replayed_step_equals_an_eager_one(tiny_llama, kernel):
     outputs = [[o.outputs for o in llm.generate(prompts, params)] for llm in (eager, replaying)]
     assert outputs[0] == outputs[1]
     pieces = len(replaying._engine.model_runner.graph_runner._captures[3, 1].replay.calls)
-    assert pieces == (5 if kernel else 1)
+    eager_calls = 3 if kernel else 0  # the backend's `prepare`, and each layer's attention
+    assert pieces == 2 * eager_calls + 1
 
 
 @FULL
