@@ -52,7 +52,7 @@ class _Recording:
 
     def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
         self._values: list[Any] = []
-        self._calls: list[tuple[Callable[..., Any], list[Any], list[tuple[int, int]]]] = []
+        self._calls: list[tuple[str, list[Any], list[tuple[int, int]]]] = []
         args = [*map(self._operand, args)]
         kwargs = {name: self._operand(each) for name, each in kwargs.items()}
         interpreter.interpreter_semantic.builder = self
@@ -73,7 +73,7 @@ class _Recording:
             # A call that depends on no operand gives a constant, which needs no replay.
             if inputs := [(place, number) for place, number in numbers if number is not None]:
                 constants = [None if self._number(each) is not None else each for each in args]
-                self._calls.append((member, constants, inputs))
+                self._calls.append((name, constants, inputs))
                 self._values.append(result)
             return result
 
@@ -81,11 +81,11 @@ class _Recording:
 
     def replay(self, values: list[Any]) -> Any:
         """Run the operation on the handles of other operands."""
-        for function, constants, inputs in self._calls:
+        for name, constants, inputs in self._calls:
             args = constants.copy()
             for place, number in inputs:
                 args[place] = values[number]
-            values.append(function(*args))
+            values.append(getattr(interpreter.interpreter_builder, name)(*args))
         result = object.__new__(tl.tensor)
         result.__dict__.update(self.result.__dict__)
         if self._returned is not None:
