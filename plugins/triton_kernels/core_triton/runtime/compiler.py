@@ -2,9 +2,10 @@
 
 import os
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -36,6 +37,20 @@ def configure(cache_dir: Path, interpret: bool) -> None:
     os.environ["AMDGCN_USE_BUFFER_OPS"] = "0"
 
 
+@cache
+def _serialize_parsing() -> None:
+    """Builds run in threads, where Python 3.11's `ast.parse` can fail with a SystemError."""
+    from triton import JITFunction
+
+    parse, lock = JITFunction.parse, threading.Lock()
+
+    def parse_with_lock(function: Any) -> Any:
+        with lock:
+            return parse(function)
+
+    JITFunction.parse = parse_with_lock
+
+
 class OfflineCompiler:
     """Replaces Triton's driver, and records launches so that they can be compiled without a GPU.
 
@@ -61,6 +76,7 @@ class OfflineCompiler:
             get_current_stream=lambda _: None,
         )
         driver.set_active(stand_in)
+        _serialize_parsing()
         self._launches = []
         yield self._launches
 
