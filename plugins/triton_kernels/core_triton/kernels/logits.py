@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from core.ops import LogitsBatch
-from core_triton.kernels.launch import ceil_pow2, kernel, launch
+from core_triton.kernels.launch import ceil_pow2, kernel, launch, register_limit
 from core_triton.kernels.sampling import lowest_kept, mass, uniform
 
 _BANNED = tl.constexpr(float("-inf"))
@@ -235,6 +235,7 @@ def _process(op: str, logits: Tensor, batch: LogitsBatch) -> None:
         COUNT=count,
         BLOCK=block,
         num_warps=8 if xtc else 4,
+        **register_limit(8) if xtc else {},
     )
 
 
