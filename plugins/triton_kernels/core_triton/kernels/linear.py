@@ -10,7 +10,7 @@ from torch import Tensor
 from core.weights import Packing, Quantized, Weight
 from core_triton import device
 from core_triton.kernels import matmul
-from core_triton.kernels.launch import cdiv, launch, unit_stride
+from core_triton.kernels.launch import cdiv, launch, register_limit, unit_stride
 from core_triton.kernels.numerics import Format, format_of, view_fp8
 from core_triton.kernels.routing import Alignment
 from core_triton.planes import padded_inputs
@@ -171,6 +171,8 @@ def multiply(
     out = rows.new_empty(tokens, weight.outputs, dtype=dtype or x.dtype)
     tiles = (programs, splits, block_rows, tile.columns)
     partial = rows.new_empty(tiles if splits > 1 else 1, dtype=torch.float32)
+    # Before Hopper both operands pass through registers, and decoding weights takes many more.
+    tight = device.current.gpu.target.startswith("sm_8") and layout.kind == "decoded" and size > 0
     launch(
         matmul.multiply,
         (programs, splits),
@@ -186,6 +188,7 @@ def multiply(
         RUN=math.gcd(depth, layout.group),
         num_warps=tile.warps,
         num_stages=tile.stages,
+        **register_limit(tile.warps) if tight else {},
     )
     return out
 
