@@ -111,7 +111,7 @@ def _recorded(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         if semantic.builder is not builder:  # this is part of an operation that is being recorded
             return function(*args, **kwargs)
-        handles, key = [], [*kwargs]
+        handles, key = [], list[Hashable](kwargs)
         for each in (*args, *kwargs.values()):
             if type(each) is tl.tensor:
                 handles.append(each.handle)
@@ -122,9 +122,9 @@ def _recorded(function: Callable[..., Any]) -> Callable[..., Any]:
             return recording.replay(handles)
         if len(recordings) == _MAX_RECORDINGS:
             recordings.clear()
-        if (recording := _Recording(function, args, kwargs)).replayable:
-            recordings[signature] = recording
-        return recording.result
+        if (new := _Recording(function, args, kwargs)).replayable:
+            recordings[signature] = new
+        return new.result
 
     return call
 
@@ -138,7 +138,7 @@ def _describe(constant: Any) -> Hashable:
     if isinstance(constant, tuple | list | tl.tuple):
         return "sequence", *map(_describe, constant)
     if isinstance(constant, bool | float | str | slice | tl.dtype):
-        return type(constant), repr(constant)
+        return type(constant).__name__, repr(constant)
     return object()  # it equals no other, so the operation is never replayed
 
 
