@@ -151,7 +151,7 @@ def test_a_replayed_step_equals_an_eager_one(tiny_llama, kernel):
 @FULL
 @pytest.mark.parametrize(
     ("layout", "target"),
-    [("modelopt-nvfp4", "gfx942"), ("gptq-desc-act", "sm_90"), ("awq", "gfx950")],
+    [("modelopt-nvfp4", "gfx942"), ("gptq-desc-act", "sm_90"), ("awq", "gfx950"), ("awq", "sm_80")],
 )
 def test_a_published_format_with_experts(tmp_path, caplog, layout, target):
     model_type, config = FAMILIES["qwen3-moe"]

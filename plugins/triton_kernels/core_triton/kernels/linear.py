@@ -161,9 +161,12 @@ def multiply(
         )
         rows = gathered
 
+    # Before Hopper both operands pass through registers, and decoding weights takes many more.
+    tight = device.current.gpu.target.startswith("sm_8") and layout.kind == "decoded"
     depth = max(tile.depth, 32)
     if layout.kind != "scaled" and layout.scaling != "first":  # a step must lie within one group
-        depth = math.gcd(depth, layout.group, layout.input_group)
+        most = 64 if tight and layout.offset == "zero_point" else depth
+        depth = math.gcd(depth, most, layout.group, layout.input_group)
     programs = token_blocks * cdiv(weight.outputs, tile.columns)
     # A few tokens of a narrow layer would leave most of the device idle, so the inputs are split.
     splits = max(1, min(device.current.gpu.units // programs, weight.inputs // 512))
@@ -171,8 +174,6 @@ def multiply(
     out = rows.new_empty(tokens, weight.outputs, dtype=dtype or x.dtype)
     tiles = (programs, splits, block_rows, tile.columns)
     partial = rows.new_empty(tiles if splits > 1 else 1, dtype=torch.float32)
-    # Before Hopper both operands pass through registers, and decoding weights takes many more.
-    tight = device.current.gpu.target.startswith("sm_8") and layout.kind == "decoded" and size > 0
     launch(
         matmul.multiply,
         (programs, splits),
@@ -188,7 +189,7 @@ def multiply(
         RUN=math.gcd(depth, layout.group),
         num_warps=tile.warps,
         num_stages=tile.stages,
-        **register_limit(tile.warps) if tight else {},
+        **register_limit(tile.warps) if tight and size else {},
     )
     return out
 
