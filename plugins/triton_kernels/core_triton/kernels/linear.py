@@ -161,12 +161,11 @@ def multiply(
         )
         rows = gathered
 
-    # Before Hopper both operands pass through registers, and decoding weights takes many more.
-    tight = device.current.gpu.target.startswith("sm_8") and layout.kind == "decoded"
     depth = max(tile.depth, 32)
     if layout.kind != "scaled" and layout.scaling != "first":  # a step must lie within one group
-        most = 64 if tight and layout.offset == "zero_point" else depth
-        depth = math.gcd(depth, most, layout.group, layout.input_group)
+        depth = math.gcd(depth, layout.group, layout.input_group)
+        if layout.offset == "zero_point" and not device.current.gpu.amd:
+            depth = min(depth, 64)  # or subtracting it would spill registers
     programs = token_blocks * cdiv(weight.outputs, tile.columns)
     # A few tokens of a narrow layer would leave most of the device idle, so the inputs are split.
     splits = max(1, min(device.current.gpu.units // programs, weight.inputs // 512))
@@ -174,6 +173,8 @@ def multiply(
     out = rows.new_empty(tokens, weight.outputs, dtype=dtype or x.dtype)
     tiles = (programs, splits, block_rows, tile.columns)
     partial = rows.new_empty(tiles if splits > 1 else 1, dtype=torch.float32)
+    # Before Hopper both operands pass through registers, and decoding weights takes many more.
+    tight = device.current.gpu.target.startswith("sm_8") and layout.kind == "decoded"
     launch(
         matmul.multiply,
         (programs, splits),
