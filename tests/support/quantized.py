@@ -3,7 +3,6 @@
 import json
 import shutil
 
-import ml_dtypes
 import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
@@ -29,6 +28,8 @@ def fp8(block=None, shape=lambda rows: (rows, 1), name="weight_scale", dtype=tor
 
 
 def mxfp4(name="weight"):
+    import ml_dtypes  # here, since `make test-gpu` imports this module on hosts that lack it
+
     def encode(weight):
         groups = weight.unflatten(1, (-1, 32))
         exponents = groups.abs().amax(-1, keepdim=True).log2().floor() - 2
