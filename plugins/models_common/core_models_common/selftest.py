@@ -111,7 +111,7 @@ _MINIMAX_M2 = {
 }
 _MINIMAX_M3 = _MINIMAX_M2 | {
     "num_hidden_layers": 3,
-    "layer_types": [_FULL, "indexed_attention", "indexed_attention"],
+    "layer_types": [_FULL, *["minimax_m3_sparse"] * 2],  # transformers 5.17 knows no other name
     "mlp_layer_types": ["dense", "sparse", "sparse"],
     "dense_intermediate_size": 192,
     "shared_intermediate_size": 64,

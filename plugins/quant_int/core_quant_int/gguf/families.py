@@ -230,7 +230,8 @@ def _minimax_m3(file: GgufFile) -> Config:
     return {
         **config,
         **named("minimax_m3_vl_text", "MiniMaxM3VLForCausalLM"),
-        "layer_types": by_layer("indexer.q_proj", "indexed_attention", "full_attention"),
+        # Newer transformers call it "indexed_attention", and accept this name too.
+        "layer_types": by_layer("indexer.q_proj", "minimax_m3_sparse", "full_attention"),
         "mlp_layer_types": mlps,
         "routed_scaling_factor": file.setting("expert_weights_scale"),
         "index_n_heads": file.setting("attention.indexer.head_count"),
