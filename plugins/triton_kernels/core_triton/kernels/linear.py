@@ -198,6 +198,8 @@ def multiply(
 def linear(x: Tensor | Quantized, weight: Weight, bias: Tensor | None) -> Tensor:
     rows = x if isinstance(x, Quantized) else x.reshape(-1, x.shape[-1])
     tokens = len(rows.codes if isinstance(rows, Quantized) else rows)
+    if weight.inputs <= 256:  # so short a loop gains little from the widest tile, and spills in it
+        tokens = min(tokens, 256)
     out = multiply(rows, weight, matmul_class(tokens), bias)
     return out if isinstance(x, Quantized) else out.view(*x.shape[:-1], -1)
 
