@@ -76,6 +76,7 @@ class ModelRunner:
             self.adapters = AdapterTable(lora, platform, stream, table, token_budget)
         self._sampler = Sampler(sites, graph_runner, stream, table)
         self._sampling_graphs = graph_runner.graph_set("sampling")
+        self._single_decode_graphs = graph_runner.graph_set("the LM head")
         tools = (graph_runner, table, self._inputs, self._sampler)
         self._drafting = DraftRunner(drafter, *tools) if drafter else None
 
@@ -121,7 +122,36 @@ class ModelRunner:
         return [first, self.stream.submit(lambda: self._finish(step, *forwarded.pop(), masks))]
 
     def _execute(self, step: WorkerInput) -> Tensors:
+        if self._single_decode_graphs and self._is_plain_single_decode(step.scheduled):
+            return self._single_decode(step)
         return self._finish(step, *self._forward(step), _NO_MASKS)
+
+    def _is_plain_single_decode(self, scheduled: SchedulerOutput) -> bool:
+        """Whether a step is one running request's decode, with no logits processor or logprobs."""
+        prompt_work = scheduled.admissions or scheduled.image_chunks or scheduled.prompt_logprobs
+        if prompt_work or scheduled.token_counts != [1] or not scheduled.sampled:
+            return False
+        self._sampler.begin_step(scheduled, _NO_MASKS)
+        return self._sampler.plain
+
+    @torch.no_grad()
+    def _single_decode(self, step: WorkerInput) -> Tensors:
+        """Run the model, the LM head and sampling as one graph, for a batch of one on the CPU.
+
+        Reading the weights evicts Python's code from the processor's caches. Returning to Python
+        between those parts would cost a small model about 5% of its step.
+        """
+        runner = self.graph_runner
+        with self.adapters.for_step(step):
+            inputs = self._prepare_inputs(step)
+            inputs.fill()
+            runner.prepare(inputs.batch)
+            requests = self._inputs.sampled(1)
+            samples = self._single_decode_graphs.run(
+                inputs.shape,
+                lambda: self._sampler.sample_step(runner.model(inputs.batch), requests, 1),
+            )
+        return {"samples": samples.clone()}  # the next replay may start before the engine reads it
 
     @torch.no_grad()
     def _forward(self, step: WorkerInput) -> tuple[StepInputs, Tensor]:
@@ -259,3 +289,6 @@ class ModelRunner:
             self._finish(step, inputs, hidden, _NO_MASKS)
             inputs.fill()  # drafting has put its own batch in the buffers
             self.graph_runner.prepare(inputs.batch)
+        if not self._drafter and self.graph_runner.may_append_sampling(shape):
+            self._sampler.begin_step(steps[0].scheduled, _NO_MASKS)
+            self._single_decode(steps[0])

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from core.ops import LookupSpec
-from core_cpu.launch import contiguous, launch
+from core_cpu.launch import contiguous, empty, launch
 
 
 def lookup(
@@ -26,7 +26,7 @@ def penalize(logits: Tensor, history: Tensor, *per_row: Tensor) -> None:
 
 
 def sample(logits: Tensor, *per_row: Tensor) -> Tensor:
-    out = torch.empty(logits.shape[0], dtype=torch.int32)
+    out = empty(logits.shape[:1], torch.int32)
     launch("sample", out, contiguous(logits), *_all_contiguous(per_row), *logits.shape)
     return out
 

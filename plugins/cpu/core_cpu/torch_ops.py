@@ -1,4 +1,4 @@
-"""Native replays of the simple torch operations that models use between kernels.
+"""Native replays of the simple torch operations that models and the sampler use between kernels.
 
 Only operations with one correctly rounded result are here, so a replay has the same bits as torch
 gives in an eager step. Each function returns None for a call that it does not handle.
@@ -47,6 +47,34 @@ def _index(shape: torch.Size, x: Tensor, indices: list[Any]) -> Tensor | None:
     return _gather(shape, x, 0, indices[0]) if x.dim() == 1 else None
 
 
+def _select_rows(shape: torch.Size, x: Tensor, dim: int, indices: Tensor) -> Tensor | None:
+    if dim != 0 or not (x.dim() and x.is_contiguous() and _is_int_vector(indices)):
+        return None
+    out = empty(shape, x.dtype)
+    launch("gather_rows", out, x, len(x), x[0].nbytes, indices, len(indices))
+    return out
+
+
+def _index_select(shape: torch.Size, x: Tensor, dim: int, indices: Tensor) -> Tensor | None:
+    result = _gather(shape, x, dim, indices) if x.dtype == torch.float32 else None
+    return _select_rows(shape, x, dim, indices) if result is None else result
+
+
+def _put(x: Tensor, indices: list[Tensor | None], values: Tensor) -> Tensor | None:
+    """Writes sampled tokens to the request table, as `x[rows, columns] = values`."""
+    table = x.dtype == torch.int32 and x.dim() == len(indices) == 2 and x.is_contiguous()
+    values = torch.atleast_1d(values)  # torch passes a single value as a scalar
+    vectors = [each for each in (*indices, values) if each is not None and _is_int_vector(each)]
+    if not table or [each.shape for each in vectors] != [values.shape] * 3:
+        return None
+    launch("scatter", x, *x.shape, *indices, values, len(values))
+    return x
+
+
+def _is_int_vector(x: Tensor) -> bool:
+    return x.dtype == torch.int32 and x.dim() == 1 and x.is_contiguous()
+
+
 def _concatenate(shape: torch.Size, parts: list[Tensor], dim: int = 0) -> Tensor | None:
     """Joins the results of a fused projection whose parts have different packings."""
     plain = all(x.dtype == torch.float32 and x.dim() == 2 and x.is_contiguous() for x in parts)
@@ -62,7 +90,7 @@ def _concatenate(shape: torch.Size, parts: list[Tensor], dim: int = 0) -> Tensor
 _NATIVE: dict[Any, Callable[..., Tensor | None]] = {
     aten.add.Tensor: partial(_arithmetic, False),
     aten.mul.Tensor: partial(_arithmetic, True),
-    aten.index_select.default: _gather,
+    aten.index_select.default: _index_select,
     aten.index.Tensor: _index,
     aten.cat.default: _concatenate,
 }
@@ -70,9 +98,12 @@ _NATIVE: dict[Any, Callable[..., Tensor | None]] = {
 
 def run_natively(function: Any, args: Any, kwargs: Any) -> Tensor | None:
     """Run a torch operation as a native kernel, which the current capture then records."""
+    if function is aten.index_put_.default and len(args) == 3 and not kwargs:
+        return _put(*args)
     if function not in _NATIVE or kwargs:
         return None
     result = function(*args)  # torch checks the arguments, and gives the shape and dtype
-    if result.dtype != torch.float32 or not result.is_contiguous() or not result.numel():
+    supported = result.dtype == torch.float32 or function is aten.index_select.default
+    if not (supported and result.is_contiguous() and result.numel()):
         return None
     return _NATIVE[function](result.shape, *args)

@@ -48,6 +48,14 @@ void add_or_multiply(float* out, const float* a, int64_t a_outer, int64_t a_midd
 // from the end, and one that is out of range gives NaN.
 void gather(float* out, const float* x, int64_t stride, int64_t rows, int64_t width,
             const void* indices, bool wide, int64_t count);
+// out[i] = x[indices[i]], for rows of `bytes` bytes. An index outside `rows` gives all ones, which
+// as a float is NaN.
+void gather_rows(char* out, const char* x, int64_t rows, int64_t bytes, const int32_t* indices,
+                 int64_t count);
+// x[at_rows[i], at_columns[i]] = values[i]. A negative index counts from the end, and a place
+// outside `x` is skipped.
+void scatter(int32_t* x, int64_t rows, int64_t columns, const int32_t* at_rows,
+             const int32_t* at_columns, const int32_t* values, int64_t count);
 
 // Keys are cached as [page][head][page_size / LANES][head_dim][LANES], and values as
 // [page][head][page_size][head_dim rounded up to LANES].
@@ -217,4 +225,4 @@ void logprobs(float* chosen, int32_t* ranks, int32_t* top_ids, float* top_values
   each(compress) each(compressed_attention) each(norm_rope) each(mix_streams)       \
   each(select_blocks) each(sum_squares) each(norm_by_sums)                          \
   each(paged_slots) each(state_slots) each(process_logits)                          \
-  each(add_or_multiply) each(gather)
+  each(add_or_multiply) each(gather) each(gather_rows) each(scatter)

@@ -208,4 +208,23 @@ void gather(float* out, const float* x, int64_t stride, int64_t rows, int64_t wi
   });
 }
 
+void gather_rows(char* out, const char* x, int64_t rows, int64_t bytes, const int32_t* indices,
+                 int64_t count) {
+  for (int64_t i = 0; i < count; i++) {
+    const int64_t row = indices[i];
+    if (row >= 0 && row < rows) memcpy(out + i * bytes, x + row * bytes, bytes);
+    else memset(out + i * bytes, 0xff, bytes);
+  }
+}
+
+void scatter(int32_t* x, int64_t rows, int64_t columns, const int32_t* at_rows,
+             const int32_t* at_columns, const int32_t* values, int64_t count) {
+  for (int64_t i = 0; i < count; i++) {
+    int64_t row = at_rows[i] + (at_rows[i] < 0 ? rows : 0);
+    int64_t column = at_columns[i] + (at_columns[i] < 0 ? columns : 0);
+    if (row >= 0 && row < rows && column >= 0 && column < columns)
+      x[row * columns + column] = values[i];
+  }
+}
+
 }  // namespace core

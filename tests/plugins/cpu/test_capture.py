@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from core import SamplingParams
+from core_models_common.llama import Llama
 from tests.support import checkpoints, families, hub
 from tests.support.oracle import tiny
 
@@ -16,6 +17,8 @@ PARAMS = [
     SamplingParams(max_tokens=n, seed=n, logprobs=2, ignore_eos=True, presence_penalty=0.5)
     for n in (8, 14, 20)
 ]
+# These have no logits processors or logprobs, so one graph runs the model and samples.
+ALONE = [SamplingParams(max_tokens=6, seed=1, temperature=t, ignore_eos=True) for t in (0, 1)]
 
 
 def replayed_and_eager(folder, **settings):
@@ -24,6 +27,9 @@ def replayed_and_eager(folder, **settings):
     expected = [output.outputs for output in eager.generate(PROMPTS, PARAMS)]
     for _ in range(2):  # the second time, the captures have overwritten each other's memory
         assert [output.outputs for output in replaying.generate(PROMPTS, PARAMS)] == expected
+    for params in ALONE:
+        got, want = (llm.generate(PROMPTS[1], params)[0].outputs for llm in (replaying, eager))
+        assert got == want
     assert not eager._engine.model_runner.graph_runner._captures
     return replaying._engine.model_runner.graph_runner._captures
 
@@ -33,6 +39,19 @@ def test_a_native_step_is_one_call(tmp_path, family):
     captures = replayed_and_eager(checkpoints.write(tmp_path, family))
     assert set(captures) == {(1, 1), (2, 1), (3, 1)}
     assert all(len(capture.replay.calls) == 1 for capture in captures.values())
+
+
+def test_a_request_that_runs_alone_samples_in_the_models_call(tiny_llama):
+    llm = tiny(tiny_llama)
+    graphs, replays = llm._engine.model_runner._single_decode_graphs, []
+    graph = graphs[1, 1]
+    assert [type(call).__name__ for call in graph.replay.calls] == ["Program"]
+    graphs[1, 1] = graph._replace(replay=lambda: replays.append(graph.replay()))
+    llm.generate(PROMPTS[0], ALONE[1])
+    assert len(replays) == ALONE[1].max_tokens - 1  # the first token is the prefill's
+    replays.clear()
+    llm.generate(PROMPTS[0], PARAMS[0])
+    assert not replays
 
 
 @pytest.mark.parametrize(
@@ -132,3 +151,12 @@ def test_with_bare_torch_arithmetic_in_a_model(guest, statements):
 def test_a_model_that_reads_values_runs_eagerly_and_says_so(guest, caplog, statements):
     assert not replayed_and_eager(guest(statements), enable_prefix_caching=False)
     assert "cannot be captured" in caplog.text
+
+
+def test_a_head_that_reads_values_leaves_the_model_captured(tiny_llama, monkeypatch, caplog):
+    monkeypatch.setattr(Llama, "logits", lambda model, x: model.lm_head(x) * x.abs().max().item())
+    llm, eager = (tiny(tiny_llama, enforce_eager=each) for each in (False, True))
+    got, want = (each.generate(PROMPTS[0], ALONE[1])[0].outputs for each in (llm, eager))
+    assert got == want
+    assert (1, 1) in llm._engine.model_runner.graph_runner._captures
+    assert "the LM head reads a tensor's value" in caplog.text
