@@ -61,6 +61,8 @@ def serve_vllm(
         "GLOO_SOCKET_IFNAME": "lo",
         "VLLM_HOST_IP": "127.0.0.1",
         "VLLM_NO_USAGE_STATS": "1",
+        # On a CPU, vLLM 0.32 fails to load what it compiled ahead of time, and compiles it again.
+        "VLLM_USE_AOT_COMPILE": "0",
         "VLLM_CPU_KVCACHE_SPACE": str(VLLM_CACHE_GIB),
         "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, sorted(os.sched_getaffinity(0)))),
     }
