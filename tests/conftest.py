@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 import signal
 from pathlib import Path
@@ -80,6 +81,13 @@ def _trials(request, monkeypatch):
     """Turns trials on for one test. Fixtures of a wider scope start without them."""
     if request.node.get_closest_marker("trials"):
         monkeypatch.delenv(skip_trials.VARIABLE, raising=False)
+
+
+@pytest.fixture(autouse=True)
+def _warnings_are_logged():
+    """An earlier test may have left Core logging only errors, as `core plan` does."""
+    logger = logging.getLogger("core")
+    logger.setLevel(min(logger.level, logging.WARNING))
 
 
 @pytest.fixture(scope="session")
