@@ -1,0 +1,23 @@
+ALONE: Any
+class Group:
+    def __init__(self, rank: int = 0, size: int = 1, backend: Any = None, store: Any = None) -> None: ...
+    rank: int
+    size: int
+    backend: Any
+    store: Any
+    last: bool
+class Place:
+    def __init__(self, index: int = 0, count: int = 1) -> None: ...
+    index: int
+    count: int
+class Share:
+    def __init__(self, start: int, stop: int, width: int, grid: int = 0) -> None: ...
+    start: int
+    stop: int
+    width: int
+    grid: int
+    span: slice
+    def __len__(self) -> int: ...
+    def __bool__(self) -> bool: ...
+    def __mul__(self, n: int) -> Share: ...
+    def __add__(self, n: int) -> Share: ...

@@ -1,0 +1,1 @@
+"""A platform plugin for Core."""

@@ -1,0 +1,1 @@
+"""A quant plugin for Core."""
