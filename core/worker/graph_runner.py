@@ -67,10 +67,11 @@ class GraphRunner:
         self._sets.append(GraphSet(name, self._capturer, self._sync_failure, rows))
         return self._sets[-1]
 
-    def may_append_sampling(self, shape: DecodeShape | int) -> bool:
-        """Whether the model's graph for `shape` may have a second form, which also samples."""
-        alone = not (self.pipelined or self.dp_attention)
-        return bool(self._capturer and self._capturer.lazy and alone and shape in self._captures)
+    def can_capture_with_sampling(self, shape: DecodeShape | int) -> bool:
+        """Whether the forward pass of `shape` can be captured in one graph with sampling."""
+        if self.pipelined or self.dp_attention:
+            return False
+        return bool(self._capturer and self._capturer.lazy and shape in self._captures)
 
     def shapes_to_warm(self) -> list[DecodeShape | int]:
         """Every decode shape, and then every token count, that a step can be padded to.

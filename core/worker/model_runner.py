@@ -289,6 +289,6 @@ class ModelRunner:
             self._finish(step, inputs, hidden, _NO_MASKS)
             inputs.fill()  # drafting has put its own batch in the buffers
             self.graph_runner.prepare(inputs.batch)
-        if not self._drafter and self.graph_runner.may_append_sampling(shape):
+        if not self._drafter and self.graph_runner.can_capture_with_sampling(shape):
             self._sampler.begin_step(steps[0].scheduled, _NO_MASKS)
             self._single_decode(steps[0])

@@ -165,7 +165,7 @@ def multiply(
     if layout.kind != "scaled" and layout.scaling != "first":  # a step must lie within one group
         depth = math.gcd(depth, layout.group, layout.input_group)
         if layout.offset == "zero_point" and not device.current.gpu.amd:
-            depth = min(depth, 64)  # or subtracting it would spill registers
+            depth = min(depth, 64)  # a deeper tile spills registers on the zero points
     programs = token_blocks * cdiv(weight.outputs, tile.columns)
     # A few tokens of a narrow layer would leave most of the device idle, so the inputs are split.
     splits = max(1, min(device.current.gpu.units // programs, weight.inputs // 512))
@@ -173,8 +173,8 @@ def multiply(
     out = rows.new_empty(tokens, weight.outputs, dtype=dtype or x.dtype)
     tiles = (programs, splits, block_rows, tile.columns)
     partial = rows.new_empty(tiles if splits > 1 else 1, dtype=torch.float32)
-    # Before Hopper both operands pass through registers, and decoding weights takes many more.
-    tight = device.current.gpu.target.startswith("sm_8") and layout.kind == "decoded"
+    # Before Hopper both operands pass through registers, and dequantising takes many more.
+    may_spill = device.current.gpu.target.startswith("sm_8") and layout.kind == "decoded"
     launch(
         matmul.multiply,
         (programs, splits),
@@ -190,7 +190,7 @@ def multiply(
         RUN=math.gcd(depth, layout.group),
         num_warps=tile.warps,
         num_stages=tile.stages,
-        **register_limit(tile.warps) if tight and size else {},
+        **register_limit(tile.warps) if may_spill and size else {},
     )
     return out
 
@@ -198,7 +198,7 @@ def multiply(
 def linear(x: Tensor | Quantized, weight: Weight, bias: Tensor | None) -> Tensor:
     rows = x if isinstance(x, Quantized) else x.reshape(-1, x.shape[-1])
     tokens = len(rows.codes if isinstance(rows, Quantized) else rows)
-    if weight.inputs <= 256:  # so short a loop gains little from the widest tile, and spills in it
+    if weight.inputs <= 256:  # with so few input features, the largest tile spills registers
         tokens = min(tokens, 256)
     out = multiply(rows, weight, matmul_class(tokens), bias)
     return out if isinstance(x, Quantized) else out.view(*x.shape[:-1], -1)

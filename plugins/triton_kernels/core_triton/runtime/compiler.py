@@ -39,7 +39,7 @@ def configure(cache_dir: Path, interpret: bool) -> None:
 
 @cache
 def _serialize_parsing() -> None:
-    """Builds run in threads, where Python 3.11's `ast.parse` can fail with a SystemError."""
+    """Parse one kernel at a time. In threads, Python 3.11's `ast.parse` can raise SystemError."""
     from triton import JITFunction
 
     parse, lock = JITFunction.parse, threading.Lock()
